@@ -1,0 +1,253 @@
+/*
+ * The seam between the core and a store of files. A backend takes operations on the loop's
+ * thread and completes each exactly once, on that thread, and never from inside submit().
+ * Operations that are outstanding together may run in any order. Errors are negative errno.
+ *
+ * An operation and all that it points to belong to the submitter, and stay valid until `done`.
+ */
+#pragma once
+
+#include "briskfs/list.h"
+
+#include <sys/statvfs.h>
+#include <sys/types.h>
+
+#define HANDLE_MAX 128
+#define NAME_LENGTH_MAX 255
+
+/* Equal handles mean the same file, and a file's handle does not change when it is renamed. */
+struct handle {
+    uint8_t length; /* 0 when there is none */
+    uint8_t bytes[HANDLE_MAX];
+};
+
+/* Packed, because every cached file holds three. */
+struct file_time {
+    int64_t seconds;
+    uint32_t nanoseconds;
+} __attribute__((packed, aligned(4)));
+
+struct attr {
+    uint64_t volume; /* tells apart file systems whose inode numbers may repeat */
+    uint64_t inode;
+    uint64_t size;
+    uint64_t blocks; /* of 512 bytes */
+    uint64_t change; /* a counter that moves with every change, or 0 */
+    struct file_time atime, mtime, ctime;
+    uint32_t mode; /* with the type; 0 when the backend gave no attributes */
+    uint32_t nlink, uid, gid;
+    uint32_t rdev; /* in the 32-bit form of makedev() */
+};
+
+/* Immutable. A backend that needs one after `done` takes a reference, on the loop's thread. */
+struct credentials {
+    unsigned references;
+    uid_t uid;
+    gid_t gid;
+    unsigned group_count;
+    gid_t groups[]; /* supplementary, ascending; there may be thousands */
+};
+
+/* A file that is open on the backend. Each backend defines its own. */
+struct backend_file;
+
+/* An existing file or directory that an operation acts on. */
+struct object {
+    const uint8_t *handle;
+    uint8_t handle_length;
+    uint32_t mode, uid, gid; /* as last seen; `gid` tells which of a caller's groups matter */
+    /*
+     * Only for a backend that `needs_paths`: where the object was last seen, from the root, which
+     * is "". It is a hint, NULL when unknown, and may exceed PATH_MAX. A path that does not lead
+     * to the handle's file gives -ESTALE, before anything is changed.
+     */
+    const char *path;
+};
+
+enum op_kind {
+    /* `target` is a directory, and `name` is in it. These may all return `dir_attr`. */
+    OP_LOOKUP,  /* -> handle, attr */
+    OP_CREATE,  /* mode, flags -> handle, attr, file; -EEXIST even without O_EXCL */
+    OP_MKDIR,   /* mode -> handle, attr */
+    OP_MKNOD,   /* mode, rdev -> handle, attr */
+    OP_SYMLINK, /* text -> handle, attr */
+    OP_LINK,    /* `other` is the existing file -> its attr, if known */
+    OP_UNLINK,  /* expected */
+    OP_RMDIR,   /* expected */
+    OP_RENAME,  /* to `other_name` in `other`; flags, expected -> other_dir_attr, if known */
+
+    OP_LIST, /* page -> page, and dir_attr if known */
+
+    /* `target` is any object. `file` is set if it is open, and reaches it even with no name. */
+    OP_GETATTR,  /* -> attr */
+    OP_SETATTR,  /* set, new_attr -> attr */
+    OP_ACCESS,   /* -> rights, attr */
+    OP_READLINK, /* -> data, count; not terminated */
+    OP_STATFS,   /* -> *statfs */
+    OP_SYNCDIR,
+    OP_GETXATTR,    /* name, size (0 asks for the length) -> data, count */
+    OP_LISTXATTR,   /* size (likewise) -> data, count */
+    OP_SETXATTR,    /* name, source, size, flags */
+    OP_REMOVEXATTR, /* name */
+
+    /* Checks the caller's right, as open(2) does. Never truncates. */
+    OP_OPEN, /* flags -> file, and attr fresh from the backend unless `nocto` */
+
+    /* These need `file`, and carry the opener's credentials. Each may return `attr`. */
+    OP_READ,  /* offset, size -> data, count; short only at the end of the file */
+    OP_WRITE, /* offset, source, size, flags (O_APPEND, O_SYNC, O_DSYNC) -> count */
+    OP_FLUSH, /* close(2): what this file's writes still owe, and their error */
+    OP_FSYNC, /* flags is O_DSYNC for fdatasync(2) */
+    OP_CLOSE, /* flushes, drops the file's locks and frees it; nothing else is outstanding on it */
+    OP_LOCK,  /* lock; never waits, and gives -EAGAIN on a conflict */
+    OP_TEST_LOCK, /* lock -> lock: the one in the way, or type F_UNLCK */
+
+    OP_KIND_COUNT
+};
+
+enum right {
+    RIGHT_READ = 1 << 0,
+    RIGHT_WRITE = 1 << 1,
+    RIGHT_EXECUTE = 1 << 2, /* search, on a directory */
+    RIGHT_DELETE = 1 << 3,  /* remove a directory's entries, the sticky bit aside */
+};
+
+enum set_attr {
+    SET_MODE = 1 << 0,
+    SET_UID = 1 << 1,
+    SET_GID = 1 << 2,
+    SET_SIZE = 1 << 3,
+    SET_ATIME = 1 << 4,
+    SET_MTIME = 1 << 5,
+    SET_ATIME_NOW = 1 << 6, /* the backend's clock; in place of SET_ATIME */
+    SET_MTIME_NOW = 1 << 7,
+    SET_THROUGH_FILE = 1 << 8, /* ftruncate(2): `file` is the caller's own, and is the right */
+};
+
+/*
+ * The file that a removal or a rename's source is believed to be. Before it sends a removal
+ * again, and at first too if `always` is set and it can do so in the same call, a backend checks
+ * the name against handle, size and mtime (a directory: the handle alone). On a mismatch it
+ * removes nothing and gives -ECANCELED, with what it found in `handle` and `attr`. A name that
+ * is missing after a re-send is success.
+ */
+struct expectation {
+    const uint8_t *handle; /* NULL when unknown */
+    uint8_t handle_length;
+    bool always;
+    uint64_t size;
+    struct file_time mtime;
+};
+
+struct page_entry {
+    const char *name; /* checked with name_is_valid(), so never "." or ".." */
+    uint64_t cookie;  /* resumes after this entry */
+    const uint8_t *handle;
+    uint8_t handle_length; /* 0 for a name only */
+    uint8_t type;          /* DT_REG and so on, or DT_UNKNOWN */
+    struct attr attr;      /* `inode` is always set; the rest only if `mode` is */
+};
+
+/*
+ * One stretch of a directory. Any cookie of an earlier page may be used, at any time and more
+ * than once. A rejected cookie gives -ESPIPE. The core deals with repeated and skipped entries.
+ */
+struct page {
+    uint64_t cookie;   /* 0 is the start */
+    uint64_t verifier; /* in and out */
+    bool want_attrs;   /* a backend with `cheap_attrs` returns them anyway */
+
+    struct page_entry *entries; /* these, their names and their handles live in the op's `data` */
+    size_t count;
+    bool end;
+};
+
+struct file_lock {
+    uint64_t owner;
+    bool is_flock;        /* flock(2): the whole file, and owned by the open file */
+    int type;             /* F_RDLCK, F_WRLCK or F_UNLCK */
+    uint64_t first, last; /* inclusive; INT64_MAX is "to the end" */
+};
+
+struct op {
+    enum op_kind kind;
+    void (*done)(struct op *op);
+    struct credentials *credentials;
+    bool background; /* nobody waits for it yet, so it yields to the rest */
+
+    struct object target, other;
+    const char *name, *other_name, *text;
+    struct backend_file *file; /* in, or out of OP_OPEN and OP_CREATE */
+    int flags;
+    uint32_t mode, rdev;
+    unsigned set; /* enum set_attr */
+    struct attr new_attr;
+    uint64_t offset;
+    size_t size;
+    const void *source;
+    struct expectation expected;
+    struct page page;
+    struct file_lock lock;
+    struct statvfs *statfs;
+
+    /* Results. The submitter zeroes them. Attributes may come with an error too. */
+    int error;
+    bool resent; /* an earlier copy may have run */
+    struct handle handle;
+    struct attr attr, dir_attr, other_dir_attr;
+    unsigned rights; /* enum right */
+    void *data;      /* from malloc(); the submitter frees it */
+    size_t count;
+
+    /*
+     * Only below the write buffer (buffer.h), where OP_READ and OP_WRITE may be short, OP_WRITE
+     * is stable only if asked with O_SYNC or it says so, and OP_FSYNC commits.
+     */
+    bool end_of_file, stable;
+    uint64_t write_verifier; /* from OP_WRITE and OP_FSYNC; a new one means that writes were lost */
+
+    /* The backend's own, while it has the operation. */
+    struct list backend_link;
+    void *backend_state;
+};
+
+struct backend_status {
+    const char *protocol; /* "nfs3", "nfs4.0", "nfs4.1" or "local" */
+    bool reachable;       /* false while it is disconnected or not answering */
+    uint64_t reconnects;
+    uint64_t calls; /* RPCs sent, or jobs run */
+};
+
+struct backend {
+    void (*submit)(struct backend *backend, struct op *op);
+    void (*status)(struct backend *backend, struct backend_status *status);
+    /* Completes what is outstanding with -ESHUTDOWN where it can, and frees the backend. */
+    void (*destroy)(struct backend *backend);
+    /* Optional: the descriptor behind an open file, for kernel passthrough, or -1. */
+    int (*file_descriptor)(struct backend *backend, struct backend_file *file);
+
+    struct handle root;
+    struct attr root_attr;
+
+    bool needs_paths;    /* see struct object */
+    bool cheap_attrs;    /* a page with attributes costs about as much as one without */
+    bool keeps_unlinked; /* an open file outlives its last name, and leaves no trace meanwhile */
+    bool ignores_case;
+    bool can_lock;
+    unsigned rename_flags;      /* the RENAME_* flags that it honours */
+    size_t max_read, max_write; /* for one operation below the write buffer */
+};
+
+/* `groups` need not be sorted. */
+struct credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups, unsigned count);
+struct credentials *credentials_ref(struct credentials *credentials);
+void credentials_unref(struct credentials *credentials);
+bool credentials_equal(const struct credentials *a, const struct credentials *b);
+bool credentials_in_group(const struct credentials *credentials, gid_t gid);
+
+/* Not empty, not too long, not "." or "..", and with no slash or NUL. */
+bool name_is_valid(const char *name, size_t length);
+int file_time_compare(struct file_time a, struct file_time b);
+/* Whether nothing that moves with a file's contents or permissions differs. */
+bool attr_same_version(const struct attr *a, const struct attr *b);
+const char *op_kind_name(enum op_kind kind);

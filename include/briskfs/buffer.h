@@ -1,0 +1,17 @@
+/*
+ * Gives a remote backend what a local one gets from the page cache: writes that are answered at
+ * once and made stable by OP_FLUSH, and reads that are fetched ahead. Attributes that pass through
+ * it count the data that it still holds.
+ */
+#pragma once
+
+#include "briskfs/backend.h"
+#include "briskfs/loop.h"
+
+struct buffer_config {
+    bool sync_writes; /* answer a write only once it is stable */
+};
+
+/* The result owns `remote`. */
+struct backend *buffer_backend_new(struct loop *loop, struct backend *remote,
+                                   const struct buffer_config *config);

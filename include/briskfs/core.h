@@ -1,0 +1,237 @@
+/*
+ * The file system itself: nodes, names, listings, removals and open files. It knows neither
+ * libfuse nor libnfs, and everything here runs on the loop's thread.
+ *
+ * The core relies on the kernel for what `default_permissions` checks, and for the checks that
+ * the VFS makes before any file system sees a call, such as the types in a rename.
+ */
+#pragma once
+
+#include "briskfs/backend.h"
+#include "briskfs/loop.h"
+
+struct core;
+struct node;      /* valid until the kernel has forgotten it; the root always is */
+struct open_file; /* valid until REQUEST_RELEASE is submitted */
+struct open_dir;  /* valid until REQUEST_RELEASEDIR is submitted */
+struct request;
+
+enum lookup_cache {
+    LOOKUP_CACHE_ALL,
+    LOOKUP_CACHE_POSITIVE,
+    LOOKUP_CACHE_NONE
+};
+
+struct core_config {
+    uint64_t acregmin, acregmax, acdirmin, acdirmax;
+    enum lookup_cache lookup_cache;
+    bool close_to_open;
+    bool pipelined_deletes;
+    bool read_only;
+    uint64_t cache_size;
+    unsigned max_inflight;
+};
+
+/* The defaults of nfs(5), and briskfs's own. */
+struct core_config core_default_config(void);
+
+/* What the core asks of the kernel and of this host. None of these may call back at once. */
+struct host {
+    /* The kernel's copy of the attributes is out of date. Takes effect before it returns. */
+    void (*expire_attr)(struct host *host, struct node *node);
+    /* The name no longer means what the kernel thinks. May take effect later. */
+    void (*expire_name)(struct host *host, struct node *dir, const char *name);
+    /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
+    void (*drop_data)(struct host *host, struct node *node, struct task *done);
+    /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */
+    void (*give_back)(struct host *host, struct node *dir, const char *name, struct node *node,
+                      bool is_dir);
+
+    /* These two name this daemon in its stand-ins for open, unlinked files. */
+    uint64_t host_id;   /* equal only where daemon_is_alive() can tell; survives a reboot */
+    uint64_t daemon_id; /* unique on this host */
+    /* True when in doubt. */
+    bool (*daemon_is_alive)(struct host *host, uint64_t daemon_id);
+};
+
+/* The process behind a request. */
+struct caller {
+    pid_t pid;                       /* 0 when it cannot be named */
+    uint64_t start_time;             /* only needed for REQUEST_UNLINK and REQUEST_RMDIR */
+    struct credentials *credentials; /* a reference, which the core drops */
+    bool overrides_modes;            /* CAP_DAC_OVERRIDE or CAP_DAC_READ_SEARCH, or unknown */
+};
+
+enum request_kind {
+    /* `node` is a directory, and `name` is in it. */
+    REQUEST_LOOKUP,  /* -> found */
+    REQUEST_CREATE,  /* mode, flags -> found, file */
+    REQUEST_MKDIR,   /* mode -> found */
+    REQUEST_MKNOD,   /* mode, rdev -> found */
+    REQUEST_SYMLINK, /* text -> found */
+    REQUEST_LINK,    /* `other` is the existing file -> found */
+    REQUEST_UNLINK,
+    REQUEST_RMDIR,
+    REQUEST_RENAME, /* to `other_name` in `other`; flags */
+
+    REQUEST_GETATTR,  /* file, if any -> found.attr, found.attr_lifetime */
+    REQUEST_SETATTR,  /* set, new_attr, file if any -> the same */
+    REQUEST_READLINK, /* -> data, count; terminated */
+    REQUEST_STATFS,   /* -> statfs */
+    REQUEST_GETXATTR, /* these four as in backend.h */
+    REQUEST_LISTXATTR,
+    REQUEST_SETXATTR,
+    REQUEST_REMOVEXATTR,
+
+    REQUEST_OPEN,      /* flags, O_TRUNC included -> file, keep_pages, bypass_pages */
+    REQUEST_READ,      /* file, offset, size -> data, count */
+    REQUEST_WRITE,     /* file, offset, source, size, flags (none for a mapped page) -> count */
+    REQUEST_FLUSH,     /* file, lock.owner */
+    REQUEST_FSYNC,     /* file, flags (O_DSYNC) */
+    REQUEST_RELEASE,   /* file */
+    REQUEST_LOCK,      /* file, lock, wait */
+    REQUEST_TEST_LOCK, /* file, lock -> lock */
+
+    REQUEST_OPENDIR,    /* -> dir */
+    REQUEST_READDIR,    /* dir, offset -> add_entry(); none at the end */
+    REQUEST_FSYNCDIR,   /* dir */
+    REQUEST_RELEASEDIR, /* dir */
+
+    /* For briskctl. `text` is a path from the root, which is "". They have no node or caller. */
+    REQUEST_SYNC,    /* -> report_failure() for each, and then the first one's error */
+    REQUEST_REFRESH, /* forgets what is cached there and below */
+
+    REQUEST_KIND_COUNT
+};
+
+/* A node as the kernel is told of it. Telling counts one lookup, which core_forget() takes back. */
+struct found {
+    struct node *node;
+    struct attr attr; /* `inode` is unique in the mount */
+    uint64_t name_lifetime, attr_lifetime;
+};
+
+struct listed_name {
+    const char *name;
+    uint32_t next_offset;
+    /* With no node this is a name only, and just `inode` and the type in `mode` are set. */
+    struct found found;
+};
+
+/* A removal that was answered early and then failed. */
+struct late_failure {
+    const char *path; /* from the root */
+    int error;
+    int64_t wall_clock;
+    bool reported; /* by fsync or briskctl sync */
+};
+
+/* How the core talks to whoever made a request. */
+struct requester {
+    /* Called once, perhaps from inside core_submit(). `data` is freed when it returns. */
+    void (*finish)(struct request *request, int error);
+    /* Called at most once, before the request first waits, and only if it is needed. */
+    void (*identify)(struct request *request, struct caller *caller);
+    /* False, having added nothing, when the reply is full. */
+    bool (*add_entry)(struct request *request, const struct listed_name *entry);
+    /* Optional: whether a lookup's thread is known to be inside an open(2) with O_CREAT. */
+    bool (*is_creating)(struct request *request);
+    void (*report_failure)(struct request *request, const struct late_failure *failure);
+};
+
+/* Starts out zeroed. It and all that it points to stay valid until finish(). */
+struct request {
+    enum request_kind kind;
+    const struct requester *requester;
+    uid_t uid;
+    pid_t thread; /* 0 when it cannot be named */
+
+    struct node *node, *other;
+    const char *name, *other_name, *text;
+    struct open_file *file;
+    struct open_dir *dir;
+    int flags;
+    uint32_t mode, rdev;
+    unsigned set; /* enum set_attr, without SET_THROUGH_FILE */
+    struct attr new_attr;
+    uint64_t offset;
+    size_t size;
+    const void *source;
+    struct file_lock lock;
+    bool wait;
+
+    struct found found;
+    struct statvfs statfs;
+    void *data;
+    size_t count;
+    bool keep_pages, bypass_pages; /* keep_cache and direct_io */
+
+    /* The core's own. */
+    struct request_state {
+        struct core *core;
+        struct list queue_link, all_link;
+        struct caller caller;
+        struct call *call; /* in flight, or done and not yet dropped */
+        struct node *subject;
+        struct timer timer;
+        struct task task;
+        uint64_t began, since;
+        unsigned phase, attempts, calls_in_flight;
+        int error;
+        bool identified, abandoned, committed, holds_dirs, tried_page;
+    } state;
+};
+
+struct core *core_new(struct loop *loop, struct backend *backend, struct host *host,
+                      const struct core_config *config);
+/* Destroys the backend too. Requests that still wait finish with an error. */
+void core_free(struct core *core);
+
+struct node *core_root(struct core *core);
+void core_submit(struct core *core, struct request *request);
+void core_forget(struct core *core, struct node *node, uint64_t lookups);
+/*
+ * The caller has been answered already, because it was killed or gave up a lock wait. What was
+ * sent runs on, and finish() still comes, perhaps at once, with -EINTR and nothing to release.
+ */
+void core_abandon(struct core *core, struct request *request);
+
+/* For kernel passthrough: the descriptor behind a file, or -1. */
+int core_file_descriptor(struct core *core, struct open_file *file);
+/* The kernel does this file's I/O itself, so attributes are not cached while it can write. */
+void core_file_passed_through(struct core *core, struct open_file *file);
+
+/* No more requests will come: closes every file, and lets the backlog run out. */
+void core_shut_down(struct core *core);
+bool core_is_finished(const struct core *core);
+/* Logs what is left or has failed unreported, and says whether there was any. */
+bool core_log_unfinished(struct core *core);
+
+/* Bucket i counts what took at most 16 µs times 4 to the i; the last, everything slower. */
+#define LATENCY_BUCKETS 12
+
+struct latency {
+    uint64_t count, errors, total_time;
+    uint64_t buckets[LATENCY_BUCKETS];
+};
+
+struct core_stats {
+    uint64_t round_trip; /* smoothed, of small operations */
+    uint64_t cache_bytes, cache_limit, entries, nodes;
+    uint64_t cache_hits, cache_misses; /* lookups, attributes and passes */
+    uint64_t fetches, shared_fetches;  /* the latter: passes that joined one in flight */
+    uint64_t dirs_read_ahead;
+    uint64_t removals, early_removals, backlog, delete_window, removals_per_second;
+    uint64_t late_failures, unreported_failures;
+    uint64_t open_files, stand_ins;
+    struct latency requests[REQUEST_KIND_COUNT];
+    struct latency ops[OP_KIND_COUNT];
+};
+
+/* Valid until the next call into the core. */
+const struct core_stats *core_stats(struct core *core);
+/* The most recent ones, oldest first. */
+void core_each_late_failure(struct core *core,
+                            void (*visit)(void *context, const struct late_failure *failure),
+                            void *context);
+const char *request_kind_name(enum request_kind kind);

@@ -1,0 +1,40 @@
+/* The NFS backends. */
+#pragma once
+
+#include "briskfs/backend.h"
+#include "briskfs/log.h"
+#include "briskfs/loop.h"
+
+enum port_choice {
+    PORT_RESERVED_IF_ALLOWED,
+    PORT_RESERVED, /* resvport */
+    PORT_ANY,      /* noresvport */
+};
+
+/* The fields mean what the nfs(5) options of the same names mean. */
+struct nfs_config {
+    const char *host; /* a name or an address, without brackets */
+    const char *export_path;
+    int family;                /* AF_UNSPEC, AF_INET or AF_INET6 */
+    int version;               /* 3, 4, or 0 for the best */
+    int minor_version;         /* -1 for the best */
+    uint16_t port, mount_port; /* 0: ask the portmapper, or use 2049 for version 4 */
+    enum port_choice source_port;
+    bool soft;
+    int soft_error;   /* -EIO, or -ETIMEDOUT for softerr */
+    uint64_t timeout; /* timeo */
+    unsigned retransmissions;
+    size_t rsize, wsize; /* 0: as large as the server takes */
+    unsigned nconnect;   /* connections for file data; metadata has its own */
+    bool no_rdirplus;
+    bool no_close_to_open;
+    bool sync_writes; /* sync or noac */
+};
+
+/*
+ * Makes one attempt to reach the export, running the loop meanwhile, and gives up within seconds.
+ * The result is ready for the core, write buffer included. -EAGAIN means that the server could not
+ * be reached, so that `bg` or `retry` may try again. The config must outlive the backend.
+ */
+int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
+                     struct complaint *complaint);

@@ -1,0 +1,36 @@
+project(
+  'briskfs',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 0.61',
+  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-D_FILE_OFFSET_BITS=64',
+  '-DBRISKFS_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wshadow',
+    '-Wformat=2',
+    '-Wmissing-prototypes',
+    '-Wstrict-prototypes',
+    '-Wvla',
+  ),
+  language: 'c',
+)
+
+includes = include_directories('include')
+threads = dependency('threads')
+
+subdir('src/base')
+subdir('src/core')
+subdir('src/backend/buffer')
+subdir('src/backend/local')
+subdir('src/backend')
+subdir('src/fuse')
+subdir('src/control')
+subdir('src/cli')
+subdir('tests')

@@ -1,0 +1,95 @@
+/* The value types of backend.h. */
+#include "briskfs/backend.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static int compare_gids(const void *a, const void *b)
+{
+    gid_t left = *(const gid_t *)a, right = *(const gid_t *)b;
+
+    return (left > right) - (left < right);
+}
+
+struct credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups, unsigned count)
+{
+    struct credentials *credentials = xmalloc(sizeof(*credentials) + count * sizeof(gid_t));
+
+    credentials->references = 1;
+    credentials->uid = uid;
+    credentials->gid = gid;
+    credentials->group_count = count;
+    if (count > 0) {
+        memcpy(credentials->groups, groups, count * sizeof(gid_t));
+        qsort(credentials->groups, count, sizeof(gid_t), compare_gids);
+    }
+    return credentials;
+}
+
+struct credentials *credentials_ref(struct credentials *credentials)
+{
+    credentials->references++;
+    return credentials;
+}
+
+void credentials_unref(struct credentials *credentials)
+{
+    if (credentials && --credentials->references == 0)
+        free(credentials);
+}
+
+bool credentials_equal(const struct credentials *a, const struct credentials *b)
+{
+    return a == b || (a->uid == b->uid && a->gid == b->gid && a->group_count == b->group_count &&
+                      memcmp(a->groups, b->groups, a->group_count * sizeof(gid_t)) == 0);
+}
+
+bool credentials_in_group(const struct credentials *credentials, gid_t gid)
+{
+    return credentials->gid == gid ||
+           bsearch(&gid, credentials->groups, credentials->group_count, sizeof(gid), compare_gids);
+}
+
+bool name_is_valid(const char *name, size_t length)
+{
+    if (length == 0 || length > NAME_LENGTH_MAX)
+        return false;
+    if (length <= 2 && name[0] == '.' && name[length - 1] == '.')
+        return false;
+    return !memchr(name, '/', length) && !memchr(name, '\0', length);
+}
+
+int file_time_compare(struct file_time a, struct file_time b)
+{
+    if (a.seconds != b.seconds)
+        return a.seconds < b.seconds ? -1 : 1;
+    return (a.nanoseconds > b.nanoseconds) - (a.nanoseconds < b.nanoseconds);
+}
+
+bool attr_same_version(const struct attr *a, const struct attr *b)
+{
+    return a->change == b->change && a->size == b->size &&
+           file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0;
+}
+
+const char *op_kind_name(enum op_kind kind)
+{
+    static const char *const names[OP_KIND_COUNT] = {
+        [OP_LOOKUP] = "lookup",     [OP_CREATE] = "create",
+        [OP_MKDIR] = "mkdir",       [OP_MKNOD] = "mknod",
+        [OP_SYMLINK] = "symlink",   [OP_LINK] = "link",
+        [OP_UNLINK] = "unlink",     [OP_RMDIR] = "rmdir",
+        [OP_RENAME] = "rename",     [OP_LIST] = "list",
+        [OP_GETATTR] = "getattr",   [OP_SETATTR] = "setattr",
+        [OP_ACCESS] = "access",     [OP_READLINK] = "readlink",
+        [OP_STATFS] = "statfs",     [OP_SYNCDIR] = "syncdir",
+        [OP_GETXATTR] = "getxattr", [OP_LISTXATTR] = "listxattr",
+        [OP_SETXATTR] = "setxattr", [OP_REMOVEXATTR] = "removexattr",
+        [OP_OPEN] = "open",         [OP_READ] = "read",
+        [OP_WRITE] = "write",       [OP_FLUSH] = "flush",
+        [OP_FSYNC] = "fsync",       [OP_CLOSE] = "close",
+        [OP_LOCK] = "lock",         [OP_TEST_LOCK] = "test_lock",
+    };
+
+    return names[kind];
+}

@@ -1,0 +1,8 @@
+cmocka = dependency('cmocka', required: false)
+if cmocka.found()
+  foreach part : ['core', 'buffer', 'local', 'nfs', 'cli']
+    subdir('unit' / part)
+  endforeach
+endif
+subdir('lab')
+subdir('bench')
