@@ -1,0 +1,121 @@
+"""Debian's 6.12 kernel for the guest, and the initramfs that it starts from.
+
+Packages are downloaded and unpacked into a cache directory, never installed. A directory there
+is either complete or absent. Only `unpacked` uses the network, so call `kernel()` once before
+entering a network namespace.
+"""
+
+import lzma
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+KERNEL_PACKAGE = "linux-image-6.12-amd64"
+BUSYBOX_PACKAGE = "busybox-static"
+
+# What every init does before the caller's part.
+PROLOGUE = """#!/bin/busybox sh
+/bin/busybox --install -s /bin
+set -e
+mkdir -p /proc /sys /dev /root
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs devtmpfs /dev
+for module in /modules/*.ko; do insmod "$module"; done
+"""
+
+
+def cache_directory():
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "briskfs" / "guest"
+
+
+def _output(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    if done.returncode != 0:
+        raise RuntimeError(f"{' '.join(command)}: {done.stderr.strip()}; try `apt-get update`")
+    return done.stdout
+
+
+def unpacked(package, real_name=lambda package: package):
+    """The directory that holds the files of a Debian package."""
+    target = cache_directory() / package
+    if target.is_dir():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        _output("apt-get", "download", real_name(package), cwd=scratch)
+        (archive,) = Path(scratch).glob("*.deb")
+        _output("dpkg-deb", "-x", archive.name, "files", cwd=scratch)
+        try:
+            Path(scratch, "files").rename(target)
+        except OSError:
+            if not target.is_dir():  # otherwise another run got there first
+                raise
+    return target
+
+
+def _image_behind(metapackage):
+    return re.search(r"Depends: (linux-image-\S+)", _output("apt-cache", "depends", metapackage))[1]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    image: Path
+    module_files: dict
+    busybox: Path
+
+    def _load_order(self, names, ordered):
+        """Adds each module's contents to `ordered`, after those of the modules that it needs."""
+        for name in (name.replace("-", "_") for name in names):
+            if name in ordered:
+                continue
+            if name not in self.module_files:
+                raise LookupError(f"{self.image.name} has no module {name}; is it built in?")
+            contents = lzma.decompress(self.module_files[name].read_bytes())
+            needs = re.search(rb"\0depends=([^\0]*)", contents)[1].decode()
+            self._load_order(filter(None, needs.split(",")), ordered)
+            ordered[name] = contents
+        return ordered
+
+    def write_initramfs(self, path, modules, script):
+        """Its init mounts /proc, /sys and /dev, loads `modules`, then runs `script` in busybox.
+
+        The first command that fails ends the guest. /root is an empty directory.
+        """
+        with tempfile.TemporaryDirectory() as scratch:
+            root = Path(scratch)
+            (root / "bin").mkdir()
+            (root / "modules").mkdir()
+            shutil.copy(self.busybox, root / "bin" / "busybox")
+            for position, (name, contents) in enumerate(self._load_order(modules, {}).items()):
+                (root / "modules" / f"{position:03}-{name}.ko").write_bytes(contents)
+            (root / "init").write_text(PROLOGUE + script)
+            (root / "init").chmod(0o755)
+            names = "".join(f"{entry.relative_to(root)}\n" for entry in sorted(root.rglob("*")))
+            with open(path, "wb") as archive:
+                subprocess.run(
+                    [self.busybox, "cpio", "-o", "-H", "newc"],
+                    input=names.encode(),
+                    stdout=archive,
+                    stderr=subprocess.PIPE,
+                    cwd=root,
+                    check=True,
+                    timeout=120,
+                )
+        return Path(path)
+
+
+def kernel():
+    root = unpacked(KERNEL_PACKAGE, _image_behind)
+    (image,) = root.glob("boot/vmlinuz-*")
+    files = {path.name.split(".")[0].replace("-", "_"): path for path in root.rglob("*.ko.xz")}
+    return Kernel(image, files, next(unpacked(BUSYBOX_PACKAGE).rglob("bin/busybox")))
+
+
+if __name__ == "__main__":
+    print(kernel().image)
