@@ -1,0 +1,106 @@
+/*
+ * Calls to one RPC program on one server, over connections that may break, stall and lose replies.
+ * A submitted call ends in exactly one `done`, on the loop's thread and never inside rpc_submit().
+ * Nothing is replayed blindly: the call's `send` builds every copy anew, and may choose to ask
+ * something else first.
+ */
+#pragma once
+
+#include "briskfs/nfs.h"
+#include "rpc/libnfs.h"
+
+struct rpc_client;
+struct rpc_ticket;
+
+/* Each lane has connections of its own, opened on first use. */
+enum rpc_lane {
+    LANE_METADATA,
+    LANE_LISTING,  /* replies that may be large, and that somebody waits for */
+    LANE_PREFETCH, /* the same, when nobody waits yet */
+    LANE_DATA,     /* the least busy of `nconnect` */
+};
+
+/* Embedded in its owner, and zeroed at first. Once `done` is called it may be submitted again. */
+struct rpc_call {
+    /*
+     * Called when a connection is ready, and again for each re-send. It calls rpc_send() once.
+     * If it does not, the call is withdrawn: it is the owner's again, and gets no `done`.
+     */
+    void (*send)(struct rpc_call *call);
+    /*
+     * `reply` is the decoded result (a COMPOUND4res, a LOOKUP3res, ...), aligned and with its
+     * lengths checked. It dies when `done` returns, and is NULL if `error` is set:
+     *   soft_error        a soft mount ran out of time
+     *   -EIO              the reply made no sense
+     *   -EACCES           the server rejected the credentials, or the port
+     *   -EPROTONOSUPPORT  it does not serve this program, version or procedure
+     *   -EMSGSIZE         libnfs could not encode the arguments
+     *   -ESHUTDOWN        the client is being freed; submit nothing more
+     *   -EAGAIN           before rpc_client_mounted() only: not reached; see rpc_complain()
+     * It may submit calls, this one too, and must not free the client.
+     */
+    void (*done)(struct rpc_call *call, int error, void *reply);
+
+    struct credentials *credentials; /* NULL for the daemon's own */
+    gid_t relevant_gids[3];          /* these come first among the 16 groups that fit */
+    unsigned relevant_gid_count;
+    enum rpc_lane lane;
+    bool recovery; /* is sent even while rpc_hold() is in force */
+    bool hard;     /* never times out, even on a soft mount */
+
+    /* Set when a copy was sent and its reply lost, so that it may have run. The owner clears it. */
+    bool resent;
+
+    /* The client's own. */
+    struct rpc_client *client;
+    struct rpc_ticket *ticket;
+    struct list link;
+    struct timer delay;
+    uint64_t submitted_at, sent_at;
+    unsigned timeouts, garbled, backoffs;
+};
+
+struct rpc_hooks {
+    /*
+     * Optional. A connection has come up after one was lost, and nothing has been sent on it yet.
+     * The server may have restarted.
+     */
+    void (*reconnected)(void *owner);
+    void *owner;
+};
+
+/*
+ * Resolves the host, which blocks; connects on first use. Port 0 asks the portmapper, at every
+ * connect. A name that does not resolve gives -EAGAIN if that may pass, or else -EHOSTUNREACH.
+ */
+int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
+                   uint32_t version, uint16_t port, struct rpc_client **client,
+                   struct complaint *complaint);
+/* Ends every call with -ESHUTDOWN. */
+void rpc_client_free(struct rpc_client *client);
+void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hooks);
+/* Until this is called, a call that meets trouble fails within seconds, and nothing is logged. */
+void rpc_client_mounted(struct rpc_client *client);
+/* Fills in everything but `protocol`. */
+void rpc_client_status(const struct rpc_client *client, struct backend_status *status);
+
+void rpc_submit(struct rpc_client *client, struct rpc_call *call);
+void rpc_submit_after(struct rpc_client *client, struct rpc_call *call, uint64_t delay);
+/* For JUKEBOX, DELAY and GRACE: submits after a delay that grows with each use on this call. */
+void rpc_submit_later(struct rpc_client *client, struct rpc_call *call);
+/* While held, only `recovery` calls are sent or re-sent. The others wait, in order. */
+void rpc_hold(struct rpc_client *client, bool held);
+
+/*
+ * From `send` only. `arguments` is the procedure's libnfs structure, such as COMPOUND4args for
+ * NFSPROC4_COMPOUND, and is encoded at once; the data of a WRITE must last until `done`. READ and
+ * WRITE look the same on every libnfs: the data is in the structures.
+ */
+void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments);
+
+/* Start-up. Runs the loop until `*finished` is set. */
+void rpc_wait(struct rpc_client *client, const bool *finished);
+/* Words the error that a `done` got, with the remedy, and returns it. */
+int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint);
+/* The same for a server that answered EPERM or EACCES to the export; it knows of the port. */
+int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint);
