@@ -1,0 +1,95 @@
+"""Making trees of files, and reading directories one system call at a time."""
+
+import ctypes
+import os
+import stat
+import struct
+from collections import namedtuple
+from pathlib import Path
+
+from .namespaces import checked, libc
+
+Entry = namedtuple("Entry", "name inode next_offset type")
+
+
+def make_files(directory, count, prefix="f", content=b""):
+    """Makes the directory if need be, and files f0000000... in it. Returns their names, sorted."""
+    os.makedirs(directory, exist_ok=True)
+    names = [f"{prefix}{number:07}" for number in range(count)]
+    parent = os.open(directory, os.O_PATH)
+    try:
+        for name in names:
+            file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent)
+            if content:
+                os.write(file, content)
+            os.close(file)
+    finally:
+        os.close(parent)
+    return names
+
+
+def make_tree(directory, depth, branching, files):
+    """Directories d0... nested `depth` deep, with `files` files in each of the deepest."""
+    make_files(directory, 0 if depth else files)
+    for number in range(branching if depth else 0):
+        make_tree(Path(directory, f"d{number}"), depth - 1, branching, files)
+
+
+def listing(directory):
+    """The names from one pass, sorted; a repeated name stays repeated."""
+    return sorted(os.listdir(directory))
+
+
+def snapshot(directory):
+    """{relative path: contents, link target or file type} for everything below a directory."""
+    found = {}
+    for entry in list(os.scandir(directory)):
+        mode = entry.stat(follow_symlinks=False).st_mode
+        if stat.S_ISREG(mode):
+            found[entry.name] = Path(entry).read_bytes()
+        elif stat.S_ISLNK(mode):
+            found[entry.name] = os.readlink(entry)
+        else:
+            found[entry.name] = stat.S_IFMT(mode)
+        if stat.S_ISDIR(mode):
+            found.update({f"{entry.name}/{path}": it for path, it in snapshot(entry).items()})
+    return found
+
+
+class Directory:
+    """An open directory, read with getdents and a buffer of a chosen size."""
+
+    def __init__(self, path, buffer_size=32768):
+        self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._buffer = ctypes.create_string_buffer(buffer_size)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        os.close(self.fd)
+
+    def entries(self):
+        """The result of one system call, with "." and ".."; empty at the end."""
+        size = checked(libc.getdents64(self.fd, self._buffer, ctypes.c_size_t(len(self._buffer))))
+        data, position, found = ctypes.string_at(self._buffer, size), 0, []
+        while position < size:
+            inode, next_offset, length, kind = struct.unpack_from("QqHB", data, position)
+            start = position + 19
+            name = os.fsdecode(data[start : data.index(0, start)])
+            found.append(Entry(name, inode, next_offset, kind))
+            position += length
+        return found
+
+    def batch(self):
+        """The next few names, without "." and ".."; empty at the end."""
+        while entries := self.entries():
+            if names := [entry.name for entry in entries if entry.name not in (".", "..")]:
+                return names
+        return []
+
+    def rest(self):
+        return [name for batch in iter(self.batch, []) for name in batch]
+
+    def seek(self, offset):
+        os.lseek(self.fd, offset, os.SEEK_SET)

@@ -1,0 +1,123 @@
+"""nfs-ganesha and its rpcbind, on the standard ports of a network namespace of their own."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from . import namespaces
+from .processes import wait_until
+from .server import EXPORTS, MOUNT_PORT, NFS_PORT, Server, make_export_directories
+
+CONFIGURATION = """
+NFS_CORE_PARAM {{
+    NFS_Port = {nfs_port}; MNT_Port = {mount_port}; Protocols = 3, 4;
+    Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false;
+}}
+NFSV4 {{
+    Graceless = {graceless}; Grace_Period = {grace}; Lease_Lifetime = {lease};
+    RecoveryRoot = "{directory}/recovery"; {owners}
+}}
+NFS_KRB5 {{ Active_krb5 = false; }}
+MDCACHE {{ {cache} }}
+"""
+
+EXPORT = """
+EXPORT {{
+    Export_Id = {number}; Path = "{path}"; Pseudo = "{path}"; Filesystem_Id = {number}.1;
+    SecType = sys; Protocols = {versions}; Transports = TCP; Access_Type = {access};
+    Squash = {squash}; Anonymous_Uid = 65534; Anonymous_Gid = 65534;
+    PrivilegedPort = {privileged}; Attr_Expiration_Time = {attribute_lifetime};
+    FSAL {{ Name = VFS; }}
+}}
+"""
+
+
+def _isolate():
+    """Gives rpcbind its own ports and its own /run, so that several servers can run at once."""
+    namespaces.checked(namespaces.libc.unshare(namespaces.CLONE_NEWNET | namespaces.CLONE_NEWNS))
+    namespaces.mount("none", "/", flags=namespaces.MS_REC | namespaces.MS_SLAVE)
+    namespaces.mount_tmpfs("/run")
+    os.mkdir("/run/rpcbind")
+    namespaces.bring_up_loopback()
+
+
+class Ganesha(Server):
+    """With `cache`, it is as fast as it can be, but misses direct changes to what it has served.
+
+    With `domain`, NFSv4 owners travel as name@domain. `extra` is added to the configuration.
+    """
+
+    def __init__(self, directory, lease=60, grace=0, cache=False, domain=None, extra=""):
+        super().__init__(directory)
+        self.process = self._rpcbind = None
+        make_export_directories(self.directory / "exports")
+        (self.directory / "recovery").mkdir()
+        text = CONFIGURATION.format(
+            nfs_port=NFS_PORT,
+            mount_port=MOUNT_PORT,
+            graceless=str(not grace).lower(),
+            grace=grace or lease,
+            lease=lease,
+            directory=self.directory,
+            owners=f'DomainName = "{domain}"; UseGetpwnam = true;'
+            if domain
+            else "Only_Numeric_Owners = true;",
+            cache="Entries_HWMark = 2000000; Chunks_HWMark = 100000;"
+            if cache
+            else "Dir_Chunk = 0;",
+        )
+        for number, (name, export) in enumerate(EXPORTS.items(), 1):
+            text += EXPORT.format(
+                number=number,
+                path=self.path_of(name),
+                versions=", ".join(map(str, export.versions)),
+                access="RO" if export.read_only else "RW",
+                squash="Root_Squash" if export.root_squash else "No_Root_Squash",
+                privileged=str(export.privileged_ports_only).lower(),
+                attribute_lifetime=60 if cache else 0,
+            )
+        (self.directory / "ganesha.conf").write_text(text + extra)
+
+    def _spawn(self, command, **arguments):
+        with open(self.directory / "log", "ab") as log:
+            return subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **arguments,
+            )
+
+    def start(self):
+        if not self._rpcbind:
+            self._rpcbind = self._spawn(["rpcbind", "-f"], preexec_fn=_isolate)
+            self.network_namespace = f"/proc/{self._rpcbind.pid}/ns/net"
+            wait_until(Path(f"/proc/{self._rpcbind.pid}/root/run/rpcbind.sock").exists, "rpcbind")
+        starts = self.log().count("SERVER INITIALIZED")
+        self.process = self._spawn(
+            ["nsenter", f"--target={self._rpcbind.pid}", "--net", "--mount", "ganesha.nfsd", "-F"]
+            + ["-f", self.directory / "ganesha.conf", "-L", self.directory / "log"]
+            + ["-p", self.directory / "pid"]
+        )
+
+        def serving():
+            assert self.process.poll() is None, f"nfs-ganesha did not start:\n{self.log()}"
+            return self.log().count("SERVER INITIALIZED") > starts
+
+        wait_until(serving, "nfs-ganesha", timeout=60)
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def close(self):
+        self.stop()
+        if self._rpcbind:
+            self._rpcbind.kill()
+            self._rpcbind.wait()
+
+    def log(self):
+        return (self.directory / "log").read_text(errors="replace")

@@ -1,0 +1,117 @@
+"""Running commands and functions: as other users, in the background, and until something holds."""
+
+import os
+import pickle
+import select
+import signal
+import subprocess
+import time
+import traceback
+from dataclasses import dataclass
+
+PATIENCE = 30  # seconds; only a failing test waits this long
+
+
+@dataclass(frozen=True)
+class User:
+    """An identity. Only ALICE and BOB have a name in the lab's /etc/passwd."""
+
+    uid: int
+    gid: int
+    groups: tuple = ()
+
+    def popen_arguments(self):
+        return {"user": self.uid, "group": self.gid, "extra_groups": list(self.groups)}
+
+
+ALICE = User(61001, 61001)
+BOB = User(61002, 61002)
+
+
+def wait_until(condition, what="the condition", timeout=PATIENCE):
+    """Polls until condition() is true, and returns its value."""
+    deadline = time.monotonic() + timeout
+    pause = 0.001
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.05)
+    return value
+
+
+def run(*command, user=None, check=True, **arguments):
+    """subprocess.run with captured text. A failure shows the command's own complaint."""
+    if user:
+        arguments = {"cwd": "/", **user.popen_arguments(), **arguments}
+    if "input" not in arguments:
+        arguments.setdefault("stdin", subprocess.DEVNULL)
+    words = [word if isinstance(word, bytes) else str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, errors="surrogateescape", **arguments)
+    if check and result.returncode != 0:
+        raise AssertionError(f"{words[:8]} exited {result.returncode}: {result.stderr[-2000:]}")
+    return result
+
+
+class Background:
+    """Calls function(*arguments) in a forked process, which briskfs sees as another caller.
+
+    The child inherits open descriptors, and so keeps those files open until it ends.
+    """
+
+    unfinished = set()
+
+    def __init__(self, function, *arguments, user=None):
+        reader, writer = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                with open(writer, "wb") as pipe:
+                    pipe.write(pickle.dumps(self._outcome(function, arguments, user)))
+            finally:
+                os._exit(0)
+        os.close(writer)
+        self._pipe = open(reader, "rb")
+        self.unfinished.add(self)
+
+    @staticmethod
+    def _outcome(function, arguments, user):
+        try:
+            if user:
+                os.setgroups(user.groups)
+                os.setresgid(user.gid, user.gid, user.gid)
+                os.setresuid(user.uid, user.uid, user.uid)
+            return function(*arguments), None, None
+        except Exception as error:
+            return None, error, traceback.format_exc()
+        except BaseException as error:  # pytest's own outcomes cannot be pickled
+            return None, AssertionError(str(error)), traceback.format_exc()
+
+    def done(self, within=0):
+        """Whether it has ended, or does within that many seconds."""
+        return self._pipe.closed or bool(select.select([self._pipe], [], [], within)[0])
+
+    def result(self):
+        """Waits, then returns what the function returned or raises what it raised."""
+        message = self._pipe.read()
+        status = self._reap()
+        assert message, f"the process ended with wait status {status} and no result"
+        value, error, trace = pickle.loads(message)
+        if error:
+            raise error from RuntimeError(f"in the background:\n{trace}")
+        return value
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+        self._reap()
+
+    def _reap(self):
+        status = os.waitpid(self.pid, 0)[1]
+        self._pipe.close()
+        self.unfinished.discard(self)
+        return status
+
+
+def run_as(user, function, *arguments):
+    """Calls a function as another user, and returns or raises what it did."""
+    return Background(function, *arguments, user=user).result()

@@ -1,0 +1,78 @@
+"""What the lab needs of an NFS server, so that one suite can run against several."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import namespaces
+
+NFS_PORT, MOUNT_PORT, PORTMAP_PORT = 2049, 20048, 111
+
+
+@dataclass(frozen=True)
+class Export:
+    root_squash: bool = False
+    read_only: bool = False
+    privileged_ports_only: bool = False
+    size: str = "75%"  # of its tmpfs
+    versions: tuple = (3, 4)
+
+
+EXPORTS = {
+    "plain": Export(),
+    "root_squash": Export(root_squash=True),
+    "read_only": Export(read_only=True),
+    "privileged": Export(privileged_ports_only=True),
+    "small": Export(size="4m"),
+    "v4_only": Export(versions=(4,)),
+    "nested": Export(),
+    "nested/inner": Export(),
+}
+
+
+def make_export_directories(parent):
+    """Gives each export a tmpfs of its own below `parent`."""
+    for name, export in EXPORTS.items():
+        (parent / name).mkdir(parents=True)
+        namespaces.mount_tmpfs(parent / name, f"size={export.size},nr_inodes=0")
+
+
+class Server:
+    """Serves EXPORTS. A subclass is made as Class(directory, **settings), and then started.
+
+    `directory` is empty and the server's own. The settings are `lease` and `grace`, in seconds;
+    a grace of 0 means none. What is changed directly in path_of() must show to clients at once.
+    """
+
+    address = "127.0.0.1"
+    network_namespace = ""  # the file of the one in which `address` is found, if not ours
+    ports = (PORTMAP_PORT, MOUNT_PORT, NFS_PORT)
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+
+    def path_of(self, export):
+        """The export's real directory."""
+        return self.directory / "exports" / export
+
+    def remote_path_of(self, export, version):
+        """What a client of that NFS version (3 or 4) calls it."""
+        return str(self.path_of(export))
+
+    def start(self):
+        """Returns once it serves."""
+        raise NotImplementedError
+
+    def stop(self):
+        """As a crash would: clients get no notice, and the files stay."""
+        raise NotImplementedError
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def close(self):
+        """Stops it for good."""
+        self.stop()
+
+    def log(self):
+        return ""

@@ -1,0 +1,143 @@
+"""Fixtures, markers and options of the mount tests; docs/testing.md describes them.
+
+pytest starts itself again in private namespaces, and with -n each worker has its own.
+"""
+
+import importlib
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from lab import BACKENDS, Lab, namespaces
+from lab.lab import backends_of
+
+TIMEOUT, SLOW_TIMEOUT = 60, 300
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("briskfs")
+    group.addoption("--build", default=CHECKOUT / "build", help="meson's build directory")
+    group.addoption(
+        "--backends",
+        help=f"some of {','.join(BACKENDS)} (default: all that the build speaks)",
+    )
+    group.addoption(
+        "--server",
+        default="lab.ganesha:Ganesha",
+        help="the NFS server, as MODULE:CLASS of a lab.Server",
+    )
+    group.addoption("--local-root", help="make local shares in this directory, not on a tmpfs")
+    group.addoption("--patience", type=float, default=1, help="multiply every timeout by this")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    workers = getattr(config.option, "numprocesses", None)
+    if not (namespaces.inside() or workers or config.option.help or config.option.collectonly):
+        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
+        namespaces.enter()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    for spec in specs:
+        spec.python = shlex.join(namespaces.command_prefix() + [sys.executable])
+
+
+def pytest_configure(config):
+    config.option.build = config.invocation_params.dir / config.option.build
+    if not (config.option.help or (config.option.build / "build.ninja").exists()):
+        raise pytest.UsageError(f"{config.option.build} is not built; see --build, or tools/test")
+    config.option.build = str(config.option.build)
+    if unknown := set((config.option.backends or "local").split(",")) - set(BACKENDS):
+        raise pytest.UsageError(f"no backend {unknown.pop()}; choose from {','.join(BACKENDS)}")
+
+
+def _chosen_backends(config):
+    chosen = config.option.backends
+    return chosen.split(",") if chosen else backends_of(config.option.build)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("backends")
+        names = [name for name in BACKENDS if not marker or name.startswith(marker.args)]
+        metafunc.parametrize("backend", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = [None, *_chosen_backends(config)]
+
+    def backend_of(item):
+        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+    items[:] = [item for item in items if backend_of(item) in chosen]
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    if report.failed and "lab" in (item.funcargs or {}):
+        for mount in item.funcargs["lab"].mounts:
+            report.sections.append((f"log of {mount.source}", mount.log()[-4000:]))
+            if mount.link and mount.link.process.poll() is None:
+                report.sections.append((f"calls to {mount.source}", repr(mount.link.counts())))
+
+
+@pytest.fixture(scope="session")
+def session_lab(pytestconfig):
+    module, name = pytestconfig.option.server.split(":")
+    server_class = getattr(importlib.import_module(module), name)
+    with Lab(pytestconfig.option.build, server_class, pytestconfig.option.local_root) as lab:
+        yield lab
+
+
+@pytest.fixture(autouse=True)
+def lab(session_lab, request):
+    """The Lab, under a deadline. A crash, sanitizer report or left-over mount fails the test."""
+    marker = request.node.get_closest_marker("timeout")
+    seconds = SLOW_TIMEOUT if request.node.get_closest_marker("slow") else TIMEOUT
+    seconds = (marker.args[0] if marker else seconds) * request.config.option.patience
+
+    def time_out(*_):
+        stacks = (namespaces.root() / "stacks").read_text(errors="replace")
+        pytest.fail(f"timed out after {seconds:g} s\n{stacks}")
+
+    signal.signal(signal.SIGALRM, time_out)
+    directory = os.getcwd()
+    namespaces.set_deadline(seconds)
+    yield session_lab
+    namespaces.set_deadline(seconds + TIMEOUT)
+    try:
+        problems = session_lab.clean_up()
+    finally:
+        namespaces.set_deadline(None)
+        os.chdir(directory)
+    if problems:
+        pytest.fail("\n".join(problems), pytrace=False)
+
+
+@pytest.fixture
+def share(lab, backend, request):
+    """An empty Share on each backend in turn, not yet mounted."""
+    export = request.node.get_closest_marker("export")
+    settings = request.node.get_closest_marker("own_server")
+    server = lab.own_server(**settings.kwargs) if settings and backend != "local" else None
+    return lab.share(backend, export.args[0] if export else "plain", server)
+
+
+@pytest.fixture
+def mount(share):
+    """That share, mounted with the default options."""
+    return share.mount()
+
+
+@pytest.fixture
+def link(share):
+    """That share's Link; None on the local backend."""
+    return share.link
