@@ -14,3 +14,21 @@ control = declare_dependency(
   ),
   dependencies: control_deps,
 )
+
+control_client = declare_dependency(
+  link_with: static_library(
+    'control-client',
+    files('connection.c', 'locate.c', 'waiting.c'),
+    link_with: control_shared,
+    dependencies: control_deps,
+  ),
+  include_directories: include_directories('.'),
+  dependencies: control_deps,
+)
+
+briskctl = executable(
+  'briskctl',
+  files('briskctl.c', 'metrics.c', 'status.c'),
+  dependencies: control_client,
+  install: true,
+)

@@ -34,7 +34,7 @@ static bool parse_line(char *line, struct mount *mount)
         continue;
 
     char *type = strsep(&line, " "), *source = strsep(&line, " ");
-    if (!line)
+    if (!root || !mountpoint || !type || !source || !line)
         return false;
 
     const char *owner = strstr(line, ",user_id=");

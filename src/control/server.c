@@ -117,6 +117,7 @@ static void queue_progress(struct client *client)
 
     const struct core_stats *stats = core_stats(control->core);
     add_count(progress, "backlog", stats->backlog);
+    add_count(progress, "finished", stats->ops[OP_UNLINK].count + stats->ops[OP_RMDIR].count);
     add_count(progress, "per_second", stats->removals_per_second);
     add_flag(progress, "reachable", link.reachable);
     add_flag(progress, "mounted", control->fd >= 0);

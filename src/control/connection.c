@@ -1,0 +1,171 @@
+/* Finds a daemon's socket and exchanges lines with it. Every wait has a deadline. */
+#include "connection.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define RETRY_PAUSE_MS 20
+#define CHUNK_SIZE ((size_t)64 * 1024)
+#define ERRNO_MAX 4095
+
+struct connection {
+    int fd;
+    char *input;
+    size_t size, consumed;
+};
+
+uint64_t monotonic_now(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+/* Never blocks: an impostor could leave its queue full for ever. */
+static int connect_to(const char *name, uid_t owner)
+{
+    struct sockaddr_un address;
+    socklen_t length = socket_address(name, &address);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int error = -ESRCH;
+
+    if (fd < 0)
+        return -errno;
+    if (connect(fd, (struct sockaddr *)&address, length) < 0)
+        error = errno == EAGAIN ? -EAGAIN : -ESRCH;
+    else if (peer_is_trusted(fd, owner))
+        return fd;
+    close(fd);
+    return error;
+}
+
+/* Tries each socket with the right kind of name until one belongs to root or the owner. */
+static int connect_to_daemon(const struct mount *mount)
+{
+    AUTO_FREE char *prefix = socket_prefix(mount->device);
+    AUTO_FREE char *marker = xasprintf(" @%s", prefix);
+    AUTO_FREE char *line = NULL;
+    size_t line_size = 0;
+    FILE *sockets = fopen("/proc/self/net/unix", "re");
+    int result = -ESRCH;
+
+    if (!sockets)
+        return -errno;
+    while (result < 0 && getline(&line, &line_size, sockets) > 0) {
+        char *name = strstr(line, marker);
+
+        if (!name)
+            continue;
+        name[strcspn(name, "\n")] = '\0';
+
+        int fd = connect_to(name + 2, mount->owner);
+        if (fd != -ESRCH)
+            result = fd;
+    }
+    fclose(sockets);
+    return result;
+}
+
+bool may_ask(const struct mount *mount)
+{
+    return geteuid() == 0 || geteuid() == mount->owner;
+}
+
+int connection_open(const struct mount *mount, uint64_t deadline, struct connection **connection)
+{
+    /* The kernel lists sockets a page at a time, and can skip one while others come and go. */
+    unsigned misses = 0;
+    int fd;
+
+    if (!may_ask(mount))
+        return -EACCES;
+    while ((fd = connect_to_daemon(mount)) == -EAGAIN || (fd == -ESRCH && ++misses < 3)) {
+        if (fd == -EAGAIN && monotonic_now() >= deadline)
+            return -ETIMEDOUT;
+        poll(NULL, 0, RETRY_PAUSE_MS);
+    }
+    if (fd < 0)
+        return fd;
+    *connection = xzalloc(sizeof(**connection));
+    (*connection)->fd = fd;
+    (*connection)->input = xmalloc(CHUNK_SIZE);
+    return 0;
+}
+
+void connection_close(struct connection *connection)
+{
+    if (!connection)
+        return;
+    close(connection->fd);
+    free(connection->input);
+    free(connection);
+}
+
+void connection_ask(struct connection *connection, const char *command, const char *path)
+{
+    AUTO_PUT json_object *request = json_object_new_object();
+
+    add_count(request, "protocol", PROTOCOL_VERSION);
+    add_text(request, "command", command);
+    if (path)
+        add_name(request, "path", path);
+
+    AUTO_FREE char *text = format_message(request);
+    AUTO_FREE char *line = xasprintf("%s\n", text);
+    /* A request fits in the buffer of a new socket. */
+    if (send(connection->fd, line, strlen(line), MSG_NOSIGNAL) != (ssize_t)strlen(line))
+        shutdown(connection->fd, SHUT_RDWR);
+}
+
+static int read_more(struct connection *connection, uint64_t deadline)
+{
+    struct pollfd readable = {.fd = connection->fd, .events = POLLIN};
+    uint64_t now = monotonic_now();
+
+    if (now >= deadline)
+        return -ETIMEDOUT;
+    connection->size -= connection->consumed;
+    memmove(connection->input, connection->input + connection->consumed, connection->size);
+    connection->consumed = 0;
+    if (connection->size > REPLY_SIZE_MAX)
+        return -EPROTO;
+    if (poll(&readable, 1, (int)min_u64((deadline - now) / MILLISECOND + 1, INT_MAX)) <= 0)
+        return 0;
+    connection->input = xreallocarray(connection->input, connection->size + CHUNK_SIZE, 1);
+
+    ssize_t count = recv(connection->fd, connection->input + connection->size, CHUNK_SIZE, 0);
+    if (count <= 0)
+        return count < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -ECONNRESET;
+    connection->size += count;
+    return 0;
+}
+
+int connection_receive(struct connection *connection, uint64_t deadline, json_object **reply)
+{
+    for (;;) {
+        const char *line = connection->input + connection->consumed;
+        const char *end = memchr(line, '\n', connection->size - connection->consumed);
+
+        if (end) {
+            connection->consumed += end - line + 1;
+            *reply = parse_message(line, end - line);
+            return *reply ? 0 : -EPROTO;
+        }
+
+        int error = read_more(connection, deadline);
+        if (error)
+            return error;
+    }
+}
+
+int reply_error(json_object *reply)
+{
+    return -(int)min_u64(get_count(reply, "errno"), ERRNO_MAX);
+}

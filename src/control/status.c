@@ -1,0 +1,198 @@
+/* briskctl status. A daemon of another version may leave out any field, or add some. */
+#include "status.h"
+
+#include "briskfs/log.h"
+#include "waiting.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#define FAILURES_SHOWN 10
+/* For reading an answer that arrived while another daemon used up the time. */
+#define GRACE (200 * MILLISECOND)
+
+static const char *const state_names[] = {
+    [STATE_OK] = "ok",         [STATE_SERVER_DOWN] = "server-down",
+    [STATE_DEAD] = "dead",     [STATE_FAILED_DELETES] = "failed-deletes",
+    [STATE_DENIED] = "denied", [STATE_UNRESPONSIVE] = "unresponsive",
+};
+
+static json_object *group(const struct status *status, const char *name)
+{
+    return get_member(status->report, name, json_type_object);
+}
+
+static enum mount_state judge(const struct status *status)
+{
+    if (status->error == -EACCES)
+        return STATE_DENIED;
+    if (status->error)
+        return status->error == -ESRCH ? STATE_DEAD : STATE_UNRESPONSIVE;
+    if (!get_flag(group(status, "server"), "reachable"))
+        return STATE_SERVER_DOWN;
+    return get_count(group(status, "deletes"), "unreported_failures") ? STATE_FAILED_DELETES
+                                                                      : STATE_OK;
+}
+
+static int receive_report(struct connection *connection, uint64_t deadline, json_object **report)
+{
+    AUTO_PUT json_object *reply = NULL;
+    int error = connection_receive(connection, deadline, &reply);
+
+    if (error || reply_error(reply))
+        return error ? error : reply_error(reply);
+    *report = json_object_get(get_member(reply, "status", json_type_object));
+    return *report ? 0 : -EPROTO;
+}
+
+void fetch_statuses(struct status *statuses, size_t count, uint64_t limit)
+{
+    AUTO_FREE struct connection **connections = xzalloc(count * sizeof(*connections));
+    uint64_t deadline = monotonic_now() + limit;
+
+    for (size_t i = 0; i < count; i++) {
+        statuses[i].error = connection_open(statuses[i].mount, deadline, &connections[i]);
+        if (connections[i])
+            connection_ask(connections[i], "status", NULL);
+    }
+    for (size_t i = 0; i < count; i++) {
+        deadline = max_u64(deadline, monotonic_now() + GRACE);
+        if (connections[i])
+            statuses[i].error = receive_report(connections[i], deadline, &statuses[i].report);
+        connection_close(connections[i]);
+        statuses[i].state = judge(&statuses[i]);
+    }
+}
+
+/* What the mount table says is not the daemon's to override. */
+static bool is_ours(json_object *entry, const char *key)
+{
+    return json_object_object_get_ex(entry, key, NULL) || strcmp(key, "mountpoint_hex") == 0 ||
+           strcmp(key, "source_hex") == 0;
+}
+
+static json_object *status_as_json(const struct status *status)
+{
+    json_object *entry = json_object_new_object();
+
+    add_name(entry, "mountpoint", status->mount->mountpoint);
+    add_name(entry, "source", status->mount->source);
+    add_count(entry, "owner_uid", status->mount->owner);
+    add_text(entry, "state", state_names[status->state]);
+    add_flag(entry, "healthy", status->state == STATE_OK);
+    if (!status->report)
+        return entry;
+
+    json_object_iter member;
+    json_object_object_foreachC(status->report, member)
+    {
+        if (!is_ours(entry, member.key))
+            json_object_object_add(entry, member.key, json_object_get(member.val));
+    }
+    return entry;
+}
+
+void print_status_json(const struct status *statuses, size_t count)
+{
+    AUTO_PUT json_object *document = json_object_new_object();
+    json_object *mounts = add_array(document, "mounts");
+
+    for (size_t i = 0; i < count; i++)
+        json_object_array_add(mounts, status_as_json(&statuses[i]));
+
+    AUTO_FREE char *text = format_message(document);
+    puts(text);
+}
+
+static char *format_size(uint64_t bytes)
+{
+    static const char *const units[] = {"KiB", "MiB", "GiB"};
+    double size = (double)bytes / 1024;
+    size_t unit = 0;
+
+    for (; size >= 1024 && unit + 1 < ARRAY_SIZE(units); unit++)
+        size /= 1024;
+    return xasprintf("%.1f %s", size, units[unit]);
+}
+
+static void print_server(json_object *server)
+{
+    AUTO_FREE char *protocol = escape_bytes(get_text(server, "protocol"));
+
+    printf("  server    %s, %s, round trip %.2f ms, %" PRIu64 " reconnects\n", protocol,
+           get_flag(server, "reachable") ? "up" : "NOT ANSWERING",
+           1000 * get_seconds(server, "round_trip_seconds"), get_count(server, "reconnects"));
+}
+
+static void print_cache(json_object *cache)
+{
+    AUTO_FREE char *used = format_size(get_count(cache, "bytes"));
+    AUTO_FREE char *limit = format_size(get_count(cache, "limit_bytes"));
+    double hits = (double)get_count(cache, "hits");
+    double asked = hits + (double)get_count(cache, "misses");
+
+    printf("  cache     %s of %s, %" PRIu64 " entries, %.0f%% hits\n", used, limit,
+           get_count(cache, "entries"), asked > 0 ? 100 * hits / asked : 0);
+}
+
+static void print_failures(const struct status *status)
+{
+    json_object *failures = get_member(status->report, "recent_failures", json_type_array);
+    size_t count = failures ? json_object_array_length(failures) : 0;
+
+    for (size_t i = count - min_u64(count, FAILURES_SHOWN); i < count; i++) {
+        json_object *failure = json_object_array_get_idx(failures, i);
+        AUTO_FREE char *path = describe_failed_path(status->mount, failure);
+        time_t seconds = (time_t)get_count(failure, "time");
+        struct tm local;
+        char when[64] = "";
+
+        if (localtime_r(&seconds, &local))
+            strftime(when, sizeof(when), "%F %T", &local);
+        printf("  failed    %s  %s: %s\n", when, path, strerror(-reply_error(failure)));
+    }
+}
+
+static void print_report(const struct status *status)
+{
+    json_object *listings = group(status, "listings"), *deletes = group(status, "deletes");
+    AUTO_FREE char *version = escape_bytes(get_text(group(status, "daemon"), "version"));
+
+    print_server(group(status, "server"));
+    print_cache(group(status, "cache"));
+    printf("  listings  %" PRIu64 " fetched, %" PRIu64 " readers shared a fetch, %" PRIu64
+           " read ahead\n",
+           get_count(listings, "fetches"), get_count(listings, "shared"),
+           get_count(listings, "read_ahead"));
+    printf("  deletes   %" PRIu64 " pending, %" PRIu64 " a second, %" PRIu64 " in all, %" PRIu64
+           " failed late\n",
+           get_count(deletes, "backlog"), get_count(deletes, "per_second"),
+           get_count(deletes, "total"), get_count(deletes, "late_failures"));
+    printf("  daemon    pid %" PRIu64 ", version %s\n", get_count(group(status, "daemon"), "pid"),
+           version);
+    print_failures(status);
+    if (get_count(deletes, "unreported_failures"))
+        puts("  'briskctl sync' lists the failed deletes and clears this state");
+}
+
+void print_status_text(const struct status *statuses, size_t count)
+{
+    if (count == 0)
+        puts("no briskfs mounts");
+    for (const struct status *status = statuses; status < statuses + count; status++) {
+        AUTO_FREE char *mountpoint = escape_bytes(status->mount->mountpoint);
+        AUTO_FREE char *source = escape_bytes(status->mount->source);
+
+        printf("%s%s from %s: %s\n", status == statuses ? "" : "\n", mountpoint, source,
+               state_names[status->state]);
+        if (status->report)
+            print_report(status);
+        else if (status->error == -ETIMEDOUT)
+            puts("  its daemon does not answer; is it stopped, or the machine out of memory?");
+        else
+            printf("  %s\n", explain_error(status->error));
+    }
+}

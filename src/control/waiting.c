@@ -1,0 +1,131 @@
+/* What briskctl and the umount helper share: waiting for a daemon, and telling what went wrong. */
+#include "waiting.h"
+
+#include "briskfs/log.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define CLEAR_LINE "\r\033[K"
+
+void print_error(const char *format, ...)
+{
+    va_list arguments;
+    char message[2 * PATH_MAX];
+
+    va_start(arguments, format);
+    vsnprintf(message, sizeof(message), format, arguments);
+    va_end(arguments);
+
+    AUTO_FREE char *line = escape_bytes(message);
+    fprintf(stderr, "%s: %s\n", program_invocation_short_name, line);
+}
+
+const char *explain_error(int error)
+{
+    switch (-error) {
+    case EACCES:
+        return "only root and the user who mounted it may ask its daemon";
+    case ESRCH:
+        return "its daemon is dead or in another network namespace; if dead, mount it again";
+    case ETIMEDOUT:
+        return "timed out; the daemon carries on, see 'briskctl status'";
+    case ECONNRESET:
+        return "its daemon hung up before it had answered; see the system log";
+    case EOPNOTSUPP:
+        return "its daemon is too old for this command; unmount and mount it again";
+    case EBUSY:
+        return "too many commands are waiting for its daemon; try again later";
+    case EPROTO:
+        return "its daemon's answer makes no sense; unmount and mount it again";
+    default:
+        return strerror(-error);
+    }
+}
+
+static char *failed_path(const struct mount *mount, json_object *failure)
+{
+    AUTO_FREE char *name = get_name(failure, "path");
+    AUTO_FREE char *path = xasprintf("/%s", name ? name + strspn(name, "/") : "");
+    size_t hidden = strcmp(mount->root, "/") == 0 ? 0 : strlen(mount->root);
+
+    /* A bind mount shows only a part of the file system. */
+    if (strncmp(path, mount->root, hidden) != 0 || path[hidden] != '/')
+        return xasprintf("%s%s", mount->source, path);
+    return xasprintf("%s%s", mount->mountpoint, path + hidden);
+}
+
+char *describe_failed_path(const struct mount *mount, json_object *failure)
+{
+    AUTO_FREE char *path = failed_path(mount, failure);
+
+    return escape_bytes(path);
+}
+
+void print_failure(struct errand *errand, json_object *failure)
+{
+    AUTO_FREE char *path = describe_failed_path(errand->mount, failure);
+
+    fprintf(stderr, "%s: could not remove %s: %s\n", program_invocation_short_name, path,
+            strerror(-reply_error(failure)));
+}
+
+static void print_progress(json_object *progress)
+{
+    fprintf(stderr, "%" PRIu64 " deletes pending, %" PRIu64 " a second%s",
+            get_count(progress, "backlog"), get_count(progress, "per_second"),
+            get_flag(progress, "reachable") ? "" : "; the server is not answering");
+}
+
+static int follow(struct errand *errand, struct connection *connection)
+{
+    uint64_t moved = monotonic_now(), finished = 0;
+
+    for (bool line_shown = false;;) {
+        AUTO_PUT json_object *reply = NULL;
+        uint64_t deadline = min_u64(errand->deadline, moved + errand->stall_limit);
+        int error = connection_receive(connection, deadline, &reply);
+        json_object *progress = get_member(reply, "progress", json_type_object);
+        json_object *failure = get_member(reply, "failure", json_type_object);
+
+        if (line_shown)
+            fputs(CLEAR_LINE, stderr);
+        line_shown = progress && errand->show_progress;
+        if (error)
+            return error;
+        if (line_shown)
+            print_progress(progress);
+        if (progress) {
+            errand->backlog = get_count(progress, "backlog");
+            if (get_count(progress, "finished") != finished)
+                moved = monotonic_now();
+            finished = get_count(progress, "finished");
+        }
+        if (failure) {
+            errand->failures++;
+            errand->failed(errand, failure);
+        }
+        if (get_flag(reply, "done")) {
+            errand->failures = max_u64(errand->failures, get_count(reply, "failures"));
+            return errand->failures ? 0 : reply_error(reply);
+        }
+    }
+}
+
+int run_errand(struct errand *errand)
+{
+    struct connection *connection;
+    uint64_t deadline = min_u64(errand->deadline, monotonic_now() + ANSWER_LIMIT);
+    int error = connection_open(errand->mount, deadline, &connection);
+
+    if (error)
+        return error;
+    connection_ask(connection, errand->command, errand->path);
+    error = follow(errand, connection);
+    connection_close(connection);
+    return error;
+}
