@@ -1,0 +1,19 @@
+local_backend = declare_dependency(
+  link_with: static_library(
+    'local',
+    files(
+      'attributes.c',
+      'files.c',
+      'identity.c',
+      'listing.c',
+      'local.c',
+      'locks.c',
+      'names.c',
+      'pool.c',
+      'resolve.c',
+      'writeout.c',
+    ),
+    dependencies: base,
+  ),
+  dependencies: base,
+)

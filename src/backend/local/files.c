@@ -1,0 +1,168 @@
+/* Open files. Each has one descriptor, and they never take those that other operations need. */
+#include "briskfs/log.h"
+#include "internal.h"
+
+#include <stdlib.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+/* The kernel's mark on the open that execve(2) makes. */
+#define OPEN_FOR_EXEC 040
+/* Copying this much from the page cache takes about as long as waking a thread. */
+#define READ_AT_ONCE_MAX ((size_t)128 * 1024)
+
+int descriptor_reserve(struct local *local)
+{
+    if (atomic_fetch_sub(&local->spare_descriptors, 1) > 0)
+        return 0;
+    local->spare_descriptors++;
+    if (!atomic_exchange(&local->warned_of_descriptors, true))
+        log_warning("too many files are open through the mount; raise the daemon's limit on open "
+                    "files (ulimit -Hn, or LimitNOFILE=)");
+    return -ENFILE;
+}
+
+/* Takes a reserved descriptor, or the error that came in its place. */
+static int finish_open(struct worker *worker, struct op *op, int fd, enum freshness freshness)
+{
+    AUTO_LEAVE struct place opened = {.fd = fd, .owns_fd = fd >= 0};
+    int error = fd < 0 ? fd : place_describe(worker, &opened, freshness);
+
+    if (error) {
+        worker->local->spare_descriptors++;
+        return error;
+    }
+    struct backend_file *file = xzalloc(sizeof(*file));
+    file->fd = fd;
+    file->access_mode = op->flags & O_ACCMODE;
+    file->volume = opened.volume;
+    file->handle = opened.handle;
+    file->local = worker->local;
+    list_init(&file->lock_holders);
+    write_out_init(file);
+    opened.owns_fd = false;
+    op->file = file;
+    op->handle = opened.handle;
+    op->attr = opened.attr;
+    return 0;
+}
+
+int local_create(struct worker *worker, struct op *op, struct place *target)
+{
+    int error = descriptor_reserve(worker->local);
+
+    if (error)
+        return error;
+    int fd = openat(target->fd, op->name, (op->flags & O_ACCMODE) | O_CREAT | O_EXCL | O_CLOEXEC,
+                    op->mode & ALLPERMS);
+    return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
+}
+
+int local_open(struct worker *worker, struct op *op, struct place *target)
+{
+    /* Appending and syncing are asked for by each write, since mapped pages use this file too. */
+    int flags = op->flags & (O_ACCMODE | O_NOATIME);
+
+    if (!S_ISREG(target->attr.mode))
+        return S_ISDIR(target->attr.mode) ? -EISDIR : -EINVAL;
+    int error = descriptor_reserve(worker->local);
+    if (error)
+        return error;
+    int fd = reopen(target->fd, flags | (target->append_only ? op->flags & O_APPEND : 0));
+    /* Running a program takes no right to read it. */
+    if (fd == -EACCES && (op->flags & OPEN_FOR_EXEC) && flags == O_RDONLY &&
+        caller_may(target->fd, X_OK) && become(worker, worker->local->daemon) == 0)
+        fd = reopen(target->fd, flags);
+    return finish_open(worker, op, fd, ATTR_FROM_SERVER);
+}
+
+/* Goes on from where an earlier attempt stopped. */
+static int read_rest(struct op *op, int flags)
+{
+    if (!op->data)
+        op->data = xmalloc(op->size);
+    while (op->count < op->size) {
+        struct iovec rest = {(char *)op->data + op->count, op->size - op->count};
+        ssize_t count = preadv2(op->file->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
+        if (count < 0)
+            return -errno;
+        if (count == 0)
+            break;
+        op->count += count;
+    }
+    return 0;
+}
+
+int local_read(struct worker *worker, struct op *op, struct place *target)
+{
+    (void)worker;
+    (void)target;
+    return read_rest(op, 0);
+}
+
+int local_write(struct worker *worker, struct op *op, struct place *target)
+{
+    int flags = (op->flags & O_APPEND ? RWF_APPEND : 0) | (op->flags & O_DSYNC ? RWF_DSYNC : 0) |
+                ((op->flags & O_SYNC) == O_SYNC ? RWF_SYNC : 0);
+
+    (void)worker;
+    (void)target;
+    while (op->count < op->size) {
+        struct iovec rest = {(char *)op->source + op->count, op->size - op->count};
+        ssize_t count = pwritev2(op->file->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
+        if (count <= 0)
+            return op->count > 0 ? 0 : count < 0 ? -errno : -EIO;
+        op->count += count;
+    }
+    return 0;
+}
+
+static void report_own_changes(struct op *op)
+{
+    if (op->file->access_mode != O_RDONLY)
+        read_attr(op->file->fd, ATTR_AS_STAT, &op->attr);
+}
+
+int local_flush(struct worker *worker, struct op *op, struct place *target)
+{
+    /* Closing a copy is the only way to ask for what close(2) does, and no more. */
+    int copy = fcntl(op->file->fd, F_DUPFD_CLOEXEC, 0);
+    int error = result_of(copy < 0 ? fdatasync(op->file->fd) : close(copy));
+
+    (void)worker;
+    (void)target;
+    report_own_changes(op);
+    return error;
+}
+
+int local_fsync(struct worker *worker, struct op *op, struct place *target)
+{
+    int error = result_of(op->flags == O_DSYNC ? fdatasync(op->file->fd) : fsync(op->file->fd));
+
+    (void)worker;
+    (void)target;
+    report_own_changes(op);
+    return error;
+}
+
+int local_close(struct worker *worker, struct op *op, struct place *target)
+{
+    (void)target;
+    if (op->file->has_locked)
+        locks_drop(worker->local, op->file);
+    report_own_changes(op);
+    int error = result_of(close(op->file->fd));
+    op->file->fd = -1;
+    return error;
+}
+
+bool file_try_at_once(struct op *op)
+{
+    if (op->file->volume.is_remote)
+        return false;
+    if (op->kind == OP_READ)
+        return op->size <= READ_AT_ONCE_MAX && read_rest(op, RWF_NOWAIT) == 0;
+    if (op->kind == OP_FLUSH)
+        report_own_changes(op);
+    return op->kind == OP_FLUSH;
+}

@@ -1,0 +1,98 @@
+/*
+ * Whose rights a worker has. A root daemon gives each thread its caller's user and groups, and no
+ * capabilities unless the caller is root. The C library's wrappers would change every thread, so
+ * these are raw system calls.
+ */
+#include "internal.h"
+
+#include <stdlib.h>
+#include <sys/fsuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#ifdef SYS_setgroups32
+#define SETGROUPS SYS_setgroups32
+#else
+#define SETGROUPS SYS_setgroups
+#endif
+
+int identity_setup(struct local *local)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    int count = getgroups(0, NULL);
+
+    if (count < 0)
+        return -errno;
+    AUTO_FREE gid_t *groups = xreallocarray(NULL, count, sizeof(*groups));
+    if (getgroups(count, groups) < 0)
+        return -errno;
+    local->daemon = credentials_new(geteuid(), getegid(), groups, count);
+    local->acts_as_callers = geteuid() == 0;
+    return result_of(syscall(SYS_capget, &header, local->capabilities));
+}
+
+static struct credentials *copy_of(const struct credentials *credentials)
+{
+    return credentials_new(credentials->uid, credentials->gid, credentials->groups,
+                           credentials->group_count);
+}
+
+struct worker *worker_new(void *local)
+{
+    struct worker *worker = xzalloc(sizeof(*worker));
+
+    worker->local = local;
+    worker->identity = copy_of(worker->local->daemon);
+    worker->has_capabilities = true;
+    return worker;
+}
+
+void worker_free(struct worker *worker)
+{
+    credentials_unref(worker->identity);
+    free(worker);
+}
+
+static bool set_capabilities(struct worker *worker, bool effective)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+
+    if (worker->has_capabilities == effective)
+        return true;
+    for (size_t i = 0; i < ARRAY_SIZE(sets); i++) {
+        sets[i] = worker->local->capabilities[i];
+        if (!effective)
+            sets[i].effective = 0;
+    }
+    if (syscall(SYS_capset, &header, sets) < 0)
+        return false;
+    worker->has_capabilities = effective;
+    return true;
+}
+
+static bool set_ids(const struct credentials *credentials)
+{
+    /* A user namespace may forbid this. Root is no stronger for keeping the daemon's groups. */
+    if (syscall(SETGROUPS, credentials->group_count, credentials->groups) < 0 &&
+        credentials->uid != 0)
+        return false;
+    setfsgid(credentials->gid);
+    setfsuid(credentials->uid);
+    /* They report no errors, but an invalid id reads the current one. */
+    return (gid_t)setfsgid(-1) == credentials->gid && (uid_t)setfsuid(-1) == credentials->uid;
+}
+
+int become(struct worker *worker, const struct credentials *credentials)
+{
+    if (!worker->local->acts_as_callers ||
+        (worker->identity && credentials_equal(worker->identity, credentials)))
+        return 0;
+    credentials_unref(worker->identity);
+    worker->identity = NULL;
+    if (!set_capabilities(worker, true) || !set_ids(credentials) ||
+        !set_capabilities(worker, credentials->uid == 0))
+        return -EACCES;
+    worker->identity = copy_of(credentials);
+    return 0;
+}

@@ -1,0 +1,177 @@
+/* What the files of the local backend share. Functions that take a worker run on its thread. */
+#pragma once
+
+#include "briskfs/backend.h"
+#include "briskfs/table.h"
+#include "pool.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <stdatomic.h>
+#include <sys/stat.h>
+
+/* Each has its own threads, so that none queues behind another. */
+enum lane {
+    LANE_METADATA,
+    LANE_SMALL_DATA,
+    LANE_BULK_DATA,
+    LANE_LOCKS, /* one thread, which owns the lock holders */
+    LANE_COUNT
+};
+
+/* A file system that is, or is mounted inside, the source. */
+struct volume {
+    uint64_t device;
+    uint64_t known_until; /* device numbers are reused after an unmount */
+    bool is_remote;       /* the kernel's attributes may be out of date, and close(2) may fail */
+    bool has_generations; /* its file handles last, and tell a reused inode number apart */
+    bool ignores_case;
+};
+
+/* An object that has been reached, and what it looked like then. */
+struct place {
+    int fd;
+    bool owns_fd;
+    bool append_only;
+    struct volume volume;
+    struct handle handle;
+    struct attr attr;
+};
+
+#define AUTO_LEAVE __attribute__((cleanup(place_leave)))
+
+struct local {
+    struct backend backend;
+    struct loop *loop;
+    struct pool *lanes[LANE_COUNT];
+    uint64_t jobs;
+
+    struct place root;
+    struct credentials *daemon;
+    bool acts_as_callers;
+    struct __user_cap_data_struct capabilities[_LINUX_CAPABILITY_U32S_3];
+
+    /* Our own mount, which must never be entered, and the directory that it hides. */
+    char *mount_point;
+    int covered_fd;
+    uint64_t covered_device;
+    struct statx covered_parent;
+    _Atomic uint64_t own_device; /* 0 until it is known */
+
+    atomic_long spare_descriptors; /* for open files and lock holders */
+    atomic_bool warned_of_descriptors;
+    struct table lock_holders;
+    struct list open_files;
+};
+
+struct worker {
+    struct local *local;
+    struct credentials *identity; /* a private copy; NULL after a failed change */
+    bool has_capabilities;
+    struct volume volumes[8];
+};
+
+/* A run of sequential writes that the disk may not have yet. Belongs to the loop. */
+struct write_out {
+    struct job job;
+    bool running;
+    uint64_t start, end;
+    uint64_t job_offset;
+    int job_error;
+    int error; /* waiting for write-out takes the error that fsync(2) would have reported */
+    struct list held_calls;
+};
+
+struct backend_file {
+    int fd, access_mode;
+    struct volume volume;
+    struct handle handle;
+    struct list lock_holders; /* those that last locked through this file */
+
+    /* The loop's own. */
+    struct local *local;
+    struct list link;
+    uint64_t bytes_written;
+    bool has_locked;
+    struct write_out write_out;
+};
+
+/* An operation on its way through a lane. */
+struct call {
+    struct job job;
+    struct local *local;
+    struct op *op;
+};
+
+static inline int result_of(long status)
+{
+    return status < 0 ? -errno : 0;
+}
+
+static inline struct file_time file_time_of(struct statx_timestamp time)
+{
+    return (struct file_time){.seconds = time.tv_sec, .nanoseconds = time.tv_nsec};
+}
+
+/* local.c */
+void call_dispatch(struct call *call);
+
+/* identity.c */
+int identity_setup(struct local *local);
+struct worker *worker_new(void *local);
+void worker_free(struct worker *worker);
+/* After a failure the thread must do nothing until a later change succeeds. */
+int become(struct worker *worker, const struct credentials *credentials);
+
+/* resolve.c */
+enum freshness {
+    ATTR_AS_CACHED, /* whatever the kernel has; never waits for a server */
+    ATTR_AS_STAT,
+    ATTR_FROM_SERVER
+};
+
+/* A name by which calls that refuse an O_PATH descriptor can reach its object. */
+struct fd_path {
+    char text[32];
+};
+
+struct fd_path fd_path(int fd);
+int reopen(int fd, int flags);
+int read_attr(int fd, enum freshness freshness, struct attr *attr);
+/* Fills in a place whose descriptor is set. */
+int place_describe(struct worker *worker, struct place *place, enum freshness freshness);
+/* Finds the op's `target` or `other`, and checks that it is the handle's file. */
+int place_reach(struct worker *worker, const struct op *op, const struct object *object,
+                enum freshness freshness, struct place *place);
+void place_leave(struct place *place);
+/* With `may_mount` false, an automount point gives -EREMOTE. */
+int describe_name(struct worker *worker, const struct place *dir, const char *name, bool may_mount,
+                  struct handle *handle, struct attr *attr);
+
+/* The operations. `target` has been reached, and the thread has the caller's identity. */
+typedef int handler(struct worker *worker, struct op *op, struct place *target);
+handler local_lookup, local_make, local_link, local_remove, local_rename; /* names.c */
+handler local_list;                                                       /* listing.c */
+handler local_getattr, local_setattr, local_access, local_readlink, local_statfs, local_syncdir,
+    local_read_xattr, local_change_xattr; /* attributes.c */
+handler local_create, local_open, local_read, local_write, local_flush, local_fsync,
+    local_close;    /* files.c */
+handler local_lock; /* locks.c */
+
+/* attributes.c */
+bool caller_may(int fd, int access_mode);
+
+/* files.c */
+int descriptor_reserve(struct local *local);
+/* On the loop: does the operation if that cannot block, and says whether it did. */
+bool file_try_at_once(struct op *op);
+
+/* locks.c */
+void locks_drop(struct local *local, struct backend_file *file);
+
+/* writeout.c, on the loop */
+void write_out_init(struct backend_file *file);
+void write_out_note(struct backend_file *file, uint64_t offset, size_t count);
+/* Keeps a call that must wait for write-out, and dispatches it later. */
+bool write_out_holds(struct call *call);

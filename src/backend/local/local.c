@@ -1,0 +1,352 @@
+/*
+ * The local backend's start and end, and the way of an operation through it: to a lane, where a
+ * worker takes on the caller's identity, reaches the target and runs the handler, and back.
+ */
+#include "briskfs/local.h"
+#include "internal.h"
+
+#include <libgen.h>
+#include <limits.h>
+#include <linux/fs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define METADATA_THREADS 12
+#define SMALL_DATA_THREADS 8
+/* A metadata job holds up to three, a flush one, and the rest of the daemon needs some. */
+#define RESERVED_DESCRIPTORS (3 * METADATA_THREADS + SMALL_DATA_THREADS + 40)
+#define SMALL_DATA_MAX ((size_t)64 * 1024)
+#define SMALL_FILE_MAX ((uint64_t)1024 * 1024)
+#define MAX_TRANSFER ((size_t)1024 * 1024)
+#define SILENCE_MAX (10 * SECOND)
+
+static const struct pool_config lane_sizes[LANE_COUNT] = {
+    [LANE_METADATA] = {.threads = METADATA_THREADS, .background_threads = 8},
+    [LANE_SMALL_DATA] = {.threads = SMALL_DATA_THREADS, .background_threads = 4},
+    [LANE_BULK_DATA] = {.threads = 8, .background_threads = 4},
+    [LANE_LOCKS] = {.threads = 1, .background_threads = 1},
+};
+
+static const struct route {
+    handler *run;
+    enum lane lane;
+    enum freshness freshness; /* of the target's attributes */
+    bool on_file;             /* needs `file`, and nothing reached */
+    bool has_name, changes_dir;
+} routes[OP_KIND_COUNT] = {
+    [OP_LOOKUP] = {local_lookup, .has_name = true},
+    [OP_CREATE] = {local_create, .has_name = true, .changes_dir = true},
+    [OP_MKDIR] = {local_make, .has_name = true, .changes_dir = true},
+    [OP_MKNOD] = {local_make, .has_name = true, .changes_dir = true},
+    [OP_SYMLINK] = {local_make, .has_name = true, .changes_dir = true},
+    [OP_LINK] = {local_link, .has_name = true, .changes_dir = true},
+    [OP_UNLINK] = {local_remove, .has_name = true, .changes_dir = true},
+    [OP_RMDIR] = {local_remove, .has_name = true, .changes_dir = true},
+    [OP_RENAME] = {local_rename, .has_name = true, .changes_dir = true},
+    [OP_LIST] = {local_list, .freshness = ATTR_AS_STAT},
+    [OP_GETATTR] = {local_getattr, .freshness = ATTR_FROM_SERVER},
+    [OP_SETATTR] = {local_setattr},
+    [OP_ACCESS] = {local_access, .freshness = ATTR_FROM_SERVER},
+    [OP_READLINK] = {local_readlink},
+    [OP_STATFS] = {local_statfs},
+    [OP_SYNCDIR] = {local_syncdir, LANE_SMALL_DATA},
+    [OP_GETXATTR] = {local_read_xattr},
+    [OP_LISTXATTR] = {local_read_xattr},
+    [OP_SETXATTR] = {local_change_xattr},
+    [OP_REMOVEXATTR] = {local_change_xattr},
+    [OP_OPEN] = {local_open},
+    [OP_READ] = {local_read, LANE_SMALL_DATA, .on_file = true},
+    [OP_WRITE] = {local_write, LANE_SMALL_DATA, .on_file = true},
+    [OP_FLUSH] = {local_flush, LANE_SMALL_DATA, .on_file = true},
+    [OP_FSYNC] = {local_fsync, LANE_SMALL_DATA, .on_file = true},
+    [OP_CLOSE] = {local_close, LANE_SMALL_DATA, .on_file = true},
+    [OP_LOCK] = {local_lock, LANE_LOCKS, .on_file = true},
+    [OP_TEST_LOCK] = {local_lock, LANE_LOCKS, .on_file = true},
+};
+
+static int check_name(const char *name)
+{
+    size_t length = strlen(name);
+
+    return name_is_valid(name, length) ? 0 : length > NAME_LENGTH_MAX ? -ENAMETOOLONG : -EINVAL;
+}
+
+static int perform(struct worker *worker, struct op *op)
+{
+    const struct route *route = &routes[op->kind];
+    AUTO_LEAVE struct place target = {0};
+
+    /* Closing takes no rights, and must not fail for want of them. */
+    int error = op->kind == OP_CLOSE ? 0 : become(worker, op->credentials);
+    if (error == 0 && route->has_name)
+        error = check_name(op->name);
+    if (error == 0 && op->kind == OP_RENAME)
+        error = check_name(op->other_name);
+    if (error == 0 && !route->on_file)
+        error = place_reach(worker, op, &op->target, route->freshness, &target);
+    if (error)
+        return error;
+    error = route->run(worker, op, &target);
+    if (route->changes_dir)
+        read_attr(target.fd, ATTR_AS_STAT, &op->dir_attr);
+    return error;
+}
+
+static void run_call(struct job *job, struct worker *worker)
+{
+    struct op *op = container_of(job, struct call, job)->op;
+
+    op->error = perform(worker, op);
+}
+
+/* The descriptor is still open only when the lanes have stopped. */
+static void free_file(struct local *local, struct backend_file *file)
+{
+    if (file->fd >= 0) {
+        locks_drop(local, file);
+        close(file->fd);
+    }
+    local->spare_descriptors++;
+    list_remove(&file->link);
+    free(file);
+}
+
+static void finish_call(struct job *job)
+{
+    struct call *call = container_of(job, struct call, job);
+    struct op *op = call->op;
+    struct backend_file *file = op->file;
+
+    if (job->cancelled)
+        op->error = -ESHUTDOWN;
+    if ((op->kind == OP_OPEN || op->kind == OP_CREATE) && op->error == 0) {
+        list_append(&call->local->open_files, &file->link);
+    } else if (op->kind == OP_WRITE && op->error == 0) {
+        file->bytes_written += op->count;
+        write_out_note(file, op->offset, op->count);
+    } else if (op->kind == OP_FLUSH || op->kind == OP_FSYNC || op->kind == OP_CLOSE) {
+        if (op->error == 0)
+            op->error = file->write_out.error;
+        if (op->kind == OP_FSYNC)
+            file->write_out.error = 0;
+        if (op->kind == OP_CLOSE)
+            free_file(call->local, file);
+    }
+    free(call);
+    op->done(op);
+}
+
+static enum lane lane_of(const struct op *op)
+{
+    const struct route *route = &routes[op->kind];
+
+    if (op->kind == OP_CLOSE && op->file->has_locked)
+        return LANE_LOCKS;
+    if (route->on_file && route->lane == LANE_SMALL_DATA &&
+        (op->size > SMALL_DATA_MAX || op->file->bytes_written > SMALL_FILE_MAX))
+        return LANE_BULK_DATA;
+    return route->lane;
+}
+
+void call_dispatch(struct call *call)
+{
+    struct op *op = call->op;
+    struct pool *pool = call->local->lanes[lane_of(op)];
+    bool on_file = routes[op->kind].on_file;
+
+    if (on_file && write_out_holds(call))
+        return;
+    if (on_file && file_try_at_once(op))
+        pool_skip(pool, &call->job);
+    else
+        pool_submit(pool, &call->job);
+}
+
+static void submit(struct backend *backend, struct op *op)
+{
+    struct local *local = container_of(backend, struct local, backend);
+    struct call *call = xmalloc(sizeof(*call));
+
+    *call = (struct call){
+        .job = {.run = run_call, .finish = finish_call, .background = op->background},
+        .local = local,
+        .op = op,
+    };
+    if (op->kind == OP_LOCK && !op->file->has_locked)
+        op->file->has_locked = true;
+    local->jobs++;
+    call_dispatch(call);
+}
+
+static void status(struct backend *backend, struct backend_status *status)
+{
+    struct local *local = container_of(backend, struct local, backend);
+
+    *status = (struct backend_status){
+        .protocol = "local",
+        .reachable = pool_silence(local->lanes[LANE_METADATA]) < SILENCE_MAX,
+        .calls = local->jobs,
+    };
+}
+
+static int file_descriptor(struct backend *backend, struct backend_file *file)
+{
+    (void)backend;
+    return file->fd;
+}
+
+static void destroy(struct backend *backend)
+{
+    struct local *local = container_of(backend, struct local, backend);
+
+    for (int lane = 0; lane < LANE_COUNT && local->lanes[lane]; lane++)
+        pool_stop(local->lanes[lane]);
+    /* A completion may submit more, to any lane. */
+    for (bool any = true; any;) {
+        any = false;
+        for (int lane = 0; lane < LANE_COUNT && local->lanes[lane]; lane++)
+            any |= pool_deliver(local->lanes[lane]);
+    }
+    for (int lane = 0; lane < LANE_COUNT; lane++)
+        pool_free(local->lanes[lane]);
+    list_for_each (file, &local->open_files, struct backend_file, link)
+        free_file(local, file);
+    place_leave(&local->root);
+    if (local->covered_fd >= 0)
+        close(local->covered_fd);
+    credentials_unref(local->daemon);
+    free(local->mount_point);
+    free(local);
+}
+
+static bool folds_case(int dir_fd)
+{
+    int fd = reopen(dir_fd, O_RDONLY | O_DIRECTORY);
+    long flags = 0;
+
+    if (fd < 0)
+        return false;
+    bool folds = ioctl(fd, FS_IOC_GETFLAGS, &flags) == 0 && (flags & FS_CASEFOLD_FL);
+    close(fd);
+    return folds;
+}
+
+static int open_source(struct local *local, const char *path, struct complaint *complaint)
+{
+    struct place *root = &local->root;
+    struct worker worker = {.local = local};
+
+    root->fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    root->owns_fd = root->fd >= 0;
+    int error = root->owns_fd ? place_describe(&worker, root, ATTR_AS_STAT) : -errno;
+    if (error)
+        return complain(complaint, error,
+                        "cannot use %s as the source: %s; give a directory that you can reach, or "
+                        "host:/export",
+                        path, strerror(-error));
+    if (!caller_may(root->fd, F_OK) && (errno == ENOSYS || errno == EPERM))
+        return complain(complaint, -ENOSYS,
+                        "a local source needs the faccessat2 system call; use Linux 5.8 or later, "
+                        "and allow it in any seccomp filter");
+    int copy = reopen(root->fd, O_PATH);
+    if (copy < 0)
+        return complain(complaint, copy, "a local source needs /proc/self/fd: %s; mount /proc",
+                        strerror(-copy));
+    close(copy);
+    return 0;
+}
+
+static int note_mount_point(struct local *local, const char *path, struct complaint *complaint)
+{
+    AUTO_FREE char *parent = xstrdup(path);
+    struct attr covered;
+
+    local->mount_point = xstrdup(path);
+    local->covered_fd = open(path, O_PATH | O_CLOEXEC);
+    int error =
+        local->covered_fd < 0 ? -errno : read_attr(local->covered_fd, ATTR_AS_CACHED, &covered);
+    if (error == 0)
+        error = result_of(statx(AT_FDCWD, dirname(parent), 0, STATX_INO, &local->covered_parent));
+    if (error)
+        return complain(complaint, error,
+                        "cannot use %s as the mount point: %s; give an existing directory", path,
+                        strerror(-error));
+    local->covered_device = covered.volume;
+    return 0;
+}
+
+/* The daemon holds a descriptor for every user's open files, so it takes all that it may. */
+static int count_descriptors(struct local *local, struct complaint *complaint)
+{
+    struct rlimit limit = {0};
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
+        limit.rlim_cur = limit.rlim_max;
+    local->spare_descriptors = (long)min_u64(limit.rlim_cur, INT_MAX) - RESERVED_DESCRIPTORS;
+    if (local->spare_descriptors > 0)
+        return 0;
+    return complain(complaint, -EMFILE,
+                    "the limit on open files is too low; raise it to 256 or more (ulimit -n)");
+}
+
+static int start_lanes(struct local *local, struct complaint *complaint)
+{
+    int error = identity_setup(local);
+
+    for (int lane = 0; lane < LANE_COUNT && error == 0; lane++) {
+        struct pool_config config = lane_sizes[lane];
+        config.context = local;
+        config.worker_new = worker_new;
+        config.worker_free = worker_free;
+        local->lanes[lane] = pool_new(local->loop, &config);
+        error = local->lanes[lane] ? 0 : -errno;
+    }
+    if (error)
+        return complain(complaint, error,
+                        "cannot start worker threads: %s; raise the limits on tasks and open files",
+                        strerror(-error));
+    return 0;
+}
+
+int local_backend_open(struct loop *loop, const struct local_config *config,
+                       struct backend **backend, struct complaint *complaint)
+{
+    struct local *local = xzalloc(sizeof(*local));
+
+    local->loop = loop;
+    local->covered_fd = -1;
+    list_init(&local->open_files);
+    int error = count_descriptors(local, complaint);
+    if (error == 0)
+        error = open_source(local, config->path, complaint);
+    if (error == 0)
+        error = note_mount_point(local, config->mount_point, complaint);
+    if (error == 0)
+        error = start_lanes(local, complaint);
+    if (error) {
+        destroy(&local->backend);
+        return error;
+    }
+    const struct volume *volume = &local->root.volume;
+    local->backend = (struct backend){
+        .submit = submit,
+        .status = status,
+        .destroy = destroy,
+        .file_descriptor = file_descriptor,
+        .root = local->root.handle,
+        .root_attr = local->root.attr,
+        .needs_paths = true,
+        .keeps_unlinked = !volume->is_remote,
+        .ignores_case = volume->ignores_case || (!volume->is_remote && folds_case(local->root.fd)),
+        .can_lock = true,
+        .rename_flags = RENAME_NOREPLACE | RENAME_EXCHANGE,
+        .max_read = MAX_TRANSFER,
+        .max_write = MAX_TRANSFER,
+    };
+    *backend = &local->backend;
+    return 0;
+}

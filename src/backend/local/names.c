@@ -1,0 +1,84 @@
+/* Operations on one name in a directory. None follows a symlink. */
+#include "internal.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+int local_lookup(struct worker *worker, struct op *op, struct place *target)
+{
+    return describe_name(worker, target, op->name, true, &op->handle, &op->attr);
+}
+
+int local_make(struct worker *worker, struct op *op, struct place *target)
+{
+    int status;
+
+    if (op->kind == OP_MKDIR)
+        status = mkdirat(target->fd, op->name, op->mode & ALLPERMS);
+    else if (op->kind == OP_SYMLINK)
+        status = symlinkat(op->text, target->fd, op->name);
+    else
+        status = mknodat(target->fd, op->name, op->mode, op->rdev);
+    return status < 0 ? -errno : local_lookup(worker, op, target);
+}
+
+int local_link(struct worker *worker, struct op *op, struct place *target)
+{
+    AUTO_LEAVE struct place existing = {0};
+    int error = place_reach(worker, op, &op->other, ATTR_AS_CACHED, &existing);
+
+    if (error)
+        return error;
+    struct fd_path path = fd_path(existing.fd);
+    if (linkat(AT_FDCWD, path.text, target->fd, op->name, AT_SYMLINK_FOLLOW) < 0)
+        return -errno;
+    op->handle = existing.handle;
+    read_attr(existing.fd, ATTR_AS_STAT, &op->attr);
+    return 0;
+}
+
+static int check_expectation(struct worker *worker, struct op *op, const struct place *dir)
+{
+    const struct expectation *expected = &op->expected;
+    struct handle handle;
+    struct attr attr;
+
+    if (!expected->always || !expected->handle)
+        return 0;
+    int error = describe_name(worker, dir, op->name, true, &handle, &attr);
+    if (error)
+        return error;
+    if (handle.length == expected->handle_length &&
+        memcmp(handle.bytes, expected->handle, handle.length) == 0 &&
+        (S_ISDIR(attr.mode) ||
+         (attr.size == expected->size && file_time_compare(attr.mtime, expected->mtime) == 0)))
+        return 0;
+    op->handle = handle;
+    op->attr = attr;
+    return -ECANCELED;
+}
+
+int local_remove(struct worker *worker, struct op *op, struct place *target)
+{
+    int error = check_expectation(worker, op, target);
+
+    if (error)
+        return error;
+    return result_of(unlinkat(target->fd, op->name, op->kind == OP_RMDIR ? AT_REMOVEDIR : 0));
+}
+
+int local_rename(struct worker *worker, struct op *op, struct place *target)
+{
+    AUTO_LEAVE struct place destination = {0};
+    int error = place_reach(worker, op, &op->other, ATTR_AS_CACHED, &destination);
+
+    if (error == 0)
+        error = check_expectation(worker, op, target);
+    if (error)
+        return error;
+    if (renameat2(target->fd, op->name, destination.fd, op->other_name, op->flags) < 0)
+        return -errno;
+    read_attr(destination.fd, ATTR_AS_STAT, &op->other_dir_attr);
+    return 0;
+}

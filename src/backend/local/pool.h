@@ -1,0 +1,39 @@
+/*
+ * Threads that run blocking jobs for the loop. They start on demand. Background jobs run only when
+ * no other job waits, and never on all of a pool's threads. Call these on the loop's thread.
+ */
+#pragma once
+
+#include "briskfs/loop.h"
+
+struct pool;
+struct worker;
+
+struct job {
+    void (*run)(struct job *job, struct worker *worker); /* on a thread of the pool */
+    void (*finish)(struct job *job);                     /* then on the loop */
+    bool background;
+    bool cancelled; /* it never ran */
+    struct list link;
+};
+
+struct pool_config {
+    unsigned threads, background_threads;
+    void *context;
+    struct worker *(*worker_new)(void *context);
+    void (*worker_free)(struct worker *worker);
+};
+
+/* NULL, with errno set, when there are no descriptors or threads left. */
+struct pool *pool_new(struct loop *loop, const struct pool_config *config);
+void pool_submit(struct pool *pool, struct job *job);
+/* Finishes a job that needs no thread, though not before returning. */
+void pool_skip(struct pool *pool, struct job *job);
+/* How long it has had jobs and finished none. */
+uint64_t pool_silence(const struct pool *pool);
+/* Waits for the jobs that are running. From then on, jobs are cancelled. */
+void pool_stop(struct pool *pool);
+/* Finishes the jobs that are over, and says whether there were any. */
+bool pool_deliver(struct pool *pool);
+/* It must have been stopped, and have nothing left to deliver. */
+void pool_free(struct pool *pool);
