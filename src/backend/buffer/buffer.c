@@ -1,0 +1,392 @@
+/*
+ * The buffer as a backend: which operations wait for a file's data, which it answers itself, and
+ * the relaying of the rest, whose replies are corrected for the data that is still held here.
+ */
+#include "internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static void finish_op(struct buffer *buffer, struct op *op, int error)
+{
+    op->error = error;
+    list_append(&buffer->finished, &op->backend_link);
+    loop_defer(buffer->loop, &buffer->pump);
+}
+
+void errand_finish(struct errand *errand, int error)
+{
+    finish_op(errand->buffer, errand->op, error);
+    list_remove(&errand->link);
+    reads_release(errand);
+    if (errand->file)
+        file_release(errand->file);
+    free(errand);
+}
+
+static bool truncates(const struct op *op)
+{
+    return op->kind == OP_SETATTR && (op->set & SET_SIZE);
+}
+
+static void merge_attr(struct errand *errand, const uint8_t *handle, size_t length,
+                       struct attr *attr)
+{
+    struct file *file = S_ISREG(attr->mode) ? file_find(errand->buffer, handle, length) : NULL;
+
+    if (file)
+        file_merge_attr(file, attr, errand->since);
+}
+
+static void merge_reply(struct errand *errand)
+{
+    struct op *op = errand->op;
+    const struct object *subject = op->kind == OP_LINK ? &op->other : &op->target;
+
+    if (op->kind == OP_LOOKUP || op->kind == OP_CREATE || op->kind == OP_RENAME)
+        merge_attr(errand, op->handle.bytes, op->handle.length, &op->attr);
+    else
+        merge_attr(errand, subject->handle, subject->handle_length, &op->attr);
+    for (size_t i = 0; op->kind == OP_LIST && op->error == 0 && i < op->page.count; i++) {
+        struct page_entry *entry = &op->page.entries[i];
+        merge_attr(errand, entry->handle, entry->handle_length, &entry->attr);
+    }
+}
+
+static void note_truncation(struct errand *errand)
+{
+    struct file *file = errand->file;
+
+    file->truncations--;
+    reads_forget(file);
+    file_wake(file);
+    if (errand->op->error)
+        return;
+    file->size = errand->op->new_attr.size;
+    file->attr_covers_writes = false;
+    file->changed_at = file->truncated_at = tick(errand->buffer);
+    errand->since = tick(errand->buffer);
+}
+
+static void note_open(struct errand *errand)
+{
+    struct op *op = errand->op;
+    struct handle handle = op->handle;
+
+    if (op->kind == OP_OPEN) {
+        handle.length = op->target.handle_length;
+        memcpy(handle.bytes, op->target.handle, handle.length);
+    }
+    struct opener *opener = opener_new(errand->buffer, &errand->relayed, &handle);
+    op->file = (struct backend_file *)opener;
+    reads_forget(opener->file);
+}
+
+static void send_relayed(struct errand *errand)
+{
+    struct buffer *buffer = errand->buffer;
+
+    errand->since = tick(buffer);
+    list_remove(&errand->link);
+    list_append(&buffer->relays, &errand->link);
+    buffer->remote->submit(buffer->remote, &errand->relayed);
+}
+
+/* The lock is held whatever this says. */
+static void attr_after_lock_done(struct op *relayed)
+{
+    struct errand *errand = container_of(relayed, struct errand, relayed);
+
+    errand->op->attr = relayed->attr;
+    merge_reply(errand);
+    errand_finish(errand, 0);
+}
+
+static void relay_done(struct op *relayed)
+{
+    struct errand *errand = container_of(relayed, struct errand, relayed);
+    struct op *op = errand->op;
+    void (*done)(struct op *) = op->done;
+    struct backend_file *own_file = op->file;
+
+    *op = *relayed;
+    op->done = done;
+    op->file = own_file;
+    if (truncates(op) && errand->file)
+        note_truncation(errand);
+    if ((op->kind == OP_OPEN || op->kind == OP_CREATE) && op->error == 0)
+        note_open(errand);
+    merge_reply(errand);
+    if (op->kind == OP_CLOSE) {
+        if (errand->opener->error && !errand->opener->error_was_reported)
+            op->error = errand->opener->error;
+        opener_free(errand->opener);
+    } else if (op->kind == OP_LOCK && op->error == 0 && op->lock.type != F_UNLCK) {
+        reads_forget(errand->file);
+        /* An append under the lock must land after what the last holder wrote. */
+        if (op->attr.mode == 0 && !errand->buffer->closing) {
+            errand->relayed = opener_op(errand->opener, OP_GETATTR, attr_after_lock_done);
+            send_relayed(errand);
+            return;
+        }
+    }
+    errand_finish(errand, op->error);
+}
+
+static void relay(struct errand *errand)
+{
+    errand->relayed = *errand->op;
+    errand->relayed.done = relay_done;
+    errand->relayed.file = errand->opener ? errand->opener->remote_file : NULL;
+    if (truncates(errand->op) && errand->file)
+        errand->file->truncations++;
+    send_relayed(errand);
+}
+
+static void report_attr(const struct file *file, struct op *op)
+{
+    if (!file->attr_covers_writes)
+        return;
+    op->attr = file->attr;
+    op->attr.size = file->size;
+}
+
+/* The server clears setuid bits as it writes. After an error, each write gets its own answer. */
+static bool writes_through(const struct errand *errand)
+{
+    const struct op *op = errand->op;
+
+    return errand->buffer->config.sync_writes || errand->opener->error != 0 ||
+           ((op->flags | errand->opener->flags) & (O_DSYNC | O_DIRECT)) ||
+           ((op->target.mode | errand->file->attr.mode) & (S_ISUID | S_ISGID));
+}
+
+/* False while the data has not been taken, so that later writes keep their order. */
+static bool advance_write(struct errand *errand)
+{
+    struct file *file = errand->file;
+    struct opener *opener = errand->opener;
+    struct op *op = errand->op;
+
+    if (!errand->taken_on) {
+        uint64_t offset = op->offset;
+        /* With `nocto` the kernel may be the only one to know the size. */
+        if (op->flags & O_APPEND)
+            offset = file->attr.mode ? file->size : max_u64(file->size, offset);
+        if (offset > INT64_MAX - op->size || op->size == 0) {
+            errand_finish(errand, op->size == 0 ? 0 : -EFBIG);
+            return true;
+        }
+        if (file->truncations > 0 || !writes_accept(opener, offset, op->source, op->size))
+            return false;
+        op->count = op->size;
+        if (!writes_through(errand)) {
+            errand_finish(errand, 0);
+            return true;
+        }
+        errand->taken_on = true;
+        errand->since = tick(errand->buffer);
+    }
+    if (writes_settle(file, errand->since)) {
+        report_attr(file, op);
+        errand_finish(errand, opener->error_at > errand->since ? opener->error : 0);
+    }
+    return true;
+}
+
+static bool may_write(const struct opener *opener)
+{
+    return (opener->flags & O_ACCMODE) != O_RDONLY || opener->has_written;
+}
+
+/* A flush leaves the error in place: it may be the close of a copy that a child inherited. */
+static void advance_flush(struct errand *errand)
+{
+    struct opener *opener = errand->opener;
+    bool is_fsync = errand->op->kind == OP_FSYNC;
+
+    if (!is_fsync && !may_write(opener)) {
+        errand_finish(errand, 0);
+        return;
+    }
+    if (!writes_settle(errand->file, errand->since))
+        return;
+    int error = opener->error;
+    opener->error_was_reported = true;
+    if (is_fsync)
+        opener->error = 0;
+    if (opener->has_written)
+        report_attr(errand->file, errand->op);
+    opener->has_written = opener->has_written && !list_is_empty(&errand->file->extents);
+    errand_finish(errand, error);
+}
+
+static void advance_close(struct errand *errand)
+{
+    struct opener *opener = errand->opener;
+
+    reads_stop(opener);
+    if (!may_write(opener))
+        opener->error = 0;
+    else if (!writes_settle(errand->file, errand->since))
+        return;
+    if (opener->calls_in_flight == 0)
+        relay(errand);
+}
+
+static void advance_errands(struct file *file)
+{
+    bool writes_blocked = false;
+
+    list_for_each (errand, &file->errands, struct errand, link) {
+        switch (errand->op->kind) {
+        case OP_READ:
+            reads_advance(errand);
+            break;
+        case OP_WRITE:
+            if (errand->taken_on || !writes_blocked)
+                writes_blocked |= !advance_write(errand);
+            break;
+        case OP_FLUSH:
+        case OP_FSYNC:
+            advance_flush(errand);
+            break;
+        case OP_CLOSE:
+            advance_close(errand);
+            break;
+        default:
+            if (writes_settle(file, errand->since))
+                relay(errand);
+        }
+    }
+}
+
+static void complete_finished(struct buffer *buffer)
+{
+    for (struct list *link; (link = list_pop(&buffer->finished));) {
+        struct op *op = container_of(link, struct op, backend_link);
+        op->done(op);
+    }
+}
+
+static void pump(struct task *task)
+{
+    struct buffer *buffer = container_of(task, struct buffer, pump);
+    struct list served;
+
+    list_init(&served);
+    list_for_each (file, &buffer->busy_files, struct file, busy_link) {
+        uint64_t in_flight = buffer->write_window.in_flight + buffer->read_window.in_flight;
+        bool wants_window = false;
+
+        advance_errands(file);
+        writes_send(file);
+        list_for_each (opener, &file->openers, struct opener, link)
+            wants_window |= reads_fetch_ahead(opener);
+        if (!wants_window && list_is_empty(&file->errands) && list_is_empty(&file->extents)) {
+            list_remove(&file->busy_link);
+        } else if (in_flight != buffer->write_window.in_flight + buffer->read_window.in_flight) {
+            /* It has had its turn at the windows. */
+            list_remove(&file->busy_link);
+            list_append(&served, &file->busy_link);
+        }
+    }
+    list_splice(&buffer->busy_files, &served);
+    files_sweep(buffer);
+    complete_finished(buffer);
+}
+
+/* The file whose data must be stable before the operation goes out. */
+static struct file *file_to_settle(struct buffer *buffer, const struct op *op)
+{
+    switch (op->kind) {
+    case OP_SETATTR:
+    case OP_SETXATTR:
+        return file_find(buffer, op->target.handle, op->target.handle_length);
+    /* A new name publishes the file, and other clients must find it whole. */
+    case OP_LINK:
+        return file_find(buffer, op->other.handle, op->other.handle_length);
+    case OP_RENAME:
+        return file_find(buffer, op->expected.handle, op->expected.handle_length);
+    case OP_READ:
+    case OP_WRITE:
+    case OP_FLUSH:
+    case OP_FSYNC:
+    case OP_CLOSE:
+    case OP_LOCK:
+        return ((struct opener *)op->file)->file;
+    default:
+        return NULL;
+    }
+}
+
+static void submit(struct backend *backend, struct op *op)
+{
+    struct buffer *buffer = container_of(backend, struct buffer, backend);
+
+    if (buffer->closing) {
+        finish_op(buffer, op, -ESHUTDOWN);
+        return;
+    }
+    if ((op->kind == OP_UNLINK || op->kind == OP_RMDIR) && !op->file) {
+        buffer->remote->submit(buffer->remote, op);
+        return;
+    }
+    struct errand *errand = xzalloc(sizeof(*errand));
+    errand->buffer = buffer;
+    errand->op = op;
+    errand->opener = (struct opener *)op->file;
+    errand->file = file_to_settle(buffer, op);
+    if (!errand->file) {
+        relay(errand);
+        return;
+    }
+    errand->since = tick(buffer);
+    file_hold(errand->file);
+    list_append(&errand->file->errands, &errand->link);
+    file_wake(errand->file);
+}
+
+static void status(struct backend *backend, struct backend_status *status)
+{
+    struct backend *remote = container_of(backend, struct buffer, backend)->remote;
+
+    remote->status(remote, status);
+}
+
+static void destroy(struct backend *backend)
+{
+    struct buffer *buffer = container_of(backend, struct buffer, backend);
+
+    buffer->closing = true;
+    buffer->remote->destroy(buffer->remote);
+    list_for_each (file, &buffer->busy_files, struct file, busy_link)
+        list_for_each (errand, &file->errands, struct errand, link)
+            errand_finish(errand, -ESHUTDOWN);
+    complete_finished(buffer);
+    files_free(buffer);
+    list_remove(&buffer->pump.link);
+    free(buffer);
+}
+
+struct backend *buffer_backend_new(struct loop *loop, struct backend *remote,
+                                   const struct buffer_config *config)
+{
+    struct buffer *buffer = xzalloc(sizeof(*buffer));
+
+    buffer->backend = *remote;
+    buffer->backend.submit = submit;
+    buffer->backend.status = status;
+    buffer->backend.destroy = destroy;
+    buffer->backend.file_descriptor = NULL;
+    buffer->remote = remote;
+    buffer->loop = loop;
+    buffer->config = *config;
+    buffer->pump.run = pump;
+    list_init(&buffer->busy_files);
+    list_init(&buffer->retired_files);
+    list_init(&buffer->relays);
+    list_init(&buffer->finished);
+    return &buffer->backend;
+}

@@ -1,0 +1,142 @@
+/*
+ * What the files of the buffer share. Submissions and replies only record what has happened and
+ * wake the file. One task then moves every busy file along, and completes operations last of all.
+ */
+#pragma once
+
+#include "briskfs/buffer.h"
+#include "briskfs/table.h"
+#include "window.h"
+
+#include <errno.h>
+#include <fcntl.h>
+
+#define KIB ((size_t)1024)
+#define MIB (1024 * KIB)
+
+struct buffer {
+    struct backend backend;
+    struct backend *remote;
+    struct loop *loop;
+    struct buffer_config config;
+    bool closing;
+
+    uint64_t clock; /* orders events: each takes the next number */
+    struct table files;
+    struct list busy_files;    /* with data or errands, in the order of their turns */
+    struct list retired_files; /* closed, but replies from before that are still to come */
+    struct list relays;        /* errands that the remote has, oldest first */
+    struct list finished;      /* operations to complete */
+    struct task pump;
+
+    struct window write_window, read_window;
+    size_t write_memory, read_memory;
+};
+
+/* What all opens of one file share. */
+struct file {
+    struct buffer *buffer;
+    struct table_link table_link;
+    struct list busy_link, retired_link;
+    struct handle handle;
+    unsigned users; /* openers and errands */
+    struct list openers;
+    struct list errands; /* waiting, in order of arrival */
+
+    struct attr attr; /* the newest from the server */
+    bool attr_covers_writes;
+    uint64_t size; /* counts what is held here */
+    uint64_t attr_at, changed_at, truncated_at;
+    unsigned truncations; /* in flight */
+
+    struct list extents;   /* written and not yet stable: disjoint, by offset */
+    size_t unsent;         /* bytes of those that the server has not acknowledged */
+    uint64_t urgent_until; /* extents that were begun by then are to be made stable now */
+    uint64_t last_write_end;
+    bool streaming; /* it holds more than a small file's worth */
+    bool committing;
+    struct timer age;
+};
+
+/* One open of a file: the `struct backend_file` that the core sees. */
+struct opener {
+    struct file *file;
+    struct list link;
+    struct backend_file *remote_file;
+    struct credentials *credentials;
+    int flags;
+    unsigned calls_in_flight; /* the buffer's own, which use `remote_file` */
+
+    bool has_written; /* since the last flush */
+    int error;        /* data was lost; stays until fsync has said so */
+    bool error_was_reported;
+    uint64_t error_at;
+
+    struct list blocks;          /* read ahead and not yet asked for, by offset */
+    uint64_t read_end, read_run; /* where the reader is, and how far it has come in sequence */
+    uint64_t ahead_end;
+    bool reads_ahead;
+    struct timer read_idle;
+};
+
+/* An operation of the core's that the buffer has to do more with than pass on. */
+struct errand {
+    struct buffer *buffer;
+    struct list link;
+    struct op *op;
+    struct file *file;     /* the one that it waits for, if any */
+    struct opener *opener; /* if the operation has a `file` */
+    uint64_t since;        /* when it arrived, was taken on, or went to the remote */
+    bool taken_on;         /* a write's data is held, or a read's blocks are chosen */
+
+    struct block **blocks;
+    size_t block_count;
+    uint64_t size_at_least;
+
+    struct op relayed;
+};
+
+static inline uint64_t tick(struct buffer *buffer)
+{
+    return ++buffer->clock;
+}
+
+/* buffer.c */
+void errand_finish(struct errand *errand, int error);
+
+/* files.c */
+struct file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length);
+void file_wake(struct file *file);
+void file_hold(struct file *file);
+void file_release(struct file *file);
+void files_sweep(struct buffer *buffer);
+void files_free(struct buffer *buffer);
+/* Learns from the reply to a call that was sent at `since`, and corrects what it is too old for. */
+void file_merge_attr(struct file *file, struct attr *attr, uint64_t since);
+struct opener *opener_new(struct buffer *buffer, const struct op *op, const struct handle *handle);
+void opener_free(struct opener *opener);
+/* An operation of the buffer's own on the opener's remote file. */
+struct op opener_op(const struct opener *opener, enum op_kind kind, void (*done)(struct op *op));
+
+/* writes.c */
+void writes_init(struct file *file);
+/* Copies the data, unless the write has to wait. */
+bool writes_accept(struct opener *opener, uint64_t offset, const void *source, size_t size);
+/* Whether all that was written before `moment` is stable or lost. If not, hurries it. */
+bool writes_settle(struct file *file, uint64_t moment);
+void writes_send(struct file *file);
+bool writes_overlap(const struct file *file, uint64_t offset, size_t size);
+/* Answers a read if all of its data is held here. */
+bool writes_answer_read(const struct file *file, struct op *op);
+void writes_discard(struct file *file);
+
+/* reads.c */
+void reads_init(struct opener *opener);
+/* May finish the errand. */
+void reads_advance(struct errand *errand);
+void reads_release(struct errand *errand);
+/* Says whether there is more to fetch once the window opens. */
+bool reads_fetch_ahead(struct opener *opener);
+void reads_stop(struct opener *opener);
+/* What has been read ahead of any opener may be out of date. */
+void reads_forget(struct file *file);
