@@ -1,0 +1,3 @@
+#!/bin/sh
+# Starts nothing.
+exit 0
