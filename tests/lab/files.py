@@ -56,6 +56,15 @@ def snapshot(directory):
     return found
 
 
+def error_of(function, *arguments):
+    """The errno with which a call fails, or None."""
+    try:
+        function(*arguments)
+    except OSError as error:
+        return error.errno
+    return None
+
+
 class Directory:
     """An open directory, read with getdents and a buffer of a chosen size."""
 

@@ -82,6 +82,9 @@ class Share:
         """Another client, on a link of its own."""
         return self.mount(options, link=self.new_link(), **arguments)
 
+    def is_on_kernel_nfs(self):
+        return run("stat", "-f", "-c", "%T", self.path).stdout == "nfs\n"
+
     def settle(self):
         """Waits until every directory has been still for two seconds."""
         changed = max(os.stat(directory).st_ctime for directory, _, _ in os.walk(self.path))

@@ -91,6 +91,17 @@ class Background:
         """Whether it has ended, or does within that many seconds."""
         return self._pipe.closed or bool(select.select([self._pipe], [], [], within)[0])
 
+    def is_waiting(self):
+        """Whether it is asleep, and stays so for a moment."""
+
+        def progress():
+            with open(f"/proc/{self.pid}/status") as status:
+                return [line for line in status if line.startswith("State") or "ctxt" in line]
+
+        before = progress()
+        time.sleep(0.05)
+        return progress() == before and before[0].split()[1] in "SD"
+
     def result(self):
         """Waits, then returns what the function returned or raises what it raised."""
         message = self._pipe.read()
