@@ -1,0 +1,35 @@
+/* Attaching and detaching FUSE mounts, and reading the mount table. Nothing here enters a mount. */
+#pragma once
+
+#include "briskfs/log.h"
+
+#include <sys/types.h>
+
+#define MOUNT_TYPE "fuse.briskfs"
+
+struct mount_config {
+    const char *source;      /* as findmnt shows it */
+    const char *mount_point; /* canonical */
+    unsigned long flags;     /* MS_RDONLY and so on */
+    bool allow_other;        /* implied for root */
+    const char *labels;      /* SELinux options, each after a comma; or NULL */
+};
+
+/* Returns the mount's /dev/fuse descriptor. Ordinary users go through fusermount3. */
+int mount_attach(const struct mount_config *config, struct complaint *complaint);
+/* Lazily, so that it works while the mount is busy or dead. */
+int mount_detach(const char *mount_point, struct complaint *complaint);
+/* Lets the kernel read ahead by whole requests, where this process may say so. */
+void mount_widen_read_ahead(dev_t device);
+
+struct mount_entry {
+    unsigned id, parent_id;
+    dev_t device;
+    const char *root, *mount_point, *type, *source;
+};
+
+/* Visits the lines of a mountinfo file. An entry lasts until `visit` returns. */
+int mount_table_each(int dir_fd, const char *path,
+                     void (*visit)(void *context, const struct mount_entry *entry), void *context);
+/* Whether the topmost mount on this canonical path is briskfs's. The caller frees `*source`. */
+bool mount_table_find(const char *mount_point, dev_t *device, char **source);

@@ -1,0 +1,244 @@
+/*
+ * Groups and capabilities are read anew for each request, since a process may change them at any
+ * time. What is kept is the open status file of a few recent threads. Such a descriptor stays with
+ * its thread and fails once that has gone, so a reused id never inherits anything.
+ */
+#include "callers.h"
+
+#include "proc.h"
+
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define RECENT_THREADS 16
+#define STATUS_SIZE_MAX ((size_t)1 << 20) /* holds 65,536 groups */
+#define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
+
+struct recent_thread {
+    pid_t id; /* 0 when the slot is free */
+    int status_fd;
+    uint64_t start_time; /* of its process; 0 until it is needed */
+    uint64_t last_use;
+};
+
+struct callers {
+    int proc_fd;
+    uint64_t uses;
+    struct recent_thread recent[RECENT_THREADS];
+    char *status; /* of the thread that was read last */
+    size_t status_size;
+};
+
+struct callers *callers_new(int proc_fd)
+{
+    struct callers *callers = xzalloc(sizeof(*callers));
+
+    callers->proc_fd = proc_fd;
+    callers->status_size = 4096;
+    callers->status = xmalloc(callers->status_size);
+    return callers;
+}
+
+static void free_slot(struct recent_thread *slot)
+{
+    if (slot->id)
+        close(slot->status_fd);
+    *slot = (struct recent_thread){0};
+}
+
+void callers_free(struct callers *callers)
+{
+    if (!callers)
+        return;
+    for (size_t i = 0; i < RECENT_THREADS; i++)
+        free_slot(&callers->recent[i]);
+    free(callers->status);
+    free(callers);
+}
+
+static bool read_status(struct callers *callers, int fd)
+{
+    for (;;) {
+        ssize_t length = pread(fd, callers->status, callers->status_size, 0);
+
+        if (length <= 0)
+            return false;
+        if ((size_t)length < callers->status_size) {
+            callers->status[length] = '\0';
+            return true;
+        }
+        if (callers->status_size >= STATUS_SIZE_MAX)
+            return false;
+        callers->status_size *= 2;
+        callers->status = xreallocarray(callers->status, callers->status_size, 1);
+    }
+}
+
+/* The thread's own slot, or else the one that has been idle longest. */
+static struct recent_thread *slot_for(struct callers *callers, pid_t thread)
+{
+    struct recent_thread *oldest = &callers->recent[0];
+
+    for (size_t i = 0; i < RECENT_THREADS; i++) {
+        struct recent_thread *slot = &callers->recent[i];
+        if (slot->id == thread)
+            return slot;
+        if (slot->last_use < oldest->last_use)
+            oldest = slot;
+    }
+    return oldest;
+}
+
+/* Leaves the thread's present status in `callers`, or returns NULL. */
+static struct recent_thread *look_at(struct callers *callers, pid_t thread)
+{
+    if (thread <= 0 || callers->proc_fd < 0)
+        return NULL;
+
+    struct recent_thread *slot = slot_for(callers, thread);
+    if (slot->id != thread || !read_status(callers, slot->status_fd)) {
+        char path[32];
+
+        free_slot(slot);
+        snprintf(path, sizeof(path), "%d/status", thread);
+        slot->status_fd = openat(callers->proc_fd, path, O_RDONLY | O_CLOEXEC);
+        if (slot->status_fd < 0)
+            return NULL;
+        slot->id = thread;
+        if (!read_status(callers, slot->status_fd))
+            return NULL;
+    }
+    slot->last_use = ++callers->uses;
+    return slot;
+}
+
+static uint64_t status_number(const struct callers *callers, const char *label, int base)
+{
+    return strtoull(proc_field(callers->status, label), NULL, base);
+}
+
+/* Takes the next number on the line. */
+static bool next_id(const char **cursor, uint32_t *id)
+{
+    char *end;
+
+    *cursor += strspn(*cursor, " \t");
+    if (**cursor < '0' || **cursor > '9')
+        return false;
+    *id = strtoul(*cursor, &end, 10);
+    *cursor = end;
+    return true;
+}
+
+static bool has_uid(const struct callers *callers, uid_t uid)
+{
+    const char *cursor = proc_field(callers->status, "\nUid:");
+
+    for (uint32_t id; next_id(&cursor, &id);)
+        if (id == uid)
+            return true;
+    return false;
+}
+
+static struct credentials *with_groups(const struct callers *callers, const struct sender *sender)
+{
+    const char *cursor = proc_field(callers->status, "\nGroups:");
+    AUTO_FREE gid_t *groups = xreallocarray(NULL, strcspn(cursor, "\n") / 2 + 1, sizeof(*groups));
+    unsigned count = 0;
+
+    for (uint32_t id; next_id(&cursor, &id);)
+        groups[count++] = id;
+    return credentials_new(sender->uid, sender->gid, groups, count);
+}
+
+void callers_identify(struct callers *callers, const struct sender *sender, bool with_start_time,
+                      struct caller *caller)
+{
+    struct recent_thread *slot = look_at(callers, sender->thread);
+
+    /* The kernel also acts with borrowed credentials, as overlayfs does with its mounter's. */
+    if (!slot || !has_uid(callers, sender->uid)) {
+        *caller = (struct caller){
+            .credentials = credentials_new(sender->uid, sender->gid, &sender->gid, 0),
+            .overrides_modes = true,
+        };
+        return;
+    }
+    *caller = (struct caller){
+        .pid = (pid_t)status_number(callers, "\nTgid:", 10),
+        .credentials = with_groups(callers, sender),
+        .overrides_modes = status_number(callers, "\nCapEff:", 16) &
+                           (CAP_TO_MASK(CAP_DAC_OVERRIDE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH)),
+    };
+    if (with_start_time && !slot->start_time)
+        slot->start_time = proc_start_time(callers->proc_fd, caller->pid);
+    caller->start_time = slot->start_time;
+}
+
+/* `text` is a system call's number, and then its arguments. */
+static bool is_open_with_create(const char *text)
+{
+    char *cursor;
+    long number = strtol(text, &cursor, 10);
+    unsigned long arguments[3];
+
+    if (cursor == text)
+        return false;
+    for (size_t i = 0; i < ARRAY_SIZE(arguments); i++)
+        arguments[i] = strtoul(cursor, &cursor, 16);
+#ifdef SYS_open
+    if (number == SYS_creat || (number == SYS_open && (arguments[1] & O_CREAT)))
+        return true;
+#endif
+    return number == SYS_openat && (arguments[2] & O_CREAT);
+}
+
+bool callers_is_creating(struct callers *callers, pid_t thread)
+{
+    char text[2048];
+
+    if (thread <= 0 || callers->proc_fd < 0)
+        return false;
+    /* The request can get here before its thread has gone to sleep. */
+    for (int attempt = 0; attempt < 4; attempt++) {
+        proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", thread);
+        if (strncmp(text, "running", 7) != 0)
+            break;
+        sched_yield();
+    }
+    /*
+     * The same call looks up the directories on the way, which must not be taken for missing. The
+     * kernel's stack tells the last name apart. Reading the path from the caller's memory would
+     * too, but can wait for a lock whose holder waits for this daemon.
+     */
+    return is_open_with_create(text) &&
+           proc_read(callers->proc_fd, text, sizeof(text), "%d/stack", thread) &&
+           strstr(text, " fuse_atomic_open+");
+}
+
+enum fate callers_fate(struct callers *callers, pid_t thread)
+{
+    static const uint64_t harmless_by_default =
+        SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGCONT) | SIGNAL_BIT(SIGSTOP) | SIGNAL_BIT(SIGTSTP) |
+        SIGNAL_BIT(SIGTTIN) | SIGNAL_BIT(SIGTTOU) | SIGNAL_BIT(SIGURG) | SIGNAL_BIT(SIGWINCH);
+
+    if (!look_at(callers, thread))
+        return FATE_UNKNOWN;
+
+    uint64_t pending =
+        status_number(callers, "\nSigPnd:", 16) | status_number(callers, "\nShdPnd:", 16);
+    uint64_t survived = harmless_by_default | status_number(callers, "\nSigBlk:", 16) |
+                        status_number(callers, "\nSigIgn:", 16) |
+                        status_number(callers, "\nSigCgt:", 16);
+    /* A debugger may swallow any signal but one. */
+    if (status_number(callers, "\nTracerPid:", 10))
+        survived = ~SIGNAL_BIT(SIGKILL);
+    return pending & ~survived ? FATE_KILLED : FATE_LIVES;
+}

@@ -1,0 +1,30 @@
+/* What /proc tells about the thread behind a request, while that thread waits for its answer. */
+#pragma once
+
+#include "briskfs/core.h"
+
+struct callers;
+
+/* Who sent a request, as far as the kernel says. */
+struct sender {
+    uid_t uid;
+    gid_t gid;
+    pid_t thread; /* 0 outside this PID namespace */
+};
+
+enum fate {
+    FATE_LIVES,
+    FATE_KILLED,
+    FATE_UNKNOWN
+};
+
+/* `proc_fd` is borrowed, and may be -1. */
+struct callers *callers_new(int proc_fd);
+void callers_free(struct callers *callers);
+
+/* Never ask for the start time of a process that may be closing its files in an exec. */
+void callers_identify(struct callers *callers, const struct sender *sender, bool with_start_time,
+                      struct caller *caller);
+/* Whether the name that the thread looks up is the one that its open(2) would create. */
+bool callers_is_creating(struct callers *callers, pid_t thread);
+enum fate callers_fate(struct callers *callers, pid_t thread);

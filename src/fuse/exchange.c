@@ -1,0 +1,355 @@
+/*
+ * Carries a request to the core, and its result to the kernel. The kernel gets exactly one answer.
+ * The lookups and opens in an answer that does not reach it are given back to the core.
+ */
+#include "internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Programs size their buffers by st_blksize, and each buffer costs a request. */
+#define FILE_BLOCK_SIZE (128 << 10)
+#define DIR_BLOCK_SIZE (32 << 10)
+/* Less than any entry of a READDIRPLUS reply takes. */
+#define LISTED_NAME_SIZE_MIN 128
+/* The kernel keeps the numbers from here on for itself. */
+#define ERRNO_LIMIT 512
+
+static struct exchange *exchange_of(struct request *request)
+{
+    return container_of(request, struct exchange, request);
+}
+
+static double seconds_of(uint64_t duration)
+{
+    return (double)duration / (double)SECOND;
+}
+
+static struct stat stat_of(const struct attr *attr)
+{
+    return (struct stat){
+        .st_ino = attr->inode,
+        .st_mode = attr->mode,
+        .st_nlink = attr->nlink,
+        .st_uid = attr->uid,
+        .st_gid = attr->gid,
+        .st_rdev = attr->rdev,
+        /* A size beyond this would make the kernel mark the inode bad for good. */
+        .st_size = (off_t)min_u64(attr->size, INT64_MAX),
+        .st_blocks = (blkcnt_t)attr->blocks,
+        .st_blksize = S_ISREG(attr->mode) ? FILE_BLOCK_SIZE : DIR_BLOCK_SIZE,
+        .st_atim = {attr->atime.seconds, attr->atime.nanoseconds},
+        .st_mtim = {attr->mtime.seconds, attr->mtime.nanoseconds},
+        .st_ctim = {attr->ctime.seconds, attr->ctime.nanoseconds},
+    };
+}
+
+static struct fuse_entry_param entry_of(const struct frontend *frontend, const struct found *found)
+{
+    return (struct fuse_entry_param){
+        .ino = id_of_node(frontend, found->node),
+        .attr = stat_of(&found->attr),
+        .attr_timeout = seconds_of(found->attr_lifetime),
+        .entry_timeout = seconds_of(found->name_lifetime),
+    };
+}
+
+static bool add_entry(struct request *request, const struct listed_name *listed)
+{
+    struct exchange *exchange = exchange_of(request);
+    struct fuse_entry_param entry = entry_of(exchange->frontend, &listed->found);
+    size_t room = request->size - exchange->listing_size;
+
+    if (!exchange->req)
+        return false;
+    if (!exchange->listing) {
+        exchange->listing = xmalloc(request->size);
+        exchange->listed =
+            xreallocarray(NULL, request->size / LISTED_NAME_SIZE_MIN, sizeof(*exchange->listed));
+    }
+
+    size_t size = fuse_add_direntry_plus(exchange->req, exchange->listing + exchange->listing_size,
+                                         room, listed->name, &entry, listed->next_offset);
+    if (size > room)
+        return false;
+    exchange->listing_size += size;
+    if (listed->found.node)
+        exchange->listed[exchange->listed_count++] = listed->found.node;
+    return true;
+}
+
+static int reply_open(struct exchange *exchange)
+{
+    struct frontend *frontend = exchange->frontend;
+    struct request *request = &exchange->request;
+    bool created = request->kind == REQUEST_CREATE;
+    struct fuse_entry_param entry = entry_of(frontend, &request->found);
+    struct fuse_file_info info = {
+        .fh = (uintptr_t)request->file,
+        .keep_cache = request->keep_pages,
+        .direct_io = request->bypass_pages,
+    };
+
+    return wire_reply_open(&frontend->wire, exchange->req, created ? &entry : NULL, &info, 0);
+}
+
+static int reply_lock(fuse_req_t req, const struct file_lock *lock)
+{
+    struct flock conflict = {
+        .l_type = (short)lock->type,
+        .l_start = (off_t)lock->first,
+        .l_len = lock->last >= INT64_MAX ? 0 : (off_t)(lock->last - lock->first + 1),
+    };
+
+    return fuse_reply_lock(req, &conflict);
+}
+
+static int reply_result(struct exchange *exchange)
+{
+    struct request *request = &exchange->request;
+    fuse_req_t req = exchange->req;
+
+    switch (request->kind) {
+    case REQUEST_LOOKUP:
+    case REQUEST_MKDIR:
+    case REQUEST_MKNOD:
+    case REQUEST_SYMLINK:
+    case REQUEST_LINK: {
+        struct fuse_entry_param entry = entry_of(exchange->frontend, &request->found);
+        return fuse_reply_entry(req, &entry);
+    }
+    case REQUEST_GETATTR:
+    case REQUEST_SETATTR: {
+        struct stat attr = stat_of(&request->found.attr);
+        return fuse_reply_attr(req, &attr, seconds_of(request->found.attr_lifetime));
+    }
+    case REQUEST_CREATE:
+    case REQUEST_OPEN:
+        return reply_open(exchange);
+    case REQUEST_OPENDIR:
+        return fuse_reply_open(
+            req, &(struct fuse_file_info){.fh = (uintptr_t)request->dir | HANDLE_IS_DIR});
+    case REQUEST_READDIR:
+        return fuse_reply_buf(req, exchange->listing, exchange->listing_size);
+    case REQUEST_READLINK:
+        return fuse_reply_readlink(req, request->data);
+    case REQUEST_STATFS:
+        return fuse_reply_statfs(req, &request->statfs);
+    case REQUEST_GETXATTR:
+    case REQUEST_LISTXATTR:
+        return request->size ? fuse_reply_buf(req, request->data, request->count)
+                             : fuse_reply_xattr(req, request->count);
+    case REQUEST_READ:
+        return fuse_reply_buf(req, request->data, request->count);
+    case REQUEST_WRITE:
+        return fuse_reply_write(req, request->count);
+    case REQUEST_TEST_LOCK:
+        return reply_lock(req, &request->lock);
+    default:
+        return fuse_reply_err(req, 0);
+    }
+}
+
+static void reply_error(fuse_req_t req, int error)
+{
+    /* ENOSYS would switch the operation off for the whole mount, and make fsync succeed. */
+    if (error == -ENOSYS)
+        error = -EOPNOTSUPP;
+    fuse_reply_err(req, error < 0 && error > -ERRNO_LIMIT ? -error : EIO);
+}
+
+static void mark_answered(struct exchange *exchange)
+{
+    exchange->req = NULL;
+    list_remove(&exchange->link);
+    list_remove(&exchange->interrupt_link);
+}
+
+void exchange_fail_early(struct exchange *exchange, int error)
+{
+    reply_error(exchange->req, error);
+    mark_answered(exchange);
+}
+
+static void exchange_free(struct exchange *exchange)
+{
+    if (exchange->buffer)
+        session_return_buffer(exchange->frontend, exchange->buffer);
+    free(exchange->listing);
+    free(exchange->listed);
+    free(exchange);
+}
+
+static void finish(struct request *request, int error)
+{
+    struct exchange *exchange = exchange_of(request);
+    struct frontend *frontend = exchange->frontend;
+    bool delivered = false;
+
+    if (frontend->submitting == exchange)
+        frontend->submitting = NULL;
+    if (exchange->req) {
+        if (error)
+            reply_error(exchange->req, error);
+        else
+            delivered = reply_result(exchange) == 0;
+        mark_answered(exchange);
+        session_note_reply(frontend);
+    }
+    /* Once closed, the core lets go of everything by itself. */
+    if (delivered || frontend->closed || (error && !exchange->listed_count)) {
+        exchange_free(exchange);
+        return;
+    }
+    /* Not from here, where the core is in the middle of something. */
+    list_append(&frontend->undelivered, &exchange->link);
+    loop_defer(frontend->loop, &frontend->undo_task);
+}
+
+static void identify(struct request *request, struct caller *caller)
+{
+    struct exchange *exchange = exchange_of(request);
+    bool removes = request->kind == REQUEST_UNLINK || request->kind == REQUEST_RMDIR;
+    struct sender sender = exchange->sender;
+
+    /* A thread that has had its answer may be doing anything by now. */
+    if (!exchange->req)
+        sender.thread = 0;
+    callers_identify(exchange->frontend->callers, &sender, removes, caller);
+}
+
+static bool is_creating(struct request *request)
+{
+    struct exchange *exchange = exchange_of(request);
+
+    return exchange->req && request->kind == REQUEST_LOOKUP &&
+           callers_is_creating(exchange->frontend->callers, request->thread);
+}
+
+static const struct requester kernel_requester = {
+    .finish = finish,
+    .identify = identify,
+    .add_entry = add_entry,
+    .is_creating = is_creating,
+};
+
+static struct exchange *allocate(struct frontend *frontend, enum request_kind kind,
+                                 struct sender sender, size_t copy_size)
+{
+    struct exchange *exchange = xmalloc(sizeof(*exchange) + copy_size);
+
+    memset(exchange, 0, sizeof(*exchange));
+    exchange->frontend = frontend;
+    exchange->sender = sender;
+    exchange->free_space = exchange->copies;
+    exchange->request.kind = kind;
+    exchange->request.requester = &kernel_requester;
+    exchange->request.uid = sender.uid;
+    exchange->request.thread = sender.thread;
+    return exchange;
+}
+
+struct exchange *exchange_new(fuse_req_t req, enum request_kind kind, fuse_ino_t node,
+                              size_t copy_size)
+{
+    const struct fuse_ctx *context = fuse_req_ctx(req);
+    struct frontend *frontend = frontend_of(req);
+    struct sender sender = {.uid = context->uid, .gid = context->gid, .thread = context->pid};
+    struct exchange *exchange = allocate(frontend, kind, sender, copy_size);
+
+    exchange->req = req;
+    exchange->request.node = node_of_id(frontend, node);
+    return exchange;
+}
+
+const void *exchange_copy(struct exchange *exchange, const void *data, size_t size)
+{
+    char *copy = exchange->free_space;
+
+    if (!data)
+        return NULL;
+    exchange->free_space += size;
+    return memcpy(copy, data, size);
+}
+
+void exchange_submit(struct exchange *exchange)
+{
+    struct frontend *frontend = exchange->frontend;
+
+    frontend->submitting = exchange;
+    core_submit(frontend->core, &exchange->request);
+    if (!frontend->submitting)
+        return;
+    frontend->submitting = NULL;
+    list_append(&frontend->waiting, &exchange->link);
+    interrupts_watch(exchange);
+}
+
+static void release_unseen(const struct exchange *opening, enum request_kind kind,
+                           struct node *node)
+{
+    struct exchange *exchange = allocate(opening->frontend, kind, opening->sender, 0);
+
+    exchange->request.node = node;
+    exchange->request.file = opening->request.file;
+    exchange->request.dir = opening->request.dir;
+    core_submit(opening->frontend->core, &exchange->request);
+}
+
+static void undo(const struct exchange *exchange)
+{
+    const struct request *request = &exchange->request;
+    struct core *core = exchange->frontend->core;
+
+    switch (request->kind) {
+    case REQUEST_OPEN:
+        release_unseen(exchange, REQUEST_RELEASE, request->node);
+        break;
+    case REQUEST_OPENDIR:
+        release_unseen(exchange, REQUEST_RELEASEDIR, request->node);
+        break;
+    case REQUEST_CREATE:
+        release_unseen(exchange, REQUEST_RELEASE, request->found.node);
+        core_forget(core, request->found.node, 1);
+        break;
+    case REQUEST_LOOKUP:
+    case REQUEST_MKDIR:
+    case REQUEST_MKNOD:
+    case REQUEST_SYMLINK:
+    case REQUEST_LINK:
+        core_forget(core, request->found.node, 1);
+        break;
+    default:
+        for (size_t i = 0; i < exchange->listed_count; i++)
+            core_forget(core, exchange->listed[i], 1);
+    }
+}
+
+static void undo_undelivered(struct task *task)
+{
+    struct frontend *frontend = container_of(task, struct frontend, undo_task);
+
+    for (struct list *link; (link = list_pop(&frontend->undelivered));) {
+        struct exchange *exchange = container_of(link, struct exchange, link);
+
+        if (!frontend->closed)
+            undo(exchange);
+        exchange_free(exchange);
+    }
+}
+
+void exchanges_init(struct frontend *frontend)
+{
+    list_init(&frontend->waiting);
+    list_init(&frontend->undelivered);
+    frontend->undo_task.run = undo_undelivered;
+}
+
+void exchanges_stop(struct frontend *frontend)
+{
+    list_for_each (exchange, &frontend->waiting, struct exchange, link)
+        exchange_fail_early(exchange, -ENOTCONN);
+    list_remove(&frontend->undo_task.link);
+    undo_undelivered(&frontend->undo_task);
+}

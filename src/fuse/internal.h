@@ -1,0 +1,114 @@
+/* What the files of the frontend share. All of it belongs to the loop's thread. */
+#pragma once
+
+#include "callers.h"
+#include "wire.h"
+
+#define SPARE_BUFFERS 4
+
+struct frontend {
+    struct loop *loop;
+    struct core *core;
+    struct node *root;
+    struct frontend_config config;
+    struct host host;
+    struct wire wire;
+    struct watch watch;
+    bool closed, stopped;
+
+    void *buffer; /* holds the message that is being dispatched */
+    void *spare_buffers[SPARE_BUFFERS];
+    size_t spare_count;
+    uint64_t last_activity;
+    bool busy; /* requests come back to back */
+
+    struct exchange *submitting; /* until it finishes */
+    struct list waiting;         /* unanswered exchanges that outlived core_submit() */
+    struct list interrupted;
+    struct timer interrupt_timer;
+    struct list undelivered;
+    struct task undo_task;
+
+    int proc_fd;
+    struct callers *callers;
+    struct notices *notices;
+};
+
+/* One request, from the kernel to the core and back. */
+struct exchange {
+    struct request request;
+    struct frontend *frontend;
+    fuse_req_t req; /* NULL once it is answered */
+    struct sender sender;
+    struct list link; /* in `waiting` or `undelivered` */
+    struct list interrupt_link;
+    uint64_t interrupted_at;
+
+    void *buffer; /* the message itself, when a large write points into it */
+
+    char *listing;
+    size_t listing_size;
+    struct node **listed; /* the nodes in `listing`, each of which counts a lookup */
+    size_t listed_count;
+
+    char *free_space; /* in `copies` */
+    char copies[];
+};
+
+static inline struct frontend *frontend_of(fuse_req_t req)
+{
+    return container_of(fuse_req_userdata(req), struct frontend, wire);
+}
+
+static inline fuse_ino_t id_of_node(const struct frontend *frontend, const struct node *node)
+{
+    return node == frontend->root ? FUSE_ROOT_ID : (uintptr_t)node;
+}
+
+static inline void *pointer_of_id(uint64_t id)
+{
+    return (void *)(uintptr_t)id; // NOLINT(performance-no-int-to-ptr): the kernel hands ours back
+}
+
+static inline struct node *node_of_id(const struct frontend *frontend, fuse_ino_t id)
+{
+    return id == FUSE_ROOT_ID ? frontend->root : pointer_of_id(id);
+}
+
+/* A handle is a pointer, with this bit set if it is to an open directory. */
+#define HANDLE_IS_DIR UINT64_C(1)
+
+/* session.c */
+/* Hands over the buffer of the message that is being dispatched. */
+void *session_take_buffer(struct frontend *frontend);
+void session_return_buffer(struct frontend *frontend, void *buffer);
+void session_note_reply(struct frontend *frontend);
+
+/* handlers.c */
+struct fuse_lowlevel_ops handlers_for(const struct frontend_config *config);
+
+/* exchange.c */
+void exchanges_init(struct frontend *frontend);
+/* `copy_size` is the room that exchange_copy() will need in all. */
+struct exchange *exchange_new(fuse_req_t req, enum request_kind kind, fuse_ino_t node,
+                              size_t copy_size);
+const void *exchange_copy(struct exchange *exchange, const void *data, size_t size);
+void exchange_submit(struct exchange *exchange);
+/* Answers the kernel ahead of the core, which still has the request. */
+void exchange_fail_early(struct exchange *exchange, int error);
+/* Fails all that wait, and forgets what there was to undo. */
+void exchanges_stop(struct frontend *frontend);
+
+/* interrupts.c */
+void interrupts_init(struct frontend *frontend);
+void interrupts_watch(struct exchange *exchange);
+
+/* notices.c */
+/* Fills in the host's invalidations. */
+struct notices *notices_new(struct frontend *frontend);
+/* Takes no more. True once the threads have ended, which may need answers to requests. */
+bool notices_stop(struct notices *notices);
+void notices_free(struct notices *notices);
+
+/* identity.c */
+void identity_init(struct frontend *frontend);

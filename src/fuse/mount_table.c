@@ -1,0 +1,102 @@
+/* Parses mountinfo files, which is the one way to learn about a mount without entering it. */
+#include "briskfs/mount.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+/* Cuts off the next field, and undoes the kernel's \ooo escapes in it. "" after the last. */
+static const char *next_field(char **line)
+{
+    char *field = strsep(line, " \n"), *end = field;
+
+    if (!field)
+        return "";
+    for (const char *from = field; *from; from++) {
+        if (*from == '\\' && strspn(from + 1, "01234567") >= 3) {
+            *end++ = (char)((from[1] - '0') << 6 | (from[2] - '0') << 3 | (from[3] - '0'));
+            from += 3;
+        } else {
+            *end++ = *from;
+        }
+    }
+    *end = '\0';
+    return field;
+}
+
+static struct mount_entry parse_line(char *line)
+{
+    struct mount_entry entry;
+    char *minor_text;
+
+    entry.id = strtoul(next_field(&line), NULL, 10);
+    entry.parent_id = strtoul(next_field(&line), NULL, 10);
+    unsigned major_number = strtoul(next_field(&line), &minor_text, 10);
+    entry.device = makedev(major_number, *minor_text ? strtoul(minor_text + 1, NULL, 10) : 0);
+    entry.root = next_field(&line);
+    entry.mount_point = next_field(&line);
+    while (line && strcmp(next_field(&line), "-") != 0)
+        continue;
+    entry.type = next_field(&line);
+    entry.source = next_field(&line);
+    return entry;
+}
+
+int mount_table_each(int dir_fd, const char *path,
+                     void (*visit)(void *context, const struct mount_entry *entry), void *context)
+{
+    int fd = openat(dir_fd, path, O_RDONLY | O_CLOEXEC);
+    FILE *table = fd < 0 ? NULL : fdopen(fd, "r");
+    AUTO_FREE char *line = NULL;
+    size_t size = 0;
+
+    if (!table) {
+        int error = -errno;
+        if (fd >= 0)
+            close(fd);
+        return error;
+    }
+    while (getline(&line, &size, table) > 0) {
+        struct mount_entry entry = parse_line(line);
+        visit(context, &entry);
+    }
+    fclose(table);
+    return 0;
+}
+
+struct search {
+    const char *mount_point;
+    bool found;
+    unsigned parent_id;
+    dev_t device;
+    char *source; /* NULL unless it is ours */
+};
+
+static void keep_topmost(void *context, const struct mount_entry *entry)
+{
+    struct search *search = context;
+
+    /* Later lines are on top, unless a mount was moved or tucked under another. */
+    if (strcmp(entry->mount_point, search->mount_point) != 0 ||
+        (search->found && entry->id == search->parent_id))
+        return;
+    search->found = true;
+    search->parent_id = entry->parent_id;
+    search->device = entry->device;
+    free(search->source);
+    search->source = strcmp(entry->type, MOUNT_TYPE) == 0 ? xstrdup(entry->source) : NULL;
+}
+
+bool mount_table_find(const char *mount_point, dev_t *device, char **source)
+{
+    struct search search = {.mount_point = mount_point};
+
+    mount_table_each(AT_FDCWD, "/proc/self/mountinfo", keep_topmost, &search);
+    *device = search.device;
+    *source = search.source;
+    return search.source != NULL;
+}

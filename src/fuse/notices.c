@@ -1,0 +1,296 @@
+/*
+ * Tells the kernel what to drop from its caches. Such a write can wait for a directory's lock or a
+ * page's, whose holder may be waiting for the loop, so threads send them. Each kind has its own
+ * lane, and one that is stuck holds up no other. The threads see node ids, never nodes: an id that
+ * has been forgotten or reused meanwhile costs at most a needless invalidation.
+ */
+#include "busy_names.h"
+#include "internal.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LANE_THREADS_MAX 4
+#define QUEUE_LIMIT (1 << 18)
+#define BATCH_MAX 1024
+
+struct notice {
+    struct list link;
+    fuse_ino_t node, dir;
+    struct task *done;
+    bool is_dir;
+    char name[];
+};
+
+struct lane {
+    struct notices *notices;
+    void (*send)(struct notices *notices, struct list *batch);
+    size_t batch_size, thread_limit;
+    pthread_t threads[LANE_THREADS_MAX];
+    size_t thread_count;
+    bool overflow_logged;
+
+    /* Under the lock. */
+    pthread_cond_t wakeup;
+    struct list queue;
+    size_t queued, idle_threads;
+};
+
+enum {
+    LANE_NAMES,
+    LANE_DATA,
+    LANE_GIVE_BACK,
+    LANE_COUNT
+};
+
+struct notices {
+    struct frontend *frontend;
+    pthread_mutex_t lock;
+    struct lane lanes[LANE_COUNT];
+    bool stopping;          /* under the lock */
+    size_t running_threads; /* likewise */
+
+    /* These belong to the thread that gives back. */
+    bool cannot_prune;
+    struct busy_names busy_names;
+    uint64_t scan_good_until;
+};
+
+static void send_names(struct notices *notices, struct list *batch)
+{
+    list_for_each (notice, batch, struct notice, link)
+        wire_expire_name(&notices->frontend->wire, notice->dir, notice->name);
+}
+
+static void send_data(struct notices *notices, struct list *batch)
+{
+    list_for_each (notice, batch, struct notice, link)
+        wire_drop_data(&notices->frontend->wire, notice->node);
+}
+
+static bool prune(struct notices *notices, struct list *batch)
+{
+    uint64_t nodes[BATCH_MAX];
+    size_t count = 0;
+
+    list_for_each (notice, batch, struct notice, link)
+        nodes[count++] = notice->node;
+    return wire_prune(&notices->frontend->wire, nodes, count) != -EINVAL;
+}
+
+/* Scanning /proc gets at most a tenth of the thread's time. */
+static bool may_be_busy(struct notices *notices, const struct notice *notice)
+{
+    const struct frontend *frontend = notices->frontend;
+    uint64_t began = loop_now(frontend->loop);
+
+    if (began >= notices->scan_good_until) {
+        if (!busy_names_scan(&notices->busy_names, frontend->proc_fd))
+            return notice->is_dir;
+        notices->scan_good_until = began + 10 * (loop_now(frontend->loop) - began);
+    }
+    return busy_names_contain(&notices->busy_names, notice->name);
+}
+
+static void send_give_backs(struct notices *notices, struct list *batch)
+{
+    if (!notices->cannot_prune && prune(notices, batch))
+        return;
+    notices->cannot_prune = true;
+    list_for_each (notice, batch, struct notice, link)
+        if (notice->name[0] && !may_be_busy(notices, notice))
+            wire_drop_name(&notices->frontend->wire, notice->dir, notice->name);
+}
+
+static void retire(struct notices *notices, struct list *batch)
+{
+    for (struct list *link; (link = list_pop(batch));) {
+        struct notice *notice = container_of(link, struct notice, link);
+
+        if (notice->done)
+            loop_post(notices->frontend->loop, notice->done);
+        free(notice);
+    }
+}
+
+/* Waits for work. False when it is time to end. */
+static bool take_batch(struct lane *lane, struct list *batch)
+{
+    struct notices *notices = lane->notices;
+
+    pthread_mutex_lock(&notices->lock);
+    lane->idle_threads++;
+    while (!lane->queued && !notices->stopping)
+        pthread_cond_wait(&lane->wakeup, &notices->lock);
+    lane->idle_threads--;
+
+    bool goes_on = !notices->stopping;
+    for (size_t taken = 0; goes_on && lane->queued && taken < lane->batch_size; taken++) {
+        list_append(batch, list_pop(&lane->queue));
+        lane->queued--;
+    }
+    if (!goes_on)
+        notices->running_threads--;
+    pthread_mutex_unlock(&notices->lock);
+    return goes_on;
+}
+
+static void *run_lane(void *context)
+{
+    struct lane *lane = context;
+    struct list batch;
+
+    list_init(&batch);
+    while (take_batch(lane, &batch)) {
+        lane->send(lane->notices, &batch);
+        retire(lane->notices, &batch);
+    }
+    return NULL;
+}
+
+/* A notice that somebody waits for is never over the limit: the waiters bound those. */
+static bool enqueue(struct notices *notices, struct lane *lane, const struct notice *fields,
+                    const char *name)
+{
+    pthread_mutex_lock(&notices->lock);
+    if (!notices->stopping && lane->queued >= lane->idle_threads &&
+        lane->thread_count < lane->thread_limit &&
+        pthread_create(&lane->threads[lane->thread_count], NULL, run_lane, lane) == 0) {
+        lane->thread_count++;
+        notices->running_threads++;
+    }
+
+    bool taken =
+        !notices->stopping && lane->thread_count && (fields->done || lane->queued < QUEUE_LIMIT);
+    if (taken) {
+        size_t name_size = strlen(name) + 1;
+        struct notice *notice = xmalloc(sizeof(*notice) + name_size);
+
+        *notice = *fields;
+        memcpy(notice->name, name, name_size);
+        list_append(&lane->queue, &notice->link);
+        lane->queued++;
+        pthread_cond_signal(&lane->wakeup);
+    }
+    pthread_mutex_unlock(&notices->lock);
+    return taken;
+}
+
+static bool post(struct frontend *frontend, int lane_index, const struct notice *fields,
+                 const char *name)
+{
+    struct lane *lane = &frontend->notices->lanes[lane_index];
+
+    if (!frontend->wire.ready || frontend->stopped)
+        return false;
+    if (enqueue(frontend->notices, lane, fields, name ? name : ""))
+        return true;
+    if (!lane->overflow_logged)
+        log_warning("the kernel takes invalidations too slowly; some of what it has cached will "
+                    "last until it expires");
+    lane->overflow_logged = true;
+    return false;
+}
+
+static struct frontend *frontend_of_host(struct host *host)
+{
+    return container_of(host, struct frontend, host);
+}
+
+static void expire_attr(struct host *host, struct node *node)
+{
+    struct frontend *frontend = frontend_of_host(host);
+
+    if (frontend->wire.ready)
+        wire_expire_attr(&frontend->wire, id_of_node(frontend, node));
+}
+
+static void expire_name(struct host *host, struct node *dir, const char *name)
+{
+    struct frontend *frontend = frontend_of_host(host);
+
+    post(frontend, LANE_NAMES, &(struct notice){.dir = id_of_node(frontend, dir)}, name);
+}
+
+static void drop_data(struct host *host, struct node *node, struct task *done)
+{
+    struct frontend *frontend = frontend_of_host(host);
+    struct notice fields = {.node = id_of_node(frontend, node), .done = done};
+
+    if (post(frontend, LANE_DATA, &fields, NULL))
+        return;
+    /* The kernel then drops the pages itself, if it finds that the file has changed. */
+    expire_attr(host, node);
+    if (done)
+        loop_defer(frontend->loop, done);
+}
+
+static void give_back(struct host *host, struct node *dir, const char *name, struct node *node,
+                      bool is_dir)
+{
+    struct frontend *frontend = frontend_of_host(host);
+    struct notice fields = {
+        .node = id_of_node(frontend, node),
+        .dir = id_of_node(frontend, dir),
+        .is_dir = is_dir,
+    };
+
+    post(frontend, LANE_GIVE_BACK, &fields, name);
+}
+
+struct notices *notices_new(struct frontend *frontend)
+{
+    static const struct lane kinds[LANE_COUNT] = {
+        [LANE_NAMES] = {.send = send_names, .batch_size = 1, .thread_limit = LANE_THREADS_MAX},
+        [LANE_DATA] = {.send = send_data, .batch_size = 1, .thread_limit = LANE_THREADS_MAX},
+        [LANE_GIVE_BACK] = {.send = send_give_backs, .batch_size = BATCH_MAX, .thread_limit = 1},
+    };
+    struct notices *notices = xzalloc(sizeof(*notices));
+
+    notices->frontend = frontend;
+    pthread_mutex_init(&notices->lock, NULL);
+    for (int i = 0; i < LANE_COUNT; i++) {
+        struct lane *lane = &notices->lanes[i];
+
+        *lane = kinds[i];
+        lane->notices = notices;
+        list_init(&lane->queue);
+        pthread_cond_init(&lane->wakeup, NULL);
+    }
+    frontend->host.expire_attr = expire_attr;
+    frontend->host.expire_name = expire_name;
+    frontend->host.drop_data = drop_data;
+    frontend->host.give_back = give_back;
+    return notices;
+}
+
+bool notices_stop(struct notices *notices)
+{
+    pthread_mutex_lock(&notices->lock);
+    notices->stopping = true;
+    for (int i = 0; i < LANE_COUNT; i++)
+        pthread_cond_broadcast(&notices->lanes[i].wakeup);
+    bool ended = notices->running_threads == 0;
+    pthread_mutex_unlock(&notices->lock);
+
+    for (int i = 0; ended && i < LANE_COUNT; i++) {
+        struct lane *lane = &notices->lanes[i];
+
+        while (lane->thread_count)
+            pthread_join(lane->threads[--lane->thread_count], NULL);
+        retire(notices, &lane->queue);
+    }
+    return ended;
+}
+
+void notices_free(struct notices *notices)
+{
+    if (!notices)
+        return;
+    for (int i = 0; i < LANE_COUNT; i++)
+        pthread_cond_destroy(&notices->lanes[i].wakeup);
+    pthread_mutex_destroy(&notices->lock);
+    free(notices);
+}

@@ -1,0 +1,303 @@
+/*
+ * Every difference between versions of libfuse, and the only file that knows the kernel's message
+ * layout. What some supported libfuse lacks is done here on the wire, for all of them alike:
+ *
+ *   - 3.14 drops PARALLEL_DIROPS and HANDLE_KILLPRIV from the INIT reply, and has no passthrough.
+ *   - Expiring an entry has one signature in 3.14 and another in 3.17, and none can prune.
+ *   - 3.18 never answers STATX if it was built without statx(2).
+ */
+#include "wire.h"
+
+#include <errno.h>
+#include <linux/fuse.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+/* Parts of the protocol that are newer than the oldest supported <linux/fuse.h>. */
+#define INIT_EXTENDED (UINT64_C(1) << 30)
+#define INIT_DIRECT_IO_ALLOW_MMAP (UINT64_C(1) << 36)
+#define INIT_PASSTHROUGH (UINT64_C(1) << 37)
+#define INIT_NO_EXPORT_SUPPORT (UINT64_C(1) << 38)
+#define OPCODE_STATX 52
+#define NOTIFY_PRUNE 9
+#define ENTRY_EXPIRE_ONLY 1
+#define OPEN_PASSTHROUGH (1 << 7)
+#define BACKING_OPEN _IOW(229, 1, struct backing_map)
+#define BACKING_CLOSE _IOW(229, 2, uint32_t)
+
+struct init_request {
+    uint32_t major, minor, max_readahead, flags, flags2;
+};
+
+struct init_reply {
+    uint32_t major, minor, max_readahead, flags;
+    uint16_t max_background, congestion_threshold;
+    uint32_t max_write, time_gran;
+    uint16_t max_pages, map_alignment;
+    uint32_t flags2, max_stack_depth, unused[6];
+};
+
+struct open_reply {
+    uint64_t handle;
+    uint32_t flags;
+    int32_t backing_id;
+};
+
+struct entry_notice {
+    uint64_t dir;
+    uint32_t name_length, flags;
+};
+
+struct prune_notice {
+    uint32_t count, padding;
+    uint64_t spare;
+};
+
+struct backing_map {
+    int32_t fd;
+    uint32_t flags;
+    uint64_t padding;
+};
+
+/* Read-ahead and releases count as background. They must not stall behind a slow server. */
+#define BACKGROUND_MAX 4096
+
+static uint64_t wanted_flags(const struct frontend_config *config)
+{
+    /* Not ASYNC_DIO: it would let the pieces of one appending write overtake each other. */
+    uint64_t flags = FUSE_ASYNC_READ | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_MAX_PAGES |
+                     FUSE_AUTO_INVAL_DATA | FUSE_DO_READDIRPLUS | FUSE_PARALLEL_DIROPS |
+                     FUSE_HANDLE_KILLPRIV | INIT_EXTENDED | INIT_DIRECT_IO_ALLOW_MMAP |
+                     INIT_NO_EXPORT_SUPPORT;
+
+    if (!config->local_posix_locks)
+        flags |= FUSE_POSIX_LOCKS;
+    if (!config->local_flocks)
+        flags |= FUSE_FLOCK_LOCKS;
+    if (config->xattr)
+        flags |= FUSE_POSIX_ACL;
+    if (config->passthrough)
+        flags |= INIT_PASSTHROUGH;
+    return flags;
+}
+
+static void note_offer(struct wire *wire, const void *payload, size_t size)
+{
+    struct init_request offer = {0};
+
+    memcpy(&offer, payload, min_u64(size, sizeof(offer)));
+    wire->offered = offer.flags;
+    if (offer.flags & INIT_EXTENDED)
+        wire->offered |= (uint64_t)offer.flags2 << 32;
+}
+
+static void amend_init_reply(struct wire *wire, const struct iovec *payload)
+{
+    uint64_t flags = wire->wanted & wire->offered;
+    struct init_reply reply;
+
+    if (payload->iov_len < sizeof(reply))
+        return;
+    memcpy(&reply, payload->iov_base, sizeof(reply));
+    reply.flags = (uint32_t)flags;
+    reply.flags2 = (uint32_t)(flags >> 32);
+    reply.max_background = BACKGROUND_MAX;
+    reply.congestion_threshold = BACKGROUND_MAX / 4 * 3;
+    reply.max_write = WIRE_DATA_MAX;
+    reply.max_pages = WIRE_DATA_MAX / getpagesize();
+    wire->can_pass_through = flags & INIT_PASSTHROUGH;
+    /* A depth of 1 leaves room for overlayfs on top of the mount. */
+    reply.max_stack_depth = wire->can_pass_through;
+    memcpy(payload->iov_base, &reply, sizeof(reply));
+    wire->ready = true;
+}
+
+/* The replies to OPEN and to CREATE both end with the open file. */
+static void amend_open_reply(const struct wire *wire, const struct iovec *payload)
+{
+    struct open_reply reply;
+    char *place = (char *)payload->iov_base + payload->iov_len - sizeof(reply);
+
+    memcpy(&reply, place, sizeof(reply));
+    reply.flags |= OPEN_PASSTHROUGH;
+    reply.backing_id = wire->backing_id;
+    memcpy(place, &reply, sizeof(reply));
+}
+
+static ssize_t write_reply(int fd, struct iovec *parts, int count, void *context)
+{
+    struct wire *wire = context;
+
+    if (wire->negotiating && count == 2)
+        amend_init_reply(wire, &parts[1]);
+    else if (wire->backing_id && count == 2)
+        amend_open_reply(wire, &parts[1]);
+
+    ssize_t written = writev(fd, parts, count);
+    if (written < 0 && errno != ENOENT) {
+        if (errno != ENODEV)
+            log_error("the kernel rejected a reply: %s", strerror(errno));
+        /* libfuse prints anything else to standard error itself. */
+        errno = ENOENT;
+    }
+    return written;
+}
+
+/* libfuse insists on having one. The session reads the device itself, into its own buffers. */
+static ssize_t read_request(int fd, void *buffer, size_t size, void *context)
+{
+    (void)context;
+    return read(fd, buffer, size);
+}
+
+__attribute__((format(printf, 2, 0))) static void forward_log(enum fuse_log_level level,
+                                                              const char *format, va_list arguments)
+{
+    char line[512];
+
+    vsnprintf(line, sizeof(line), format, arguments);
+    line[strcspn(line, "\n")] = '\0';
+    log_at((int)level, "%s", line);
+}
+
+int wire_open(struct wire *wire, int fd, const struct fuse_lowlevel_ops *handlers,
+              const struct frontend_config *config)
+{
+    static const struct fuse_custom_io io = {.writev = write_reply, .read = read_request};
+    char *words[] = {"briskfs", "-d", NULL};
+    struct fuse_args arguments = FUSE_ARGS_INIT(config->debug ? 2 : 1, words);
+
+    fuse_set_log_func(forward_log);
+    *wire = (struct wire){.fd = fd, .wanted = wanted_flags(config)};
+    wire->session = fuse_session_new(&arguments, handlers, sizeof(*handlers), wire);
+    fuse_opt_free_args(&arguments);
+
+    int error = wire->session ? fuse_session_custom_io(wire->session, &io, fd) : -ENOMEM;
+    if (error) {
+        close(fd);
+        wire_close(wire);
+    }
+    return error;
+}
+
+void wire_close(struct wire *wire)
+{
+    if (wire->session)
+        fuse_session_destroy(wire->session);
+    *wire = (struct wire){.fd = -1};
+}
+
+static void reply_error(const struct wire *wire, const struct fuse_in_header *request, int error)
+{
+    struct fuse_out_header reply = {.len = sizeof(reply), .error = error, .unique = request->unique};
+
+    if (write(wire->fd, &reply, sizeof(reply)) < 0)
+        log_debug("a refusal was not delivered: %s", strerror(errno));
+}
+
+void wire_dispatch(struct wire *wire, void *message, size_t size)
+{
+    const struct fuse_in_header *header = message;
+    struct fuse_buf buffer = {.mem = message, .size = size};
+
+    if (header->opcode == OPCODE_STATX) {
+        reply_error(wire, header, -ENOSYS);
+        return;
+    }
+    wire->negotiating = header->opcode == FUSE_INIT;
+    if (wire->negotiating)
+        note_offer(wire, header + 1, size - sizeof(*header));
+    fuse_session_process_buf(wire->session, &buffer);
+    wire->negotiating = false;
+}
+
+void wire_refuse(struct wire *wire, void *message, size_t size)
+{
+    const struct fuse_in_header *header = message;
+
+    if (header->opcode == FUSE_INTERRUPT)
+        wire_dispatch(wire, message, size);
+    else if (header->opcode != FUSE_FORGET && header->opcode != FUSE_BATCH_FORGET)
+        reply_error(wire, header, -ENOTCONN);
+}
+
+static int notify(const struct wire *wire, int code, const void *notice, size_t notice_size,
+                  const void *tail, size_t tail_size)
+{
+    struct fuse_out_header header = {.len = sizeof(header) + notice_size + tail_size,
+                                     .error = code};
+    struct iovec parts[] = {
+        {&header, sizeof(header)},
+        {(void *)notice, notice_size},
+        {(void *)tail, tail_size},
+    };
+
+    return writev(wire->fd, parts, tail ? 3 : 2) < 0 ? -errno : 0;
+}
+
+static int notify_inode(const struct wire *wire, fuse_ino_t node, int64_t first_byte)
+{
+    struct fuse_notify_inval_inode_out notice = {.ino = node, .off = first_byte};
+
+    return notify(wire, FUSE_NOTIFY_INVAL_INODE, &notice, sizeof(notice), NULL, 0);
+}
+
+int wire_expire_attr(const struct wire *wire, fuse_ino_t node)
+{
+    return notify_inode(wire, node, -1);
+}
+
+int wire_drop_data(const struct wire *wire, fuse_ino_t node)
+{
+    return notify_inode(wire, node, 0);
+}
+
+static int notify_entry(const struct wire *wire, fuse_ino_t dir, const char *name, uint32_t flags)
+{
+    struct entry_notice notice = {.dir = dir, .name_length = strlen(name), .flags = flags};
+
+    return notify(wire, FUSE_NOTIFY_INVAL_ENTRY, &notice, sizeof(notice), name,
+                  notice.name_length + 1);
+}
+
+int wire_expire_name(const struct wire *wire, fuse_ino_t dir, const char *name)
+{
+    return notify_entry(wire, dir, name, ENTRY_EXPIRE_ONLY);
+}
+
+int wire_drop_name(const struct wire *wire, fuse_ino_t dir, const char *name)
+{
+    return notify_entry(wire, dir, name, 0);
+}
+
+int wire_prune(const struct wire *wire, const uint64_t *nodes, size_t count)
+{
+    struct prune_notice notice = {.count = count};
+
+    return notify(wire, NOTIFY_PRUNE, &notice, sizeof(notice), nodes, count * sizeof(*nodes));
+}
+
+int wire_open_backing(const struct wire *wire, int fd)
+{
+    struct backing_map map = {.fd = fd};
+    int backing_id = ioctl(wire->fd, BACKING_OPEN, &map);
+
+    return backing_id < 0 ? -errno : backing_id;
+}
+
+void wire_close_backing(const struct wire *wire, int backing_id)
+{
+    ioctl(wire->fd, BACKING_CLOSE, &backing_id);
+}
+
+int wire_reply_open(struct wire *wire, fuse_req_t req, const struct fuse_entry_param *entry,
+                    const struct fuse_file_info *info, int backing_id)
+{
+    wire->backing_id = backing_id;
+    int error = entry ? fuse_reply_create(req, entry, info) : fuse_reply_open(req, info);
+    wire->backing_id = 0;
+    return error;
+}

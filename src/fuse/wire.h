@@ -1,0 +1,46 @@
+/* A libfuse session on /dev/fuse that behaves the same with every libfuse and kernel. */
+#pragma once
+
+#define FUSE_USE_VERSION 35
+
+#include "briskfs/frontend.h"
+
+#include <fuse_lowlevel.h>
+
+#define WIRE_DATA_MAX ((size_t)1 << 20)
+#define WIRE_BUFFER_SIZE (WIRE_DATA_MAX + 4096)
+
+struct wire {
+    struct fuse_session *session;
+    int fd;
+    uint64_t wanted, offered; /* INIT flags */
+    bool negotiating, ready;
+    bool can_pass_through;
+    int backing_id; /* for the open reply that is being sent */
+};
+
+/* The wire is every request's user data. It owns `fd`, even after a failure. */
+int wire_open(struct wire *wire, int fd, const struct fuse_lowlevel_ops *handlers,
+              const struct frontend_config *config);
+void wire_close(struct wire *wire);
+
+/* Runs the handler of a message that was read from the device. */
+void wire_dispatch(struct wire *wire, void *message, size_t size);
+/* Answers it with ENOTCONN instead, unless it is an interrupt or takes no answer. */
+void wire_refuse(struct wire *wire, void *message, size_t size);
+
+/* Any thread may send these. They give -ENOENT for what the kernel does not know. */
+int wire_expire_attr(const struct wire *wire, fuse_ino_t node);
+int wire_drop_data(const struct wire *wire, fuse_ino_t node);
+/* Before Linux 6.2 this is wire_drop_name(). */
+int wire_expire_name(const struct wire *wire, fuse_ino_t dir, const char *name);
+int wire_drop_name(const struct wire *wire, fuse_ino_t dir, const char *name);
+/* Evicts those of the nodes that nobody uses. -EINVAL before Linux 6.18. */
+int wire_prune(const struct wire *wire, const uint64_t *nodes, size_t count);
+
+/* Registers a file for passthrough, and returns an id above 0 or an error. */
+int wire_open_backing(const struct wire *wire, int fd);
+void wire_close_backing(const struct wire *wire, int backing_id);
+/* `entry` makes it the reply to a create. `backing_id` is 0 without passthrough. */
+int wire_reply_open(struct wire *wire, fuse_req_t req, const struct fuse_entry_param *entry,
+                    const struct fuse_file_info *info, int backing_id);
