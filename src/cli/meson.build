@@ -1,0 +1,34 @@
+# mount(8) looks for helpers in /sbin, and never in /usr/local/sbin.
+helper_dir = get_option('prefix') in ['/usr', '/usr/local'] ? '/sbin' : get_option('sbindir')
+
+if not (is_variable('core') and is_variable('nfs_backend'))
+  subdir_done()
+endif
+
+# The parsers are pure, so that unit tests and fuzzers can use them alone.
+cli_parser_sources = files('option_table.c', 'options.c', 'source.c')
+cli_parsers = declare_dependency(
+  link_with: static_library('cli_parsers', cli_parser_sources, dependencies: [base, core]),
+  include_directories: include_directories('.'),
+  dependencies: [base, core],
+)
+
+cli_deps = [cli_parsers, fuse_frontend, control, local_backend, nfs_backend]
+cli = declare_dependency(
+  link_with: static_library(
+    'cli',
+    files('daemon.c', 'plan.c', 'process.c'),
+    dependencies: cli_deps,
+  ),
+  dependencies: cli_deps,
+)
+
+briskfs = executable('briskfs', 'briskfs.c', dependencies: cli, install: true)
+mount_helper = executable(
+  'mount.briskfs',
+  'mount_helper.c',
+  dependencies: cli,
+  install: true,
+  install_dir: helper_dir,
+)
+install_symlink('mount.fuse.briskfs', pointing_to: 'mount.briskfs', install_dir: helper_dir)

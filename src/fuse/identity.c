@@ -75,7 +75,7 @@ void identity_init(struct frontend *frontend)
                                      namespace_number(proc_fd, "self/ns/pid"),
                                      namespace_number(proc_fd, "self/ns/time"));
     frontend->host.host_id = stable_hash(host, strlen(host));
-    frontend->host.daemon_id = daemon_id_of(stable_hash(boot, strlen(boot)),
-                                            proc_start_time(proc_fd, getpid()), getpid());
+    frontend->host.daemon_id =
+        daemon_id_of(stable_hash(boot, strlen(boot)), proc_start_time(proc_fd, getpid()), getpid());
     frontend->host.daemon_is_alive = daemon_is_alive;
 }

@@ -127,13 +127,12 @@ static char *fusermount_options(const struct mount_config *config)
     }
     *end = '\0';
     /* The flags that it does not know only concern access times, which the source keeps. */
-    return xasprintf("subtype=briskfs,default_permissions,fsname=%s%s%s%s%s%s%s", source,
-                     config->allow_other ? ",allow_other" : "",
-                     config->flags & MS_RDONLY ? ",ro" : "",
-                     config->flags & MS_NOEXEC ? ",noexec" : "",
-                     config->flags & MS_NOATIME ? ",noatime" : "",
-                     config->flags & MS_SYNCHRONOUS ? ",sync" : "",
-                     config->flags & MS_DIRSYNC ? ",dirsync" : "");
+    return xasprintf(
+        "subtype=briskfs,default_permissions,fsname=%s%s%s%s%s%s%s", source,
+        config->allow_other ? ",allow_other" : "", config->flags & MS_RDONLY ? ",ro" : "",
+        config->flags & MS_NOEXEC ? ",noexec" : "", config->flags & MS_NOATIME ? ",noatime" : "",
+        config->flags & MS_SYNCHRONOUS ? ",sync" : "",
+        config->flags & MS_DIRSYNC ? ",dirsync" : "");
 }
 
 static const char *option_needing_root(const struct mount_config *config)

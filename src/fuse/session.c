@@ -114,9 +114,10 @@ int frontend_start(struct frontend *frontend, struct core *core, int fd,
     if (!error)
         error = loop_watch(frontend->loop, &frontend->watch, fd, EPOLLIN);
     if (error)
-        return complain(complaint, error,
-                        "cannot start a FUSE session: %s; check the limits on memory and open files",
-                        strerror(-error));
+        return complain(
+            complaint, error,
+            "cannot start a FUSE session: %s; check the limits on memory and open files",
+            strerror(-error));
     return 0;
 }
 

@@ -192,7 +192,8 @@ void wire_close(struct wire *wire)
 
 static void reply_error(const struct wire *wire, const struct fuse_in_header *request, int error)
 {
-    struct fuse_out_header reply = {.len = sizeof(reply), .error = error, .unique = request->unique};
+    struct fuse_out_header reply = {
+        .len = sizeof(reply), .error = error, .unique = request->unique};
 
     if (write(wire->fd, &reply, sizeof(reply)) < 0)
         log_debug("a refusal was not delivered: %s", strerror(errno));

@@ -1,0 +1,269 @@
+/*
+ * Puts the parts together and takes them apart. The source is reached before anything is mounted,
+ * and the mount goes before the backlog is finished, so nobody meets a mount that cannot serve.
+ */
+#include "daemon.h"
+
+#include "briskfs/control.h"
+#include "briskfs/local.h"
+#include "process.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#define RETRY_IN_BACKGROUND (SECOND * 60 * 10000) /* nfs(5) */
+#define RETRY_PAUSE_MAX (10 * SECOND)
+
+struct daemon {
+    const struct plan *plan;
+    struct loop *loop;
+    struct watch signal_watch;
+    unsigned signals;
+
+    struct backend *backend;
+    struct frontend *frontend;
+    struct core *core;
+    struct control *control;
+    bool mounted;
+    dev_t device;
+};
+
+static void count_signal(struct watch *watch, uint32_t events)
+{
+    struct daemon *daemon = container_of(watch, struct daemon, signal_watch);
+    struct signalfd_siginfo ignored;
+
+    (void)events;
+    if (read(watch->fd, &ignored, sizeof(ignored)) > 0)
+        daemon->signals++;
+}
+
+static int open_loop(struct daemon *daemon, struct complaint *complaint)
+{
+    int signal_fd = process_prepare_to_serve(complaint);
+
+    if (signal_fd < 0)
+        return signal_fd;
+    daemon->loop = loop_new();
+    daemon->signal_watch.ready = count_signal;
+
+    int error =
+        daemon->loop ? loop_watch(daemon->loop, &daemon->signal_watch, signal_fd, EPOLLIN) : -errno;
+    if (!error)
+        return 0;
+    close(signal_fd);
+    return complain(complaint, error, "cannot start: %s; raise the limit on open files",
+                    strerror(-error));
+}
+
+static void pause_for(struct daemon *daemon, uint64_t duration)
+{
+    uint64_t end = loop_now(daemon->loop) + duration;
+
+    for (uint64_t now; !daemon->signals && (now = loop_now(daemon->loop)) < end;)
+        loop_run_once(daemon->loop, end - now);
+}
+
+static int reach_server(struct daemon *daemon, struct complaint *complaint)
+{
+    const struct options *options = &daemon->plan->options;
+    uint64_t patience = options->background ? RETRY_IN_BACKGROUND : 0;
+    uint64_t deadline =
+        loop_now(daemon->loop) + (options->retry == RETRY_UNSET ? patience : options->retry);
+
+    for (uint64_t pause = SECOND; !daemon->signals; pause = min_u64(2 * pause, RETRY_PAUSE_MAX)) {
+        int error = nfs_backend_open(daemon->loop, &options->nfs, &daemon->backend, complaint);
+        uint64_t now = loop_now(daemon->loop);
+
+        if (error != -EAGAIN || now >= deadline)
+            return error;
+        if (pause == SECOND)
+            log_warning("%s (still trying%s)", complaint->text,
+                        options->background ? ", in the background" : "");
+        if (options->background)
+            process_detach();
+        pause_for(daemon, min_u64(pause, deadline - now));
+    }
+    return 0;
+}
+
+static int open_source(struct daemon *daemon, struct complaint *complaint)
+{
+    const struct plan *plan = daemon->plan;
+    struct local_config local = {.path = plan->source.path, .mount_point = plan->mount_point};
+    int error = plan->source.host
+                    ? reach_server(daemon, complaint)
+                    : local_backend_open(daemon->loop, &local, &daemon->backend, complaint);
+
+    if (error)
+        return error;
+    loop_run_once(daemon->loop, 0);
+    if (daemon->signals)
+        return complain(complaint, -EINTR, "stopped by a signal; nothing was mounted");
+    return 0;
+}
+
+static int attach(struct daemon *daemon, struct complaint *complaint)
+{
+    const struct plan *plan = daemon->plan;
+    struct mount_config config = {
+        .source = plan->shown_source,
+        .mount_point = plan->mount_point,
+        .flags = plan->options.mount_flags,
+        .allow_other = plan->options.allow_other,
+        .labels = plan->options.labels[0] ? plan->options.labels : NULL,
+    };
+    AUTO_FREE char *earlier = NULL, *source = NULL;
+
+    /* Reaching the server may have taken days. */
+    if (mount_table_find(plan->mount_point, &daemon->device, &earlier))
+        return complain(complaint, -EBUSY, "%.200s was mounted on %.200s meanwhile; leaving it",
+                        earlier, plan->mount_point);
+
+    int fd = mount_attach(&config, complaint);
+    if (fd < 0)
+        return fd;
+    daemon->mounted = true;
+    mount_table_find(plan->mount_point, &daemon->device, &source);
+    return frontend_start(daemon->frontend, daemon->core, fd, complaint);
+}
+
+static int start(struct daemon *daemon, struct complaint *complaint)
+{
+    const struct plan *plan = daemon->plan;
+    int error = open_loop(daemon, complaint);
+
+    if (error || (error = open_source(daemon, complaint)))
+        return error;
+    daemon->frontend = frontend_new(daemon->loop, &plan->options.frontend);
+    daemon->core = core_new(daemon->loop, daemon->backend, frontend_host(daemon->frontend),
+                            &plan->options.core);
+    if ((error = attach(daemon, complaint)))
+        return error;
+    daemon->control =
+        control_new(daemon->loop, daemon->core, daemon->backend, plan->mount_point, complaint);
+    if (!daemon->control)
+        return -EIO;
+
+    while (frontend_state(daemon->frontend) == FRONTEND_STARTING)
+        loop_run_once(daemon->loop, LOOP_FOREVER);
+    if (frontend_state(daemon->frontend) != FRONTEND_SERVING)
+        return complain(complaint, -EPROTO, "the kernel did not start the mount; see dmesg");
+    mount_widen_read_ahead(daemon->device);
+    return 0;
+}
+
+/* Only while the kernel still holds our mount does its device number prove that it is ours. */
+static void detach(struct daemon *daemon)
+{
+    AUTO_FREE char *source = NULL;
+    struct complaint complaint;
+    dev_t device;
+
+    if (daemon->mounted && mount_table_find(daemon->plan->mount_point, &device, &source) &&
+        device == daemon->device && mount_detach(daemon->plan->mount_point, &complaint) < 0)
+        log_warning("%s", complaint.text);
+    daemon->mounted = false;
+}
+
+static void serve(struct daemon *daemon)
+{
+    struct backend_status status;
+
+    process_detach();
+    daemon->backend->status(daemon->backend, &status);
+    log_at(LOG_INFO, "mounted %s on %s (%s)", daemon->plan->shown_source, daemon->plan->mount_point,
+           status.protocol);
+    while (frontend_state(daemon->frontend) == FRONTEND_SERVING && !daemon->signals)
+        loop_run_once(daemon->loop, LOOP_FOREVER);
+
+    control_unmounted(daemon->control);
+    if (frontend_state(daemon->frontend) == FRONTEND_SERVING)
+        detach(daemon);
+    frontend_close(daemon->frontend);
+}
+
+static uint64_t operations_completed(struct core *core)
+{
+    const struct core_stats *stats = core_stats(core);
+    uint64_t count = 0;
+
+    for (size_t kind = 0; kind < OP_KIND_COUNT; kind++)
+        count += stats->ops[kind].count;
+    return count;
+}
+
+static bool finish_backlog(struct daemon *daemon)
+{
+    uint64_t patience = daemon->plan->options.shutdown_timeout;
+    uint64_t completed = 0, deadline = loop_now(daemon->loop) + patience;
+
+    core_shut_down(daemon->core);
+    while (!core_is_finished(daemon->core)) {
+        uint64_t now = loop_now(daemon->loop), count = operations_completed(daemon->core);
+
+        if (count != completed) {
+            completed = count;
+            deadline = now + patience;
+        }
+        if (daemon->signals > 1 || now >= deadline) {
+            log_error("giving up on the work that is left for %s: %s", daemon->plan->shown_source,
+                      daemon->signals > 1 ? "a second signal came"
+                                          : "nothing finished within shutdown_timeout");
+            return false;
+        }
+        loop_run_once(daemon->loop, deadline - now);
+    }
+    return true;
+}
+
+static void take_apart(struct daemon *daemon)
+{
+    if (daemon->frontend)
+        frontend_stop(daemon->frontend);
+    control_free(daemon->control);
+    if (daemon->core)
+        core_free(daemon->core);
+    else if (daemon->backend)
+        daemon->backend->destroy(daemon->backend);
+    frontend_free(daemon->frontend);
+    if (daemon->signal_watch.active)
+        close(daemon->signal_watch.fd);
+    loop_free(daemon->loop);
+}
+
+static bool run(const struct plan *plan)
+{
+    struct daemon daemon = {.plan = plan};
+    struct complaint complaint;
+    bool succeeded = start(&daemon, &complaint) == 0;
+
+    if (succeeded) {
+        serve(&daemon);
+        bool finished = finish_backlog(&daemon);
+        succeeded = !core_log_unfinished(daemon.core) && finished;
+        if (!finished) {
+            /* Destroying the backend would wait for the very calls that are stuck. */
+            frontend_stop(daemon.frontend);
+            control_free(daemon.control);
+            _exit(EXIT_FAILURE);
+        }
+    } else {
+        log_error("%s", complaint.text);
+        detach(&daemon);
+    }
+    take_apart(&daemon);
+    return succeeded;
+}
+
+bool daemon_run(const struct plan *plan, bool foreground)
+{
+    bool usable = false;
+
+    process_set_debug(plan->options.frontend.debug);
+    return foreground || process_fork(&usable) ? run(plan) : usable;
+}

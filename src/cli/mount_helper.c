@@ -1,0 +1,147 @@
+/* mount.briskfs, which mount(8) runs. Its flags, exit codes and patience are mount.nfs's. */
+#include "daemon.h"
+#include "process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <getopt.h>
+#include <mntent.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define EXIT_USAGE 1
+#define EXIT_MOUNT_FAILED 32
+#define RETRY_IN_FOREGROUND (SECOND * 60 * 2) /* nfs(5) */
+
+#define USAGE "mount.briskfs SOURCE MOUNTPOINT [-sfnv] [-N NAMESPACE] [-o OPTION,...] [-t TYPE]"
+
+struct invocation {
+    const char *source, *mount_point, *namespace;
+    char *options;
+    bool fake, verbose;
+};
+
+static bool is_in_fstab(const char *mount_point)
+{
+    FILE *fstab = setmntent("/etc/fstab", "re");
+    bool found = false;
+
+    for (const struct mntent *line; fstab && !found && (line = getmntent(fstab));) {
+        if (strcmp(line->mnt_type, "briskfs") != 0 && strcmp(line->mnt_type, MOUNT_TYPE) != 0)
+            continue;
+        /* Not realpath(), which could hang on another line's server. */
+        size_t length = strlen(mount_point);
+        found = strncmp(line->mnt_dir, mount_point, length) == 0 &&
+                !line->mnt_dir[length + strspn(line->mnt_dir + length, "/")] &&
+                !hasmntopt(line, "_netdev");
+    }
+    if (fstab)
+        endmntent(fstab);
+    return found;
+}
+
+static int enter_namespace(const char *path, struct complaint *complaint)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    int error = fd < 0 || setns(fd, CLONE_NEWNS) < 0 ? -errno : 0;
+
+    if (fd >= 0)
+        close(fd);
+    if (error)
+        complain(complaint, error, "cannot enter the mount namespace %.200s: %s; check -N, as root",
+                 path, strerror(-error));
+    return error;
+}
+
+static int mount_planned(const struct invocation *invocation, struct plan *plan)
+{
+    struct complaint complaint;
+    int error = invocation->namespace ? enter_namespace(invocation->namespace, &complaint) : 0;
+
+    if (!error && !invocation->fake)
+        error = plan_prepare(plan, invocation->mount_point, &complaint);
+    /* `mount -a` asks again whenever it does not recognise its own line in the mount table. */
+    if (error == -EALREADY) {
+        log_notice("%s is already mounted on %s, and keeps its options", plan->shown_source,
+                   plan->mount_point);
+        return EXIT_SUCCESS;
+    }
+    if (error) {
+        log_error("%s", complaint.text);
+        return EXIT_MOUNT_FAILED;
+    }
+    if (plan->source.host && !plan->options.netdev && is_in_fstab(invocation->mount_point))
+        log_warning("the line for %s in /etc/fstab lacks _netdev; add it, or the share is mounted "
+                    "before the network is up and unmounted after it has gone",
+                    invocation->mount_point);
+    if (invocation->verbose)
+        log_at(LOG_INFO, "%s %s on %s with options '%s'",
+               invocation->fake ? "would mount" : "mounting", plan->shown_source,
+               invocation->mount_point, invocation->options ? invocation->options : "");
+    if (plan->options.retry == RETRY_UNSET && !plan->options.background)
+        plan->options.retry = RETRY_IN_FOREGROUND;
+    return invocation->fake || daemon_run(plan, false) ? EXIT_SUCCESS : EXIT_MOUNT_FAILED;
+}
+
+static int mount_invoked(const struct invocation *invocation)
+{
+    struct plan plan = {0};
+    struct complaint complaint;
+    int status = EXIT_USAGE;
+
+    if (plan_parse(&plan, invocation->source, invocation->options, &complaint) < 0)
+        log_error("%s", complaint.text);
+    else
+        status = mount_planned(invocation, &plan);
+    plan_free(&plan);
+    return status;
+}
+
+static int run(int argc, char **argv, struct invocation *invocation)
+{
+    static const struct option flags[] = {
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},
+        {0},
+    };
+
+    /* The leading '-' keeps flags after the operands working under POSIXLY_CORRECT. */
+    for (int flag; (flag = getopt_long(argc, argv, "-:o:t:N:sfnvrwhV", flags, NULL)) != -1;) {
+        if (flag == 1 && !invocation->mount_point)
+            *(invocation->source ? &invocation->mount_point : &invocation->source) = optarg;
+        else if (flag == 'o')
+            plan_add_options(&invocation->options, optarg);
+        else if (flag == 's')
+            plan_add_options(&invocation->options, "sloppy");
+        else if (flag == 'r' || flag == 'w')
+            plan_add_options(&invocation->options, flag == 'r' ? "ro" : "rw");
+        else if (flag == 'N')
+            invocation->namespace = optarg;
+        else if (flag == 'f')
+            invocation->fake = true;
+        else if (flag == 'v')
+            invocation->verbose = true;
+        else if (flag == 'h' || flag == 'V')
+            return puts(flag == 'h' ? "Usage: " USAGE "\nSee mount.briskfs(8) and briskfs(8)."
+                                    : "mount.briskfs " BRISKFS_VERSION) < 0;
+        else if (flag != 'n' && flag != 't')
+            break;
+        if (optind == argc && invocation->mount_point)
+            return mount_invoked(invocation);
+    }
+    log_error("usage: " USAGE);
+    return EXIT_USAGE;
+}
+
+int main(int argc, char **argv)
+{
+    struct invocation invocation = {0};
+
+    process_begin();
+    int status = run(argc, argv, &invocation);
+    free(invocation.options);
+    return status;
+}

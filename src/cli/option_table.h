@@ -1,0 +1,86 @@
+/* Every mount option that briskfs knows, and its verdict. */
+#pragma once
+
+#include "briskfs/util.h"
+
+enum verdict {
+    VERDICT_HONOURED,
+    VERDICT_ACCEPTED, /* it cannot matter */
+    VERDICT_REFUSED,
+};
+
+/* What options set. The last option to set one wins. */
+enum setting {
+    SETTING_VERSION, /* enum version */
+    SETTING_MINOR_VERSION,
+    SETTING_FAMILY,
+    SETTING_PORT,
+    SETTING_MOUNT_PORT,
+    SETTING_SOURCE_PORT,
+    SETTING_SOFT_ERROR, /* a positive errno, or 0 for hard */
+    SETTING_TIMEO,
+    SETTING_RETRANS,
+    SETTING_RETRY,
+    SETTING_BACKGROUND,
+    SETTING_RSIZE,
+    SETTING_WSIZE,
+    SETTING_NCONNECT,
+    SETTING_NO_RDIRPLUS,
+    SETTING_WAIT_FOR_WRITES,
+    SETTING_ACREGMIN,
+    SETTING_ACREGMAX,
+    SETTING_ACDIRMIN,
+    SETTING_ACDIRMAX,
+    SETTING_NOAC,
+    SETTING_NOCTO,
+    SETTING_LOOKUP_CACHE,
+    SETTING_LOCAL_LOCKS, /* enum local_locks */
+    SETTING_PIPELINED_DELETES,
+    SETTING_CACHE_SIZE,
+    SETTING_MAX_INFLIGHT,
+    SETTING_SHUTDOWN_TIMEOUT,
+    SETTING_XATTR,
+    SETTING_PASSTHROUGH,
+    SETTING_ALLOW_OTHER,
+    SETTING_DEBUG,
+    SETTING_SLOPPY,
+    SETTING_NETDEV,
+    SETTING_COUNT
+};
+
+enum version {
+    VERSION_3,
+    VERSION_4,
+    VERSION_4_0,
+    VERSION_4_1
+};
+
+enum local_locks {
+    LOCAL_POSIX_LOCKS = 1 << 0,
+    LOCAL_FLOCKS = 1 << 1
+};
+
+enum effect {
+    EFFECT_NONE,
+    EFFECT_CONSTANT,   /* setting = value */
+    EFFECT_NUMBER,     /* setting = a number from `value` to `most` */
+    EFFECT_SIZE,       /* likewise, and K, M, G or T may follow */
+    EFFECT_ALL_TIMES,  /* a number for each of the four ac* settings */
+    EFFECT_MOUNT_FLAG, /* clears the flags in `most`, and sets those in `value` */
+    EFFECT_LABEL,      /* goes to the kernel as it is */
+    EFFECT_FLAVOURS,   /* a list that must allow AUTH_SYS */
+};
+
+struct option_row {
+    /* Separated by spaces. One that ends in '=' or '-' stands for all that start with it. */
+    const char *spellings;
+    enum verdict verdict;
+    enum effect effect;
+    enum setting setting;
+    uint64_t value, most;
+    const char *remedy; /* for what is refused */
+};
+
+/* The first row that matches decides. */
+extern const struct option_row option_rows[];
+extern const size_t option_row_count;

@@ -1,0 +1,305 @@
+/* Reads options by the table, and then works out what they mean together. */
+#include "options.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mount.h>
+
+#define TRANSFER_SIZE_MAX ((size_t)1 << 20)
+#define DECISECOND (100 * MILLISECOND)
+
+struct settings {
+    bool given[SETTING_COUNT];
+    uint64_t values[SETTING_COUNT];
+};
+
+static void set(struct settings *settings, enum setting setting, uint64_t value)
+{
+    settings->given[setting] = true;
+    settings->values[setting] = value;
+}
+
+static uint64_t get(const struct settings *settings, enum setting setting, uint64_t fallback)
+{
+    return settings->given[setting] ? settings->values[setting] : fallback;
+}
+
+static bool is_spelling_of(const struct option_row *row, const char *option)
+{
+    for (const char *word = row->spellings; *word; word += strspn(word, " ")) {
+        size_t length = strcspn(word, " ");
+
+        if (strncmp(option, word, length) == 0 &&
+            (!option[length] || strchr("=-", word[length - 1])))
+            return true;
+        word += length;
+    }
+    return false;
+}
+
+const struct option_row *options_find(const char *option)
+{
+    for (size_t i = 0; i < option_row_count; i++)
+        if (is_spelling_of(&option_rows[i], option))
+            return &option_rows[i];
+    return NULL;
+}
+
+/* Cuts off the next option. Commas within double quotes belong to it, as in an SELinux context. */
+static char *next_option(char **list)
+{
+    char *option = *list + strspn(*list, ","), *end = option;
+
+    for (bool quoted = false; *end && (quoted || *end != ','); end++)
+        quoted ^= *end == '"';
+    *list = *end ? end + 1 : end;
+    *end = '\0';
+    return *option ? option : NULL;
+}
+
+static bool has_open_quote(const char *text)
+{
+    bool quoted = false;
+
+    for (; *text; text++)
+        quoted ^= *text == '"';
+    return quoted;
+}
+
+static int parse_number(const struct option_row *row, const char *option, uint64_t *number,
+                        struct complaint *complaint)
+{
+    static const char units[] = "KkMmGgTt";
+    const char *text = strchr(option, '=') + 1;
+    const char *rest = text + strspn(text, "0123456789");
+    const char *unit = row->effect == EFFECT_SIZE && *rest ? strchr(units, *rest) : NULL;
+    unsigned shift = unit ? 10 * ((unit - units) / 2 + 1) : 0;
+    uint64_t count = strtoull(text, NULL, 10);
+
+    *number = count << shift;
+    if (rest > text && !rest[unit ? 1 : 0] && count <= row->most >> shift && *number >= row->value)
+        return 0;
+    if (row->effect == EFFECT_SIZE)
+        return complain(complaint, -EINVAL,
+                        "bad option '%.100s': give a size from %" PRIu64 "K to %" PRIu64
+                        "T, such as 512M",
+                        option, row->value >> 10, row->most >> 40);
+    return complain(complaint, -EINVAL,
+                    "bad option '%.100s': give a whole number from %" PRIu64 " to %" PRIu64, option,
+                    row->value, row->most);
+}
+
+static bool allows_auth_sys(const char *option)
+{
+    AUTO_FREE char *flavours = xasprintf(":%s:", strchr(option, '=') + 1);
+
+    return strstr(flavours, ":sys:") != NULL;
+}
+
+static int add_label(struct options *options, const char *option, struct complaint *complaint)
+{
+    size_t used = strlen(options->labels), room = sizeof(options->labels) - used;
+
+    if ((size_t)snprintf(options->labels + used, room, ",%s", option) < room)
+        return 0;
+    return complain(complaint, -EINVAL, "the SELinux options exceed %zu bytes; shorten them",
+                    sizeof(options->labels) - 1);
+}
+
+static int apply(const struct option_row *row, const char *option, struct settings *settings,
+                 struct options *options, struct complaint *complaint)
+{
+    uint64_t number = 0;
+    int error = 0;
+
+    if (row->verdict == VERDICT_REFUSED ||
+        (row->effect == EFFECT_FLAVOURS && !allows_auth_sys(option)))
+        return complain(complaint, -EINVAL, "option '%.100s' is not supported: %s", option,
+                        row->remedy);
+
+    switch (row->effect) {
+    case EFFECT_CONSTANT:
+        set(settings, row->setting, row->value);
+        break;
+    case EFFECT_NUMBER:
+    case EFFECT_SIZE:
+        error = parse_number(row, option, &number, complaint);
+        set(settings, row->setting, number);
+        break;
+    case EFFECT_ALL_TIMES:
+        error = parse_number(row, option, &number, complaint);
+        for (enum setting time = SETTING_ACREGMIN; time <= SETTING_ACDIRMAX; time++)
+            set(settings, time, number);
+        break;
+    case EFFECT_MOUNT_FLAG:
+        options->mount_flags = (options->mount_flags & ~row->most) | row->value;
+        break;
+    case EFFECT_LABEL:
+        error = add_label(options, option, complaint);
+        break;
+    default:
+        break;
+    }
+    return error;
+}
+
+static int complain_of_unknown(const char *option, struct complaint *complaint)
+{
+    int name_length = (int)strcspn(option, "=");
+    AUTO_FREE char *name = xasprintf("%.*s", name_length, option);
+    AUTO_FREE char *with_value = xasprintf("%s=", name);
+
+    if (options_find(with_value))
+        return complain(complaint, -EINVAL, "option '%.100s' needs a value; see briskfs(8)", name);
+    if (options_find(name))
+        return complain(complaint, -EINVAL, "option '%.100s' takes no such value; write '%.100s'",
+                        option, name);
+    return complain(complaint, -EINVAL,
+                    "unknown option '%.100s'; see briskfs(8), or add 'sloppy' to ignore it",
+                    option);
+}
+
+static int read_options(const char *text, struct settings *settings, struct options *options,
+                        struct complaint *complaint)
+{
+    AUTO_FREE char *copy = xstrdup(text);
+    const char *unknown = NULL;
+    char *list = copy;
+
+    if (has_open_quote(text))
+        return complain(complaint, -EINVAL, "the options have an unclosed quote; close it");
+    for (const char *option; (option = next_option(&list));) {
+        const struct option_row *row = options_find(option);
+        int error = row ? apply(row, option, settings, options, complaint) : 0;
+
+        if (error)
+            return error;
+        if (!row && !unknown)
+            unknown = option;
+    }
+    if (unknown && !get(settings, SETTING_SLOPPY, false))
+        return complain_of_unknown(unknown, complaint);
+    return 0;
+}
+
+static uint64_t cache_time(const struct settings *settings, enum setting setting, uint64_t fallback)
+{
+    if (get(settings, SETTING_NOAC, false))
+        return 0;
+    return settings->given[setting] ? settings->values[setting] * SECOND : fallback;
+}
+
+static struct core_config configure_core(const struct settings *settings, unsigned long mount_flags)
+{
+    struct core_config core = core_default_config();
+
+    core.acregmax = cache_time(settings, SETTING_ACREGMAX, core.acregmax);
+    core.acdirmax = cache_time(settings, SETTING_ACDIRMAX, core.acdirmax);
+    core.acregmin = min_u64(cache_time(settings, SETTING_ACREGMIN, core.acregmin), core.acregmax);
+    core.acdirmin = min_u64(cache_time(settings, SETTING_ACDIRMIN, core.acdirmin), core.acdirmax);
+    core.lookup_cache = get(settings, SETTING_LOOKUP_CACHE, core.lookup_cache);
+    core.close_to_open = !get(settings, SETTING_NOCTO, false);
+    core.read_only = mount_flags & MS_RDONLY;
+    core.cache_size = get(settings, SETTING_CACHE_SIZE, core.cache_size);
+    core.max_inflight = get(settings, SETTING_MAX_INFLIGHT, core.max_inflight);
+
+    /* Whoever turns caching off, or asks for synchronous changes, wants no early answers. */
+    bool strict = !core.acregmax || !core.acdirmax || (mount_flags & (MS_SYNCHRONOUS | MS_DIRSYNC));
+    core.pipelined_deletes = get(settings, SETTING_PIPELINED_DELETES, !strict);
+    return core;
+}
+
+/* As nfs(5) rounds it. */
+static size_t transfer_size(uint64_t asked)
+{
+    if (asked == 0)
+        return 0;
+    return asked < 1024 ? 4096 : min_u64(asked, TRANSFER_SIZE_MAX) / 1024 * 1024;
+}
+
+static int choose_version(const struct settings *settings, struct nfs_config *nfs,
+                          struct complaint *complaint)
+{
+    enum version version = get(settings, SETTING_VERSION, VERSION_4);
+    bool has_minor = settings->given[SETTING_MINOR_VERSION];
+    int minor = (int)settings->values[SETTING_MINOR_VERSION];
+
+    if (has_minor && version != VERSION_4 && minor != (version == VERSION_4_1))
+        return complain(complaint, -EINVAL, "minorversion=%d contradicts vers; drop one of them",
+                        minor);
+    if (has_minor || settings->given[SETTING_VERSION])
+        nfs->version = version == VERSION_3 ? 3 : 4;
+    if (version == VERSION_4_0 || version == VERSION_4_1)
+        nfs->minor_version = version == VERSION_4_1;
+    else
+        nfs->minor_version = has_minor && version == VERSION_4 ? minor : -1;
+    return 0;
+}
+
+static int configure_nfs(const struct settings *settings, const struct source *source,
+                         struct options *options, struct complaint *complaint)
+{
+    int soft_error = (int)get(settings, SETTING_SOFT_ERROR, 0);
+
+    options->nfs = (struct nfs_config){
+        .host = source->host,
+        .export_path = source->path,
+        .family = (int)get(settings, SETTING_FAMILY, 0),
+        .port = get(settings, SETTING_PORT, source->port),
+        .mount_port = get(settings, SETTING_MOUNT_PORT, 0),
+        .source_port = get(settings, SETTING_SOURCE_PORT, PORT_RESERVED_IF_ALLOWED),
+        .soft = soft_error != 0,
+        .soft_error = soft_error ? -soft_error : -EIO,
+        .timeout = get(settings, SETTING_TIMEO, 600) * DECISECOND,
+        .retransmissions = get(settings, SETTING_RETRANS, 2),
+        .rsize = transfer_size(get(settings, SETTING_RSIZE, 0)),
+        .wsize = transfer_size(get(settings, SETTING_WSIZE, 0)),
+        .nconnect = get(settings, SETTING_NCONNECT, 1),
+        .no_rdirplus = get(settings, SETTING_NO_RDIRPLUS, false),
+        .no_close_to_open = get(settings, SETTING_NOCTO, false),
+        .sync_writes = (options->mount_flags & MS_SYNCHRONOUS) ||
+                       get(settings, SETTING_NOAC, false) ||
+                       get(settings, SETTING_WAIT_FOR_WRITES, false),
+    };
+    if (source->port && options->nfs.port != source->port)
+        return complain(complaint, -EINVAL,
+                        "port=%u contradicts the source's port; drop one of them",
+                        options->nfs.port);
+    return choose_version(settings, &options->nfs, complaint);
+}
+
+int options_parse(const char *text, const struct source *source, struct options *options,
+                  struct complaint *complaint)
+{
+    struct settings settings = {0};
+
+    *options = (struct options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
+    int error = read_options(text, &settings, options, complaint);
+    if (error)
+        return error;
+
+    uint64_t local_locks = get(&settings, SETTING_LOCAL_LOCKS, 0);
+    options->frontend = (struct frontend_config){
+        .xattr = get(&settings, SETTING_XATTR, false),
+        .local_posix_locks = local_locks & LOCAL_POSIX_LOCKS,
+        .local_flocks = local_locks & LOCAL_FLOCKS,
+        .passthrough = !source->host && get(&settings, SETTING_PASSTHROUGH, true),
+        .debug = get(&settings, SETTING_DEBUG, false),
+    };
+    if (options->frontend.xattr && source->host)
+        return complain(complaint, -EINVAL,
+                        "option 'xattr' needs a local source; drop it, or mount the share with the "
+                        "kernel's client and give that directory as the source");
+
+    options->core = configure_core(&settings, options->mount_flags);
+    options->allow_other = get(&settings, SETTING_ALLOW_OTHER, false);
+    options->background = get(&settings, SETTING_BACKGROUND, false);
+    options->netdev = get(&settings, SETTING_NETDEV, false);
+    options->shutdown_timeout = get(&settings, SETTING_SHUTDOWN_TIMEOUT, 60) * SECOND;
+    if (settings.given[SETTING_RETRY])
+        options->retry = settings.values[SETTING_RETRY] * 60 * SECOND;
+    return configure_nfs(&settings, source, options, complaint);
+}

@@ -1,0 +1,27 @@
+/* Parses mount options into each part's configuration. A pure function, like source_parse(). */
+#pragma once
+
+#include "briskfs/frontend.h"
+#include "briskfs/mount.h"
+#include "briskfs/nfs.h"
+#include "option_table.h"
+#include "source.h"
+
+#define RETRY_UNSET UINT64_MAX
+
+struct options {
+    struct core_config core;
+    struct nfs_config nfs; /* borrows the source's strings */
+    struct frontend_config frontend;
+    unsigned long mount_flags;
+    bool allow_other, background, netdev;
+    uint64_t retry; /* for how long; RETRY_UNSET if it was not given */
+    uint64_t shutdown_timeout;
+    char labels[1024]; /* as in struct mount_config, or empty */
+};
+
+/* `text` is a list with commas. There is nothing to free. */
+int options_parse(const char *text, const struct source *source, struct options *options,
+                  struct complaint *complaint);
+/* The row that decides a single option, or NULL. */
+const struct option_row *options_find(const char *option);

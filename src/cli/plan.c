@@ -1,0 +1,163 @@
+/* Checks a mount before it is tried. A mount that is already there may be dead, or may hang. */
+#include "plan.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* A dead mount fails at once, so one that takes this long has a daemon. */
+#define PROBE_MILLISECONDS 3000
+
+void plan_add_options(char **list, const char *more)
+{
+    char *joined = *list ? xasprintf("%s,%s", *list, more) : xstrdup(more);
+
+    free(*list);
+    *list = joined;
+}
+
+int plan_parse(struct plan *plan, const char *source, const char *options,
+               struct complaint *complaint)
+{
+    int error = source_parse(source, &plan->source, complaint);
+
+    plan->shown_source = xstrdup(source);
+    return error ? error
+                 : options_parse(options ? options : "", &plan->source, &plan->options, complaint);
+}
+
+/* Like realpath(3), but it asks nothing of a file system that is mounted on the path itself. */
+static char *canonical_path(const char *path)
+{
+    int fd = open(path, O_PATH | O_CLOEXEC);
+    char target[PATH_MAX];
+
+    if (fd < 0)
+        return NULL;
+
+    AUTO_FREE char *link = xasprintf("/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, target, sizeof(target));
+    close(fd);
+    return length > 0 ? xasprintf("%.*s", (int)length, target) : realpath(path, NULL);
+}
+
+/* In a child, because a daemon whose server is down would keep it waiting. */
+static bool is_dead(const char *mount_point)
+{
+    bool dead = false;
+    int verdict[2];
+
+    if (pipe2(verdict, O_CLOEXEC) < 0)
+        return false;
+
+    pid_t child = fork();
+    if (child == 0) {
+        struct statfs ignored;
+
+        for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+            close(fd);
+        dead = statfs(mount_point, &ignored) < 0 && (errno == ENOTCONN || errno == ECONNABORTED);
+        _exit(write(verdict[1], &dead, sizeof(dead)) < 0);
+    }
+    close(verdict[1]);
+    if (child > 0) {
+        struct pollfd answer = {.fd = verdict[0], .events = POLLIN};
+        bool answered =
+            poll(&answer, 1, PROBE_MILLISECONDS) > 0 && read(verdict[0], &dead, sizeof(dead)) > 0;
+
+        if (!answered)
+            kill(child, SIGKILL);
+        waitpid(child, NULL, answered ? 0 : WNOHANG);
+    }
+    close(verdict[0]);
+    return dead;
+}
+
+static int clear_dead_mounts(const char *mount_point, struct complaint *complaint)
+{
+    for (;;) {
+        AUTO_FREE char *source = NULL;
+        dev_t device;
+
+        if (!mount_table_find(mount_point, &device, &source) || !is_dead(mount_point))
+            return 0;
+
+        int error = mount_detach(mount_point, complaint);
+        if (error)
+            return error;
+        log_notice("cleared the dead mount of %s from %s", source, mount_point);
+    }
+}
+
+static int complain_of_directory(const char *role, const char *path, int error,
+                                 struct complaint *complaint)
+{
+    const char *remedy = "check the path";
+
+    if (error == ENOENT)
+        remedy = "create it, or check the path";
+    else if (error == ENOTDIR)
+        remedy = "name a directory";
+    else if (error == EACCES)
+        remedy = "check the permissions along the path";
+    else if (error == ENOTCONN)
+        remedy = "clear the dead mount there with 'umount -l'";
+    return complain(complaint, -error, "cannot use %s %.200s: %s; %s", role, path, strerror(error),
+                    remedy);
+}
+
+static int check_vacant(const struct plan *plan, struct complaint *complaint)
+{
+    AUTO_FREE char *mounted = NULL;
+    struct stat status;
+    dev_t device;
+
+    if (mount_table_find(plan->mount_point, &device, &mounted))
+        return complain(complaint, strcmp(mounted, plan->shown_source) == 0 ? -EALREADY : -EBUSY,
+                        "%.200s is already mounted on %.200s; unmount it first", mounted,
+                        plan->mount_point);
+    if (stat(plan->mount_point, &status) < 0)
+        return complain_of_directory("mount point", plan->mount_point, errno, complaint);
+    if (!S_ISDIR(status.st_mode))
+        return complain_of_directory("mount point", plan->mount_point, ENOTDIR, complaint);
+    return 0;
+}
+
+int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *complaint)
+{
+    plan->mount_point = canonical_path(mount_point);
+    if (!plan->mount_point)
+        return complain_of_directory("mount point", mount_point, errno, complaint);
+
+    int error = clear_dead_mounts(plan->mount_point, complaint);
+    if (error)
+        return error;
+    if (!plan->source.host) {
+        char *path = canonical_path(plan->source.path);
+
+        if (!path)
+            return complain_of_directory("source", plan->source.path, errno, complaint);
+        free(plan->source.path);
+        free(plan->shown_source);
+        plan->source.path = path;
+        plan->shown_source = xstrdup(path);
+        plan->options.nfs.export_path = NULL;
+    }
+    return check_vacant(plan, complaint);
+}
+
+void plan_free(struct plan *plan)
+{
+    source_free(&plan->source);
+    free(plan->mount_point);
+    free(plan->shown_source);
+}

@@ -1,0 +1,20 @@
+/* What both programs make of their arguments: a mount that is ready to be tried. */
+#pragma once
+
+#include "options.h"
+
+struct plan {
+    struct source source;
+    struct options options;
+    char *mount_point;  /* canonical */
+    char *shown_source; /* for the mount table */
+};
+
+/* Appends the argument of one more -o to `*list`, which may be NULL. */
+void plan_add_options(char **list, const char *more);
+/* Looks only at the words. `plan` starts out zeroed; free it whatever happens. */
+int plan_parse(struct plan *plan, const char *source, const char *options,
+               struct complaint *complaint);
+/* Checks the mount point, and clears dead mounts off it. -EALREADY if this source is on it. */
+int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *complaint);
+void plan_free(struct plan *plan);
