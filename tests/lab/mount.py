@@ -68,6 +68,10 @@ class Mount:
         pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE")
 
+    def processor_seconds(self):
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def wait(self, timeout=PATIENCE):
         """The daemon's exit status, or minus its signal. Judging it is now up to the caller."""
         wait_until(lambda: self.process.poll() is not None, "the daemon to exit", timeout)

@@ -77,6 +77,8 @@ def pytest_collection_modifyitems(config, items):
         return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
     items[:] = [item for item in items if backend_of(item) in chosen]
+    if "huge" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("huge")]
 
 
 @pytest.hookimpl(hookwrapper=True)
