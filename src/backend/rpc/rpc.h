@@ -9,15 +9,17 @@
 #include "briskfs/nfs.h"
 #include "rpc/libnfs.h"
 
+struct channel;
 struct rpc_client;
 struct rpc_ticket;
 
 /* Each lane has connections of its own, opened on first use. */
 enum rpc_lane {
     LANE_METADATA,
-    LANE_LISTING,  /* replies that may be large, and that somebody waits for */
-    LANE_PREFETCH, /* the same, when nobody waits yet */
-    LANE_DATA,     /* the least busy of `nconnect` */
+    LANE_BACKGROUND, /* small calls that nobody waits for yet */
+    LANE_LISTING,    /* replies that may be large, and that somebody waits for */
+    LANE_PREFETCH,   /* the same, when nobody waits yet */
+    LANE_DATA,       /* the least busy of `nconnect` */
 };
 
 /* Embedded in its owner, and zeroed at first. Once `done` is called it may be submitted again. */
@@ -33,7 +35,8 @@ struct rpc_call {
      *   soft_error        a soft mount ran out of time
      *   -EIO              the reply made no sense
      *   -EACCES           the server rejected the credentials, or the port
-     *   -EPROTONOSUPPORT  it does not serve this program, version or procedure
+     *   -EPROTONOSUPPORT  before rpc_client_mounted() only: no such program or version
+     *   -EOPNOTSUPP       it does not have this procedure
      *   -EMSGSIZE         libnfs could not encode the arguments
      *   -ESHUTDOWN        the client is being freed; submit nothing more
      *   -EAGAIN           before rpc_client_mounted() only: not reached; see rpc_complain()
@@ -53,6 +56,7 @@ struct rpc_call {
 
     /* The client's own. */
     struct rpc_client *client;
+    struct channel *channel;
     struct rpc_ticket *ticket;
     struct list link;
     struct timer delay;
@@ -76,6 +80,9 @@ struct rpc_hooks {
 int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
                    uint32_t version, uint16_t port, struct rpc_client **client,
                    struct complaint *complaint);
+/* For another program at the address where `client` has found the server. */
+struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32_t program,
+                                         uint32_t version, uint16_t port);
 /* Ends every call with -ESHUTDOWN. */
 void rpc_client_free(struct rpc_client *client);
 void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hooks);
@@ -83,6 +90,9 @@ void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hoo
 void rpc_client_mounted(struct rpc_client *client);
 /* Fills in everything but `protocol`. */
 void rpc_client_status(const struct rpc_client *client, struct backend_status *status);
+
+/* Sets the credentials, the groups that matter and the lane that suit an operation. */
+void rpc_call_prepare(struct rpc_call *call, const struct op *op);
 
 void rpc_submit(struct rpc_client *client, struct rpc_call *call);
 void rpc_submit_after(struct rpc_client *client, struct rpc_call *call, uint64_t delay);

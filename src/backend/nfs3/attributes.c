@@ -1,0 +1,255 @@
+/* What can be asked of one object, or set on it. */
+#include "nfs3/internal.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#define STATFS_BLOCK 4096
+#define GUARDED_ATTEMPTS_MAX 16
+
+static struct file_time time_from_wire(nfstime3 wire)
+{
+    return (struct file_time){wire.seconds, (uint32_t)min_u64(wire.nseconds, SECOND - 1)};
+}
+
+/* The protocol has no times before 1970 or after 2106. */
+static nfstime3 time_to_wire(struct file_time time)
+{
+    if (time.seconds < 0)
+        return (nfstime3){0};
+    return (nfstime3){(uint32_t)min_u64(time.seconds, UINT32_MAX), time.nanoseconds};
+}
+
+bool attr_from_wire(struct attr *attr, const fattr3 *wire)
+{
+    uint32_t type = nfs_type_to_mode(wire->type);
+
+    if (!type || wire->size > INT64_MAX)
+        return false;
+    *attr = (struct attr){
+        .volume = wire->fsid,
+        .inode = wire->fileid,
+        .size = wire->size,
+        .blocks = wire->used / 512 + (wire->used % 512 != 0),
+        .atime = time_from_wire(wire->atime),
+        .mtime = time_from_wire(wire->mtime),
+        .ctime = time_from_wire(wire->ctime),
+        .mode = type | (wire->mode & ALLPERMS),
+        .nlink = wire->nlink,
+        .uid = wire->uid,
+        .gid = wire->gid,
+    };
+    if (S_ISBLK(type) || S_ISCHR(type))
+        attr->rdev = (uint32_t)makedev(wire->rdev.specdata1, wire->rdev.specdata2);
+    return true;
+}
+
+bool attr_from_post_op(struct attr *attr, const post_op_attr *wire)
+{
+    return wire->attributes_follow && attr_from_wire(attr, &wire->post_op_attr_u.attributes);
+}
+
+static time_how how_to_set(unsigned set, unsigned given, unsigned now)
+{
+    if (set & now)
+        return SET_TO_SERVER_TIME;
+    return set & given ? SET_TO_CLIENT_TIME : DONT_CHANGE;
+}
+
+static void send_setattr(struct request *request)
+{
+    const struct attr *attr = &request->op->new_attr;
+    unsigned set = request->op->set;
+    SETATTR3args arguments = {.object = request_subject(request)};
+
+    arguments.new_attributes = (sattr3){
+        .mode = {(set & SET_MODE) != 0, {attr->mode & ALLPERMS}},
+        .uid = {(set & SET_UID) != 0, {attr->uid}},
+        .gid = {(set & SET_GID) != 0, {attr->gid}},
+        .size = {(set & SET_SIZE) && !request->truncated, {attr->size}},
+        .atime = {how_to_set(set, SET_ATIME, SET_ATIME_NOW), {time_to_wire(attr->atime)}},
+        .mtime = {how_to_set(set, SET_MTIME, SET_MTIME_NOW), {time_to_wire(attr->mtime)}},
+    };
+    arguments.guard = (sattrguard3){request->guarded, {time_to_wire(request->ctime_before)}};
+    rpc_send(&request->call, NFS3_SETATTR, &arguments);
+}
+
+static void setattr_reply(struct request *request, int error, void *reply);
+static void truncation_checked(struct request *request, int error, void *reply);
+
+static const struct step setattr = {.send = send_setattr, .reply = setattr_reply};
+static const struct step check_truncation = {.send = send_getattr, .reply = truncation_checked};
+static const struct step truncation = {send_setattr, setattr_reply, &check_truncation};
+
+static void setattr_reply(struct request *request, int error, void *reply)
+{
+    const SETATTR3res *result = reply;
+
+    if (result->status == NFS3ERR_NOT_SYNC && request->guarded &&
+        ++request->attempts < GUARDED_ATTEMPTS_MAX) {
+        request_step(request, &check_truncation);
+        return;
+    }
+    attr_from_post_op(&request->op->attr, &result->SETATTR3res_u.resok.obj_wcc.after);
+    if (error)
+        request_finish(request, error);
+    else
+        request_finish_with_attr(request);
+}
+
+static void truncate_from(struct request *request, const struct attr *before)
+{
+    request->before.size = before->size;
+    request->before.mtime = before->mtime;
+    request->ctime_before = before->ctime;
+    request_step(request, &truncation);
+}
+
+/* A second truncation would destroy what somebody has written since the first. */
+static void truncation_checked(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+    struct attr now;
+
+    error = take_getattr(error, reply, &now);
+    if (error) {
+        request_finish(request, error);
+    } else if (!op->resent || (now.size == request->before.size &&
+                               file_time_compare(now.mtime, request->before.mtime) == 0)) {
+        request->guarded = op->resent;
+        truncate_from(request, &now);
+    } else if (now.size == op->new_attr.size) {
+        request->guarded = false;
+        request->truncated = true;
+        request_step(request, &setattr);
+    } else {
+        log_warning("cannot tell whether inode %" PRIu64 " was truncated: the reply was lost and "
+                    "the file has been written since, so it is left as it is",
+                    now.inode);
+        op->attr = now;
+        request_finish(request, -EIO);
+    }
+}
+
+static void state_before_known(struct request *request, int error, void *reply)
+{
+    struct attr before;
+
+    error = take_getattr(error, reply, &before);
+    if (error)
+        request_finish(request, error);
+    else
+        truncate_from(request, &before);
+}
+
+void begin_setattr(struct request *request)
+{
+    static const struct step learn_state = {.send = send_getattr, .reply = state_before_known};
+    struct backend_file *file = request->op->file;
+
+    if (!(request->op->set & SET_SIZE))
+        request_step(request, &setattr);
+    else if (file && file->opened_at && loop_now(request->nfs->loop) - file->opened_at < SECOND)
+        truncate_from(request, &file->opened_as);
+    else
+        request_step(request, &learn_state);
+    if (file)
+        file->opened_at = 0;
+}
+
+static uint32_t mode_for_access(const struct op *op)
+{
+    return op->kind == OP_OPEN ? S_IFREG : op->target.mode;
+}
+
+static void send_access(struct request *request)
+{
+    ACCESS3args arguments = {request_subject(request),
+                             nfs_access_mask(mode_for_access(request->op))};
+
+    rpc_send(&request->call, NFS3_ACCESS, &arguments);
+}
+
+static void access_reply(struct request *request, int error, void *reply)
+{
+    const ACCESS3resok *ok = &((ACCESS3res *)reply)->ACCESS3res_u.resok;
+    struct op *op = request->op;
+
+    attr_from_post_op(&op->attr, &ok->obj_attributes);
+    if (!error)
+        op->rights = nfs_access_to_rights(ok->access, mode_for_access(op));
+    if (!error && op->kind == OP_OPEN && !nfs_rights_allow_open(op->rights, op->flags))
+        error = -EACCES;
+    if (error)
+        request_finish(request, error);
+    else
+        request_finish_with_attr(request);
+}
+
+void begin_access(struct request *request)
+{
+    static const struct step access = {.send = send_access, .reply = access_reply};
+
+    request_step(request, &access);
+}
+
+static void send_readlink(struct request *request)
+{
+    rpc_send(&request->call, NFS3_READLINK, &(READLINK3args){request_subject(request)});
+}
+
+static void readlink_reply(struct request *request, int error, void *reply)
+{
+    const READLINK3resok *ok = &((READLINK3res *)reply)->READLINK3res_u.resok;
+    struct op *op = request->op;
+
+    if (!error && strlen(ok->data) >= PATH_MAX)
+        error = -ENAMETOOLONG;
+    if (!error) {
+        op->data = xstrdup(ok->data);
+        op->count = strlen(ok->data);
+    }
+    request_finish(request, error);
+}
+
+void begin_readlink(struct request *request)
+{
+    static const struct step readlink = {.send = send_readlink, .reply = readlink_reply};
+
+    request_step(request, &readlink);
+}
+
+static void send_fsstat(struct request *request)
+{
+    rpc_send(&request->call, NFS3_FSSTAT, &(FSSTAT3args){request_subject(request)});
+}
+
+static void fsstat_reply(struct request *request, int error, void *reply)
+{
+    const FSSTAT3resok *ok = &((FSSTAT3res *)reply)->FSSTAT3res_u.resok;
+
+    if (!error)
+        *request->op->statfs = (struct statvfs){
+            .f_bsize = STATFS_BLOCK,
+            .f_frsize = STATFS_BLOCK,
+            .f_blocks = ok->tbytes / STATFS_BLOCK,
+            .f_bfree = ok->fbytes / STATFS_BLOCK,
+            .f_bavail = ok->abytes / STATFS_BLOCK,
+            .f_files = ok->tfiles,
+            .f_ffree = ok->ffiles,
+            .f_favail = ok->afiles,
+            .f_namemax = request->nfs->name_max,
+        };
+    request_finish(request, error);
+}
+
+void begin_statfs(struct request *request)
+{
+    static const struct step fsstat = {.send = send_fsstat, .reply = fsstat_reply};
+
+    request_step(request, &fsstat);
+}

@@ -1,0 +1,91 @@
+/* The NFSv3 backend's face: which operation starts where, and those that need no server. */
+#include "nfs3/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+static void deliver(struct task *task)
+{
+    struct nfs3 *nfs = container_of(task, struct nfs3, deliver);
+
+    for (struct list *link; (link = list_pop(&nfs->answered));) {
+        struct op *op = container_of(link, struct op, backend_link);
+        op->done(op);
+    }
+}
+
+static void answer(struct nfs3 *nfs, struct op *op, int error)
+{
+    op->error = error;
+    list_append(&nfs->answered, &op->backend_link);
+    loop_defer(nfs->loop, &nfs->deliver);
+}
+
+static void submit(struct backend *backend, struct op *op)
+{
+    static void (*const beginnings[OP_KIND_COUNT])(struct request *) = {
+        [OP_LOOKUP] = begin_lookup, [OP_CREATE] = begin_create,     [OP_MKDIR] = begin_make,
+        [OP_MKNOD] = begin_make,    [OP_SYMLINK] = begin_make,      [OP_LINK] = begin_link,
+        [OP_UNLINK] = begin_remove, [OP_RMDIR] = begin_remove,      [OP_RENAME] = begin_rename,
+        [OP_LIST] = begin_list,     [OP_GETATTR] = begin_getattr,   [OP_SETATTR] = begin_setattr,
+        [OP_ACCESS] = begin_access, [OP_READLINK] = begin_readlink, [OP_STATFS] = begin_statfs,
+        [OP_OPEN] = begin_access,   [OP_READ] = begin_read,         [OP_WRITE] = begin_write,
+        [OP_FSYNC] = begin_commit,
+    };
+    struct nfs3 *nfs = container_of(backend, struct nfs3, backend);
+
+    if (op->kind == OP_CLOSE) {
+        free(op->file);
+        answer(nfs, op, 0);
+    } else if (nfs->closing) {
+        answer(nfs, op, -ESHUTDOWN);
+    } else if (op->kind == OP_RENAME && op->flags) {
+        answer(nfs, op, -EINVAL);
+    } else if (beginnings[op->kind]) {
+        request_start(nfs, op, beginnings[op->kind]);
+    } else if (op->kind == OP_FLUSH || op->kind == OP_SYNCDIR) {
+        /* A server makes a change to a directory stable before it answers. */
+        answer(nfs, op, 0);
+    } else {
+        answer(nfs, op, op->kind == OP_LOCK || op->kind == OP_TEST_LOCK ? -ENOLCK : -EOPNOTSUPP);
+    }
+}
+
+static void status(struct backend *backend, struct backend_status *result)
+{
+    rpc_client_status(container_of(backend, struct nfs3, backend)->client, result);
+    result->protocol = "nfs3";
+}
+
+static void destroy(struct backend *backend)
+{
+    struct nfs3 *nfs = container_of(backend, struct nfs3, backend);
+
+    nfs->closing = true;
+    rpc_client_free(nfs->client);
+    deliver(&nfs->deliver);
+    list_remove(&nfs->deliver.link);
+    free(nfs);
+}
+
+struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config, struct rpc_client *client)
+{
+    struct nfs3 *nfs = xzalloc(sizeof(*nfs));
+
+    nfs->backend = (struct backend){
+        .submit = submit,
+        .status = status,
+        .destroy = destroy,
+        .cheap_attrs = !config->no_rdirplus,
+        .max_read = nfs_transfer_size(config->rsize, 0),
+        .max_write = nfs_transfer_size(config->wsize, 0),
+    };
+    nfs->loop = loop;
+    nfs->config = config;
+    nfs->client = client;
+    nfs->preferred_listing_size = RPC_PAYLOAD_MAX;
+    nfs->name_max = NAME_LENGTH_MAX;
+    nfs->deliver.run = deliver;
+    list_init(&nfs->answered);
+    return nfs;
+}

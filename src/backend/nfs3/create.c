@@ -1,0 +1,225 @@
+/*
+ * Operations that add a name. None of them replaces anything, so a second copy is harmless, but it
+ * finds the first one's work and answers EEXIST. That becomes success only with proof: the
+ * verifier of an exclusive CREATE, or the handle of a LINK. Directories, symbolic links and device
+ * nodes carry no such mark, and are used as locks, so for them EEXIST stands.
+ */
+#include "nfs3/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sodium.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+static sattr3 initial_attributes(const struct op *op)
+{
+    return (sattr3){.mode = {true, {op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode & ALLPERMS}}};
+}
+
+static void take_created(struct op *op, int error, const CREATE3res *result)
+{
+    const CREATE3resok *ok = &result->CREATE3res_u.resok;
+
+    attr_from_post_op(&op->dir_attr,
+                      error ? &result->CREATE3res_u.resfail.dir_wcc.after : &ok->dir_wcc.after);
+    if (!error && ok->obj.handle_follows &&
+        handle_from_wire(&op->handle, &ok->obj.post_op_fh3_u.handle))
+        attr_from_post_op(&op->attr, &ok->obj_attributes);
+}
+
+static void finish_creation(struct request *request, int error)
+{
+    if (error)
+        request_finish(request, error);
+    else if (request->op->handle.length == 0)
+        begin_lookup(request);
+    else
+        request_finish_with_attr(request);
+}
+
+static void send_create(struct request *request)
+{
+    const struct op *op = request->op;
+    CREATE3args arguments = {.where = wire_name(&op->target, op->name)};
+
+    arguments.how.mode = request->exclusive ? EXCLUSIVE : GUARDED;
+    if (request->exclusive)
+        memcpy(arguments.how.createhow3_u.verf, request->verifier, sizeof(request->verifier));
+    else
+        arguments.how.createhow3_u.g_obj_attributes = initial_attributes(op);
+    rpc_send(&request->call, NFS3_CREATE, &arguments);
+}
+
+/* An exclusive CREATE sets no mode, and leaves its verifier in the file's times. */
+static void send_first_attributes(struct request *request)
+{
+    SETATTR3args arguments = {.object = request_subject(request),
+                              .new_attributes = initial_attributes(request->op)};
+
+    arguments.new_attributes.atime.set_it = SET_TO_SERVER_TIME;
+    arguments.new_attributes.mtime.set_it = SET_TO_SERVER_TIME;
+    rpc_send(&request->call, NFS3_SETATTR, &arguments);
+}
+
+static void first_attributes_set(struct request *request, int error, void *reply)
+{
+    const SETATTR3res *result = reply;
+
+    request->op->attr = (struct attr){0};
+    attr_from_post_op(&request->op->attr, &result->SETATTR3res_u.resok.obj_wcc.after);
+    finish_creation(request, error);
+}
+
+static const struct step set_first_attributes = {.send = send_first_attributes,
+                                                 .reply = first_attributes_set};
+
+static void exclusive_file_found(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+
+    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    if (error)
+        request_finish(request, error);
+    else
+        request_step(request, &set_first_attributes);
+}
+
+/*
+ * Without O_EXCL it does not matter who made the file, and EEXIST makes the core open it. But a new
+ * file may be written whatever its mode, so one that looks like the first copy's is taken as new.
+ */
+static void existing_file_found(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+    struct handle handle;
+    struct attr attr;
+
+    if (take_lookup(error, reply, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
+        attr.mode != (S_IFREG | (op->mode & ALLPERMS)) || attr.uid != op->credentials->uid) {
+        request_finish(request, -EEXIST);
+        return;
+    }
+    op->handle = handle;
+    op->attr = attr;
+    request_finish_with_attr(request);
+}
+
+static void create_reply(struct request *request, int error, void *reply)
+{
+    static const struct step find_exclusive = {.send = send_lookup, .reply = exclusive_file_found};
+    static const struct step find_existing = {.send = send_lookup, .reply = existing_file_found};
+    struct op *op = request->op;
+
+    take_created(op, error, reply);
+    if (error == -EOPNOTSUPP && request->exclusive) {
+        request->exclusive = false;
+        request_step(request, request->step);
+    } else if (error == -EEXIST && op->resent && !(op->flags & O_EXCL)) {
+        request_step(request, &find_existing);
+    } else if (!error && request->exclusive) {
+        request_step(request, op->handle.length > 0 ? &set_first_attributes : &find_exclusive);
+    } else {
+        finish_creation(request, error);
+    }
+}
+
+void begin_create(struct request *request)
+{
+    static const struct step create = {.send = send_create, .reply = create_reply};
+
+    request->exclusive = request->op->flags & O_EXCL;
+    if (request->exclusive) {
+        randombytes_buf(request->verifier, sizeof(request->verifier));
+        /* Each half is stored as a time, which some file systems keep in 31 bits. */
+        for (size_t i = 0; i < sizeof(request->verifier); i++)
+            request->verifier[i] &= 0x7f;
+    }
+    request_step(request, &create);
+}
+
+static void send_mknod(struct request *request)
+{
+    const struct op *op = request->op;
+    MKNOD3args arguments = {.where = wire_name(&op->target, op->name)};
+
+    arguments.what.type = nfs_type_from_mode(op->mode);
+    /* Every member of the union starts with the attributes. */
+    arguments.what.mknoddata3_u.chr_device =
+        (devicedata3){initial_attributes(op), {major(op->rdev), minor(op->rdev)}};
+    rpc_send(&request->call, NFS3_MKNOD, &arguments);
+}
+
+static void send_make(struct request *request)
+{
+    const struct op *op = request->op;
+    diropargs3 where = wire_name(&op->target, op->name);
+
+    if (op->kind == OP_MKDIR)
+        rpc_send(&request->call, NFS3_MKDIR, &(MKDIR3args){where, initial_attributes(op)});
+    else if (op->kind == OP_SYMLINK)
+        rpc_send(&request->call, NFS3_SYMLINK,
+                 &(SYMLINK3args){where, {initial_attributes(op), (char *)op->text}});
+    else if (S_ISREG(op->mode))
+        send_create(request);
+    else
+        send_mknod(request);
+}
+
+/* The four results are laid out alike. */
+static void make_reply(struct request *request, int error, void *reply)
+{
+    take_created(request->op, error, reply);
+    finish_creation(request, error);
+}
+
+void begin_make(struct request *request)
+{
+    static const struct step make = {.send = send_make, .reply = make_reply};
+
+    request_step(request, &make);
+}
+
+static void send_link(struct request *request)
+{
+    const struct op *op = request->op;
+    LINK3args arguments = {wire_handle(op->other.handle, op->other.handle_length),
+                           wire_name(&op->target, op->name)};
+
+    rpc_send(&request->call, NFS3_LINK, &arguments);
+}
+
+static void existing_link_found(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+    struct handle handle;
+    struct attr attr;
+    bool ours = take_lookup(error, reply, &handle, &attr, &op->dir_attr) == 0 &&
+                handle_is(&handle, op->other.handle, op->other.handle_length);
+
+    if (ours)
+        op->attr = attr;
+    request_finish(request, ours ? 0 : -EEXIST);
+}
+
+static void link_reply(struct request *request, int error, void *reply)
+{
+    static const struct step find_existing = {.send = send_lookup, .reply = existing_link_found};
+    const LINK3resok *result = &((LINK3res *)reply)->LINK3res_u.resok;
+    struct op *op = request->op;
+
+    attr_from_post_op(&op->attr, &result->file_attributes);
+    attr_from_post_op(&op->dir_attr, &result->linkdir_wcc.after);
+    if (error == -EEXIST && op->resent)
+        request_step(request, &find_existing);
+    else
+        request_finish(request, error);
+}
+
+void begin_link(struct request *request)
+{
+    static const struct step link = {.send = send_link, .reply = link_reply};
+
+    request_step(request, &link);
+}

@@ -1,0 +1,120 @@
+/* File data, one RPC for each operation. The write buffer above makes whole and stable what is not.
+ */
+#include "nfs3/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+
+struct backend_file *file_new(const struct request *request)
+{
+    struct backend_file *file = xzalloc(sizeof(*file));
+    nfs_fh3 handle = request_subject(request);
+
+    handle_from_wire(&file->handle, &handle);
+    file->gid = request->op->attr.gid;
+    file->opened_as = request->op->attr;
+    file->opened_at = loop_now(request->nfs->loop);
+    return file;
+}
+
+static uint32_t read_size(const struct request *request)
+{
+    return (uint32_t)min_u64(request->op->size, request->nfs->backend.max_read);
+}
+
+static void send_read(struct request *request)
+{
+    READ3args arguments = {request_subject(request), request->op->offset, read_size(request)};
+
+    rpc_send(&request->call, NFS3_READ, &arguments);
+}
+
+static void read_reply(struct request *request, int error, void *reply)
+{
+    const READ3resok *ok = &((READ3res *)reply)->READ3res_u.resok;
+    struct op *op = request->op;
+
+    attr_from_post_op(&op->attr, &ok->file_attributes);
+    if (!error && (ok->count != ok->data.data_len || ok->count > read_size(request)))
+        error = -EIO;
+    if (!error) {
+        op->data = memcpy(xmalloc(ok->count + 1), ok->data.data_val, ok->count);
+        op->count = ok->count;
+        op->end_of_file = ok->eof;
+    }
+    request_finish(request, error);
+}
+
+void begin_read(struct request *request)
+{
+    static const struct step read = {.send = send_read, .reply = read_reply};
+
+    request_step(request, &read);
+}
+
+static uint32_t write_size(const struct request *request)
+{
+    return (uint32_t)min_u64(request->op->size, request->nfs->backend.max_write);
+}
+
+static void send_write(struct request *request)
+{
+    const struct op *op = request->op;
+    WRITE3args arguments = {
+        .file = request_subject(request),
+        .offset = op->offset,
+        .count = write_size(request),
+        .stable = op->flags & (O_SYNC | O_DSYNC) ? FILE_SYNC : UNSTABLE,
+        .data = {write_size(request), (char *)op->source},
+    };
+
+    rpc_send(&request->call, NFS3_WRITE, &arguments);
+}
+
+static void write_reply(struct request *request, int error, void *reply)
+{
+    const WRITE3resok *ok = &((WRITE3res *)reply)->WRITE3res_u.resok;
+    struct op *op = request->op;
+
+    attr_from_post_op(&op->attr, &ok->file_wcc.after);
+    if (!error && ok->count > write_size(request))
+        error = -EIO;
+    if (!error) {
+        op->count = ok->count;
+        op->stable = ok->committed == FILE_SYNC;
+        memcpy(&op->write_verifier, ok->verf, sizeof(op->write_verifier));
+    }
+    request_finish(request, error);
+}
+
+void begin_write(struct request *request)
+{
+    static const struct step write = {.send = send_write, .reply = write_reply};
+
+    request->op->file->opened_at = 0;
+    request_step(request, &write);
+}
+
+static void send_commit(struct request *request)
+{
+    rpc_send(&request->call, NFS3_COMMIT, &(COMMIT3args){.file = request_subject(request)});
+}
+
+static void commit_reply(struct request *request, int error, void *reply)
+{
+    const COMMIT3resok *ok = &((COMMIT3res *)reply)->COMMIT3res_u.resok;
+    struct op *op = request->op;
+
+    attr_from_post_op(&op->attr, &ok->file_wcc.after);
+    if (!error)
+        memcpy(&op->write_verifier, ok->verf, sizeof(op->write_verifier));
+    request_finish(request, error);
+}
+
+void begin_commit(struct request *request)
+{
+    static const struct step commit = {.send = send_commit, .reply = commit_reply};
+
+    request_step(request, &commit);
+}

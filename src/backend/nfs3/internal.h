@@ -1,0 +1,126 @@
+/*
+ * An operation runs as a request, which takes one step after another. A step is one RPC: it builds
+ * the arguments, reads the reply, and then either finishes the request or takes another step.
+ */
+#pragma once
+
+#include "rpc/common.h"
+#include "rpc/rpc.h"
+
+#include <string.h>
+
+struct nfs3 {
+    struct backend backend;
+    struct loop *loop;
+    const struct nfs_config *config;
+    struct rpc_client *client;
+    bool closing;
+
+    struct list answered; /* operations that needed no RPC */
+    struct task deliver;
+
+    uint32_t preferred_listing_size; /* what the server advertises */
+    uint32_t name_max;
+    bool refuses_auth_sys;
+};
+
+struct backend_file {
+    struct handle handle;
+    uint32_t gid;
+    /* How the file looked at its open. `opened_at` is 0 once that may be out of date. */
+    struct attr opened_as;
+    uint64_t opened_at;
+};
+
+struct request;
+
+struct step {
+    void (*send)(struct request *request);
+    /* `error` is the reply's status, or -EOPNOTSUPP with a reply that is zeroed past its status. */
+    void (*reply)(struct request *request, int error, void *reply);
+    /* If a second copy could do harm: the step to take instead of sending one. */
+    const struct step *instead_of_resend;
+};
+
+struct request {
+    struct rpc_call call;
+    struct nfs3 *nfs;
+    struct op *op;
+    const struct step *step;
+    unsigned attempts; /* copies that were lost, or that lost a race */
+
+    /* The file as it was before a removal, a rename or a truncation. */
+    struct expectation before;
+    struct handle looked_up;
+    struct file_time ctime_before;
+    bool guarded;   /* a SETATTR goes ahead only at that ctime */
+    bool truncated; /* its size is known to have been set */
+
+    bool exclusive; /* a CREATE with this verifier */
+    createverf3 verifier;
+
+    uint32_t listing_size;
+};
+
+/* backend.c. It owns the client, and knows nothing of the export yet. */
+struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config,
+                      struct rpc_client *client);
+
+/* request.c */
+void request_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request));
+void request_step(struct request *request, const struct step *step);
+void request_finish(struct request *request, int error);
+/* Finishes with success, after a GETATTR if the operation has no `attr` yet. */
+void request_finish_with_attr(struct request *request);
+/* The file that the operation is about: the one it found or made, or else its target. */
+nfs_fh3 request_subject(const struct request *request);
+void send_getattr(struct request *request);
+void send_lookup(struct request *request);
+/* Returns `error`, or -EIO for a reply that cannot be used. `dir_attr` may be NULL. */
+int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, struct attr *attr,
+                struct attr *dir_attr);
+int take_getattr(int error, const GETATTR3res *result, struct attr *attr);
+
+/* The first step of each kind of operation. */
+void begin_lookup(struct request *request); /* request.c */
+void begin_getattr(struct request *request);
+void begin_create(struct request *request); /* create.c */
+void begin_make(struct request *request);
+void begin_link(struct request *request);
+void begin_remove(struct request *request); /* remove.c */
+void begin_rename(struct request *request);
+void begin_list(struct request *request);    /* list.c */
+void begin_setattr(struct request *request); /* attributes.c */
+void begin_access(struct request *request);
+void begin_readlink(struct request *request);
+void begin_statfs(struct request *request);
+void begin_read(struct request *request); /* data.c */
+void begin_write(struct request *request);
+void begin_commit(struct request *request);
+
+/* data.c: an open file, for an operation that has its `attr`. */
+struct backend_file *file_new(const struct request *request);
+
+/* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
+bool attr_from_wire(struct attr *attr, const fattr3 *wire);
+bool attr_from_post_op(struct attr *attr, const post_op_attr *wire);
+
+static inline nfs_fh3 wire_handle(const uint8_t *bytes, size_t length)
+{
+    return (nfs_fh3){.data = {.data_len = length, .data_val = (char *)bytes}};
+}
+
+static inline diropargs3 wire_name(const struct object *directory, const char *name)
+{
+    return (diropargs3){wire_handle(directory->handle, directory->handle_length), (char *)name};
+}
+
+static inline bool handle_is(const struct handle *handle, const uint8_t *bytes, size_t length)
+{
+    return handle->length == length && memcmp(handle->bytes, bytes, length) == 0;
+}
+
+static inline bool handle_from_wire(struct handle *handle, const nfs_fh3 *wire)
+{
+    return nfs_handle_set(handle, wire->data.data_val, wire->data.data_len);
+}

@@ -1,0 +1,197 @@
+/*
+ * Operations that take a name away. The protocol acts on whatever has the name when a call runs, so
+ * no second copy is sent before a LOOKUP has shown that the name is still the same file. If the
+ * caller does not know which file that is, a LOOKUP comes before the first copy too.
+ */
+#include "nfs3/internal.h"
+
+#include <errno.h>
+
+static void send_removal(struct request *request);
+static void removal_reply(struct request *request, int error, void *reply);
+static void removal_checked(struct request *request, int error, void *reply);
+static void send_rename(struct request *request);
+static void rename_reply(struct request *request, int error, void *reply);
+static void source_checked(struct request *request, int error, void *reply);
+
+static const struct step check_removal = {.send = send_lookup, .reply = removal_checked};
+static const struct step removal = {send_removal, removal_reply, &check_removal};
+static const struct step check_source = {.send = send_lookup, .reply = source_checked};
+static const struct step renaming = {send_rename, rename_reply, &check_source};
+
+static bool is_missing(int error)
+{
+    /* A stale directory has been removed, with all of its names. */
+    return error == -ENOENT || error == -ESTALE;
+}
+
+static void finish_removal(struct request *request, int error)
+{
+    bool was_sent = request->attempts > 0;
+
+    request_finish(request, was_sent && is_missing(error) ? 0 : error);
+}
+
+/* The file has been looked up into the operation's results, which only a mismatch may keep. */
+static void forget_found(struct op *op)
+{
+    op->handle.length = 0;
+    op->attr = (struct attr){0};
+}
+
+static void expect_found(struct request *request)
+{
+    struct op *op = request->op;
+
+    request->looked_up = op->handle;
+    request->before = (struct expectation){
+        .handle = request->looked_up.bytes,
+        .handle_length = request->looked_up.length,
+        .size = op->attr.size,
+        .mtime = op->attr.mtime,
+    };
+}
+
+static void send_removal(struct request *request)
+{
+    const struct op *op = request->op;
+    diropargs3 what = wire_name(&op->target, op->name);
+
+    if (op->kind == OP_RMDIR)
+        rpc_send(&request->call, NFS3_RMDIR, &(RMDIR3args){what});
+    else
+        rpc_send(&request->call, NFS3_REMOVE, &(REMOVE3args){what});
+}
+
+/* Both results are laid out alike, and the same on failure. */
+static void removal_reply(struct request *request, int error, void *reply)
+{
+    const REMOVE3res *result = reply;
+
+    request->op->dir_attr = (struct attr){0};
+    attr_from_post_op(&request->op->dir_attr, &result->REMOVE3res_u.resok.dir_wcc.after);
+    /* Some servers use EEXIST for a directory that is not empty. */
+    finish_removal(request, error == -EEXIST ? -ENOTEMPTY : error);
+}
+
+static void judge_removal(struct request *request)
+{
+    struct op *op = request->op;
+
+    if (!request->before.handle)
+        expect_found(request);
+    if (!nfs_expectation_holds(&request->before, &op->handle, &op->attr)) {
+        request_finish(request, -ECANCELED);
+        return;
+    }
+    forget_found(op);
+    request_step(request, &removal);
+}
+
+static void removal_attributes_known(struct request *request, int error, void *reply)
+{
+    error = take_getattr(error, reply, &request->op->attr);
+    if (!error) {
+        judge_removal(request);
+        return;
+    }
+    forget_found(request->op);
+    finish_removal(request, error == -ESTALE ? -ENOENT : error);
+}
+
+static void removal_checked(struct request *request, int error, void *reply)
+{
+    static const struct step getattr = {.send = send_getattr, .reply = removal_attributes_known};
+    struct op *op = request->op;
+
+    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    if (error)
+        finish_removal(request, error);
+    else if (!op->attr.mode)
+        request_step(request, &getattr);
+    else
+        judge_removal(request);
+}
+
+void begin_remove(struct request *request)
+{
+    request->before = request->op->expected;
+    request_step(request, request->before.handle ? &removal : &check_removal);
+}
+
+static void send_rename(struct request *request)
+{
+    const struct op *op = request->op;
+    RENAME3args arguments = {wire_name(&op->target, op->name),
+                             wire_name(&op->other, op->other_name)};
+
+    rpc_send(&request->call, NFS3_RENAME, &arguments);
+}
+
+static void send_destination_lookup(struct request *request)
+{
+    const struct op *op = request->op;
+
+    rpc_send(&request->call, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->other, op->other_name)});
+}
+
+/* A source that is gone proves nothing: another client may have claimed it by a rename of its own.
+ */
+static void destination_checked(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+    struct handle handle;
+    struct attr attr;
+
+    error = take_lookup(error, reply, &handle, &attr, &op->other_dir_attr);
+    if (!error && handle_is(&handle, request->before.handle, request->before.handle_length)) {
+        forget_found(op);
+        request_finish(request, 0);
+    } else if (error && !is_missing(error)) {
+        request_finish(request, error);
+    } else {
+        request_finish(request, op->handle.length > 0 ? -ECANCELED : -ENOENT);
+    }
+}
+
+static const struct step check_destination = {.send = send_destination_lookup,
+                                              .reply = destination_checked};
+
+static void rename_reply(struct request *request, int error, void *reply)
+{
+    const RENAME3resok *result = &((RENAME3res *)reply)->RENAME3res_u.resok;
+    struct op *op = request->op;
+
+    op->dir_attr = (struct attr){0};
+    attr_from_post_op(&op->dir_attr, &result->fromdir_wcc.after);
+    attr_from_post_op(&op->other_dir_attr, &result->todir_wcc.after);
+    /* The first copy may have been slow rather than lost. */
+    if (error == -ENOENT && request->attempts > 0)
+        request_step(request, &check_destination);
+    else
+        request_finish(request, error);
+}
+
+/* The handle alone decides, because moving a file that has been written to loses nothing. */
+static void source_checked(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+
+    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    if (!error && !request->before.handle)
+        expect_found(request);
+    if (!error && handle_is(&op->handle, request->before.handle, request->before.handle_length)) {
+        forget_found(op);
+        request_step(request, &renaming);
+    } else if (request->attempts > 0 && (!error || is_missing(error))) {
+        request_step(request, &check_destination);
+    } else {
+        request_finish(request, error ? error : -ECANCELED);
+    }
+}
+
+void begin_rename(struct request *request)
+{
+    request->before = request->op->expected;
+    request_step(request, request->before.handle ? &renaming : &check_source);
+}

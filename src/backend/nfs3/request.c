@@ -1,0 +1,178 @@
+/* Drives a request through its steps, and holds the two that most operations may need. */
+#include "nfs3/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+void request_finish(struct request *request, int error)
+{
+    struct op *op = request->op;
+
+    op->resent |= request->call.resent;
+    free(request);
+    op->error = error;
+    op->done(op);
+}
+
+void request_step(struct request *request, const struct step *step)
+{
+    request->step = step;
+    rpc_submit(request->nfs->client, &request->call);
+}
+
+static void send_step(struct rpc_call *call)
+{
+    struct request *request = container_of(call, struct request, call);
+
+    if (call->resent && request->step->instead_of_resend) {
+        request->step = request->step->instead_of_resend;
+        request->attempts++;
+    }
+    request->op->resent |= call->resent;
+    call->resent = false;
+    request->step->send(request);
+}
+
+/* Checks that are answered must not keep a call that never is alive for ever on a soft mount. */
+static bool is_out_of_attempts(const struct request *request)
+{
+    const struct nfs_config *config = request->nfs->config;
+
+    return config->soft && request->attempts > config->retransmissions + 1;
+}
+
+static void step_done(struct rpc_call *call, int error, void *reply)
+{
+    struct request *request = container_of(call, struct request, call);
+    const struct step *step = request->step;
+    /* Every result starts with its status, and this one is the largest when it fails. */
+    RENAME3res unsupported = {.status = NFS3ERR_NOTSUPP};
+
+    if (error == -EOPNOTSUPP) {
+        reply = &unsupported;
+    } else if (error) {
+        request_finish(request, error == -EMSGSIZE ? -ENAMETOOLONG : error);
+        return;
+    }
+
+    uint32_t status = *(const uint32_t *)reply;
+    if (status == NFS3ERR_JUKEBOX) {
+        /* The name may change hands during the wait. */
+        if (step->instead_of_resend)
+            request->step = step->instead_of_resend;
+        rpc_submit_later(request->nfs->client, call);
+    } else if (is_out_of_attempts(request)) {
+        request_finish(request, request->nfs->config->soft_error);
+    } else {
+        /* Later numbers belong to NFSv4. */
+        step->reply(request, status > NFS3ERR_JUKEBOX ? -EIO : nfs_status_to_error(status), reply);
+    }
+}
+
+void request_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request))
+{
+    struct request *request = xzalloc(sizeof(*request));
+
+    request->nfs = nfs;
+    request->op = op;
+    request->call.send = send_step;
+    request->call.done = step_done;
+    rpc_call_prepare(&request->call, op);
+    if (op->file && op->kind != OP_OPEN && op->kind != OP_CREATE)
+        request->call.relevant_gids[request->call.relevant_gid_count++] = op->file->gid;
+    begin(request);
+}
+
+nfs_fh3 request_subject(const struct request *request)
+{
+    const struct op *op = request->op;
+
+    if (op->handle.length > 0)
+        return wire_handle(op->handle.bytes, op->handle.length);
+    if (op->target.handle_length == 0 && op->file)
+        return wire_handle(op->file->handle.bytes, op->file->handle.length);
+    return wire_handle(op->target.handle, op->target.handle_length);
+}
+
+void send_getattr(struct request *request)
+{
+    rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){request_subject(request)});
+}
+
+int take_getattr(int error, const GETATTR3res *result, struct attr *attr)
+{
+    if (error)
+        return error;
+    return attr_from_wire(attr, &result->GETATTR3res_u.resok.obj_attributes) ? 0 : -EIO;
+}
+
+static void getattr_reply(struct request *request, int error, void *reply)
+{
+    error = take_getattr(error, reply, &request->op->attr);
+    if (error)
+        request_finish(request, error);
+    else
+        request_finish_with_attr(request);
+}
+
+void begin_getattr(struct request *request)
+{
+    static const struct step getattr = {.send = send_getattr, .reply = getattr_reply};
+
+    request_step(request, &getattr);
+}
+
+void request_finish_with_attr(struct request *request)
+{
+    struct op *op = request->op;
+
+    if (!op->attr.mode) {
+        begin_getattr(request);
+        return;
+    }
+    if (op->kind == OP_OPEN || op->kind == OP_CREATE)
+        op->file = file_new(request);
+    request_finish(request, 0);
+}
+
+void send_lookup(struct request *request)
+{
+    const struct op *op = request->op;
+
+    rpc_send(&request->call, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->target, op->name)});
+}
+
+int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, struct attr *attr,
+                struct attr *dir_attr)
+{
+    const LOOKUP3resok *ok = &result->LOOKUP3res_u.resok;
+
+    if (dir_attr)
+        attr_from_post_op(dir_attr, error ? &result->LOOKUP3res_u.resfail.dir_attributes
+                                          : &ok->dir_attributes);
+    if (error)
+        return error;
+    if (!handle_from_wire(handle, &ok->object))
+        return -EIO;
+    *attr = (struct attr){0};
+    attr_from_post_op(attr, &ok->obj_attributes);
+    return 0;
+}
+
+static void lookup_reply(struct request *request, int error, void *reply)
+{
+    struct op *op = request->op;
+
+    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    if (error)
+        request_finish(request, error);
+    else
+        request_finish_with_attr(request);
+}
+
+void begin_lookup(struct request *request)
+{
+    static const struct step lookup = {.send = send_lookup, .reply = lookup_reply};
+
+    request_step(request, &lookup);
+}

@@ -1,0 +1,107 @@
+/*
+ * Asks the portmapper where a program listens: at first, and after each failed connection, because
+ * a server that restarts may move. A client has one query at a time, for all of its channels.
+ */
+#include "rpc/internal.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct port_query {
+    struct rpc_client *client, *portmapper;
+    struct rpc_call call;
+    struct task conclude;
+    int failure;
+    uint16_t port;
+};
+
+/* Version 2 knows only IPv4, and some servers have no other. */
+static uint32_t portmapper_version(const struct rpc_client *client)
+{
+    return client_address(client)->family == AF_INET6 ? PMAP_V3 : PMAP_V2;
+}
+
+static void send_query(struct rpc_call *call)
+{
+    const struct rpc_client *client = container_of(call, struct port_query, call)->client;
+    pmap2_mapping old = {.prog = client->program, .vers = client->version, .prot = IPPROTO_TCP};
+    pmap3_mapping new = {
+        .prog = client->program, .vers = client->version, .netid = "tcp6", .addr = "", .owner = ""};
+
+    if (portmapper_version(client) == PMAP_V2)
+        rpc_send(call, PMAP2_GETPORT, &old);
+    else
+        rpc_send(call, PMAP3_GETADDR, &new);
+}
+
+/* A universal address ends in the port's two bytes, as in "::1.8.1". */
+static unsigned long port_of_address(const char *address)
+{
+    const char *low = strrchr(address, '.');
+    const char *high = low ? memrchr(address, '.', low - address) : NULL;
+
+    return high ? strtoul(high + 1, NULL, 10) * 256 + strtoul(low + 1, NULL, 10) : 0;
+}
+
+static void query_done(struct rpc_call *call, int error, void *reply)
+{
+    struct port_query *query = container_of(call, struct port_query, call);
+
+    if (error == -ESHUTDOWN)
+        return;
+    if (error) {
+        query->failure = error == -EAGAIN ? query->portmapper->failure : -EPROTO;
+    } else {
+        unsigned long port = portmapper_version(query->client) == PMAP_V2
+                                 ? *(uint32_t *)reply
+                                 : port_of_address(((pmap3_string_result *)reply)->addr);
+        query->port = (uint16_t)port;
+        query->failure = port == 0 || port > UINT16_MAX ? FAILURE_NOT_REGISTERED : 0;
+    }
+    loop_defer(query->client->loop, &query->conclude);
+}
+
+static void conclude(struct task *task)
+{
+    struct port_query *query = container_of(task, struct port_query, conclude);
+    struct rpc_client *client = query->client;
+    int failure = query->failure;
+
+    if (!failure)
+        client->port = query->port;
+    else if (client->mounted)
+        failure = 0; /* the server may well be where it was */
+    client->portmapper_failed = failure != 0;
+    client->port_query = NULL;
+    port_query_free(query);
+    for (unsigned i = 0; i < client->channel_count; i++)
+        if (client->channels[i].wants_port)
+            channel_port_known(&client->channels[i], failure);
+}
+
+void port_query_start(struct rpc_client *client)
+{
+    if (client->port_query)
+        return;
+
+    struct port_query *query = xzalloc(sizeof(*query));
+    query->client = client;
+    query->portmapper =
+        rpc_client_new_beside(client, PMAP_PROGRAM, portmapper_version(client), PMAP_PORT);
+    query->call.send = send_query;
+    query->call.done = query_done;
+    query->conclude.run = conclude;
+    client->port_query = query;
+    rpc_submit(query->portmapper, &query->call);
+}
+
+void port_query_free(struct port_query *query)
+{
+    if (!query)
+        return;
+    rpc_client_free(query->portmapper);
+    list_remove(&query->conclude.link);
+    free(query);
+}

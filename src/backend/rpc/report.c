@@ -1,0 +1,88 @@
+/* What the user is told about the server: at start-up, and when it goes and comes back. */
+#include "rpc/internal.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+
+#define PRIVILEGE_REMEDY "mount as root, or add \"insecure\" to the export's options on the server"
+
+static const char *describe(int failure)
+{
+    switch (failure) {
+    case FAILURE_SILENT:
+        return "it does not answer";
+    case FAILURE_GARBLED:
+        return "its reply makes no sense";
+    case FAILURE_NOT_REGISTERED:
+        return "the service is not running";
+    case FAILURE_NO_RESERVED_PORT:
+        return "no privileged port is free";
+    default:
+        return strerror(-failure);
+    }
+}
+
+void report_down(struct rpc_client *client, int failure)
+{
+    client->down_since = loop_now(client->loop);
+    log_warning("server %s is not responding (%s); %s", client->config->host, describe(failure),
+                client->config->soft ? "calls fail when they time out" : "still trying");
+}
+
+void report_up(struct rpc_client *client)
+{
+    log_notice("server %s is responding again, after %" PRIu64 " s", client->config->host,
+               (loop_now(client->loop) - client->down_since + SECOND / 2) / SECOND);
+}
+
+int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint)
+{
+    const struct nfs_config *config = client->config;
+
+    if (client->used_reserved_port)
+        return complain(complaint, -EACCES,
+                        "server %s refuses access to %s; check that it exports that path to this "
+                        "machine with sec=sys (showmount -e %s)",
+                        config->host, config->export_path, config->host);
+    return complain(complaint, -EACCES,
+                    "server %s refuses access to %s, probably because it demands a privileged "
+                    "port; %s" PRIVILEGE_REMEDY ", and check that it exports that path to this "
+                    "machine",
+                    config->host, config->export_path,
+                    config->source_port == PORT_ANY ? "leave out noresvport and " : "");
+}
+
+int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint)
+{
+    const char *host = client->config->host;
+    bool is_mount = client->program == MOUNT_PROGRAM;
+    const char *service = is_mount ? "MOUNT" : "NFS";
+
+    if (error == -EACCES && client->failure == FAILURE_NO_RESERVED_PORT)
+        return complain(complaint, error,
+                        "resvport asks for a privileged port, and none is available; mount as "
+                        "root, or leave the option out");
+    if (error == -EACCES)
+        return rpc_complain_of_refusal(client, complaint);
+    if (error == -EPROTONOSUPPORT)
+        return complain(complaint, error,
+                        "server %s does not offer %s version %" PRIu32 " over TCP; check that its "
+                        "NFS service is running, or choose another version with vers=",
+                        host, service, client->version);
+    if (error == -EAGAIN && client->portmapper_failed)
+        return complain(complaint, error,
+                        "cannot reach the portmapper of server %s on port %d: %s; check that the "
+                        "server is up and not behind a firewall, or give port= and mountport=",
+                        host, PMAP_PORT, describe(client->failure));
+    if (error == -EAGAIN)
+        return complain(complaint, error,
+                        "cannot reach the %s service of server %s on port %u: %s; check that the "
+                        "server is up and not behind a firewall, and the %s option",
+                        service, host, client->port, describe(client->failure),
+                        is_mount ? "mountport" : "port");
+    return complain(complaint, error,
+                    "server %s gave no usable %s reply on port %u: %s; check that this is its %s "
+                    "port",
+                    host, service, client->port, strerror(-error), service);
+}
