@@ -1,0 +1,1 @@
+install_man('briskctl.1', 'umount.fuse.briskfs.8')
