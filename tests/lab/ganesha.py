@@ -12,6 +12,7 @@ CONFIGURATION = """
 NFS_CORE_PARAM {{
     NFS_Port = {nfs_port}; MNT_Port = {mount_port}; Protocols = 3, 4;
     Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false;
+    Allow_Set_Io_Flusher_Fail = true;  # for version 6 in a container; version 4 ignores it
 }}
 NFSV4 {{
     Graceless = {graceless}; Grace_Period = {grace}; Lease_Lifetime = {lease};
@@ -106,6 +107,7 @@ class Ganesha(Server):
             return self.log().count("SERVER INITIALIZED") > starts
 
         wait_until(serving, "nfs-ganesha", timeout=60)
+        assert "Could not create export" not in self.log(), self.log()
 
     def stop(self):
         if self.process:
