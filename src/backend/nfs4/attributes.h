@@ -1,0 +1,53 @@
+/* fattr4, which libnfs leaves as a bitmap and a string of bytes. */
+#pragma once
+
+#include "compound.h"
+
+#define ATTRIBUTE(name) (UINT64_C(1) << FATTR4_##name)
+
+#define IDENTITY_ATTRIBUTES (ATTRIBUTE(TYPE) | ATTRIBUTE(FSID) | ATTRIBUTE(FILEID))
+#define FILE_ATTRIBUTES                                                                            \
+    (IDENTITY_ATTRIBUTES | ATTRIBUTE(CHANGE) | ATTRIBUTE(SIZE) | ATTRIBUTE(MODE) |                 \
+     ATTRIBUTE(NUMLINKS) | ATTRIBUTE(OWNER) | ATTRIBUTE(OWNER_GROUP) | ATTRIBUTE(RAWDEV) |         \
+     ATTRIBUTE(SPACE_USED) | ATTRIBUTE(TIME_ACCESS) | ATTRIBUTE(TIME_METADATA) |                   \
+     ATTRIBUTE(TIME_MODIFY))
+#define SPACE_ATTRIBUTES                                                                           \
+    (ATTRIBUTE(FILES_AVAIL) | ATTRIBUTE(FILES_FREE) | ATTRIBUTE(FILES_TOTAL) |                     \
+     ATTRIBUTE(MAXNAME) | ATTRIBUTE(SPACE_AVAIL) | ATTRIBUTE(SPACE_FREE) | ATTRIBUTE(SPACE_TOTAL))
+#define EXPORT_ATTRIBUTES                                                                          \
+    (ATTRIBUTE(FH_EXPIRE_TYPE) | ATTRIBUTE(LEASE_TIME) | ATTRIBUTE(CASE_INSENSITIVE) |             \
+     ATTRIBUTE(MAXREAD) | ATTRIBUTE(MAXWRITE))
+
+#define OWNER_LENGTH_MAX 320
+
+/* Points into the reply. */
+struct bytes {
+    const char *data;
+    size_t length;
+};
+
+/* What the server left out is zero. */
+struct attributes {
+    uint64_t present;
+    uint32_t type;    /* S_IFREG and so on */
+    struct attr attr; /* `mode` is 0 unless there is enough for a stat; no owners yet */
+    struct bytes owner, group, handle;
+    uint32_t entry_status, lease_seconds, handle_expiry, name_max, ignores_case;
+    uint64_t max_read, max_write;
+    uint64_t files_available, files_free, files_total;
+    uint64_t space_available, space_free, space_total;
+};
+
+/* False if it is malformed, or holds an attribute that is never asked for. */
+bool attributes_decode(const fattr4 *encoded, struct attributes *decoded);
+/* The next GETATTR. */
+bool reply_attributes(struct reply *reply, struct attributes *decoded);
+
+/* `set` is an enum set_attr. The names, at most OWNER_LENGTH_MAX long, stand for the ids. */
+fattr4 attributes_to_set(struct compound *compound, unsigned set, const struct attr *attr,
+                         const char *owner, const char *group);
+/* For VERIFY and NVERIFY. */
+fattr4 attributes_of_directory(struct compound *compound);
+/* `inode`, if given, is used in place of the handle. */
+fattr4 attributes_expected(struct compound *compound, const struct expectation *expected,
+                           bool identity_only, const uint64_t *inode);

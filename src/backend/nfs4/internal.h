@@ -1,0 +1,235 @@
+/*
+ * What the parts of the NFSv4 backend share. An operation becomes a request, which goes through
+ * steps of one COMPOUND each. request.c does all that is the same for every step. Only client.c and
+ * session.c know the minor version; the rest asks them what the server needs.
+ */
+#pragma once
+
+#include "attributes.h"
+#include "briskfs/table.h"
+#include "owners.h"
+#include "rpc/rpc.h"
+
+struct request;
+struct open_state;
+struct lock_holder;
+struct slot;
+
+struct step {
+    /* Builds each copy. False if it has ended the request, or moved it to another step, instead. */
+    bool (*build)(struct request *request, struct compound *compound);
+    /* Ends the request, or runs a step. It never sees a status that only means "try again". */
+    void (*reply)(struct request *request, struct reply *reply);
+    enum opcode change; /* once this has succeeded, the step must not run again */
+    bool exactly_once;  /* a session keeps the reply for a re-sent copy */
+    bool sequenced;     /* `change` uses up the sequence numbers that `build` noted */
+    bool persistent;    /* a soft mount answers the operation, but sees the step through */
+    bool sessionless;
+};
+
+struct request {
+    struct nfs4 *nfs;
+    struct op *op; /* NULL for the backend's own work, and once it has been answered */
+    struct rpc_call call;
+    const struct step *step;
+    /* Optional. Called once at the end, before the operation is answered. */
+    void (*ended)(struct request *request, int error);
+    bool recovery; /* runs while the client is not ready */
+    bool resent;   /* a copy of some step may have run unseen */
+
+    /* For the steps. The request holds a reference on `state`. */
+    struct open_state *state;
+    struct lock_holder *holder;
+    uint32_t *open_seqid, *lock_seqid;
+    stateid4 stateid; /* as sent */
+    union {
+        struct {
+            uint32_t access;                       /* OPEN4_SHARE_ACCESS_* */
+            void (*then)(struct request *request); /* once the file is open, or cannot be */
+            struct file_lock lock;
+            struct backend_file *closing;
+            struct handle found; /* what the name opened, which may be another file */
+            uint64_t verifier;
+            size_t next_range; /* to reclaim */
+            int refusal;
+            bool exclusive, never_exclusive, by_name, unconfirmed, checked, held_before;
+        } open;
+        struct {
+            clientid4 id;
+            verifier4 confirmation;
+            uint32_t sequence;
+        } client;
+        char session_id[16];
+        uint64_t lock_owner;
+        unsigned attempts;
+        bool bare_entries, owners_by_name;
+        struct {
+            bool by_number; /* identify the file by `inode`, not by its handle */
+            uint64_t inode;
+        } remove;
+    };
+    unsigned recoveries, rejected_stateids;
+    bool checked_client;
+
+    /* request.c's and session.c's own. */
+    struct list link;  /* in nfs->requests */
+    struct list queue; /* in whatever it waits for */
+    struct task task;
+    struct timer patience;
+    void (*resume)(struct request *request);
+    struct list unmapped;
+    struct slot *slot;
+    bool slot_in_doubt;
+    uint64_t generation; /* the client's, when it was last built */
+    int error;
+};
+
+/* An open-owner. On 4.0 it may have one OPEN, CLOSE or first LOCK in flight. */
+struct open_owner {
+    uint64_t name;
+    uint32_t seqid;
+    bool confirmed;
+    uint64_t idle_since;
+};
+
+#define SPARE_OWNERS_MAX 256
+
+struct client {
+    unsigned minor_version;
+    char *name;
+    uint64_t verifier; /* a new one tells the server to drop all our state */
+    clientid4 id;
+    uint64_t generation; /* moves when the server has lost our state; 0 before the first id */
+    bool ready;          /* false while the id is being set up and state reclaimed */
+    bool id_is_void;     /* the server has said so */
+    bool starting_over, needs_reclaim, interrupted;
+    int error; /* why it could not be set up, while mounting */
+    unsigned failures;
+    uint64_t lease;
+    struct timer renewal, retry;
+    bool renewing, leaving;
+    struct list waiting; /* requests, until it is ready */
+};
+
+struct sessions {
+    struct list all;
+    unsigned count;
+    uint32_t sequence; /* for the next CREATE_SESSION */
+    bool growing;
+    uint64_t refused_until;
+    size_t max_request, max_response;
+    struct list urgent, bulk; /* requests that wait for a slot */
+};
+
+struct nfs4 {
+    struct backend backend;
+    struct loop *loop;
+    const struct nfs_config *config;
+    struct rpc_client *rpc;
+    bool mounted, stopping;
+    size_t max_listing;
+    struct list requests;
+
+    struct client client;
+    struct sessions sessions;
+
+    struct table states; /* by handle */
+    struct open_owner spare_owners[SPARE_OWNERS_MAX];
+    unsigned spare_owner_count;
+    uint64_t last_owner_name;
+    struct list to_reclaim;
+    unsigned reclaiming;
+
+    struct owners *owners;
+    struct list awaiting_owners;
+    bool owners_by_name; /* the server has refused a number */
+};
+
+/* request.c */
+struct request *request_new(struct nfs4 *nfs, struct op *op);
+void request_run(struct request *request, const struct step *step);
+/* Runs the same step after a pause that grows. */
+void request_run_later(struct request *request);
+/* The same once the client is ready again; a request that is part of recovery ends with -EAGAIN. */
+void request_retry_after_recovery(struct request *request, bool start_it);
+/* The operation is answered from the loop. `error` may be 0. */
+void request_end(struct request *request, int error);
+/* For a step's `reply`. */
+void request_end_regardless(struct request *request, struct reply *reply);
+void request_end_with_status(struct request *request, struct reply *reply);
+/* Answers the operation now, and lets the request go on. Not from within submit(). */
+void request_answer(struct request *request, int error);
+/* Puts it on a queue until request_wake(), or until a soft mount runs out of time. */
+void request_wait(struct request *request, struct list *queue,
+                  void (*resume)(struct request *request));
+void request_wake(struct request *request);
+void request_wake_all(struct list *queue);
+/* Waits until the user database has answered something, but goes on after a few seconds. */
+void request_wait_for_owners(struct request *request, void (*resume)(struct request *request));
+/* Sends the step as it is: for `resume`. */
+void request_submit(struct request *request);
+/* Sets the owners of `attr`, which must stay in place: they may come as the request ends. */
+void request_take_owners(struct request *request, const struct attributes *from, struct attr *attr);
+/* Fills in `attr` from the next GETATTR, likewise. False if there is none that will do. */
+bool request_read_attr(struct request *request, struct reply *reply, struct attr *attr);
+/* Reads what compound_describe() asked for into the operation. */
+bool request_read_description(struct request *request, struct reply *reply);
+/* Ends them all with -ESHUTDOWN and without `ended`, once the RPC client is gone. */
+void requests_abandon(struct nfs4 *nfs);
+
+/* client.c */
+void client_init(struct nfs4 *nfs);
+/* Tries the minor version, and sets `ready` or `error` in the end. */
+void client_start(struct nfs4 *nfs, unsigned minor_version);
+/* Has the server confirm our id, and reclaims if it had lost it. Requests wait meanwhile. */
+void client_recover(struct nfs4 *nfs);
+/* Gives up all state, and gets a new id. */
+void client_start_over(struct nfs4 *nfs);
+void client_reclaimed(struct nfs4 *nfs);
+void client_set_lease(struct nfs4 *nfs, uint32_t seconds);
+/* Tells the server that we are gone, if it answers within a moment. */
+void client_leave(struct nfs4 *nfs);
+void client_free(struct nfs4 *nfs);
+bool client_has_sessions(const struct nfs4 *nfs);
+/* Adds an OPEN's claim to the current file; false if this version can only open by name. */
+bool client_claim_by_handle(const struct nfs4 *nfs, open_claim4 *claim);
+/* Adds the operation that makes the server forget a lock-owner that holds nothing. */
+void client_release_lock_owner(const struct nfs4 *nfs, struct compound *compound,
+                               const lock_owner4 *owner, const stateid4 *stateid);
+
+/* session.c; `start` and `retire` are for 4.1 only, and the rest do nothing on 4.0. */
+void sessions_init(struct nfs4 *nfs);
+/* Gets the first session of a new or confirmed id. `request` ends with the result. */
+void sessions_start(struct request *request);
+/* Adds SEQUENCE. False if the request has to wait for a slot, which is then arranged. */
+bool session_begin(struct request *request, struct compound *compound);
+/* False if the reply was the session's business, and the request has been taken care of. */
+bool session_end(struct request *request, struct reply *reply);
+void session_release_slot(struct request *request);
+/* Stops using them all. `tell_server` is for an id that the server still knows. */
+void sessions_retire(struct nfs4 *nfs, bool tell_server);
+void sessions_free(struct nfs4 *nfs);
+
+/* objects.c: reads ACCESS and GETATTR into the operation. */
+bool read_rights(struct request *request, struct reply *reply);
+
+/* The operations, in names.c, objects.c, list.c, create.c, open.c, io.c and lock.c. */
+void start_lookup(struct request *request);
+void start_make(struct request *request);
+void start_link(struct request *request);
+void start_remove(struct request *request);
+void start_rename(struct request *request);
+void start_getattr(struct request *request);
+void start_setattr(struct request *request);
+void start_access(struct request *request);
+void start_readlink(struct request *request);
+void start_statfs(struct request *request);
+void start_list(struct request *request);
+void start_create(struct request *request);
+void start_open(struct request *request);
+void start_close(struct request *request);
+void start_read(struct request *request);
+void start_write(struct request *request);
+void start_commit(struct request *request);
+void start_lock(struct request *request);
+void start_test_lock(struct request *request);

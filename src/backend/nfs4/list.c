@@ -1,0 +1,134 @@
+/*
+ * One page of a directory, as large as the connection carries. The directory's attributes are read
+ * before its entries, so that they never vouch for a change that the page lacks.
+ */
+#include "internal.h"
+
+#include "rpc/common.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <string.h>
+
+static uint64_t entry_attributes(const struct request *request)
+{
+    if (request->bare_entries)
+        return ATTRIBUTE(RDATTR_ERROR) | ATTRIBUTE(MOUNTED_ON_FILEID);
+    if (!request->op->page.want_attrs || request->nfs->config->no_rdirplus)
+        return ATTRIBUTE(RDATTR_ERROR) | IDENTITY_ATTRIBUTES;
+    return ATTRIBUTE(RDATTR_ERROR) | ATTRIBUTE(FILEHANDLE) | FILE_ATTRIBUTES;
+}
+
+static bool build_list(struct request *request, struct compound *compound)
+{
+    const struct op *op = request->op;
+
+    compound_put_object(compound, &op->target);
+    compound_getattr(compound, FILE_ATTRIBUTES);
+
+    READDIR4args *list = compound_add(compound, V4_READDIR, opreaddir);
+
+    list->cookie = op->page.cookie;
+    if (op->page.cookie)
+        memcpy(list->cookieverf, &op->page.verifier, sizeof(verifier4));
+    list->dircount = list->maxcount = request->nfs->max_listing;
+    list->attr_request = compound_bitmap(compound, entry_attributes(request));
+    return true;
+}
+
+/* Sets `*unmapped` if the entry's owners are not known yet. */
+static int add_entry(struct request *request, struct page_builder *builder, const entry4 *entry,
+                     bool *unmapped)
+{
+    struct owners *owners = request->nfs->owners;
+    struct attributes decoded;
+
+    if (!attributes_decode(&entry->attrs, &decoded) || decoded.handle.length > HANDLE_MAX)
+        return -EIO;
+
+    struct page_entry added = {
+        .name = entry->name.utf8string_val,
+        .cookie = entry->cookie,
+        .type = IFTODT(decoded.type),
+        .attr = decoded.attr,
+    };
+
+    if (decoded.entry_status != NFS4_OK)
+        added.attr.mode = 0;
+    if (added.attr.mode) {
+        added.handle = (const uint8_t *)decoded.handle.data;
+        added.handle_length = decoded.handle.length;
+        *unmapped |= !owners_find_id(owners, OWNER_USER, decoded.owner, &added.attr.uid);
+        *unmapped |= !owners_find_id(owners, OWNER_GROUP, decoded.group, &added.attr.gid);
+    }
+    /* An entry that the server will not describe still needs a number, or readdir() drops it. */
+    if (!added.attr.inode)
+        added.attr.inode = stable_hash(added.name, entry->name.utf8string_len) | 1;
+    return page_builder_add(builder, &added, entry->name.utf8string_len);
+}
+
+/* Once the entries are in their final place, the request can fill in their owners later. */
+static void await_owners(struct request *request, const entry4 *entry)
+{
+    struct page_entry *added = request->op->page.entries;
+    struct attributes decoded;
+
+    for (; entry; entry = entry->nextentry) {
+        if (!name_is_valid(entry->name.utf8string_val, entry->name.utf8string_len))
+            continue;
+        if (added->attr.mode && attributes_decode(&entry->attrs, &decoded))
+            request_take_owners(request, &decoded, &added->attr);
+        added++;
+    }
+}
+
+static int take_page(struct request *request, const READDIR4resok *ok)
+{
+    struct op *op = request->op;
+    struct page_builder builder = {0};
+    bool unmapped = false;
+
+    for (const entry4 *entry = ok->reply.entries; entry; entry = entry->nextentry) {
+        int error = add_entry(request, &builder, entry, &unmapped);
+
+        if (error) {
+            page_builder_discard(&builder);
+            return error;
+        }
+    }
+    page_builder_finish(&builder, op);
+    op->page.end = ok->reply.eof;
+    memcpy(&op->page.verifier, ok->cookieverf, sizeof(verifier4));
+    if (unmapped)
+        await_owners(request, ok->reply.entries);
+    return 0;
+}
+
+static void read_list(struct request *request, struct reply *reply)
+{
+    request_read_attr(request, reply, &request->op->dir_attr);
+
+    const nfs_resop4 *result = reply_next(reply, V4_READDIR);
+
+    if (result) {
+        request_end(request,
+                    take_page(request, &result->nfs_resop4_u.opreaddir.READDIR4res_u.resok4));
+    } else if (reply->status == NFS4ERR_BAD_COOKIE || reply->status == NFS4ERR_NOT_SAME) {
+        request_end(request, -ESPIPE);
+    } else if (reply->failed == V4_READDIR && !request->bare_entries &&
+               (reply->status == NFS4ERR_ACCESS || reply->status == NFS4ERR_NOTSUPP ||
+                reply->status == NFS4ERR_ATTRNOTSUPP)) {
+        /* Names need only the right to read the directory; attributes need the right to search. */
+        request->bare_entries = true;
+        request_run(request, request->step);
+    } else {
+        request_end(request, reply_error(reply));
+    }
+}
+
+void start_list(struct request *request)
+{
+    static const struct step step = {.build = build_list, .reply = read_list};
+
+    request_run(request, &step);
+}

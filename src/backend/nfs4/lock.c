@@ -1,0 +1,471 @@
+/*
+ * Byte-range locks, and flock() as a lock on the whole file. Each holder's ranges mirror what the
+ * server has granted, so that they can be reclaimed, and so that the unlock which comes with every
+ * close costs nothing when there is nothing to release.
+ */
+#include "state.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+
+#define RANGES_MAX 16384 /* of one holder */
+
+static const struct step lock_step, unlock_step;
+
+static void locks_release_file(struct request *request);
+
+static bool overlaps(const struct lock_range *range, const struct file_lock *lock)
+{
+    return range->first <= lock->last && lock->first <= range->last;
+}
+
+static bool holds_any_of(const struct lock_holder *holder, const struct file_lock *lock)
+{
+    for (size_t i = 0; i < holder->range_count; i++) {
+        if (overlaps(&holder->ranges[i], lock))
+            return true;
+    }
+    return false;
+}
+
+/* As fcntl(2) does: the lock replaces what it overlaps, and joins neighbours of its type. */
+static void record_lock(struct lock_holder *holder, const struct file_lock *lock)
+{
+    struct lock_range *ranges = xreallocarray(NULL, holder->range_count + 2, sizeof(*ranges));
+    struct lock_range added = {lock->first, lock->last, lock->type};
+    size_t count = 0;
+
+    for (size_t i = 0; i < holder->range_count; i++) {
+        struct lock_range old = holder->ranges[i];
+
+        if (old.type == lock->type && old.first <= lock->last + 1 && lock->first <= old.last + 1) {
+            added.first = min_u64(added.first, old.first);
+            added.last = max_u64(added.last, old.last);
+        } else if (!overlaps(&old, lock)) {
+            ranges[count++] = old;
+        } else {
+            if (old.first < lock->first)
+                ranges[count++] = (struct lock_range){old.first, lock->first - 1, old.type};
+            if (old.last > lock->last)
+                ranges[count++] = (struct lock_range){lock->last + 1, old.last, old.type};
+        }
+    }
+    if (lock->type != F_UNLCK)
+        ranges[count++] = added;
+    free(holder->ranges);
+    holder->ranges = ranges;
+    holder->range_count = count;
+}
+
+static lock_owner4 wire_owner(const struct nfs4 *nfs, const uint64_t *name)
+{
+    return (lock_owner4){nfs->client.id, {sizeof(*name), (char *)name}};
+}
+
+static uint64_t wire_length(uint64_t first, uint64_t last)
+{
+    return last >= INT64_MAX ? UINT64_MAX : last - first + 1;
+}
+
+static nfs_lock_type4 wire_type(int type)
+{
+    return type == F_RDLCK ? READ_LT : WRITE_LT;
+}
+
+void holder_rename(struct nfs4 *nfs, struct lock_holder *holder)
+{
+    holder->name = ++nfs->last_owner_name;
+    holder->seqid = 0;
+    holder->known = false;
+}
+
+static struct lock_holder *find_holder(const struct nfs4 *nfs, const struct op *op)
+{
+    const struct handle *handle = &op->file->state->handle;
+    struct open_state *state = NULL;
+
+    while ((state = state_next_of(nfs, handle->bytes, handle->length, state))) {
+        list_for_each (holder, &state->holders, struct lock_holder, link) {
+            if (holder->owner == op->lock.owner && holder->is_flock == op->lock.is_flock &&
+                !state->lost)
+                return holder;
+        }
+    }
+    return NULL;
+}
+
+static struct lock_holder *new_holder(struct nfs4 *nfs, const struct op *op)
+{
+    struct lock_holder *holder = xzalloc(sizeof(*holder));
+
+    holder->state = state_ref(op->file->state);
+    holder->owner = op->lock.owner;
+    holder->is_flock = op->lock.is_flock;
+    holder_rename(nfs, holder);
+    list_append(&holder->state->holders, &holder->link);
+    return holder;
+}
+
+static bool build_release(struct request *request, struct compound *compound)
+{
+    lock_owner4 owner = wire_owner(request->nfs, &request->lock_owner);
+
+    if (request->generation != request->nfs->client.generation) {
+        request_end(request, 0);
+        return false;
+    }
+    compound_put_handle(compound, &request->state->handle);
+    client_release_lock_owner(request->nfs, compound, &owner, &request->stateid);
+    return true;
+}
+
+static void free_if_unused(struct nfs4 *nfs, struct lock_holder *holder)
+{
+    static const struct step release_step = {.build = build_release,
+                                             .reply = request_end_regardless};
+
+    if (holder->requests > 0 || holder->range_count > 0)
+        return;
+    if (holder->known) {
+        struct request *request = state_request_new(nfs, holder->state);
+
+        request->lock_owner = holder->name;
+        request->stateid = holder->stateid;
+        request->generation = nfs->client.generation;
+        request_run(request, &release_step);
+    }
+    list_remove(&holder->link);
+    state_unref(nfs, holder->state);
+    free(holder->ranges);
+    free(holder);
+}
+
+bool locks_forget(struct nfs4 *nfs, struct open_state *state)
+{
+    bool had_any = false;
+
+    list_for_each (holder, &state->holders, struct lock_holder, link) {
+        had_any |= holder->range_count > 0;
+        holder->range_count = 0;
+        holder_rename(nfs, holder);
+        free_if_unused(nfs, holder);
+    }
+    return had_any;
+}
+
+static void join_holder(struct request *request, struct lock_holder *holder)
+{
+    request->holder = holder;
+    request->state = state_ref(holder->state);
+    holder->requests++;
+}
+
+static void leave_holder(struct request *request)
+{
+    if (!request->holder)
+        return;
+    request->holder->requests--;
+    free_if_unused(request->nfs, request->holder);
+    request->holder = NULL;
+}
+
+void lock_add(struct request *request, struct compound *compound, const struct lock_range *range,
+              bool reclaim)
+{
+    struct lock_holder *holder = request->holder;
+    struct open_state *state = request->state;
+
+    compound_put_handle(compound, &state->handle);
+
+    LOCK4args *lock = compound_add(compound, V4_LOCK, oplock);
+
+    lock->locktype = wire_type(range->type);
+    lock->reclaim = reclaim;
+    lock->offset = range->first;
+    lock->length = wire_length(range->first, range->last);
+    lock->locker.new_lock_owner = !holder->known;
+    request->lock_seqid = &holder->seqid;
+    request->stateid = holder->known ? holder->stateid : state->stateid;
+    if (holder->known) {
+        lock->locker.locker4_u.lock_owner = (exist_lock_owner4){holder->stateid, holder->seqid};
+    } else {
+        lock->locker.locker4_u.open_owner =
+            (open_to_lock_owner4){state->owner.seqid, state->stateid, holder->seqid,
+                                  wire_owner(request->nfs, &holder->name)};
+        request->open_seqid = &state->owner.seqid;
+    }
+}
+
+bool lock_read(struct request *request, struct reply *reply)
+{
+    const nfs_resop4 *result = reply_next(reply, V4_LOCK);
+    struct lock_holder *holder = request->holder;
+
+    if (result) {
+        holder->stateid = result->nfs_resop4_u.oplock.LOCK4res_u.resok4.lock_stateid;
+        holder->known = true;
+    } else if (!holder->known) {
+        holder_rename(request->nfs, holder); /* servers differ on whether they now know it */
+    }
+    return result != NULL;
+}
+
+static int lock_error(const struct request *request, const struct reply *reply)
+{
+    switch (reply->status) {
+    case NFS4ERR_DENIED:
+        return -EAGAIN;
+    case NFS4ERR_DEADLOCK:
+        return -EDEADLK;
+    case NFS4ERR_OPENMODE:
+        return -EBADF;
+    case NFS4ERR_NOTSUPP:
+    case NFS4ERR_LOCK_NOTSUPP:
+    case NFS4ERR_LOCK_RANGE:
+        log_warning("%s does not support a lock that was asked for; mount with local_lock=all if "
+                    "local locks will do",
+                    request->nfs->config->host);
+        return -ENOLCK;
+    default:
+        return reply_error(reply);
+    }
+}
+
+static void lock_if_open(struct request *request)
+{
+    const char *name = request->state->name;
+
+    if (request->state->access & request->open.access) {
+        request_run(request, &lock_step);
+    } else if (request->open.refusal == -EACCES || request->open.refusal == -EROFS) {
+        request_end(request, -EBADF);
+    } else {
+        log_warning("cannot lock \"%s\": the server no longer opens the file by that name",
+                    name ? name : "a file");
+        request_end(request, -ENOLCK);
+    }
+}
+
+static bool build_lock(struct request *request, struct compound *compound)
+{
+    const struct file_lock *lock = &request->open.lock;
+
+    if (request->state->lost) {
+        request_end(request, -EIO);
+    } else if (request->holder->range_count >= RANGES_MAX) {
+        request_end(request, -ENOLCK);
+    } else if (!(request->state->access & request->open.access)) {
+        /* flock() takes either kind on any descriptor, but the server wants a matching open. */
+        open_widen(request);
+    } else {
+        lock_add(request, compound, &(struct lock_range){lock->first, lock->last, lock->type},
+                 false);
+        return true;
+    }
+    return false;
+}
+
+static void read_lock(struct request *request, struct reply *reply)
+{
+    struct lock_holder *holder = request->holder;
+
+    if (state_recover(request, reply, holder->known ? &holder->stateid : &request->state->stateid,
+                      &lock_step))
+        return;
+    if (!lock_read(request, reply)) {
+        request_end(request, lock_error(request, reply));
+        return;
+    }
+    record_lock(holder, &request->open.lock);
+    if (request->op) {
+        request_end(request, 0);
+        return;
+    }
+    /* The caller was told that it failed. What it may have held there before cannot be kept. */
+    if (request->open.held_before) {
+        state_abandon(request->nfs, request->state);
+        request_end(request, 0);
+    } else {
+        request->open.lock.type = F_UNLCK;
+        request_run(request, &unlock_step);
+    }
+}
+
+static const struct step lock_step = {.build = build_lock,
+                                      .reply = read_lock,
+                                      .change = V4_LOCK,
+                                      .exactly_once = true,
+                                      .sequenced = true,
+                                      .persistent = true};
+
+static void unlocked(struct request *request, int error)
+{
+    if (!request->open.closing) {
+        request_end(request, error);
+        return;
+    }
+    leave_holder(request);
+    state_leave(request);
+    locks_release_file(request);
+}
+
+static bool build_unlock(struct request *request, struct compound *compound)
+{
+    struct lock_holder *holder = request->holder;
+    const struct file_lock *lock = &request->open.lock;
+
+    if (!holds_any_of(holder, lock)) {
+        unlocked(request, 0);
+        return false;
+    }
+    compound_put_handle(compound, &request->state->handle);
+    *compound_add(compound, V4_LOCKU, oplocku) =
+        (LOCKU4args){WRITE_LT, holder->seqid, holder->stateid, lock->first,
+                     wire_length(lock->first, lock->last)};
+    request->lock_seqid = &holder->seqid;
+    request->stateid = holder->stateid;
+    return true;
+}
+
+static void read_unlock(struct request *request, struct reply *reply)
+{
+    struct lock_holder *holder = request->holder;
+    const nfs_resop4 *result = reply_next(reply, V4_LOCKU);
+
+    if (state_recover(request, reply, &holder->stateid, &unlock_step))
+        return;
+    if (result)
+        holder->stateid = result->nfs_resop4_u.oplocku.LOCKU4res_u.lock_stateid;
+    record_lock(holder, &request->open.lock);
+    unlocked(request, result || reply->status == NFS4ERR_STALE ? 0 : lock_error(request, reply));
+}
+
+static const struct step unlock_step = {.build = build_unlock,
+                                        .reply = read_unlock,
+                                        .change = V4_LOCKU,
+                                        .exactly_once = true,
+                                        .sequenced = true,
+                                        .persistent = true};
+
+static void send_lock(struct request *request)
+{
+    const struct file_lock *lock = &request->open.lock;
+
+    request->open.held_before = holds_any_of(request->holder, lock);
+    request_run(request, lock->type == F_UNLCK ? &unlock_step : &lock_step);
+}
+
+static void queue_for(struct request *request, struct lock_holder *holder)
+{
+    join_holder(request, holder);
+    if (request->open.lock.type == F_UNLCK)
+        request->step = &unlock_step; /* persistent, also while it waits */
+    state_take_turn(request, send_lock);
+}
+
+static void lock_ended(struct request *request, int error)
+{
+    (void)error;
+    leave_holder(request);
+}
+
+void start_lock(struct request *request)
+{
+    const struct op *op = request->op;
+    struct lock_holder *holder = find_holder(request->nfs, op);
+
+    if (op->lock.type != F_UNLCK) {
+        if (op->file->state->lost) {
+            request_end(request, -EIO);
+            return;
+        }
+        if (!holder)
+            holder = new_holder(request->nfs, op);
+        holder->file = op->file;
+    } else if (!holder) {
+        request_end(request, 0);
+        return;
+    }
+    request->open.lock = op->lock;
+    request->open.access =
+        op->lock.type == F_RDLCK ? OPEN4_SHARE_ACCESS_READ : OPEN4_SHARE_ACCESS_WRITE;
+    request->open.then = lock_if_open;
+    request->ended = lock_ended;
+    queue_for(request, holder);
+}
+
+static void locks_release_file(struct request *request)
+{
+    const struct handle *handle = &request->open.closing->state->handle;
+    struct open_state *state = NULL;
+
+    while ((state = state_next_of(request->nfs, handle->bytes, handle->length, state))) {
+        list_for_each (holder, &state->holders, struct lock_holder, link) {
+            if (holder->file != request->open.closing)
+                continue;
+            holder->file = NULL;
+            queue_for(request, holder);
+            return;
+        }
+    }
+    request_end(request, 0);
+}
+
+static void close_ended(struct request *request, int error)
+{
+    (void)error;
+    leave_holder(request);
+    file_free(request->nfs, request->open.closing);
+}
+
+/* It waits for the file's locks to go, but not for CLOSE, whose result would change nothing. */
+void start_close(struct request *request)
+{
+    request->open.closing = request->op->file;
+    request->open.lock = (struct file_lock){.type = F_UNLCK, .last = INT64_MAX};
+    request->ended = close_ended;
+    locks_release_file(request);
+}
+
+static bool build_test(struct request *request, struct compound *compound)
+{
+    static const uint64_t nobody = 0;
+    const struct op *op = request->op;
+    const struct lock_holder *holder = find_holder(request->nfs, op);
+
+    compound_put_handle(compound, &op->file->state->handle);
+    *compound_add(compound, V4_LOCKT, oplockt) = (LOCKT4args){
+        wire_type(op->lock.type), op->lock.first, wire_length(op->lock.first, op->lock.last),
+        wire_owner(request->nfs, holder ? &holder->name : &nobody)};
+    return true;
+}
+
+static void read_test(struct request *request, struct reply *reply)
+{
+    struct file_lock *lock = &request->op->lock;
+
+    if (reply_next(reply, V4_LOCKT)) {
+        lock->type = F_UNLCK;
+        request_end(request, 0);
+    } else if (reply->failed == V4_LOCKT && reply->status == NFS4ERR_DENIED) {
+        const LOCK4denied *denied =
+            &reply->results[reply->count - 1].nfs_resop4_u.oplockt.LOCKT4res_u.denied;
+
+        lock->owner = 0;
+        lock->type =
+            denied->locktype == READ_LT || denied->locktype == READW_LT ? F_RDLCK : F_WRLCK;
+        lock->first = min_u64(denied->offset, INT64_MAX);
+        lock->last = lock->first + min_u64(denied->length - 1, INT64_MAX - lock->first);
+        request_end(request, 0);
+    } else {
+        request_end(request, lock_error(request, reply));
+    }
+}
+
+void start_test_lock(struct request *request)
+{
+    static const struct step test_step = {.build = build_test, .reply = read_test};
+
+    request_run(request, &test_step);
+}

@@ -1,0 +1,18 @@
+nfs4_sources = files(
+  'attributes.c',
+  'client.c',
+  'compound.c',
+  'create.c',
+  'io.c',
+  'list.c',
+  'lock.c',
+  'names.c',
+  'nfs4.c',
+  'objects.c',
+  'open.c',
+  'owners.c',
+  'reclaim.c',
+  'request.c',
+  'session.c',
+  'state.c',
+)

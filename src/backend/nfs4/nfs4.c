@@ -1,0 +1,290 @@
+/* Mounts an NFSv4 export, hands each operation to its first step, and takes it all down again. */
+#include "nfs4.h"
+
+#include "rpc/common.h"
+#include "state.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define NFS_PORT 2049
+#define MESSAGE_OVERHEAD 1024 /* what a call or a reply holds beside its data */
+
+#ifdef LIBNFS_HAS_SESSIONS
+#define BEST_MINOR_VERSION 1
+#else
+#define BEST_MINOR_VERSION 0
+#endif
+
+struct mounting {
+    struct op op; /* takes the root's attributes */
+    bool finished;
+    const char *rest; /* of the export's path */
+    char name[NAME_LENGTH_MAX + 1];
+    uint32_t status;
+};
+
+static void succeed(struct request *request)
+{
+    request_end(request, 0);
+}
+
+static void submit(struct backend *backend, struct op *op)
+{
+    static void (*const starts[OP_KIND_COUNT])(struct request * request) = {
+        [OP_LOOKUP] = start_lookup,   [OP_CREATE] = start_create,
+        [OP_MKDIR] = start_make,      [OP_MKNOD] = start_make,
+        [OP_SYMLINK] = start_make,    [OP_LINK] = start_link,
+        [OP_UNLINK] = start_remove,   [OP_RMDIR] = start_remove,
+        [OP_RENAME] = start_rename,   [OP_LIST] = start_list,
+        [OP_GETATTR] = start_getattr, [OP_SETATTR] = start_setattr,
+        [OP_ACCESS] = start_access,   [OP_READLINK] = start_readlink,
+        [OP_STATFS] = start_statfs,   [OP_SYNCDIR] = succeed,
+        [OP_OPEN] = start_open,       [OP_READ] = start_read,
+        [OP_WRITE] = start_write,     [OP_FLUSH] = succeed,
+        [OP_FSYNC] = start_commit,    [OP_CLOSE] = start_close,
+        [OP_LOCK] = start_lock,       [OP_TEST_LOCK] = start_test_lock,
+    };
+    struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
+    struct request *request = request_new(nfs, op);
+
+    if (nfs->stopping)
+        return;
+    if (starts[op->kind])
+        starts[op->kind](request);
+    else
+        request_end(request, -ENOSYS);
+}
+
+static void status(struct backend *backend, struct backend_status *status)
+{
+    const struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
+
+    rpc_client_status(nfs->rpc, status);
+    status->protocol = nfs->client.minor_version ? "nfs4.1" : "nfs4.0";
+}
+
+static void destroy(struct backend *backend)
+{
+    struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
+
+    client_leave(nfs);
+    nfs->stopping = true;
+    rpc_client_free(nfs->rpc);
+    requests_abandon(nfs);
+    states_free(nfs);
+    sessions_free(nfs);
+    client_free(nfs);
+    owners_free(nfs->owners);
+    free(nfs);
+}
+
+static void owners_answered(void *context)
+{
+    struct nfs4 *nfs = context;
+
+    request_wake_all(&nfs->awaiting_owners);
+}
+
+static void take_limits(struct nfs4 *nfs, const struct attributes *export)
+{
+    const struct nfs_config *config = nfs->config;
+    size_t request = max_u64(nfs->sessions.max_request, 2 * MESSAGE_OVERHEAD) - MESSAGE_OVERHEAD;
+    size_t reply = max_u64(nfs->sessions.max_response, 2 * MESSAGE_OVERHEAD) - MESSAGE_OVERHEAD;
+
+    nfs->max_listing = min_u64(reply, RPC_PAYLOAD_MAX);
+    nfs->backend.max_read = min_u64(nfs_transfer_size(config->rsize, export->max_read), reply);
+    nfs->backend.max_write = min_u64(nfs_transfer_size(config->wsize, export->max_write),
+                                     min_u64(request, COMPOUND_WRITE_MAX));
+    nfs->backend.ignores_case = export->ignores_case;
+    client_set_lease(nfs, export->lease_seconds);
+    if (export->handle_expiry & (FH4_VOLATILE_ANY | FH4_VOL_RENAME))
+        log_warning("%s may let file handles expire; files in use then give ESTALE", config->host);
+}
+
+/* Moves to the path's next component. It is empty at the end, and false means too long. */
+static bool next_component(struct mounting *mounting)
+{
+    size_t length;
+
+    do {
+        mounting->rest += strspn(mounting->rest, "/");
+        length = strcspn(mounting->rest, "/");
+        if (length > NAME_LENGTH_MAX)
+            return false;
+        memcpy(mounting->name, mounting->rest, length);
+        mounting->name[length] = '\0';
+        mounting->rest += length;
+    } while (strcmp(mounting->name, ".") == 0);
+    return true;
+}
+
+/* One component to a call, down from the root of the server's pseudo file system. */
+static bool build_walk(struct request *request, struct compound *compound)
+{
+    const struct mounting *mounting = container_of(request->op, struct mounting, op);
+
+    if (mounting->op.handle.length == 0)
+        compound_add_op(compound, V4_PUTROOTFH);
+    else
+        compound_put_handle(compound, &mounting->op.handle);
+    if (mounting->name[0]) {
+        compound_lookup(compound, mounting->name);
+        compound_add_op(compound, V4_GETFH);
+    } else {
+        compound_describe(compound);
+        compound_getattr(compound, EXPORT_ATTRIBUTES);
+    }
+    return true;
+}
+
+static void read_walk(struct request *request, struct reply *reply)
+{
+    struct mounting *mounting = container_of(request->op, struct mounting, op);
+    struct attributes export;
+
+    mounting->status = reply->status;
+    if (mounting->name[0] && reply_handle(reply, &mounting->op.handle)) {
+        if (next_component(mounting))
+            request_run(request, request->step);
+        else
+            request_end(request, -ENAMETOOLONG);
+    } else if (request_read_description(request, reply) && reply_attributes(reply, &export)) {
+        take_limits(request->nfs, &export);
+        request_end(request, S_ISDIR(mounting->op.attr.mode) ? 0 : -ENOTDIR);
+    } else {
+        request_end(request, reply_error(reply));
+    }
+}
+
+static void walk_done(struct op *op)
+{
+    container_of(op, struct mounting, op)->finished = true;
+}
+
+static int complain_of_export(const struct nfs4 *nfs, const struct mounting *mounting,
+                              struct complaint *complaint)
+{
+    const char *host = nfs->config->host, *path = nfs->config->export_path;
+    int error = mounting->op.error;
+
+    if (mounting->status == NFS4ERR_WRONGSEC)
+        return complain(complaint, -EACCES,
+                        "%s does not export %s with sec=sys; export it so, or mount it with the "
+                        "kernel's client and use that as a local source",
+                        host, path);
+    if (mounting->status == NFS4ERR_ACCESS || mounting->status == NFS4ERR_PERM)
+        return rpc_complain_of_refusal(nfs->rpc, complaint);
+    if (error == -ENOENT)
+        return complain(complaint, error,
+                        "%s does not export %s to this host over NFSv4; check its exports, and "
+                        "that the path starts from its NFSv4 root",
+                        host, path);
+    if (error == -ENOTDIR || error == -ENAMETOOLONG || mounting->status != NFS4_OK)
+        return complain(complaint, error,
+                        "cannot mount %s from %s: %s; give the path of an exported directory, "
+                        "with no symbolic links in it",
+                        path, host, strerror(-error));
+    return rpc_complain(nfs->rpc, error, complaint);
+}
+
+static int find_export(struct nfs4 *nfs, struct complaint *complaint)
+{
+    static const struct step walk_step = {.build = build_walk, .reply = read_walk};
+    struct mounting mounting = {.op.done = walk_done, .rest = nfs->config->export_path};
+
+    if (next_component(&mounting)) {
+        request_run(request_new(nfs, &mounting.op), &walk_step);
+        rpc_wait(nfs->rpc, &mounting.finished);
+    } else {
+        mounting.op.error = -ENAMETOOLONG;
+    }
+    if (mounting.op.error)
+        return complain_of_export(nfs, &mounting, complaint);
+    nfs->backend.root = mounting.op.handle;
+    nfs->backend.root_attr = mounting.op.attr;
+    return 0;
+}
+
+static int introduce_client(struct nfs4 *nfs, struct complaint *complaint)
+{
+    const struct nfs_config *config = nfs->config;
+    struct client *client = &nfs->client;
+    int best = config->minor_version < 0 ? BEST_MINOR_VERSION : config->minor_version;
+    int worst = config->minor_version < 0 ? 0 : best;
+
+    for (int minor = best; minor >= worst; minor--) {
+        client_start(nfs, minor);
+        while (!client->ready && !client->error)
+            loop_run_once(nfs->loop, LOOP_FOREVER);
+        if (client->error != -EPROTONOSUPPORT)
+            break;
+    }
+    if (client->error == -EPROTONOSUPPORT && config->minor_version >= 0)
+        return complain(complaint, client->error,
+                        "%s does not speak NFSv4.%d; leave out vers= to use the best version "
+                        "that it has",
+                        config->host, best);
+    if (client->error == -EPERM)
+        return rpc_complain_of_refusal(nfs->rpc, complaint);
+    return client->error ? rpc_complain(nfs->rpc, client->error, complaint) : 0;
+}
+
+static int check_minor_version(const struct nfs_config *config, struct complaint *complaint)
+{
+    if (config->minor_version > 1)
+        return complain(complaint, -EPROTONOSUPPORT,
+                        "briskfs does not speak NFSv4.%d; use vers=4 for the best that it has",
+                        config->minor_version);
+    if (config->minor_version > BEST_MINOR_VERSION)
+        return complain(complaint, -EPROTONOSUPPORT,
+                        "NFSv4.1 needs briskfs built with libnfs 5.0.3 or later; use vers=4.0, or "
+                        "build it with a newer libnfs");
+    return 0;
+}
+
+int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
+              struct complaint *complaint)
+{
+    struct rpc_client *rpc;
+    int error = check_minor_version(config, complaint);
+
+    if (!error)
+        error = rpc_client_new(loop, config, NFS4_PROGRAM, NFS_V4,
+                               config->port ? config->port : NFS_PORT, &rpc, complaint);
+    if (error)
+        return error;
+
+    struct nfs4 *nfs = xzalloc(sizeof(*nfs));
+
+    nfs->backend =
+        (struct backend){.submit = submit, .status = status, .destroy = destroy, .can_lock = true};
+    nfs->loop = loop;
+    nfs->config = config;
+    nfs->rpc = rpc;
+    nfs->owners = owners_new(loop, owners_answered, nfs);
+    list_init(&nfs->requests);
+    list_init(&nfs->to_reclaim);
+    list_init(&nfs->awaiting_owners);
+    sessions_init(nfs);
+    client_init(nfs);
+
+    error = introduce_client(nfs, complaint);
+    if (!error)
+        error = find_export(nfs, complaint);
+    if (error) {
+        destroy(&nfs->backend);
+        return error;
+    }
+#ifndef LIBNFS_HAS_LARGE_COMPOUNDS
+    log_notice("this libnfs limits NFSv4 writes to %d bytes each; for faster ones use vers=3, or "
+               "build briskfs with libnfs 5 or later",
+               COMPOUND_WRITE_MAX);
+#endif
+    nfs->mounted = true;
+    rpc_client_mounted(rpc);
+    *backend = &nfs->backend;
+    return 0;
+}

@@ -1,0 +1,197 @@
+/* Operations on one object that need it neither open nor named. */
+#include "state.h"
+
+#include "rpc/common.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#define STATFS_BLOCK 4096
+
+static bool build_getattr(struct request *request, struct compound *compound)
+{
+    compound_put_object(compound, &request->op->target);
+    compound_getattr(compound, FILE_ATTRIBUTES);
+    return true;
+}
+
+static void read_getattr(struct request *request, struct reply *reply)
+{
+    request_end(request,
+                request_read_attr(request, reply, &request->op->attr) ? 0 : reply_error(reply));
+}
+
+void start_getattr(struct request *request)
+{
+    static const struct step step = {.build = build_getattr, .reply = read_getattr};
+
+    request_run(request, &step);
+}
+
+/* False if the user database has yet to answer. */
+static bool spell_owner(const struct request *request, enum owner_kind kind, bool wanted,
+                        uint32_t id, char text[OWNER_LENGTH_MAX + 1])
+{
+    if (wanted && request->owners_by_name)
+        return owners_find_name(request->nfs->owners, kind, id, text);
+    snprintf(text, OWNER_LENGTH_MAX + 1, "%u", id);
+    return true;
+}
+
+static bool build_setattr(struct request *request, struct compound *compound)
+{
+    const struct op *op = request->op;
+    char owner[OWNER_LENGTH_MAX + 1], group[OWNER_LENGTH_MAX + 1];
+
+    if (request->state && request->state->lost) {
+        request_end(request, -EIO);
+        return false;
+    }
+    if (!spell_owner(request, OWNER_USER, op->set & SET_UID, op->new_attr.uid, owner) ||
+        !spell_owner(request, OWNER_GROUP, op->set & SET_GID, op->new_attr.gid, group)) {
+        session_release_slot(request);
+        request_wait_for_owners(request, request_submit);
+        return false;
+    }
+    compound_put_object(compound, &op->target);
+    *compound_add(compound, V4_SETATTR, opsetattr) =
+        (SETATTR4args){state_for_io(request, OPEN4_SHARE_ACCESS_WRITE),
+                       attributes_to_set(compound, op->set, &op->new_attr, owner, group)};
+    compound_getattr(compound, FILE_ATTRIBUTES);
+    return true;
+}
+
+static void read_setattr(struct request *request, struct reply *reply)
+{
+    if (reply_next(reply, V4_SETATTR)) {
+        request->nfs->owners_by_name |= request->owners_by_name;
+        if (request_read_attr(request, reply, &request->op->attr))
+            request_end(request, 0);
+        else
+            start_getattr(request);
+    } else if (reply->status == NFS4ERR_BADOWNER && !request->owners_by_name) {
+        request->owners_by_name = true;
+        request_run(request, request->step);
+    } else if (!request->state ||
+               !state_recover(request, reply, &request->state->stateid, request->step)) {
+        request_end(request, reply_error(reply));
+    }
+}
+
+void start_setattr(struct request *request)
+{
+    static const struct step step = {
+        .build = build_setattr, .reply = read_setattr, .change = V4_SETATTR, .exactly_once = true};
+    const struct op *op = request->op;
+
+    if (op->file && (op->set & SET_SIZE) && (op->set & SET_THROUGH_FILE))
+        request->state = state_ref(op->file->state);
+    request->owners_by_name = request->nfs->owners_by_name;
+    request_run(request, &step);
+}
+
+static bool build_access(struct request *request, struct compound *compound)
+{
+    compound_put_object(compound, &request->op->target);
+    compound_add(compound, V4_ACCESS, opaccess)->access = nfs_access_mask(request->op->target.mode);
+    compound_getattr(compound, FILE_ATTRIBUTES);
+    return true;
+}
+
+bool read_rights(struct request *request, struct reply *reply)
+{
+    const nfs_resop4 *result = reply_next(reply, V4_ACCESS);
+    struct op *op = request->op;
+
+    if (!result || !request_read_attr(request, reply, &op->attr))
+        return false;
+    op->rights = nfs_access_to_rights(result->nfs_resop4_u.opaccess.ACCESS4res_u.resok4.access,
+                                      op->attr.mode);
+    return true;
+}
+
+static void read_access(struct request *request, struct reply *reply)
+{
+    request_end(request, read_rights(request, reply) ? 0 : reply_error(reply));
+}
+
+void start_access(struct request *request)
+{
+    static const struct step step = {.build = build_access, .reply = read_access};
+
+    request_run(request, &step);
+}
+
+static bool build_readlink(struct request *request, struct compound *compound)
+{
+    compound_put_object(compound, &request->op->target);
+    compound_add_op(compound, V4_READLINK);
+    return true;
+}
+
+static void read_readlink(struct request *request, struct reply *reply)
+{
+    const nfs_resop4 *result = reply_next(reply, V4_READLINK);
+    struct op *op = request->op;
+
+    if (!result) {
+        request_end(request, reply_error(reply));
+        return;
+    }
+
+    const utf8string *text = &result->nfs_resop4_u.opreadlink.READLINK4res_u.resok4.link;
+    size_t length = text->utf8string_len;
+
+    if (length == 0 || length >= PATH_MAX || memchr(text->utf8string_val, '\0', length)) {
+        request_end(request, -EIO);
+        return;
+    }
+    op->data = memcpy(xmalloc(length), text->utf8string_val, length);
+    op->count = length;
+    request_end(request, 0);
+}
+
+void start_readlink(struct request *request)
+{
+    static const struct step step = {.build = build_readlink, .reply = read_readlink};
+
+    request_run(request, &step);
+}
+
+static bool build_statfs(struct request *request, struct compound *compound)
+{
+    compound_put_object(compound, &request->op->target);
+    compound_getattr(compound, SPACE_ATTRIBUTES);
+    return true;
+}
+
+static void read_statfs(struct request *request, struct reply *reply)
+{
+    struct attributes space;
+
+    if (!reply_attributes(reply, &space)) {
+        request_end(request, reply_error(reply));
+        return;
+    }
+    *request->op->statfs = (struct statvfs){
+        .f_bsize = STATFS_BLOCK,
+        .f_frsize = STATFS_BLOCK,
+        .f_blocks = space.space_total / STATFS_BLOCK,
+        .f_bfree = space.space_free / STATFS_BLOCK,
+        .f_bavail = space.space_available / STATFS_BLOCK,
+        .f_files = space.files_total,
+        .f_ffree = space.files_free,
+        .f_favail = space.files_available,
+        .f_namemax = space.name_max ? min_u64(space.name_max, NAME_LENGTH_MAX) : NAME_LENGTH_MAX,
+    };
+    request_end(request, 0);
+}
+
+void start_statfs(struct request *request)
+{
+    static const struct step step = {.build = build_statfs, .reply = read_statfs};
+
+    request_run(request, &step);
+}

@@ -1,0 +1,349 @@
+/*
+ * Opens and closes existing files. A file that the server will not open for us, though the caller
+ * has the right, is used without state: on 4.0 that is one whose name is gone or unknown. The
+ * caller's right always comes from ACCESS, because OPEN lets anybody read what they may execute.
+ */
+#include "state.h"
+
+#include "rpc/common.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define CLOSE_ATTEMPTS_MAX 4
+
+static const struct step open_step;
+
+uint32_t share_access_of(int flags)
+{
+    if ((flags & O_ACCMODE) == O_RDONLY)
+        return OPEN4_SHARE_ACCESS_READ;
+    return (flags & O_ACCMODE) == O_WRONLY ? OPEN4_SHARE_ACCESS_WRITE : OPEN4_SHARE_ACCESS_BOTH;
+}
+
+OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t access)
+{
+    struct open_owner *owner = &request->state->owner;
+    OPEN4args *open = compound_add(compound, V4_OPEN, opopen);
+
+    open->seqid = owner->seqid;
+    open->share_access = access;
+    open->owner.clientid = request->nfs->client.id;
+    open->owner.owner.owner_val = (char *)&owner->name;
+    open->owner.owner.owner_len = sizeof(owner->name);
+    request->open_seqid = &owner->seqid;
+    request->stateid = request->state->stateid;
+    return open;
+}
+
+bool open_read(struct request *request, struct reply *reply)
+{
+    const nfs_resop4 *result = reply_next(reply, V4_OPEN);
+
+    if (!result)
+        return false;
+
+    const OPEN4resok *ok = &result->nfs_resop4_u.opopen.OPEN4res_u.resok4;
+
+    request->stateid = ok->stateid;
+    request->open.unconfirmed =
+        (ok->rflags & OPEN4_RESULT_CONFIRM) && !client_has_sessions(request->nfs);
+    request->state->owner.confirmed = !request->open.unconfirmed;
+    request->state->owner.idle_since = 0;
+    return true;
+}
+
+void open_add_confirm(struct request *request, struct compound *compound)
+{
+    OPEN_CONFIRM4args *confirm = compound_add(compound, V4_OPEN_CONFIRM, opopen_confirm);
+
+    confirm->open_stateid = request->stateid;
+    confirm->seqid = request->state->owner.seqid;
+    request->open_seqid = &request->state->owner.seqid;
+}
+
+bool open_read_confirm(struct request *request, struct reply *reply)
+{
+    const nfs_resop4 *result = reply_next(reply, V4_OPEN_CONFIRM);
+
+    request->open.unconfirmed = false;
+    if (!result) {
+        state_drop(request->nfs, request->state);
+        return false;
+    }
+    request->stateid = result->nfs_resop4_u.opopen_confirm.OPEN_CONFIRM4res_u.resok4.open_stateid;
+    request->state->owner.confirmed = true;
+    return true;
+}
+
+void open_record(struct request *request)
+{
+    request->state->stateid = request->stateid;
+    request->state->access |= request->open.access;
+}
+
+static void add_close(struct request *request, struct compound *compound,
+                      const struct handle *handle)
+{
+    compound_put_handle(compound, handle);
+    *compound_add(compound, V4_CLOSE, opclose) =
+        (CLOSE4args){request->state->owner.seqid, request->stateid};
+    request->open_seqid = &request->state->owner.seqid;
+}
+
+/* Between two steps, the server may have lost what the first one got. */
+static bool restart_if_void(struct request *request)
+{
+    if (request->generation == request->nfs->client.generation)
+        return false;
+    request_run(request, &open_step);
+    return true;
+}
+
+static bool build_close_stray(struct request *request, struct compound *compound)
+{
+    if (restart_if_void(request))
+        return false;
+    add_close(request, compound, &request->open.found);
+    return true;
+}
+
+static void read_close_stray(struct request *request, struct reply *reply)
+{
+    (void)reply;
+    request->open.then(request);
+}
+
+static void accept_open(struct request *request)
+{
+    static const struct step close_stray_step = {.build = build_close_stray,
+                                                 .reply = read_close_stray,
+                                                 .change = V4_CLOSE,
+                                                 .sequenced = true};
+    const struct handle *found = &request->open.found;
+
+    if (handle_equals(&request->state->handle, found->bytes, found->length)) {
+        open_record(request);
+        request->open.then(request);
+    } else {
+        request_run(request, &close_stray_step);
+    }
+}
+
+static bool build_confirm(struct request *request, struct compound *compound)
+{
+    if (restart_if_void(request))
+        return false;
+    compound_put_handle(compound, &request->open.found);
+    open_add_confirm(request, compound);
+    return true;
+}
+
+static void read_confirm(struct request *request, struct reply *reply)
+{
+    if (open_read_confirm(request, reply))
+        accept_open(request);
+    else
+        request->open.then(request);
+}
+
+static void add_check(struct compound *compound)
+{
+    compound_add(compound, V4_ACCESS, opaccess)->access = nfs_access_mask(S_IFREG);
+    compound_getattr(compound, FILE_ATTRIBUTES);
+}
+
+static bool is_for_open(const struct request *request)
+{
+    return request->op && request->op->kind == OP_OPEN;
+}
+
+static bool build_open(struct request *request, struct compound *compound)
+{
+    struct open_state *state = request->state;
+    open_claim4 claim;
+
+    request->open.found = state->handle;
+    request->open.by_name = !client_claim_by_handle(request->nfs, &claim);
+    if (request->open.by_name && !state->name) {
+        request->open.then(request);
+        return false;
+    }
+    if (request->open.by_name)
+        claim = (open_claim4){CLAIM_NULL, {.file = compound_string(state->name)}};
+    compound_put_handle(compound, request->open.by_name ? &state->directory : &state->handle);
+    open_add(request, compound, request->open.access)->claim = claim;
+    if (request->open.by_name)
+        compound_add_op(compound, V4_GETFH);
+    if (is_for_open(request))
+        add_check(compound);
+    return true;
+}
+
+static void read_open(struct request *request, struct reply *reply)
+{
+    static const struct step confirm_step = {.build = build_confirm,
+                                             .reply = read_confirm,
+                                             .change = V4_OPEN_CONFIRM,
+                                             .sequenced = true};
+    struct open_state *state = request->state;
+    struct handle *found = &request->open.found;
+
+    if (!open_read(request, reply)) {
+        if (state_recover(request, reply, &state->stateid, &open_step))
+            return;
+        request->open.refusal = reply_error(reply);
+        if (reply->status == NFS4ERR_SHARE_DENIED)
+            request_end(request, request->open.refusal);
+        else
+            request->open.then(request);
+        return;
+    }
+    if (request->open.by_name && !reply_handle(reply, found)) {
+        state_abandon(request->nfs, state);
+        request->open.then(request);
+        return;
+    }
+    if (is_for_open(request) && handle_equals(&state->handle, found->bytes, found->length))
+        request->open.checked = read_rights(request, reply);
+    if (request->open.unconfirmed)
+        request_run(request, &confirm_step);
+    else
+        accept_open(request);
+}
+
+static const struct step open_step = {.build = build_open,
+                                      .reply = read_open,
+                                      .change = V4_OPEN,
+                                      .exactly_once = true,
+                                      .sequenced = true};
+
+static bool is_wide_enough(const struct request *request)
+{
+    return (request->state->access & request->open.access) == request->open.access;
+}
+
+void open_widen(struct request *request)
+{
+    if (is_wide_enough(request))
+        request->open.then(request);
+    else
+        request_run(request, &open_step);
+}
+
+static void grant_or_refuse(struct request *request)
+{
+    struct op *op = request->op;
+
+    if (!nfs_rights_allow_open(op->rights, op->flags)) {
+        request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
+        return;
+    }
+    op->file = file_new(request->state);
+    request_end(request, 0);
+}
+
+static bool build_check(struct request *request, struct compound *compound)
+{
+    compound_put_handle(compound, &request->state->handle);
+    add_check(compound);
+    return true;
+}
+
+static void read_check(struct request *request, struct reply *reply)
+{
+    if (read_rights(request, reply))
+        grant_or_refuse(request);
+    else
+        request_end(request, reply_error(reply));
+}
+
+static void check_rights(struct request *request)
+{
+    static const struct step check_step = {.build = build_check, .reply = read_check};
+
+    if (request->open.checked)
+        grant_or_refuse(request);
+    else
+        request_run(request, &check_step);
+}
+
+static struct open_state *find_or_make_state(struct nfs4 *nfs, const struct op *op)
+{
+    const struct object *target = &op->target;
+    struct open_state *state = NULL;
+
+    while ((state = state_next_of(nfs, target->handle, target->handle_length, state))) {
+        if (!state->lost && !state->closing && state->credentials->uid == op->credentials->uid)
+            return state_ref(state);
+    }
+    state = state_new(nfs, op->credentials);
+    state_set_handle(nfs, state, target->handle, target->handle_length);
+    state->gid = target->gid;
+    return state;
+}
+
+void start_open(struct request *request)
+{
+    struct op *op = request->op;
+
+    request->state = find_or_make_state(request->nfs, op);
+    state_set_name(request->state, &op->other, op->name);
+    request->open.access = share_access_of(op->flags);
+    request->open.then = check_rights;
+    if (is_wide_enough(request))
+        check_rights(request);
+    else
+        state_take_turn(request, open_widen);
+}
+
+static bool build_close(struct request *request, struct compound *compound)
+{
+    if (!request->state->access) {
+        request_end(request, 0);
+        return false;
+    }
+    request->stateid = request->state->stateid;
+    add_close(request, compound, &request->state->handle);
+    return true;
+}
+
+static void read_close(struct request *request, struct reply *reply)
+{
+    struct open_state *state = request->state;
+
+    if (reply->status != NFS4_OK)
+        state->owner_in_doubt = true;
+    if (reply->status == NFS4ERR_BAD_SEQID && request->attempts++ == 0) {
+        state->owner.seqid--;
+        request_run(request, request->step);
+    } else if (reply->status == NFS4ERR_OLD_STATEID && request->attempts++ < CLOSE_ATTEMPTS_MAX) {
+        state->stateid.seqid++; /* an OPEN ran whose reply never came */
+        request_run(request, request->step);
+    } else {
+        request_end(request, 0);
+    }
+}
+
+static void close_ended(struct request *request, int error)
+{
+    (void)error;
+    request->state->access = 0;
+}
+
+void open_send_close(struct request *request)
+{
+    static const struct step close_step = {.build = build_close,
+                                           .reply = read_close,
+                                           .change = V4_CLOSE,
+                                           .exactly_once = true,
+                                           .sequenced = true};
+
+    /* Of the two numbers that may be right, the lower could pass for a copy, so it comes second. */
+    if (request->state->owner_in_doubt)
+        request->state->owner.seqid++;
+    request->ended = close_ended;
+    request_run(request, &close_step);
+}

@@ -1,0 +1,379 @@
+/*
+ * A cache in front of the user database. That may be a network service, or live on this very
+ * mount, so only a thread of its own ever asks it. The thread runs while there are questions, and
+ * may outlive the cache: they share nothing but the mailbox, which the last of them frees.
+ */
+#include "owners.h"
+
+#include "briskfs/log.h"
+#include "briskfs/table.h"
+
+#include <errno.h>
+#include <grp.h>
+#include <pthread.h>
+#include <pwd.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAPPINGS_MAX 65536
+#define KNOWN_LIFETIME (600 * SECOND)
+#define UNKNOWN_LIFETIME (30 * SECOND)
+#define RECORD_SIZE_MAX (16 * 1024 * 1024)
+#define IDMAPD_CONF "/etc/idmapd.conf"
+
+struct mapping {
+    struct table_link by_key;
+    struct list by_age; /* off it while the thread is asked, so that it is not evicted */
+    enum owner_kind kind;
+    bool from_name; /* which of the two below is the key */
+    char *name;     /* without the domain; NULL if the id has none */
+    uint32_t id;
+    uint64_t expires; /* 0 until the first answer */
+};
+
+struct question {
+    struct list link;
+    struct mapping *mapping; /* not for the thread */
+    enum owner_kind kind;
+    char *name; /* NULL asks for it */
+    uint32_t id;
+    bool found;
+};
+
+struct mailbox {
+    pthread_mutex_t lock;
+    struct list questions, answers;
+    bool thread_runs, posted;
+    struct owners *owners; /* NULL once the cache is gone */
+    struct loop *loop;
+    struct task delivery;
+};
+
+struct owners {
+    struct loop *loop;
+    void (*answered)(void *context);
+    void *context;
+    struct mailbox *mailbox;
+    struct table mappings;
+    struct list by_age;
+    char *domain;
+    bool domain_is_configured; /* otherwise it is the first that the server used */
+    bool warned;
+};
+
+static int ask_database_once(struct question *question, char *buffer, size_t size)
+{
+    const char *name;
+    int error;
+
+    if (question->kind == OWNER_USER) {
+        struct passwd record, *found;
+
+        error = question->name ? getpwnam_r(question->name, &record, buffer, size, &found)
+                               : getpwuid_r(question->id, &record, buffer, size, &found);
+        if (error || !found)
+            return error;
+        name = found->pw_name;
+        question->id = found->pw_uid;
+    } else {
+        struct group record, *found;
+
+        error = question->name ? getgrnam_r(question->name, &record, buffer, size, &found)
+                               : getgrgid_r(question->id, &record, buffer, size, &found);
+        if (error || !found)
+            return error;
+        name = found->gr_name;
+        question->id = found->gr_gid;
+    }
+    if (!question->name)
+        question->name = xstrdup(name);
+    question->found = true;
+    return 0;
+}
+
+static void ask_database(struct question *question)
+{
+    for (size_t size = 4096; size <= RECORD_SIZE_MAX; size *= 4) {
+        AUTO_FREE char *buffer = xmalloc(size);
+
+        if (ask_database_once(question, buffer, size) != ERANGE)
+            break;
+    }
+}
+
+static void free_questions(struct list *questions)
+{
+    for (struct list *link; (link = list_pop(questions));) {
+        struct question *question = container_of(link, struct question, link);
+
+        free(question->name);
+        free(question);
+    }
+}
+
+/* Unlocks it, and frees it if nobody is left to use it. */
+static void leave_mailbox(struct mailbox *mailbox)
+{
+    bool unused = !mailbox->owners && !mailbox->thread_runs && !mailbox->posted;
+
+    pthread_mutex_unlock(&mailbox->lock);
+    if (!unused)
+        return;
+    free_questions(&mailbox->answers);
+    pthread_mutex_destroy(&mailbox->lock);
+    free(mailbox);
+}
+
+static void *answer_questions(void *argument)
+{
+    struct mailbox *mailbox = argument;
+
+    pthread_mutex_lock(&mailbox->lock);
+    for (struct list *link; (link = list_pop(&mailbox->questions));) {
+        pthread_mutex_unlock(&mailbox->lock);
+        ask_database(container_of(link, struct question, link));
+        pthread_mutex_lock(&mailbox->lock);
+        list_append(&mailbox->answers, link);
+        if (mailbox->owners && !mailbox->posted) {
+            mailbox->posted = true;
+            loop_post(mailbox->loop, &mailbox->delivery);
+        }
+    }
+    mailbox->thread_runs = false;
+    leave_mailbox(mailbox);
+    return NULL;
+}
+
+static void take_answer(struct owners *owners, struct question *question)
+{
+    struct mapping *mapping = question->mapping;
+
+    if (mapping->from_name) {
+        mapping->id = question->found ? question->id : ID_NOBODY;
+        if (!question->found && !owners->warned) {
+            owners->warned = true;
+            log_warning("the server's owner \"%s\" is not known here; such owners show as nobody",
+                        mapping->name);
+        }
+    } else {
+        free(mapping->name);
+        mapping->name = question->name;
+        question->name = NULL;
+    }
+    mapping->expires =
+        loop_now(owners->loop) + (question->found ? KNOWN_LIFETIME : UNKNOWN_LIFETIME);
+    list_append(&owners->by_age, &mapping->by_age);
+}
+
+static void deliver_answers(struct task *task)
+{
+    struct mailbox *mailbox = container_of(task, struct mailbox, delivery);
+    struct list answers;
+
+    list_init(&answers);
+    pthread_mutex_lock(&mailbox->lock);
+    struct owners *owners = mailbox->owners;
+
+    mailbox->posted = false;
+    list_splice(&answers, &mailbox->answers);
+    leave_mailbox(mailbox);
+    if (owners) {
+        list_for_each (question, &answers, struct question, link)
+            take_answer(owners, question);
+        owners->answered(owners->context);
+    }
+    free_questions(&answers);
+}
+
+static bool start_thread(struct mailbox *mailbox)
+{
+    sigset_t all, before;
+    pthread_t thread;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&thread, NULL, answer_questions, mailbox);
+
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error)
+        log_warning("cannot start a thread to look up owners: %s", strerror(error));
+    else
+        pthread_detach(thread);
+    return !error;
+}
+
+static void ask(struct owners *owners, struct mapping *mapping)
+{
+    struct mailbox *mailbox = owners->mailbox;
+    struct question *question = xzalloc(sizeof(*question));
+
+    question->mapping = mapping;
+    question->kind = mapping->kind;
+    question->name = mapping->from_name ? xstrdup(mapping->name) : NULL;
+    question->id = mapping->id;
+    list_remove(&mapping->by_age);
+
+    pthread_mutex_lock(&mailbox->lock);
+    list_append(&mailbox->questions, &question->link);
+    if (!mailbox->thread_runs)
+        mailbox->thread_runs = start_thread(mailbox);
+    pthread_mutex_unlock(&mailbox->lock);
+}
+
+static void free_mapping(struct owners *owners, struct mapping *mapping)
+{
+    table_remove(&owners->mappings, &mapping->by_key);
+    list_remove(&mapping->by_age);
+    free(mapping->name);
+    free(mapping);
+}
+
+/* By `name`, or by `id` if that is NULL. An old answer serves while it is being renewed. */
+static struct mapping *find_mapping(struct owners *owners, enum owner_kind kind, const char *name,
+                                    uint32_t id)
+{
+    uint32_t hash = name ? table_hash(name, strlen(name)) : table_hash(&id, sizeof(id));
+    struct mapping *mapping;
+
+    for (struct table_link *link = table_find(&owners->mappings, hash); link;
+         link = table_find_next(link)) {
+        mapping = container_of(link, struct mapping, by_key);
+        if (mapping->kind != kind || mapping->from_name != (name != NULL) ||
+            (name ? strcmp(mapping->name, name) != 0 : mapping->id != id))
+            continue;
+        if (list_is_linked(&mapping->by_age) && loop_now(owners->loop) >= mapping->expires)
+            ask(owners, mapping);
+        return mapping->expires ? mapping : NULL;
+    }
+    if (owners->mappings.count >= MAPPINGS_MAX) {
+        if (list_is_empty(&owners->by_age))
+            return NULL;
+        free_mapping(owners, container_of(owners->by_age.next, struct mapping, by_age));
+    }
+    mapping = xzalloc(sizeof(*mapping));
+    mapping->kind = kind;
+    mapping->from_name = name != NULL;
+    mapping->name = name ? xstrdup(name) : NULL;
+    mapping->id = id;
+    table_insert(&owners->mappings, &mapping->by_key, hash);
+    ask(owners, mapping);
+    return NULL;
+}
+
+static bool parse_number(struct bytes text, uint32_t *id)
+{
+    uint64_t value = 0;
+
+    for (size_t i = 0; i < text.length; i++) {
+        if (text.data[i] < '0' || text.data[i] > '9')
+            return false;
+        value = 10 * value + (uint64_t)(text.data[i] - '0');
+        if (value >= UINT32_MAX)
+            return false;
+    }
+    *id = value;
+    return true;
+}
+
+bool owners_find_id(struct owners *owners, enum owner_kind kind, struct bytes owner, uint32_t *id)
+{
+    char name[OWNER_LENGTH_MAX + 1];
+
+    *id = ID_NOBODY;
+    if (owner.length == 0 || owner.length > OWNER_LENGTH_MAX || parse_number(owner, id) ||
+        memchr(owner.data, '\0', owner.length))
+        return true;
+    memcpy(name, owner.data, owner.length);
+    name[owner.length] = '\0';
+
+    char *at = strrchr(name, '@');
+
+    if (at) {
+        *at = '\0';
+        if (!owners->domain)
+            owners->domain = xstrdup(at + 1);
+        if (owners->domain_is_configured && strcasecmp(owners->domain, at + 1) != 0) {
+            if (!owners->warned)
+                log_warning("the server's owners in \"%s\" show as nobody, because " IDMAPD_CONF
+                            " has Domain = %s",
+                            at + 1, owners->domain);
+            owners->warned = true;
+            return true;
+        }
+    }
+
+    const struct mapping *mapping = find_mapping(owners, kind, name, 0);
+
+    if (mapping)
+        *id = mapping->id;
+    return mapping != NULL;
+}
+
+bool owners_find_name(struct owners *owners, enum owner_kind kind, uint32_t id,
+                      char name[OWNER_LENGTH_MAX + 1])
+{
+    const struct mapping *mapping = find_mapping(owners, kind, NULL, id);
+    const char *domain = owners->domain ? owners->domain : "localdomain";
+
+    if (!mapping || !mapping->name ||
+        snprintf(name, OWNER_LENGTH_MAX + 1, "%s@%s", mapping->name, domain) > OWNER_LENGTH_MAX)
+        snprintf(name, OWNER_LENGTH_MAX + 1, "%u", id);
+    return mapping != NULL;
+}
+
+/* The domain that the kernel's client would use, if one is set. */
+static char *read_configured_domain(void)
+{
+    FILE *file = fopen(IDMAPD_CONF, "re");
+    char line[512], key[16], value[256], *domain = NULL;
+
+    if (!file)
+        return NULL;
+    while (!domain && fgets(line, sizeof(line), file)) {
+        if (sscanf(line, " %15[A-Za-z-] = %255s", key, value) == 2 &&
+            strcasecmp(key, "Domain") == 0)
+            domain = xstrdup(value);
+    }
+    fclose(file);
+    return domain;
+}
+
+struct owners *owners_new(struct loop *loop, void (*answered)(void *context), void *context)
+{
+    struct owners *owners = xzalloc(sizeof(*owners));
+    struct mailbox *mailbox = xzalloc(sizeof(*mailbox));
+
+    pthread_mutex_init(&mailbox->lock, NULL);
+    list_init(&mailbox->questions);
+    list_init(&mailbox->answers);
+    mailbox->owners = owners;
+    mailbox->loop = loop;
+    mailbox->delivery.run = deliver_answers;
+
+    owners->loop = loop;
+    owners->answered = answered;
+    owners->context = context;
+    owners->mailbox = mailbox;
+    list_init(&owners->by_age);
+    owners->domain = read_configured_domain();
+    owners->domain_is_configured = owners->domain != NULL;
+    return owners;
+}
+
+void owners_free(struct owners *owners)
+{
+    if (!owners)
+        return;
+    pthread_mutex_lock(&owners->mailbox->lock);
+    owners->mailbox->owners = NULL;
+    free_questions(&owners->mailbox->questions);
+    leave_mailbox(owners->mailbox);
+
+    table_for_each (link, &owners->mappings)
+        free_mapping(owners, container_of(link, struct mapping, by_key));
+    table_trim(&owners->mappings);
+    free(owners->domain);
+    free(owners);
+}

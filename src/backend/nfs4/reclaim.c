@@ -1,0 +1,188 @@
+/*
+ * Gets open files and locks back from a server that has restarted. The client is not ready
+ * meanwhile, so nothing else is being sent and no turns are needed. What cannot be reclaimed is
+ * dropped, and is never taken anew: somebody else may have held the lock in between.
+ */
+#include "state.h"
+
+#include <errno.h>
+
+#define RECLAIMS_AT_ONCE 32
+
+static const struct step lock_step;
+
+static void give_up(struct request *request)
+{
+    request_end(request, -ENOLCK);
+}
+
+/* Moves on to a holder with a range left, if there is one. */
+static void reclaim_next_lock(struct request *request)
+{
+    struct list *head = &request->state->holders;
+
+    while (!request->holder || request->open.next_range >= request->holder->range_count) {
+        struct list *next = request->holder ? request->holder->link.next : head->next;
+
+        if (request->holder)
+            request->holder->requests--;
+        request->holder = list_item_or_null(next, head, struct lock_holder, link);
+        request->open.next_range = 0;
+        if (!request->holder) {
+            request_end(request, 0);
+            return;
+        }
+        request->holder->requests++;
+    }
+    request_run(request, &lock_step);
+}
+
+static bool build_lock(struct request *request, struct compound *compound)
+{
+    if (request->open.next_range >= request->holder->range_count) {
+        reclaim_next_lock(request);
+        return false;
+    }
+    lock_add(request, compound, &request->holder->ranges[request->open.next_range], true);
+    return true;
+}
+
+static void fail(struct request *request, const struct reply *reply)
+{
+    if (reply->status == NFS4ERR_STALE_STATEID)
+        request_retry_after_recovery(request, true);
+    else
+        give_up(request);
+}
+
+static void read_lock(struct request *request, struct reply *reply)
+{
+    if (!lock_read(request, reply)) {
+        fail(request, reply);
+        return;
+    }
+    request->open.next_range++;
+    reclaim_next_lock(request);
+}
+
+static const struct step lock_step = {.build = build_lock,
+                                      .reply = read_lock,
+                                      .change = V4_LOCK,
+                                      .exactly_once = true,
+                                      .sequenced = true};
+
+static void reopened(struct request *request)
+{
+    open_record(request);
+    request->open.checked = true;
+    reclaim_next_lock(request);
+}
+
+static bool build_confirm(struct request *request, struct compound *compound)
+{
+    compound_put_handle(compound, &request->state->handle);
+    open_add_confirm(request, compound);
+    return true;
+}
+
+static void read_confirm(struct request *request, struct reply *reply)
+{
+    if (reply_succeeded_in(reply, V4_OPEN_CONFIRM) && open_read_confirm(request, reply))
+        reopened(request);
+    else
+        fail(request, reply);
+}
+
+static bool build_open(struct request *request, struct compound *compound)
+{
+    compound_put_handle(compound, &request->state->handle);
+    open_add(request, compound, request->open.access)->claim.claim = CLAIM_PREVIOUS;
+    return true;
+}
+
+static void read_open(struct request *request, struct reply *reply)
+{
+    static const struct step confirm_step = {.build = build_confirm,
+                                             .reply = read_confirm,
+                                             .change = V4_OPEN_CONFIRM,
+                                             .sequenced = true};
+
+    if (!open_read(request, reply))
+        fail(request, reply);
+    else if (request->open.unconfirmed)
+        request_run(request, &confirm_step);
+    else
+        reopened(request);
+}
+
+static void reset_owners(struct nfs4 *nfs, struct open_state *state)
+{
+    state_replace_owner(nfs, state);
+    list_for_each (holder, &state->holders, struct lock_holder, link)
+        holder_rename(nfs, holder);
+}
+
+static void reclaim_ended(struct request *request, int error)
+{
+    struct nfs4 *nfs = request->nfs;
+    struct open_state *state = request->state;
+
+    if (request->holder)
+        request->holder->requests--;
+    if (error == -EAGAIN) {
+        reset_owners(nfs, state);
+        list_append(&nfs->to_reclaim, &state->reclaim_link);
+    } else if (error && request->open.checked) {
+        state_abandon(nfs, state);
+    } else if (error) {
+        state_drop(nfs, state);
+    }
+    nfs->reclaiming--;
+    reclaim_run(nfs);
+}
+
+void reclaim_run(struct nfs4 *nfs)
+{
+    static const struct step open_step = {.build = build_open,
+                                          .reply = read_open,
+                                          .change = V4_OPEN,
+                                          .exactly_once = true,
+                                          .sequenced = true};
+
+    while (nfs->reclaiming < RECLAIMS_AT_ONCE && !nfs->client.interrupted &&
+           !list_is_empty(&nfs->to_reclaim)) {
+        struct open_state *state =
+            container_of(list_pop(&nfs->to_reclaim), struct open_state, reclaim_link);
+
+        if (state->closing || !state->access) {
+            state->access = 0;
+            continue;
+        }
+
+        struct request *request = state_request_new(nfs, state);
+
+        nfs->reclaiming++;
+        request->recovery = true;
+        request->ended = reclaim_ended;
+        request->open.access = state->access;
+        request_run(request, &open_step);
+    }
+    if (nfs->reclaiming == 0)
+        client_reclaimed(nfs);
+}
+
+void reclaim_prepare(struct nfs4 *nfs, bool possible)
+{
+    nfs->spare_owner_count = 0;
+    table_for_each (link, &nfs->states) {
+        struct open_state *state = state_ref(container_of(link, struct open_state, by_handle));
+
+        list_remove(&state->reclaim_link);
+        reset_owners(nfs, state);
+        if (possible)
+            list_append(&nfs->to_reclaim, &state->reclaim_link);
+        else
+            state_drop(nfs, state);
+        state_unref(nfs, state);
+    }
+}

@@ -1,0 +1,419 @@
+/*
+ * The life of a request. At any time it is in exactly one place: with the RPC client, on a queue,
+ * deferred to the loop, or running one of its own callbacks. Its operation is answered once.
+ */
+#include "state.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define OWNER_PATIENCE (5 * SECOND)
+#define DELAYS_AT_MOUNT 6
+
+/* An id in a result, for which the user database is being asked. */
+struct unmapped_owner {
+    struct list link;
+    uint32_t *id;
+    enum owner_kind kind;
+    size_t length;
+    char text[];
+};
+
+static void run_resume(struct task *task)
+{
+    struct request *request = container_of(task, struct request, task);
+
+    request->resume(request);
+}
+
+static void defer(struct request *request, void (*resume)(struct request *request))
+{
+    request->resume = resume;
+    if (!request->nfs->stopping)
+        loop_defer(request->nfs->loop, &request->task);
+}
+
+static void stop_waiting(struct request *request)
+{
+    list_remove(&request->queue);
+    list_remove(&request->task.link);
+    loop_stop_timer(request->nfs->loop, &request->patience);
+}
+
+static void forget_unmapped(struct request *request)
+{
+    for (struct list *link; (link = list_pop(&request->unmapped));)
+        free(container_of(link, struct unmapped_owner, link));
+}
+
+void request_answer(struct request *request, int error)
+{
+    struct op *op = request->op;
+
+    if (!op)
+        return;
+    forget_unmapped(request);
+    request->op = NULL;
+    op->error = error;
+    op->resent = request->resent;
+    op->done(op);
+}
+
+static void answer_and_free(struct request *request)
+{
+    stop_waiting(request);
+    list_remove(&request->link);
+    request_answer(request, request->error);
+    credentials_unref(request->call.credentials);
+    free(request);
+}
+
+static void map_owners_and_answer(struct request *request)
+{
+    list_for_each (owner, &request->unmapped, struct unmapped_owner, link) {
+        struct bytes text = {owner->text, owner->length};
+
+        if (owners_find_id(request->nfs->owners, owner->kind, text, owner->id)) {
+            list_remove(&owner->link);
+            free(owner);
+        }
+    }
+    if (list_is_empty(&request->unmapped))
+        answer_and_free(request);
+    else
+        request_wait_for_owners(request, map_owners_and_answer);
+}
+
+static void conclude(struct request *request)
+{
+    if (request->ended)
+        request->ended(request, request->error);
+    state_leave(request);
+    map_owners_and_answer(request);
+}
+
+void request_end(struct request *request, int error)
+{
+    stop_waiting(request);
+    session_release_slot(request);
+    /* These are still set only if a copy that changes state has gone unanswered. */
+    if (request->open_seqid || request->lock_seqid)
+        request->state->owner_in_doubt = true;
+    request->error = error;
+    defer(request, conclude);
+}
+
+static void time_out(struct request *request)
+{
+    int error = request->nfs->config->soft_error;
+
+    if (request->step && request->step->persistent)
+        request_answer(request, error);
+    else
+        request_end(request, error);
+}
+
+static void lose_patience(struct timer *timer)
+{
+    time_out(container_of(timer, struct request, patience));
+}
+
+void request_wait(struct request *request, struct list *queue,
+                  void (*resume)(struct request *request))
+{
+    const struct nfs_config *config = request->nfs->config;
+
+    request->resume = resume;
+    list_append(queue, &request->queue);
+    request->patience.expired = lose_patience;
+    if (config->soft && request->op)
+        loop_start_timer(request->nfs->loop, &request->patience,
+                         config->timeout * (config->retransmissions + 1));
+}
+
+static void stop_waiting_for_owners(struct timer *timer)
+{
+    struct request *request = container_of(timer, struct request, patience);
+
+    log_warning("the user database has not answered for %u seconds",
+                (unsigned)(OWNER_PATIENCE / SECOND));
+    if (request->resume == map_owners_and_answer)
+        answer_and_free(request);
+    else
+        request_end(request, -EIO);
+}
+
+void request_wait_for_owners(struct request *request, void (*resume)(struct request *request))
+{
+    request->resume = resume;
+    list_append(&request->nfs->awaiting_owners, &request->queue);
+    request->patience.expired = stop_waiting_for_owners;
+    loop_start_timer(request->nfs->loop, &request->patience, OWNER_PATIENCE);
+}
+
+void request_wake(struct request *request)
+{
+    stop_waiting(request);
+    defer(request, request->resume);
+}
+
+void request_wake_all(struct list *queue)
+{
+    while (!list_is_empty(queue))
+        request_wake(container_of(queue->next, struct request, queue));
+}
+
+void request_submit(struct request *request)
+{
+    rpc_submit(request->nfs->rpc, &request->call);
+}
+
+void request_run(struct request *request, const struct step *step)
+{
+    session_release_slot(request);
+    request->step = step;
+    request->call.hard = request->nfs->mounted && !request->op;
+    defer(request, request_submit);
+}
+
+void request_run_later(struct request *request)
+{
+    rpc_submit_later(request->nfs->rpc, &request->call);
+}
+
+void request_retry_after_recovery(struct request *request, bool start_it)
+{
+    struct client *client = &request->nfs->client;
+
+    request->open_seqid = request->lock_seqid = NULL;
+    if (start_it || request->recovery)
+        client_recover(request->nfs);
+    if (request->recovery)
+        request_end(request, -EAGAIN);
+    else if (!client->ready && request->recoveries++ == 0)
+        request_wait(request, &client->waiting, request_submit);
+    else
+        request_run_later(request);
+}
+
+void request_end_regardless(struct request *request, struct reply *reply)
+{
+    (void)reply;
+    request_end(request, 0);
+}
+
+void request_end_with_status(struct request *request, struct reply *reply)
+{
+    request_end(request, reply->status == NFS4_OK ? 0 : reply_error(reply));
+}
+
+static void note_lost_copy(struct request *request)
+{
+    request->resent |= request->call.resent;
+    request->call.resent = false;
+}
+
+static void send_copy(struct rpc_call *call)
+{
+    struct request *request = container_of(call, struct request, call);
+    struct client *client = &request->nfs->client;
+    struct compound compound;
+
+    note_lost_copy(request);
+    if (!client->ready && !request->recovery) {
+        request_wait(request, &client->waiting, request_submit);
+        return;
+    }
+    compound.count = compound.scratch_used = 0;
+    if (!session_begin(request, &compound))
+        return;
+    request->open_seqid = request->lock_seqid = NULL;
+    if (!request->step->build(request, &compound))
+        return;
+    request->generation = client->generation;
+    request->slot_in_doubt = true;
+
+    COMPOUND4args arguments = {
+        .minorversion = client->minor_version,
+        .argarray = {compound.count, compound.ops},
+    };
+
+    rpc_send(call, NFSPROC4_COMPOUND, &arguments);
+}
+
+/* RFC 7530, section 9.1.7. */
+static bool uses_up_seqid(const struct reply *reply, enum opcode opcode)
+{
+    if (reply->failed != opcode)
+        return reply_succeeded_in(reply, opcode);
+    switch (reply->status) {
+    case NFS4ERR_STALE_CLIENTID:
+    case NFS4ERR_STALE_STATEID:
+    case NFS4ERR_BAD_STATEID:
+    case NFS4ERR_BAD_SEQID:
+    case NFS4ERR_BADZDR:
+    case NFS4ERR_RESOURCE:
+    case NFS4ERR_NOFILEHANDLE:
+    case NFS4ERR_MOVED:
+        return false;
+    default:
+        return true;
+    }
+}
+
+/* False if the owners that the call spoke for have gone with an old client id. */
+static bool advance_seqids(struct request *request, const struct reply *reply)
+{
+    bool current = request->generation == request->nfs->client.generation;
+
+    if (current && uses_up_seqid(reply, request->step->change)) {
+        if (request->open_seqid)
+            ++*request->open_seqid;
+        if (request->lock_seqid)
+            ++*request->lock_seqid;
+    }
+    request->open_seqid = request->lock_seqid = NULL;
+    return current;
+}
+
+/* True if the status says nothing about the step itself, which will run again. */
+static bool try_again(struct request *request, const struct reply *reply)
+{
+    struct nfs4 *nfs = request->nfs;
+
+    if (request->step->change && reply_succeeded_in(reply, request->step->change))
+        return false;
+    switch (reply->status) {
+    case NFS4ERR_DELAY:
+    case NFS4ERR_GRACE:
+    case NFS4ERR_RESOURCE:
+        if (!nfs->mounted && ++request->recoveries > DELAYS_AT_MOUNT)
+            request_end(request, -EAGAIN);
+        else
+            request_run_later(request);
+        return true;
+    case NFS4ERR_EXPIRED:
+        if (reply->failed != V4_OPEN && reply->failed != V4_RENEW && reply->failed != V4_LOCKT)
+            return false; /* it may be about a stateid alone */
+        /* fall through */
+    case NFS4ERR_STALE_CLIENTID:
+        if (request->generation == nfs->client.generation)
+            nfs->client.id_is_void = true;
+        request_retry_after_recovery(request, request->generation == nfs->client.generation);
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void fail_to_send(struct request *request, int error)
+{
+    const struct nfs_config *config = request->nfs->config;
+
+    if (request->step->persistent && config->soft && error == config->soft_error &&
+        !request->call.hard) {
+        request->call.hard = true;
+        request_submit(request);
+        request_answer(request, error);
+        return;
+    }
+    request_end(request, error);
+}
+
+static void receive(struct rpc_call *call, int error, void *result)
+{
+    struct request *request = container_of(call, struct request, call);
+    struct reply reply;
+
+    if (request->nfs->stopping)
+        return;
+    note_lost_copy(request);
+    if (!error && !reply_init(&reply, result))
+        error = -EIO;
+    if (error) {
+        fail_to_send(request, error);
+        return;
+    }
+    if (!session_end(request, &reply))
+        return;
+    if (request->step->sequenced && !advance_seqids(request, &reply)) {
+        request->resent = true;
+        request_run(request, request->step);
+        return;
+    }
+    if (!try_again(request, &reply))
+        request->step->reply(request, &reply);
+}
+
+struct request *request_new(struct nfs4 *nfs, struct op *op)
+{
+    struct request *request = xzalloc(sizeof(*request));
+    struct rpc_call *call = &request->call;
+
+    request->nfs = nfs;
+    request->op = op;
+    request->task.run = run_resume;
+    list_init(&request->unmapped);
+    list_append(&nfs->requests, &request->link);
+    call->send = send_copy;
+    call->done = receive;
+    if (!op)
+        return request;
+    rpc_call_prepare(call, op);
+    /* The request may outlive its operation. */
+    if (call->credentials)
+        credentials_ref(call->credentials);
+    if (op->kind == OP_OPEN && op->other.handle)
+        call->relevant_gids[call->relevant_gid_count++] = op->other.gid;
+    return request;
+}
+
+static void take_owner(struct request *request, enum owner_kind kind, struct bytes text,
+                       uint32_t *id)
+{
+    if (owners_find_id(request->nfs->owners, kind, text, id))
+        return;
+
+    struct unmapped_owner *owner = xmalloc(sizeof(*owner) + text.length);
+
+    owner->id = id;
+    owner->kind = kind;
+    owner->length = text.length;
+    memcpy(owner->text, text.data, text.length);
+    list_append(&request->unmapped, &owner->link);
+}
+
+void request_take_owners(struct request *request, const struct attributes *from, struct attr *attr)
+{
+    take_owner(request, OWNER_USER, from->owner, &attr->uid);
+    take_owner(request, OWNER_GROUP, from->group, &attr->gid);
+}
+
+bool request_read_attr(struct request *request, struct reply *reply, struct attr *attr)
+{
+    struct attributes decoded;
+
+    if (!reply_attributes(reply, &decoded) || !decoded.attr.mode)
+        return false;
+    *attr = decoded.attr;
+    request_take_owners(request, &decoded, attr);
+    return true;
+}
+
+bool request_read_description(struct request *request, struct reply *reply)
+{
+    return reply_handle(reply, &request->op->handle) &&
+           request_read_attr(request, reply, &request->op->attr);
+}
+
+void requests_abandon(struct nfs4 *nfs)
+{
+    for (struct list *link; (link = list_pop(&nfs->requests));) {
+        struct request *request = container_of(link, struct request, link);
+
+        request->error = -ESHUTDOWN;
+        forget_unmapped(request);
+        answer_and_free(request);
+    }
+}

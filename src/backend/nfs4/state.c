@@ -1,0 +1,264 @@
+/* Keeps the open states, their turns and their owners, and deals with rejected stateids. */
+#include "state.h"
+
+#include "rpc/common.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define REJECTED_STATEIDS_MAX 16
+
+static void take_owner(struct nfs4 *nfs, struct open_state *state)
+{
+    state->owner_in_doubt = false;
+    if (nfs->spare_owner_count > 0) {
+        state->owner = nfs->spare_owners[--nfs->spare_owner_count];
+        /* A server forgets an owner that has had nothing open for a lease. */
+        if (loop_now(nfs->loop) - state->owner.idle_since < nfs->client.lease / 2)
+            return;
+        nfs->spare_owner_count = 0;
+    }
+    state_replace_owner(nfs, state);
+}
+
+void state_replace_owner(struct nfs4 *nfs, struct open_state *state)
+{
+    state->owner_in_doubt = false;
+    state->owner = (struct open_owner){
+        .name = ++nfs->last_owner_name,
+        .confirmed = client_has_sessions(nfs),
+    };
+}
+
+/* An owner that is used again saves the round trip of confirming a new one. */
+static void return_owner(struct nfs4 *nfs, struct open_state *state)
+{
+    if (state->owner_in_doubt || !state->owner.confirmed ||
+        nfs->spare_owner_count == SPARE_OWNERS_MAX)
+        return;
+    if (state->owner.idle_since == 0)
+        state->owner.idle_since = loop_now(nfs->loop);
+    nfs->spare_owners[nfs->spare_owner_count++] = state->owner;
+}
+
+struct open_state *state_new(struct nfs4 *nfs, struct credentials *credentials)
+{
+    struct open_state *state = xzalloc(sizeof(*state));
+
+    state->references = 1;
+    state->credentials = credentials_ref(credentials);
+    list_init(&state->waiting);
+    list_init(&state->files);
+    list_init(&state->holders);
+    take_owner(nfs, state);
+    table_insert(&nfs->states, &state->by_handle, table_hash(&state, sizeof(state)));
+    return state;
+}
+
+void state_set_handle(struct nfs4 *nfs, struct open_state *state, const uint8_t *bytes,
+                      size_t length)
+{
+    table_remove(&nfs->states, &state->by_handle);
+    nfs_handle_set(&state->handle, bytes, length);
+    table_insert(&nfs->states, &state->by_handle, table_hash(bytes, length));
+}
+
+void state_set_name(struct open_state *state, const struct object *directory, const char *name)
+{
+    if (!name || !directory->handle ||
+        !nfs_handle_set(&state->directory, directory->handle, directory->handle_length))
+        return;
+    free(state->name);
+    state->name = xstrdup(name);
+}
+
+struct open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
+                                 const struct open_state *previous)
+{
+    struct table_link *link = previous ? table_find_next(&previous->by_handle)
+                                       : table_find(&nfs->states, table_hash(handle, length));
+
+    for (; link; link = table_find_next(link)) {
+        struct open_state *state = container_of(link, struct open_state, by_handle);
+
+        if (handle_equals(&state->handle, handle, length))
+            return state;
+    }
+    return NULL;
+}
+
+struct open_state *state_ref(struct open_state *state)
+{
+    state->references++;
+    return state;
+}
+
+static void state_free(struct nfs4 *nfs, struct open_state *state)
+{
+    table_remove(&nfs->states, &state->by_handle);
+    list_remove(&state->reclaim_link);
+    credentials_unref(state->credentials);
+    free(state->name);
+    free(state);
+}
+
+void state_unref(struct nfs4 *nfs, struct open_state *state)
+{
+    if (!state || --state->references > 0)
+        return;
+    if (!state->access) {
+        return_owner(nfs, state);
+        state_free(nfs, state);
+        return;
+    }
+    state->closing = true;
+    open_send_close(state_request_new(nfs, state));
+}
+
+struct request *state_request_new(struct nfs4 *nfs, struct open_state *state)
+{
+    struct request *request = request_new(nfs, NULL);
+
+    request->state = state_ref(state);
+    request->call.credentials = credentials_ref(state->credentials);
+    request->call.relevant_gids[request->call.relevant_gid_count++] = state->gid;
+    return request;
+}
+
+void state_take_turn(struct request *request, void (*resume)(struct request *request))
+{
+    struct open_state *state = request->state;
+
+    if (state->turn) {
+        request_wait(request, &state->waiting, resume);
+        return;
+    }
+    state->turn = request;
+    resume(request);
+}
+
+void state_leave(struct request *request)
+{
+    struct open_state *state = request->state;
+
+    if (!state)
+        return;
+    if (state->turn == request) {
+        /* The server could take the owner's next call for a copy of the one in doubt. */
+        if (state->owner_in_doubt)
+            state_abandon(request->nfs, state);
+        state->turn = NULL;
+        if (!list_is_empty(&state->waiting)) {
+            state->turn = container_of(state->waiting.next, struct request, queue);
+            request_wake(state->turn);
+        }
+    }
+    request->state = NULL;
+    state_unref(request->nfs, state);
+}
+
+void state_drop(struct nfs4 *nfs, struct open_state *state)
+{
+    state->access = 0;
+    state->stateid = (stateid4){0};
+    state_replace_owner(nfs, state);
+    if (!locks_forget(nfs, state))
+        return;
+    state->lost = true;
+    if (!nfs->client.leaving)
+        log_error("a lock on \"%s\" is lost, because the server no longer has it; "
+                  "reads and writes fail until the file is opened again",
+                  state->name ? state->name : "a file");
+}
+
+void state_abandon(struct nfs4 *nfs, struct open_state *state)
+{
+    if (state->access) {
+        struct open_state *remains = state_new(nfs, state->credentials);
+
+        return_owner(nfs, remains);
+        remains->handle = state->handle;
+        remains->owner = state->owner;
+        remains->owner_in_doubt = true;
+        remains->access = state->access;
+        remains->stateid = state->stateid;
+        state_unref(nfs, remains);
+    }
+    state_drop(nfs, state);
+}
+
+struct backend_file *file_new(struct open_state *state)
+{
+    struct backend_file *file = xzalloc(sizeof(*file));
+
+    file->state = state_ref(state);
+    list_append(&state->files, &file->link);
+    return file;
+}
+
+void file_free(struct nfs4 *nfs, struct backend_file *file)
+{
+    list_remove(&file->link);
+    state_unref(nfs, file->state);
+    free(file);
+}
+
+void states_free(struct nfs4 *nfs)
+{
+    table_for_each (link, &nfs->states) {
+        struct open_state *state = container_of(link, struct open_state, by_handle);
+
+        list_for_each (file, &state->files, struct backend_file, link)
+            free(file);
+        list_for_each (holder, &state->holders, struct lock_holder, link) {
+            free(holder->ranges);
+            free(holder);
+        }
+        state_free(nfs, state);
+    }
+    table_trim(&nfs->states);
+}
+
+static bool rejects_stateid(uint32_t status)
+{
+    return status == NFS4ERR_BAD_STATEID || status == NFS4ERR_STALE_STATEID ||
+           status == NFS4ERR_OLD_STATEID || status == NFS4ERR_EXPIRED ||
+           status == NFS4ERR_ADMIN_REVOKED || status == NFS4ERR_BAD_SEQID;
+}
+
+bool state_recover(struct request *request, const struct reply *reply, const stateid4 *current,
+                   const struct step *step)
+{
+    struct nfs4 *nfs = request->nfs;
+    struct open_state *state = request->state;
+
+    if (!state || !rejects_stateid(reply->status))
+        return false;
+    if (reply->status == NFS4ERR_OLD_STATEID && state->turn && state->turn != request) {
+        request_run_later(request); /* the reply with the newer one is on its way */
+        return true;
+    }
+    if (++request->rejected_stateids > REJECTED_STATEIDS_MAX)
+        return false;
+    if (request->generation == nfs->client.generation && nfs->client.ready &&
+        memcmp(&request->stateid, current, sizeof(*current)) == 0) {
+        /* Without a session, it takes another call to learn whether the whole lease is gone. */
+        if (!client_has_sessions(nfs) && !request->checked_client) {
+            request->checked_client = true;
+            client_recover(nfs);
+        } else {
+            state_abandon(nfs, state);
+        }
+    }
+    request_run(request, step);
+    return true;
+}
+
+stateid4 state_for_io(struct request *request, uint32_t access)
+{
+    const struct open_state *state = request->state;
+
+    request->stateid = state && (state->access & access) ? state->stateid : (stateid4){0};
+    return request->stateid;
+}

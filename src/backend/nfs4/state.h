@@ -1,0 +1,122 @@
+/*
+ * Open and lock state. One user's opens of one file share an open_state, which has an open-owner
+ * to itself, so that different files never wait for each other. Whatever changes a state, or the
+ * locks on it, first takes its turn.
+ */
+#pragma once
+
+#include "internal.h"
+
+struct open_state {
+    struct table_link by_handle;
+    unsigned references;  /* files, requests and lock holders */
+    struct handle handle; /* empty until a new file has been created */
+    struct credentials *credentials;
+    gid_t gid;
+    struct handle directory; /* with `name`, where the file was last opened */
+    char *name;
+
+    struct open_owner owner;
+    bool owner_in_doubt; /* its seqid may not be the server's, so it is not used again */
+    uint32_t access;     /* what the server has it open for; with 0, I/O goes without state */
+    stateid4 stateid;
+    bool lost;    /* a lock went with it, so its I/O fails */
+    bool closing; /* no longer to be shared */
+
+    struct request *turn;
+    struct list waiting; /* for the turn */
+    struct list files, holders;
+    struct list reclaim_link;
+};
+
+struct backend_file {
+    struct list link;
+    struct open_state *state;
+};
+
+struct lock_range {
+    uint64_t first, last;
+    int type;
+};
+
+/* What one owner holds on one file. It is a lock-owner of its own, and ends with its last lock. */
+struct lock_holder {
+    struct list link;
+    struct open_state *state;
+    const struct backend_file *file; /* the last to lock; its close drops the locks */
+    uint64_t owner;
+    bool is_flock;
+    unsigned requests;
+
+    uint64_t name;
+    uint32_t seqid;
+    bool known; /* to the server, by `stateid` */
+    stateid4 stateid;
+    struct lock_range *ranges; /* disjoint, in no order */
+    size_t range_count;
+};
+
+/* state.c */
+struct open_state *state_new(struct nfs4 *nfs, struct credentials *credentials);
+void state_set_handle(struct nfs4 *nfs, struct open_state *state, const uint8_t *bytes,
+                      size_t length);
+void state_set_name(struct open_state *state, const struct object *directory, const char *name);
+/* Every state of a file, one after another: NULL starts and ends the round. */
+struct open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
+                                 const struct open_state *previous);
+struct open_state *state_ref(struct open_state *state);
+/* The last reference closes it on the server. */
+void state_unref(struct nfs4 *nfs, struct open_state *state);
+/* For work of the backend's own on a state, in the name of its user. */
+struct request *state_request_new(struct nfs4 *nfs, struct open_state *state);
+void state_take_turn(struct request *request, void (*resume)(struct request *request));
+/* Gives up the request's turn and its reference, if it has them. */
+void state_leave(struct request *request);
+void state_replace_owner(struct nfs4 *nfs, struct open_state *state);
+/* Stops relying on the server's state, and closes it in case it is still there. */
+void state_abandon(struct nfs4 *nfs, struct open_state *state);
+/* The server no longer has it open. If it had locks, it is lost. */
+void state_drop(struct nfs4 *nfs, struct open_state *state);
+struct backend_file *file_new(struct open_state *state);
+void file_free(struct nfs4 *nfs, struct backend_file *file);
+void states_free(struct nfs4 *nfs);
+
+/*
+ * If the server rejected `request->stateid`, finds out why, runs `step` when that is dealt with,
+ * and returns true. `current` is what the stateid has become meanwhile.
+ */
+bool state_recover(struct request *request, const struct reply *reply, const stateid4 *current,
+                   const struct step *step);
+/* For READ, WRITE and SETATTR. Notes it in the request. */
+stateid4 state_for_io(struct request *request, uint32_t access);
+
+/* open.c */
+uint32_t share_access_of(int flags);
+/* Adds an OPEN by the state's owner, with no claim yet. */
+OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t access);
+/* Notes the next OPEN's stateid in the request, and whether it is `unconfirmed`. */
+bool open_read(struct request *request, struct reply *reply);
+void open_add_confirm(struct request *request, struct compound *compound);
+bool open_read_confirm(struct request *request, struct reply *reply);
+/* Makes the request's confirmed stateid the state's. */
+void open_record(struct request *request);
+/* With the turn: tries to open for `request->open.access` too, then calls `request->open.then`. */
+void open_widen(struct request *request);
+/* With the last reference. */
+void open_send_close(struct request *request);
+
+/* lock.c */
+/* Adds a LOCK by the request's holder. */
+void lock_add(struct request *request, struct compound *compound, const struct lock_range *range,
+              bool reclaim);
+bool lock_read(struct request *request, struct reply *reply);
+/* Makes it a lock-owner that the server has never heard of. */
+void holder_rename(struct nfs4 *nfs, struct lock_holder *holder);
+/* Forgets the state's locks, without a word to the server. True if it had any. */
+bool locks_forget(struct nfs4 *nfs, struct open_state *state);
+
+/* reclaim.c */
+/* For a new client id. `possible` is false if we gave the state up ourselves. */
+void reclaim_prepare(struct nfs4 *nfs, bool possible);
+/* Calls client_reclaimed() in the end. */
+void reclaim_run(struct nfs4 *nfs);
