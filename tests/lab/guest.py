@@ -37,6 +37,8 @@ cp /bin/busybox /root/run/busybox
 for directory in proc sys dev; do mount --move /$directory /root/$directory; done
 ln -s /proc/self/fd /root/dev/fd
 mkdir /root/dev/shm
+rm -f /root/etc/nsswitch.conf  # the host's name servers are out of reach
+echo "hosts: files" >/root/etc/nsswitch.conf
 exec switch_root /root /run/busybox sh -c '
     /run/busybox nc -ll -p {SHELL_PORT} -e /run/busybox sh &
     echo "the shell is listening"
@@ -130,9 +132,19 @@ class Guest(Machine):
         )
         try:
             self.wait_for("the shell is listening")
+            self._set_clock()
         except BaseException:
             self.close()
             raise
+
+    def _set_clock(self):
+        """The emulated clock chip gives whole seconds only."""
+        lags = []
+        self.run(
+            "for _ in 1 2 3; do date +%s.%N; done",
+            echo=lambda line: lags.append(time.time() - float(line)),
+        )
+        self.run(["date", "--set", f"{min(lags):+.3f} seconds"])
 
     def _connect(self, timeout):
         deadline = time.monotonic() + timeout
