@@ -1,0 +1,156 @@
+/*
+ * The kernel's floor: a FUSE file system that does nothing.
+ *
+ *     null-fs FILES MOUNTPOINT
+ *
+ * Its one directory holds FILES empty files, named by eight digits, which it makes up as it is
+ * asked. It asks the kernel for what briskfs asks for, and polls before it sleeps as briskfs does.
+ */
+#define FUSE_USE_VERSION 35
+
+#include <err.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fuse_lowlevel.h>
+#include <linux/fuse.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#define FIRST_FILE (FUSE_ROOT_ID + 1)
+#define LIFETIME_SECONDS 60.0
+#define POLL_NANOSECONDS 100000
+
+static unsigned long files;
+
+static struct fuse_entry_param entry_of(fuse_ino_t inode)
+{
+    mode_t mode = inode == FUSE_ROOT_ID ? S_IFDIR | 0755 : S_IFREG | 0644;
+    return (struct fuse_entry_param){
+        .ino = inode,
+        .attr = {.st_ino = inode, .st_mode = mode, .st_nlink = 1},
+        .attr_timeout = LIFETIME_SECONDS,
+        .entry_timeout = LIFETIME_SECONDS,
+    };
+}
+
+static void on_init(void *context, struct fuse_conn_info *connection)
+{
+    (void)context;
+    connection->want &= ~(FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_SPLICE_READ);
+}
+
+static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
+{
+    (void)parent;
+    char *end;
+    unsigned long number = strtoul(name, &end, 10);
+    struct fuse_entry_param entry = entry_of(FIRST_FILE + number);
+    if (*end || number >= files)
+        fuse_reply_err(request, ENOENT);
+    else
+        fuse_reply_entry(request, &entry);
+}
+
+static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file)
+{
+    (void)file;
+    struct fuse_entry_param entry = entry_of(inode);
+    fuse_reply_attr(request, &entry.attr, LIFETIME_SECONDS);
+}
+
+static void on_readdirplus(fuse_req_t request, fuse_ino_t inode, size_t room, off_t offset,
+                           struct fuse_file_info *file)
+{
+    (void)inode, (void)file;
+    static char reply[1 << 20];
+    size_t used = 0;
+    if (room > sizeof(reply))
+        room = sizeof(reply);
+    for (unsigned long number = offset; number < files; number++) {
+        char name[9] = "";
+        for (unsigned long rest = number, digit = 8; digit > 0; rest /= 10)
+            name[--digit] = (char)('0' + rest % 10);
+        struct fuse_entry_param entry = entry_of(FIRST_FILE + number);
+        size_t size =
+            fuse_add_direntry_plus(request, reply + used, room - used, name, &entry, number + 1);
+        if (size > room - used)
+            break;
+        used += size;
+    }
+    fuse_reply_buf(request, reply, used);
+}
+
+/* The first reply is to INIT, where libfuse 3.14 drops a flag that briskfs puts back. */
+static ssize_t write_reply(int fd, struct iovec *parts, int count, void *context)
+{
+    (void)context;
+    static bool initialised;
+    if (!initialised && count == 2)
+        ((struct fuse_init_out *)parts[1].iov_base)->flags |= FUSE_PARALLEL_DIROPS;
+    initialised = true;
+    return writev(fd, parts, count);
+}
+
+static ssize_t read_request(int fd, void *buffer, size_t size, void *context)
+{
+    (void)context;
+    return read(fd, buffer, size);
+}
+
+static long long now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+/* Returns at the unmount. */
+static void serve(struct fuse_session *session)
+{
+    struct pollfd kernel = {.fd = fuse_session_fd(session), .events = POLLIN};
+    struct fuse_buf buffer = {0};
+    if (fcntl(kernel.fd, F_SETFL, O_NONBLOCK) < 0)
+        err(1, "O_NONBLOCK");
+    for (long long last_request = 0; !fuse_session_exited(session);) {
+        int size = fuse_session_receive_buf(session, &buffer);
+        if (size > 0) {
+            fuse_session_process_buf(session, &buffer);
+            last_request = now();
+        } else if (size != -EAGAIN && size != -EINTR) {
+            break;
+        } else if (now() - last_request > POLL_NANOSECONDS) {
+            poll(&kernel, 1, -1);
+        } else {
+            sched_yield();
+        }
+    }
+    free(buffer.mem);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct fuse_lowlevel_ops operations = {
+        .init = on_init, .lookup = on_lookup, .getattr = on_getattr, .readdirplus = on_readdirplus};
+    static const struct fuse_custom_io io = {.writev = write_reply, .read = read_request};
+    if (argc != 3)
+        errx(2, "usage: null-fs FILES MOUNTPOINT");
+    files = strtoul(argv[1], NULL, 10);
+
+    char *words[] = {argv[0], "-oallow_other,default_permissions"};
+    struct fuse_args arguments = FUSE_ARGS_INIT(2, words);
+    struct fuse_session *session =
+        fuse_session_new(&arguments, &operations, sizeof(operations), NULL);
+    if (!session || fuse_session_mount(session, argv[2]) != 0 ||
+        fuse_session_custom_io(session, &io, fuse_session_fd(session)) != 0)
+        errx(1, "cannot mount on %s", argv[2]);
+    serve(session);
+    fuse_session_unmount(session);
+    fuse_session_destroy(session);
+    fuse_opt_free_args(&arguments);
+    return 0;
+}

@@ -1,0 +1,55 @@
+"""Workloads that no standard program offers. Each prints one JSON value.
+
+They are a program of their own so that they run the same on the host and in the guest, and so
+that the benchmark can give up on one that hangs.
+"""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+
+
+def command(text):
+    """The seconds that a shell command takes, as seen from where it runs."""
+    start = time.perf_counter()
+    subprocess.run(text, shell=True, check=True, stdout=sys.stderr)
+    return time.perf_counter() - start
+
+
+def churn(directory):
+    """The seconds of each create, close and unlink, from now until standard input closes."""
+    times = []
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        path = f"{directory}/churn{len(times)}"
+        start = time.perf_counter()
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+        os.unlink(path)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def create(directory, *names):
+    """The seconds of each create, write of 4 KiB and close. A file holds its own name, repeated."""
+    times = []
+    for name in names:
+        start = time.perf_counter()
+        file = os.open(f"{directory}/{name}", os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o644)
+        os.write(file, name.encode() * (4096 // len(name)))
+        os.close(file)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def first_name(directory):
+    """The seconds from opening a directory to its first name."""
+    start = time.perf_counter()
+    next(os.scandir(directory))
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    probes = {probe.__name__: probe for probe in (command, churn, create, first_name)}
+    print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

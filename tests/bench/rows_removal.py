@@ -1,0 +1,110 @@
+"""Rows that delete. The clock stops when the files are gone on the server."""
+
+import sys
+
+from lab import run
+
+from . import work
+from .rig import ONE_AT_A_TIME
+from .row import EVERY_ROUND_TRIP_MS, Comparison, faster, ratio, row
+
+SECTION = "Deleting"
+FLAT_FILES, TREE_FILES = 20_000, 10_000
+BARE_IN_FLIGHT = 256
+BARE = f"bare client, {BARE_IN_FLIGHT} in flight"
+LINEAR = 1.5  # the most by which the cost of an entry may grow with the size
+
+
+@row(
+    "rm-flat",
+    SECTION,
+    "`rm -rf`, 20,000 files in one directory",
+    faster("briskfs", ONE_AT_A_TIME, at_least=30),
+    faster("briskfs", BARE, at_least=0.6),
+    Comparison("RPCs a file", lambda f: f.calls("briskfs") / FLAT_FILES, at_most=1.05),
+    round_trips=EVERY_ROUND_TRIP_MS,
+)
+def remove_flat(trial):
+    ours, bare = trial.flat(FLAT_FILES), trial.flat(FLAT_FILES)
+    baseline = work.one_at_a_time(trial)
+    yield
+    work.remove(trial, "briskfs", trial.briskfs(), ours)
+    trial.bare_remove(BARE, bare, BARE_IN_FLIGHT)
+    baseline()
+
+
+@row(
+    "rm-tree",
+    SECTION,
+    "`rm -rf`, a tree of branching 10 with 10,000 files",
+    faster("briskfs", ONE_AT_A_TIME, at_least=40),
+    round_trips=EVERY_ROUND_TRIP_MS,
+)
+def remove_tree(trial):
+    tree, baseline = trial.branching(TREE_FILES), work.one_at_a_time(trial)
+    yield
+    work.remove(trial, "briskfs", trial.briskfs(), tree)
+    baseline()
+
+
+@row(
+    "rm-some",
+    SECTION,
+    "`xargs rm` of 10,000 files out of 42,881, then `sync DIR`",
+    faster("briskfs", ONE_AT_A_TIME, at_least=30),
+)
+def remove_some(trial):
+    tree, baseline = trial.flat(work.PARTIAL_FILES), work.one_at_a_time(trial)
+    yield
+    work.remove_some(trial, "briskfs", trial.briskfs(), tree)
+    baseline()
+
+
+# Each empties its working directory. NOTHING is an empty directory, REPOSITORY an empty repository.
+RMTREE = "import shutil, sys; shutil.rmtree(sys.argv[1])"
+NODE_RM = "fs.rm(process.argv[1], {recursive: true}, error => {if (error) throw error})"
+DELETERS = {
+    "glob": ("`rm *`", "rm *"),
+    "xargs": ("`xargs rm`", "find . -type f -print0 | xargs -0 rm"),
+    "find": ("`find -delete`", "find . -mindepth 1 -delete"),
+    "rsync": ("`rsync --delete`", "rsync -r --delete NOTHING/ ."),
+    "git": ("`git clean`", "git --git-dir=REPOSITORY --work-tree=. clean -fdq"),
+    "python": ("Python's `shutil.rmtree`", f"{sys.executable} -I -S -c '{RMTREE}' \"$PWD\""),
+    "node": ("Node's `fs.rm`", f"node -e '{NODE_RM}' \"$PWD\""),
+}
+FILES_ONLY = ("glob", "xargs")
+REMOVES_THE_TOP = ("python", "node")
+SMALL, LARGE, TREE = "5,000 files", "20,000 files", "a tree of 10,000 files"
+
+
+def add_deleter(name, title, command):
+    @row(
+        f"deleter-{name}",
+        "Other deleters",
+        title if name in REMOVES_THE_TOP else f"{title}, then `sync DIR`",
+        faster(LARGE, ONE_AT_A_TIME),
+        ratio("cost of a file at 20,000 ÷ at 5,000", SMALL, LARGE, at_most=LINEAR),
+        repeats=2,
+    )
+    def delete(trial):
+        victims = {SMALL: trial.flat(5_000), LARGE: trial.flat(FLAT_FILES)}
+        if name not in FILES_ONLY:
+            victims[TREE] = trial.branching(TREE_FILES)
+        baseline = work.one_at_a_time(trial)
+        repository = trial.lab.directory()
+        run("git", "init", "--quiet", "--bare", repository)
+        text = command.replace("REPOSITORY", str(repository))
+        text = text.replace("NOTHING", str(trial.lab.directory()))
+        if name not in REMOVES_THE_TOP:
+            text += " && sync ."
+        yield
+        for label, tree in victims.items():
+            with trial.briskfs() as client:
+                seconds, calls = client.time(f"cd {tree.name} && {text}")
+                tree.expect_gone() if name in REMOVES_THE_TOP else tree.expect_names([])
+            trial.record(label, tree.entries / seconds, "entries/s", calls)
+        baseline()
+
+
+for key, deleter in DELETERS.items():
+    add_deleter(key, *deleter)
