@@ -1,12 +1,14 @@
 """nfs-ganesha and its rpcbind, on the standard ports of a network namespace of their own."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 from . import namespaces
-from .processes import wait_until
-from .server import EXPORTS, MOUNT_PORT, NFS_PORT, Server, make_export_directories
+from .processes import run, wait_until
+from .server import EXPORTS, MOUNT_PORT, NFS_PORT, Server
+from .server import make_export_directories, mount_ext4, mount_tmpfs
 
 CONFIGURATION = """
 NFS_CORE_PARAM {{
@@ -33,6 +35,12 @@ EXPORT {{
 """
 
 
+def _exportable_file_system():
+    """A tmpfs is the quickest, but later versions of the server do not export one."""
+    version = re.search(r"Release = V(\d+)", run("ganesha.nfsd", "-v").stdout)
+    return mount_tmpfs if int(version[1]) <= 4 else mount_ext4
+
+
 def _isolate():
     """Gives rpcbind its own ports and its own /run, so that several servers can run at once."""
     namespaces.checked(namespaces.libc.unshare(namespaces.CLONE_NEWNET | namespaces.CLONE_NEWNS))
@@ -51,7 +59,7 @@ class Ganesha(Server):
     def __init__(self, directory, lease=60, grace=0, cache=False, domain=None, extra=""):
         super().__init__(directory)
         self.process = self._rpcbind = None
-        make_export_directories(self.directory / "exports")
+        make_export_directories(self.directory / "exports", _exportable_file_system())
         (self.directory / "recovery").mkdir()
         text = CONFIGURATION.format(
             nfs_port=NFS_PORT,

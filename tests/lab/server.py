@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import namespaces
+from .processes import run
 
 NFS_PORT, MOUNT_PORT, PORTMAP_PORT = 2049, 20048, 111
 
@@ -29,11 +30,24 @@ EXPORTS = {
 }
 
 
-def make_export_directories(parent):
-    """Gives each export a tmpfs of its own below `parent`."""
+def mount_tmpfs(directory, export):
+    namespaces.mount_tmpfs(directory, f"size={export.size},nr_inodes=0")
+
+
+def mount_ext4(directory, export):
+    """On a sparse image, which the mount then hides."""
+    size = ["16g", "-N", "2500000"] if export.size.endswith("%") else [export.size]
+    options = "-q -m 0 -b 4096 -I 256 -O ^has_journal,^resize_inode,large_dir".split()
+    run("mkfs.ext4", *options, directory / "image", *size)
+    run("mount", "-o", "loop,noinit_itable", directory / "image", directory)
+    (directory / "lost+found").rmdir()
+
+
+def make_export_directories(parent, mount=mount_tmpfs):
+    """Gives each export a file system of its own below `parent`."""
     for name, export in EXPORTS.items():
         (parent / name).mkdir(parents=True)
-        namespaces.mount_tmpfs(parent / name, f"size={export.size},nr_inodes=0")
+        mount(parent / name, export)
 
 
 class Server:
