@@ -50,7 +50,7 @@ def main(build, version, *arguments):
         python += ["-u", "PYTHONDONTWRITEBYTECODE", f"PYTHONPYCACHEPREFIX={lab.root}/compiled"]
         python += [f"PYTHONPATH={CHECKOUT}/tests", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]
         command = [*python, sys.executable, "-m", "pytest", "-p", "lab.kernel_source"]
-        command += ["--build", os.path.abspath(build), "--backends", "local", *arguments]
+        command += [f"--build={os.path.abspath(build)}", "--backends=local", *arguments]
         subprocess.run([*command, "--collect-only"], stdout=subprocess.DEVNULL, timeout=600)
 
         server = lab.server
