@@ -1,0 +1,157 @@
+"""An NFSv3 server in memory, for what real ones will not do.
+
+    server = ScriptedServer()
+    server.add("d/f", b"contents")
+    server.script("REMOVE", lambda call: call.fail(JUKEBOX), times=3)
+    mount = lab.mount(server.source, "vers=3")
+
+It checks no permissions. scripted_files.py holds its files and its honest answers.
+"""
+
+import contextlib
+import itertools
+import socket
+import threading
+
+from .scripted_files import PROCEDURES, Files, Reader, opaque, words
+
+PORTMAP, NFS, MOUNT = 100000, 100003, 100005
+ACCEPTED = words(0, 0, 0)  # and an empty verifier
+SILENCE = object()
+_addresses = (f"127.2.{n // 250 % 250}.{n % 250 + 1}" for n in itertools.count())
+
+
+class Raw(bytes):
+    """From a script: all that follows the reply's id and direction."""
+
+
+class Unframed(bytes):
+    """From a script: bytes for the connection, with no record mark or header added."""
+
+
+class Call:
+    """`arguments` has the decoded fields, which a script may change before it calls answer()."""
+
+    def __init__(self, server, record, port):
+        reader = Reader(record)
+        self.xid, _, _, self.program, self.version, number = reader.words(6)
+        reader.word()
+        credentials = Reader(reader.opaque())
+        credentials.word(), credentials.opaque()
+        self.uid, self.gid, count = credentials.words(3)
+        self.groups = credentials.words(count)
+        reader.word(), reader.opaque()
+        self.port, self._server = port, server
+        if self.program == NFS and self.version == 3:
+            self.procedure = PROCEDURES[number].name
+            self.arguments = PROCEDURES[number].decode(reader)
+        else:
+            self.procedure = {PORTMAP: "GETPORT", MOUNT: "MNT"}.get(self.program, "COMPOUND")
+            self.arguments = reader
+
+    def answer(self):
+        """Does what was asked, and returns the honest result."""
+        return self._server.answer(self)
+
+    def fail(self, status):
+        """A result with this status, and no attributes."""
+        empty = next((each.on_failure for each in PROCEDURES if each.name == self.procedure), 0)
+        return words(status, *[0] * empty)
+
+
+class ScriptedServer(Files):
+    """It runs on threads of the test's process, with a portmapper, until close()."""
+
+    def __init__(self):
+        super().__init__()
+        self.address = next(_addresses)
+        self.source = f"{self.address}:/export"
+        self.calls = []
+        self.auth_flavors = [1]
+        self._scripts = []
+        self._lock = threading.RLock()
+        self._sockets = []
+        self.start()
+
+    def start(self):
+        """NFS and MOUNT get a new port each time."""
+        self.write_verifier += 1
+        self.port = self._listen(0)
+        self._listen(111)
+
+    def close(self):
+        """Drops every connection, and forgets what was written but not committed."""
+        with self._lock:
+            while self._sockets:
+                with self._sockets.pop() as each, contextlib.suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+            self.lose_uncommitted()
+
+    def script(self, procedure, handler, skip=0, times=None):
+        """handler(call) returns a result, Raw, Unframed, SILENCE, or None for the honest one."""
+        last = float("inf") if times is None else skip + times
+        self._scripts.append((procedure, handler, itertools.count(), skip, last))
+
+    def behave(self):
+        self._scripts = []
+
+    def seen(self, procedure):
+        return [call for call in self.calls if call.procedure == procedure]
+
+    def answer(self, call):
+        if call.program == PORTMAP:
+            return words(self.port if call.arguments.words(2)[1] == 3 else 0)
+        if call.program == MOUNT:
+            if call.arguments.opaque() != b"/export":
+                return words(2)
+            flavors = words(len(self.auth_flavors), *self.auth_flavors)
+            return words(0) + opaque(self.root.handle) + flavors
+        if call.version != 3:
+            return Raw(ACCEPTED + words(2, 3, 3))
+        return self.perform(call)
+
+    def _listen(self, port):
+        listener = socket.create_server((self.address, port), reuse_port=True)
+        self._spawn(self._accept, listener)
+        return listener.getsockname()[1]
+
+    def _spawn(self, work, connection):
+        def until_closed():
+            with contextlib.suppress(OSError):
+                work(connection)
+
+        with self._lock:
+            self._sockets.append(connection)
+        threading.Thread(target=until_closed, daemon=True).start()
+
+    def _accept(self, listener):
+        while True:
+            self._spawn(self._serve, listener.accept()[0])
+
+    def _serve(self, connection):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port = connection.getpeername()[1]
+        with connection.makefile("rb") as stream:
+            while len(mark := stream.read(4)) == 4:
+                length = int.from_bytes(mark, "big") & 0x7FFFFFFF
+                if len(record := stream.read(length)) == length:
+                    connection.sendall(self._reply_to(Call(self, record, port)))
+
+    def _reply_to(self, call):
+        with self._lock:
+            self.calls.append(call)
+            result = None
+            for procedure, handler, counter, first, last in self._scripts:
+                if result is None and procedure == call.procedure and first <= next(counter) < last:
+                    result = handler(call)
+            result = call.answer() if result is None else result
+        if result is SILENCE:
+            return b""
+        if isinstance(result, Unframed):
+            return result
+        body = words(call.xid, 1) + (result if isinstance(result, Raw) else succeeded(result))
+        return words(0x80000000 | len(body)) + body
+
+
+def succeeded(result):
+    return ACCEPTED + words(0) + result
