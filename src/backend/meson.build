@@ -33,38 +33,40 @@ nfs_internals = declare_dependency(
   dependencies: [base, libnfs],
 )
 
-nfs4_sources = []
-if import('fs').exists('nfs4/meson.build')
-  subdir('nfs4')
-endif
+subdir('nfs4')
 
-nfs_backend = declare_dependency(
-  link_with: static_library(
-    'nfs_backend',
-    files(
-      'nfs.c',
-      'nfs3/attributes.c',
-      'nfs3/backend.c',
-      'nfs3/create.c',
-      'nfs3/data.c',
-      'nfs3/list.c',
-      'nfs3/mount.c',
-      'nfs3/remove.c',
-      'nfs3/request.c',
-      'rpc/channel.c',
-      'rpc/client.c',
-      'rpc/common.c',
-      'rpc/connection.c',
-      'rpc/identity.c',
-      'rpc/libnfs.c',
-      'rpc/portmap.c',
-      'rpc/report.c',
-      'rpc/xdr.c',
-    ),
-    nfs4_sources,
-    # libnfs's results share their first fields, and are read through one type.
-    c_args: '-fno-strict-aliasing',
-    dependencies: [nfs_internals, buffer_backend],
+# All but the transport, which the fuzzer replaces.
+nfs_protocol_sources = nfs4_sources + files(
+  'nfs3/attributes.c',
+  'nfs3/backend.c',
+  'nfs3/create.c',
+  'nfs3/data.c',
+  'nfs3/list.c',
+  'nfs3/mount.c',
+  'nfs3/remove.c',
+  'nfs3/request.c',
+  'rpc/common.c',
+  'rpc/identity.c',
+  'rpc/libnfs.c',
+  'rpc/xdr.c',
+)
+
+nfs_library = static_library(
+  'nfs_backend',
+  nfs_protocol_sources,
+  files(
+    'nfs.c',
+    'rpc/channel.c',
+    'rpc/client.c',
+    'rpc/connection.c',
+    'rpc/portmap.c',
+    'rpc/report.c',
   ),
+  # libnfs's results share their first fields, and are read through one type.
+  c_args: '-fno-strict-aliasing',
+  dependencies: [nfs_internals, buffer_backend],
+)
+nfs_backend = declare_dependency(
+  link_with: nfs_library,
   dependencies: [base, libnfs, buffer_backend],
 )

@@ -3,20 +3,10 @@
 
 #include "briskfs/buffer.h"
 #include "nfs3/nfs3.h"
+#include "nfs4/nfs4.h"
 #include "rpc/libnfs.h"
 
 #include <errno.h>
-
-#if __has_include("nfs4/nfs4.h")
-#include "nfs4/nfs4.h"
-#else
-static int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-                     struct complaint *complaint)
-{
-    (void)loop, (void)config, (void)backend;
-    return complain(complaint, -EPROTONOSUPPORT, "this build has no NFSv4; use vers=3");
-}
-#endif
 
 /* NFSv4 has locks and safer deletes, but is not worth writing files 3 KiB at a time. */
 #define PREFERS_VERSION_4 (COMPOUND_WRITE_MAX == RPC_PAYLOAD_MAX)

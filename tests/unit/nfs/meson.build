@@ -1,0 +1,5 @@
+test(
+  'rpc',
+  executable('test_rpc', 'test_rpc.c', dependencies: [cmocka, nfs_backend, nfs_internals]),
+  suite: 'unit',
+)

@@ -1,0 +1,219 @@
+#include "fake_server.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define NFS4_ERROR_BASE 10000
+#define RESULT_SIZE_MAX 1024
+
+enum damage {
+    INTACT,
+    LOST,
+    FAILED,
+    ANY_WORD,
+    SMALL_WORD,
+    STATUS_WORD,
+    FAILED_OPERATION,
+    CUT_SHORT,
+    DAMAGE_COUNT,
+};
+
+struct rpc_client {
+    struct loop *loop;
+    uint32_t program, version;
+    struct list calls;
+    struct task answer;
+    struct rpc_hooks hooks;
+    struct wire wire;
+    zdrproc_t codec; /* set once the current call has been sent */
+};
+
+static const uint8_t *input;
+static size_t input_left;
+
+void input_start(const uint8_t *data, size_t size)
+{
+    input = data;
+    input_left = size;
+}
+
+uint8_t input_byte(void)
+{
+    return input_left > 0 ? (input_left--, *input++) : 0;
+}
+
+bool input_is_over(void)
+{
+    return input_left == 0;
+}
+
+static uint32_t input_word(void)
+{
+    uint32_t word = 0;
+
+    for (int i = 0; i < 4; i++)
+        word = word << 8 | input_byte();
+    return word;
+}
+
+static uint32_t input_status(void)
+{
+    uint8_t byte = input_byte();
+
+    return byte < 128 ? byte : NFS4_ERROR_BASE + byte - 128;
+}
+
+/* Applies damage until the input says to stop, and returns what stopped it. */
+static enum damage damage_wire(struct wire *wire)
+{
+    enum damage damage;
+
+    while ((damage = input_byte() % DAMAGE_COUNT) > FAILED && wire->count > 0) {
+        size_t place = input_byte() % wire->count;
+
+        if (damage == CUT_SHORT)
+            wire->count = place;
+        else if (damage == FAILED_OPERATION)
+            wire->words[0] = wire->words[place] = htonl(input_status());
+        else if (damage == STATUS_WORD)
+            wire->words[place] = htonl(input_status());
+        else
+            wire->words[place] = htonl(damage == ANY_WORD ? input_word() : input_byte());
+    }
+    return damage;
+}
+
+static void decode_and_deliver(struct rpc_client *client, struct rpc_call *call)
+{
+    /* Of the exact size, so that the sanitizer sees any read past its end. */
+    size_t size = 4 * client->wire.count;
+    AUTO_FREE char *bytes = memcpy(xmalloc(max_u64(size, 1)), client->wire.words, size);
+    AUTO_FREE void *result = xzalloc(RESULT_SIZE_MAX);
+    ZDR stream;
+
+    zdrmem_create(&stream, bytes, size, ZDR_DECODE);
+    if (client->codec(&stream, result))
+        call->done(call, 0, result);
+    else
+        call->done(call, -EIO, NULL);
+    zdr_destroy(&stream);
+}
+
+static void answer_calls(struct task *task)
+{
+    struct rpc_client *client = container_of(task, struct rpc_client, answer);
+
+    for (struct list *link; (link = list_pop(&client->calls));) {
+        struct rpc_call *call = container_of(link, struct rpc_call, link);
+
+        client->codec = NULL;
+        call->client = client;
+        call->send(call);
+        if (!client->codec)
+            continue;
+
+        enum damage damage = damage_wire(&client->wire);
+        if (damage == LOST) {
+            call->resent = true;
+            rpc_submit(client, call);
+            if (client->hooks.reconnected)
+                client->hooks.reconnected(client->hooks.owner);
+        } else if (damage == FAILED) {
+            call->done(call, input_byte() % 2 ? -EOPNOTSUPP : -ETIMEDOUT, NULL);
+        } else {
+            decode_and_deliver(client, call);
+        }
+    }
+}
+
+void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments)
+{
+    struct rpc_client *client = call->client;
+
+    client->wire.count = 0;
+    client->codec =
+        plausible_reply(&client->wire, client->program, client->version, procedure, arguments);
+}
+
+void rpc_submit(struct rpc_client *client, struct rpc_call *call)
+{
+    list_append(&client->calls, &call->link);
+    loop_defer(client->loop, &client->answer);
+}
+
+void rpc_submit_later(struct rpc_client *client, struct rpc_call *call)
+{
+    rpc_submit(client, call);
+}
+
+static struct rpc_client *client_new(struct loop *loop, uint32_t program, uint32_t version)
+{
+    struct rpc_client *client = xzalloc(sizeof(*client));
+
+    client->loop = loop;
+    client->program = program;
+    client->version = version;
+    client->answer.run = answer_calls;
+    list_init(&client->calls);
+    return client;
+}
+
+int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
+                   uint32_t version, uint16_t port, struct rpc_client **client,
+                   struct complaint *complaint)
+{
+    (void)config, (void)port, (void)complaint;
+    *client = client_new(loop, program, version);
+    return 0;
+}
+
+struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32_t program,
+                                         uint32_t version, uint16_t port)
+{
+    (void)port;
+    return client_new(client->loop, program, version);
+}
+
+void rpc_client_free(struct rpc_client *client)
+{
+    for (struct list *link; (link = list_pop(&client->calls));) {
+        struct rpc_call *call = container_of(link, struct rpc_call, link);
+        call->done(call, -ESHUTDOWN, NULL);
+    }
+    list_remove(&client->answer.link);
+    free(client);
+}
+
+void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hooks)
+{
+    client->hooks = *hooks;
+}
+
+void rpc_client_mounted(struct rpc_client *client)
+{
+    (void)client;
+}
+
+void rpc_client_status(const struct rpc_client *client, struct backend_status *status)
+{
+    (void)client;
+    *status = (struct backend_status){.reachable = true};
+}
+
+void rpc_wait(struct rpc_client *client, const bool *finished)
+{
+    while (!*finished)
+        loop_run_once(client->loop, LOOP_FOREVER);
+}
+
+int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint)
+{
+    (void)client;
+    return complain(complaint, error, "failed");
+}
+
+int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint)
+{
+    return rpc_complain(client, -EACCES, complaint);
+}

@@ -1,0 +1,23 @@
+/*
+ * Stands in for the RPC layer. It makes a plausible reply to each call, lets the fuzzer's input
+ * damage it or lose it, and decodes it as libnfs would.
+ */
+#pragma once
+
+#include "rpc/rpc.h"
+
+#define REPLY_WORDS_MAX 2048
+
+struct wire {
+    uint32_t words[REPLY_WORDS_MAX];
+    size_t count;
+};
+
+void input_start(const uint8_t *data, size_t size);
+/* 0 once the input is used up, which leaves replies undamaged. */
+uint8_t input_byte(void);
+bool input_is_over(void);
+
+/* plausible.c. Appends the result of a call, and returns the codec that decodes it. */
+zdrproc_t plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint32_t procedure,
+                          const void *arguments);

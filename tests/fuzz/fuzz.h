@@ -1,0 +1,9 @@
+/* What libFuzzer calls. */
+#pragma once
+
+#include <stdint.h>
+#include <stdlib.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+#define require(condition) ((condition) ? (void)0 : abort())

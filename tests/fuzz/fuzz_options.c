@@ -1,0 +1,23 @@
+/* Any list of options is either understood or refused with a reason, for both kinds of source. */
+#include "fuzz.h"
+#include "options.h"
+
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    static const struct source sources[] = {{.path = "/srv"},
+                                            {.host = "server", .path = "/export"}};
+    AUTO_FREE char *text = strndup((const char *)data, size);
+
+    for (size_t i = 0; i < ARRAY_SIZE(sources); i++) {
+        struct complaint complaint = {""};
+        struct options options;
+
+        if (options_parse(text, &sources[i], &options, &complaint) != 0)
+            require(complaint.text[0]);
+        else
+            require(memchr(options.labels, '\0', sizeof(options.labels)));
+    }
+    return 0;
+}

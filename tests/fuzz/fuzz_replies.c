@@ -1,0 +1,137 @@
+/*
+ * Mounts either NFS version and runs operations while replies are damaged and lost. Each must end,
+ * and what it returns must keep the promises of backend.h.
+ */
+#include "fake_server.h"
+#include "fuzz.h"
+#include "nfs3/nfs3.h"
+#include "nfs4/nfs4.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define DATA_SIZE 16
+#define TURNS_MAX 100000
+
+struct session {
+    struct loop *loop;
+    struct backend *backend;
+    struct credentials *credentials;
+    struct backend_file *file;
+    struct handle handle; /* of that file */
+};
+
+static bool finished;
+
+static void note_done(struct op *op)
+{
+    (void)op;
+    require(!finished);
+    finished = true;
+}
+
+static void check_results(const struct op *op)
+{
+    require(op->error <= 0 && op->attr.size <= INT64_MAX && op->handle.length <= HANDLE_MAX);
+    if (op->error)
+        return;
+    if (op->kind <= OP_SYMLINK)
+        require(op->handle.length > 0 && op->attr.mode);
+    if (op->kind == OP_GETATTR)
+        require(op->attr.mode);
+    if (op->kind == OP_READ || op->kind == OP_WRITE)
+        require(op->count <= op->size);
+    for (size_t i = 0; i < op->page.count; i++) {
+        const struct page_entry *entry = &op->page.entries[i];
+        require(name_is_valid(entry->name, strlen(entry->name)));
+        require(entry->handle_length <= HANDLE_MAX);
+    }
+}
+
+static void run(struct session *session, enum op_kind kind, uint8_t variant)
+{
+    const struct handle *handle = kind > OP_OPEN ? &session->handle : &session->backend->root;
+    struct object object = {handle->bytes, handle->length, .mode = S_IFDIR | 0755};
+    struct statvfs statfs;
+    struct op op = {
+        .kind = kind,
+        .done = note_done,
+        .credentials = session->credentials,
+        .target = object,
+        .other = object,
+        .name = "old",
+        .other_name = "new",
+        .text = "text",
+        .file = kind > OP_OPEN ? session->file : NULL,
+        .flags = kind == OP_RENAME ? 0 : O_RDWR | (variant & 1 ? O_EXCL : 0),
+        .mode = (kind == OP_MKNOD ? S_IFIFO : 0) | 0644,
+        .set = variant & 1 ? SET_SIZE : SET_MODE | SET_MTIME,
+        .size = DATA_SIZE,
+        .source = (char[DATA_SIZE]){0},
+        .expected = {variant & 2 ? handle->bytes : NULL, handle->length, .always = variant & 4},
+        .page.want_attrs = variant & 1,
+        .lock = {.owner = variant & 2, .type = variant & 1 ? F_UNLCK : F_WRLCK, .last = 9},
+        .statfs = &statfs,
+    };
+
+    finished = false;
+    session->backend->submit(session->backend, &op);
+    require(!finished);
+    for (int turns = 0; !finished; turns++) {
+        require(turns < TURNS_MAX);
+        loop_run_once(session->loop, SECOND);
+    }
+    check_results(&op);
+    if (!op.error && (kind == OP_OPEN || kind == OP_CREATE)) {
+        session->file = op.file;
+        session->handle = kind == OP_CREATE ? op.handle : *handle;
+    } else if (kind == OP_CLOSE) {
+        session->file = NULL;
+    }
+    free(op.data);
+}
+
+static void run_operations(struct session *session)
+{
+    while (!input_is_over()) {
+        enum op_kind kind = input_byte() % OP_KIND_COUNT;
+
+        if (session->file && (kind == OP_OPEN || kind == OP_CREATE))
+            kind = OP_CLOSE;
+        else if (!session->file && kind > OP_OPEN)
+            kind = OP_OPEN;
+        run(session, kind, input_byte());
+    }
+    if (session->file)
+        run(session, OP_CLOSE, 0);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    static const struct nfs_config config = {
+        .host = "server", .export_path = "/export", .minor_version = -1};
+    struct session session = {.loop = loop_new_simulated()};
+    struct complaint complaint;
+
+    input_start(data, size);
+    uint8_t choice = input_byte();
+    bool damages_start_up = choice & 2;
+
+    if (!damages_start_up)
+        input_start(NULL, 0);
+    int error =
+        (choice & 1 ? nfs4_open : nfs3_open)(session.loop, &config, &session.backend, &complaint);
+    require(!error || damages_start_up);
+    if (!damages_start_up && size > 0)
+        input_start(data + 1, size - 1);
+
+    if (!error) {
+        session.credentials = credentials_new(0, 0, NULL, 0);
+        run_operations(&session);
+        session.backend->destroy(session.backend);
+        credentials_unref(session.credentials);
+    }
+    loop_free(session.loop);
+    return 0;
+}

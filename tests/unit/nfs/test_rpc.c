@@ -1,0 +1,153 @@
+/* The parts of the RPC layer that need no server: decoding, identities and translations. */
+#include "rpc/common.h"
+#include "rpc/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include <cmocka.h>
+
+static void start_decoding(ZDR *stream, uint32_t *words, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        words[i] = htonl(words[i]);
+    zdrmem_create(stream, (char *)words, 4 * count, ZDR_DECODE);
+}
+
+static void libnfs_uses_the_checked_primitives(void **state)
+{
+    (void)state;
+    assert_true(libnfs_decoders_are_checked());
+}
+
+static void lengths_past_the_end_are_refused(void **state)
+{
+    static const uint32_t lengths[] = {5, 0x7fffffff, 0x80000000, 0xfffffffc, 0xffffffff};
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(lengths); i++) {
+        uint32_t words[] = {lengths[i], 0x61616161};
+        char *text = NULL;
+        bitmap4 bitmap = {0};
+        ZDR stream;
+
+        start_decoding(&stream, words, ARRAY_SIZE(words));
+        assert_false(zdr_filename3(&stream, &text));
+        zdr_setpos(&stream, 0);
+        assert_false(zdr_bitmap4(&stream, &bitmap));
+        zdr_destroy(&stream);
+    }
+}
+
+static void a_long_list_is_decoded_whole_and_aligned(void **state)
+{
+    const size_t entries = 300000, entry_words = 7;
+    uint32_t *words = xzalloc(4 * (entries * entry_words + 2));
+    dirlist3 list = {0};
+    size_t count = 0;
+    ZDR stream;
+
+    (void)state;
+    for (uint32_t i = 0; i < entries; i++)
+        memcpy(words + i * entry_words, (uint32_t[]){1, 0, i, 4, 0x6e616d65, 0, i},
+               4 * entry_words);
+    words[entries * entry_words + 1] = TRUE;
+    start_decoding(&stream, words, entries * entry_words + 2);
+
+    assert_true(zdr_dirlist3(&stream, &list));
+    assert_true(list.eof);
+    for (const entry3 *entry = list.entries; entry; entry = entry->nextentry) {
+        assert_int_equal((uintptr_t)entry % _Alignof(entry3), 0);
+        assert_int_equal(entry->cookie, count++);
+        assert_string_equal(entry->name, "name");
+    }
+    assert_int_equal(count, entries);
+    zdr_destroy(&stream);
+    free(words);
+}
+
+static void only_groups_that_the_caller_has_are_put_first(void **state)
+{
+    struct op op = {.kind = OP_SETATTR, .set = SET_GID, .target.gid = 7, .new_attr.gid = 139};
+    struct rpc_call call = {0};
+    struct identity identity;
+    gid_t groups[40];
+
+    (void)state;
+    for (unsigned i = 0; i < ARRAY_SIZE(groups); i++)
+        groups[i] = 100 + i;
+    op.credentials = credentials_new(1, 100, groups, ARRAY_SIZE(groups));
+    rpc_call_prepare(&call, &op);
+    identity_for_call(&identity, op.credentials, &call);
+
+    assert_int_equal(identity.group_count, AUTH_GROUPS_MAX);
+    assert_int_equal(identity.groups[0], 139);
+    for (unsigned i = 1; i < AUTH_GROUPS_MAX; i++)
+        assert_int_equal(identity.groups[i], 100 + i);
+    credentials_unref(op.credentials);
+}
+
+static void the_right_to_execute_opens_for_execve_only(void **state)
+{
+    const int for_execve = O_RDONLY | 0x20;
+
+    (void)state;
+    assert_true(nfs_rights_allow_open(RIGHT_EXECUTE, for_execve));
+    assert_false(nfs_rights_allow_open(RIGHT_READ, for_execve));
+    assert_false(nfs_rights_allow_open(RIGHT_EXECUTE, O_RDONLY));
+    assert_false(nfs_rights_allow_open(RIGHT_READ, O_RDONLY | O_TRUNC));
+    assert_false(nfs_rights_allow_open(RIGHT_WRITE, O_RDWR));
+    assert_true(nfs_rights_allow_open(RIGHT_WRITE, O_WRONLY));
+}
+
+static void a_page_skips_dots_and_refuses_impossible_names(void **state)
+{
+    struct page_builder builder = {0};
+    struct page_entry full = {
+        .name = "abcd", .handle = (const uint8_t *)"h\0h", .handle_length = 3};
+    struct op op = {0};
+
+    (void)state;
+    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = ".."}, 1), 0);
+    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = ".."}, 2), 0);
+    assert_int_equal(page_builder_add(&builder, &full, 3), 0);
+    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = "..."}, 3), 0);
+    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = "a/b"}, 3), -EIO);
+    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = ""}, 0), -EIO);
+    page_builder_finish(&builder, &op);
+
+    assert_int_equal(op.page.count, 2);
+    assert_string_equal(op.page.entries[0].name, "abc");
+    assert_memory_equal(op.page.entries[0].handle, "h\0h", 3);
+    assert_string_equal(op.page.entries[1].name, "...");
+    free(op.data);
+}
+
+static void transfer_sizes_respect_the_option_and_the_server(void **state)
+{
+    (void)state;
+    assert_int_equal(nfs_transfer_size(0, 0), RPC_PAYLOAD_MAX);
+    assert_int_equal(nfs_transfer_size(0, 64 << 20), RPC_PAYLOAD_MAX);
+    assert_int_equal(nfs_transfer_size(32768, 65536), 32768);
+    assert_int_equal(nfs_transfer_size(65536, 10000), 8192);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(libnfs_uses_the_checked_primitives),
+        cmocka_unit_test(lengths_past_the_end_are_refused),
+        cmocka_unit_test(a_long_list_is_decoded_whole_and_aligned),
+        cmocka_unit_test(only_groups_that_the_caller_has_are_put_first),
+        cmocka_unit_test(the_right_to_execute_opens_for_execve_only),
+        cmocka_unit_test(a_page_skips_dots_and_refuses_impossible_names),
+        cmocka_unit_test(transfer_sizes_respect_the_option_and_the_server),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
