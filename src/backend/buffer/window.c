@@ -7,7 +7,7 @@
 
 #define WINDOW_MIN ((uint64_t)192 * 1024)
 #define WINDOW_MAX ((uint64_t)16 * 1024 * 1024)
-#define PIECE_MIN ((uint64_t)64 * 1024)
+#define PIECE_MIN ((uint64_t)32 * 1024)
 /* On a fast network, what has to be covered is the scheduling at both ends. */
 #define SURPLUS_MIN (5 * MILLISECOND)
 #define BASE_LIFETIME (5 * SECOND)
@@ -40,7 +40,7 @@ static bool base_is_old(const struct window *window, uint64_t now)
 bool window_is_open(const struct window *window, uint64_t now)
 {
     return window->in_flight == 0 ||
-           (window->in_flight < window_size(window) && !base_is_old(window, now));
+           (window->in_flight + PIECE_MIN <= window_size(window) && !base_is_old(window, now));
 }
 
 void window_send(struct window *window, struct transfer *transfer, size_t size, uint64_t now)
@@ -49,7 +49,7 @@ void window_send(struct window *window, struct transfer *transfer, size_t size, 
         .size = size,
         .sent = now,
         .delivered_before = window->delivered,
-        .filled_window = window->in_flight + size >= window_size(window),
+        .filled_window = window->in_flight + size + PIECE_MIN > window_size(window),
         /* Transfers that ignore the window may keep it from ever draining. */
         .measures_base = base_is_old(window, now) &&
                          (window->in_flight == 0 || now - window->base_taken > 2 * BASE_LIFETIME),

@@ -1,0 +1,99 @@
+/*
+ * The buffer on a simulated loop, over a remote that serves one file. Each call to the remote
+ * waits until the test runs it, and then until the test delivers its reply.
+ */
+#pragma once
+
+#include "briskfs/buffer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include <cmocka.h>
+
+#define KIB ((size_t)1024)
+#define MIB (1024 * KIB)
+
+struct image {
+    char *bytes;
+    size_t size, capacity;
+};
+
+struct remote_call {
+    struct list link;
+    struct op *op;
+    bool has_run;
+    uint64_t due; /* on a modelled link */
+};
+
+struct rig {
+    struct backend remote;
+    struct loop *loop;
+    struct backend *buffer;
+    struct list calls, requests;
+
+    struct image cached, durable; /* what the server shows, and what survives its restart */
+    bool keeps_no_data;           /* only sizes, for tests that move a lot */
+    uint64_t verifier, change;
+    uint32_t mode;
+    size_t transfer_max; /* shortens reads and writes, if set */
+    int write_error, commit_error, read_error;
+    bool omits_attrs;
+
+    unsigned counts[OP_KIND_COUNT], stable_writes, open_files;
+    uint64_t bytes_read, bytes_written;
+};
+
+struct request {
+    struct op op;
+    struct list link;
+    bool done;
+};
+
+struct user_file {
+    struct backend_file *file;
+    struct credentials *credentials;
+};
+
+int rig_setup(void **state);
+int rig_teardown(void **state);
+/* Replaces the buffer, to take on a new config or the remote's new limits. */
+void rig_configure(struct rig *rig, bool sync_writes);
+
+void image_resize(struct image *image, size_t size);
+void image_write(struct image *image, uint64_t offset, const void *source, size_t size);
+/* Different for every offset and salt. */
+void fill_pattern(char *bytes, uint64_t offset, size_t size, unsigned salt);
+
+/* The remote's side. */
+struct remote_call *oldest_call(struct rig *rig, enum op_kind kind);
+unsigned count_calls(struct rig *rig);
+void run_call(struct rig *rig, struct remote_call *call);
+void deliver(struct rig *rig, struct remote_call *call);
+void serve_all(struct rig *rig);
+void restart_server(struct rig *rig);
+void write_as_other_client(struct rig *rig, uint64_t offset, const void *source, size_t size);
+
+/* The core's side. A request lives until request_free() or the end of the test. */
+struct request *start(struct rig *rig, const struct user_file *file, struct op op);
+/* Serves calls in order until it is done. */
+struct op *await(struct rig *rig, struct request *request);
+struct op *perform(struct rig *rig, const struct user_file *file, struct op op);
+void request_free(struct request *request);
+struct user_file open_as(struct rig *rig, uid_t uid, int flags);
+int close_file(struct rig *rig, struct user_file *file);
+struct op write_op(uint64_t offset, const void *source, size_t size);
+struct op read_op(uint64_t offset, size_t size);
+void pass_time(struct rig *rig, uint64_t duration);
+
+#define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_setup, rig_teardown)
+
+int run_write_tests(void);
+int run_read_tests(void);
+int run_link_tests(void);
+int run_random_tests(void);
