@@ -64,7 +64,7 @@ static void send_setattr(struct request *request)
 {
     const struct attr *attr = &request->op->new_attr;
     unsigned set = request->op->set;
-    SETATTR3args arguments = {.object = request_subject(request)};
+    SETATTR3args arguments = {.object = nfs3_subject(request)};
 
     arguments.new_attributes = (sattr3){
         .mode = {(set & SET_MODE) != 0, {attr->mode & ALLPERMS}},
@@ -91,14 +91,14 @@ static void setattr_reply(struct request *request, int error, void *reply)
 
     if (result->status == NFS3ERR_NOT_SYNC && request->guarded &&
         ++request->attempts < GUARDED_ATTEMPTS_MAX) {
-        request_step(request, &check_truncation);
+        nfs3_step(request, &check_truncation);
         return;
     }
     attr_from_post_op(&request->op->attr, &result->SETATTR3res_u.resok.obj_wcc.after);
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else
-        request_finish_with_attr(request);
+        nfs3_finish_with_attr(request);
 }
 
 static void truncate_from(struct request *request, const struct attr *before)
@@ -106,7 +106,7 @@ static void truncate_from(struct request *request, const struct attr *before)
     request->before.size = before->size;
     request->before.mtime = before->mtime;
     request->ctime_before = before->ctime;
-    request_step(request, &truncation);
+    nfs3_step(request, &truncation);
 }
 
 /* A second truncation would destroy what somebody has written since the first. */
@@ -117,7 +117,7 @@ static void truncation_checked(struct request *request, int error, void *reply)
 
     error = take_getattr(error, reply, &now);
     if (error) {
-        request_finish(request, error);
+        nfs3_finish(request, error);
     } else if (!op->resent || (now.size == request->before.size &&
                                file_time_compare(now.mtime, request->before.mtime) == 0)) {
         request->guarded = op->resent;
@@ -125,13 +125,13 @@ static void truncation_checked(struct request *request, int error, void *reply)
     } else if (now.size == op->new_attr.size) {
         request->guarded = false;
         request->truncated = true;
-        request_step(request, &setattr);
+        nfs3_step(request, &setattr);
     } else {
         log_warning("cannot tell whether inode %" PRIu64 " was truncated: the reply was lost and "
                     "the file has been written since, so it is left as it is",
                     now.inode);
         op->attr = now;
-        request_finish(request, -EIO);
+        nfs3_finish(request, -EIO);
     }
 }
 
@@ -141,7 +141,7 @@ static void state_before_known(struct request *request, int error, void *reply)
 
     error = take_getattr(error, reply, &before);
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else
         truncate_from(request, &before);
 }
@@ -152,11 +152,11 @@ void begin_setattr(struct request *request)
     struct backend_file *file = request->op->file;
 
     if (!(request->op->set & SET_SIZE))
-        request_step(request, &setattr);
+        nfs3_step(request, &setattr);
     else if (file && file->opened_at && loop_now(request->nfs->loop) - file->opened_at < SECOND)
         truncate_from(request, &file->opened_as);
     else
-        request_step(request, &learn_state);
+        nfs3_step(request, &learn_state);
     if (file)
         file->opened_at = 0;
 }
@@ -168,8 +168,7 @@ static uint32_t mode_for_access(const struct op *op)
 
 static void send_access(struct request *request)
 {
-    ACCESS3args arguments = {request_subject(request),
-                             nfs_access_mask(mode_for_access(request->op))};
+    ACCESS3args arguments = {nfs3_subject(request), nfs_access_mask(mode_for_access(request->op))};
 
     rpc_send(&request->call, NFS3_ACCESS, &arguments);
 }
@@ -185,21 +184,21 @@ static void access_reply(struct request *request, int error, void *reply)
     if (!error && op->kind == OP_OPEN && !nfs_rights_allow_open(op->rights, op->flags))
         error = -EACCES;
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else
-        request_finish_with_attr(request);
+        nfs3_finish_with_attr(request);
 }
 
 void begin_access(struct request *request)
 {
     static const struct step access = {.send = send_access, .reply = access_reply};
 
-    request_step(request, &access);
+    nfs3_step(request, &access);
 }
 
 static void send_readlink(struct request *request)
 {
-    rpc_send(&request->call, NFS3_READLINK, &(READLINK3args){request_subject(request)});
+    rpc_send(&request->call, NFS3_READLINK, &(READLINK3args){nfs3_subject(request)});
 }
 
 static void readlink_reply(struct request *request, int error, void *reply)
@@ -213,19 +212,19 @@ static void readlink_reply(struct request *request, int error, void *reply)
         op->data = xstrdup(ok->data);
         op->count = strlen(ok->data);
     }
-    request_finish(request, error);
+    nfs3_finish(request, error);
 }
 
 void begin_readlink(struct request *request)
 {
     static const struct step readlink = {.send = send_readlink, .reply = readlink_reply};
 
-    request_step(request, &readlink);
+    nfs3_step(request, &readlink);
 }
 
 static void send_fsstat(struct request *request)
 {
-    rpc_send(&request->call, NFS3_FSSTAT, &(FSSTAT3args){request_subject(request)});
+    rpc_send(&request->call, NFS3_FSSTAT, &(FSSTAT3args){nfs3_subject(request)});
 }
 
 static void fsstat_reply(struct request *request, int error, void *reply)
@@ -244,12 +243,12 @@ static void fsstat_reply(struct request *request, int error, void *reply)
             .f_favail = ok->afiles,
             .f_namemax = request->nfs->name_max,
         };
-    request_finish(request, error);
+    nfs3_finish(request, error);
 }
 
 void begin_statfs(struct request *request)
 {
     static const struct step fsstat = {.send = send_fsstat, .reply = fsstat_reply};
 
-    request_step(request, &fsstat);
+    nfs3_step(request, &fsstat);
 }

@@ -42,7 +42,7 @@ static void submit(struct backend *backend, struct op *op)
     } else if (op->kind == OP_RENAME && op->flags) {
         answer(nfs, op, -EINVAL);
     } else if (beginnings[op->kind]) {
-        request_start(nfs, op, beginnings[op->kind]);
+        nfs3_start(nfs, op, beginnings[op->kind]);
     } else if (op->kind == OP_FLUSH || op->kind == OP_SYNCDIR) {
         /* A server makes a change to a directory stable before it answers. */
         answer(nfs, op, 0);

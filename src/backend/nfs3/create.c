@@ -32,11 +32,11 @@ static void take_created(struct op *op, int error, const CREATE3res *result)
 static void finish_creation(struct request *request, int error)
 {
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else if (request->op->handle.length == 0)
         begin_lookup(request);
     else
-        request_finish_with_attr(request);
+        nfs3_finish_with_attr(request);
 }
 
 static void send_create(struct request *request)
@@ -55,7 +55,7 @@ static void send_create(struct request *request)
 /* An exclusive CREATE sets no mode, and leaves its verifier in the file's times. */
 static void send_first_attributes(struct request *request)
 {
-    SETATTR3args arguments = {.object = request_subject(request),
+    SETATTR3args arguments = {.object = nfs3_subject(request),
                               .new_attributes = initial_attributes(request->op)};
 
     arguments.new_attributes.atime.set_it = SET_TO_SERVER_TIME;
@@ -81,9 +81,9 @@ static void exclusive_file_found(struct request *request, int error, void *reply
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else
-        request_step(request, &set_first_attributes);
+        nfs3_step(request, &set_first_attributes);
 }
 
 /*
@@ -98,12 +98,12 @@ static void existing_file_found(struct request *request, int error, void *reply)
 
     if (take_lookup(error, reply, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
         attr.mode != (S_IFREG | (op->mode & ALLPERMS)) || attr.uid != op->credentials->uid) {
-        request_finish(request, -EEXIST);
+        nfs3_finish(request, -EEXIST);
         return;
     }
     op->handle = handle;
     op->attr = attr;
-    request_finish_with_attr(request);
+    nfs3_finish_with_attr(request);
 }
 
 static void create_reply(struct request *request, int error, void *reply)
@@ -115,11 +115,11 @@ static void create_reply(struct request *request, int error, void *reply)
     take_created(op, error, reply);
     if (error == -EOPNOTSUPP && request->exclusive) {
         request->exclusive = false;
-        request_step(request, request->step);
+        nfs3_step(request, request->step);
     } else if (error == -EEXIST && op->resent && !(op->flags & O_EXCL)) {
-        request_step(request, &find_existing);
+        nfs3_step(request, &find_existing);
     } else if (!error && request->exclusive) {
-        request_step(request, op->handle.length > 0 ? &set_first_attributes : &find_exclusive);
+        nfs3_step(request, op->handle.length > 0 ? &set_first_attributes : &find_exclusive);
     } else {
         finish_creation(request, error);
     }
@@ -136,7 +136,7 @@ void begin_create(struct request *request)
         for (size_t i = 0; i < sizeof(request->verifier); i++)
             request->verifier[i] &= 0x7f;
     }
-    request_step(request, &create);
+    nfs3_step(request, &create);
 }
 
 static void send_mknod(struct request *request)
@@ -178,7 +178,7 @@ void begin_make(struct request *request)
 {
     static const struct step make = {.send = send_make, .reply = make_reply};
 
-    request_step(request, &make);
+    nfs3_step(request, &make);
 }
 
 static void send_link(struct request *request)
@@ -200,7 +200,7 @@ static void existing_link_found(struct request *request, int error, void *reply)
 
     if (ours)
         op->attr = attr;
-    request_finish(request, ours ? 0 : -EEXIST);
+    nfs3_finish(request, ours ? 0 : -EEXIST);
 }
 
 static void link_reply(struct request *request, int error, void *reply)
@@ -212,14 +212,14 @@ static void link_reply(struct request *request, int error, void *reply)
     attr_from_post_op(&op->attr, &result->file_attributes);
     attr_from_post_op(&op->dir_attr, &result->linkdir_wcc.after);
     if (error == -EEXIST && op->resent)
-        request_step(request, &find_existing);
+        nfs3_step(request, &find_existing);
     else
-        request_finish(request, error);
+        nfs3_finish(request, error);
 }
 
 void begin_link(struct request *request)
 {
     static const struct step link = {.send = send_link, .reply = link_reply};
 
-    request_step(request, &link);
+    nfs3_step(request, &link);
 }

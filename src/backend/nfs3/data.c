@@ -6,10 +6,10 @@
 #include <fcntl.h>
 #include <string.h>
 
-struct backend_file *file_new(const struct request *request)
+struct backend_file *nfs3_file_new(const struct request *request)
 {
     struct backend_file *file = xzalloc(sizeof(*file));
-    nfs_fh3 handle = request_subject(request);
+    nfs_fh3 handle = nfs3_subject(request);
 
     handle_from_wire(&file->handle, &handle);
     file->gid = request->op->attr.gid;
@@ -25,7 +25,7 @@ static uint32_t read_size(const struct request *request)
 
 static void send_read(struct request *request)
 {
-    READ3args arguments = {request_subject(request), request->op->offset, read_size(request)};
+    READ3args arguments = {nfs3_subject(request), request->op->offset, read_size(request)};
 
     rpc_send(&request->call, NFS3_READ, &arguments);
 }
@@ -43,14 +43,14 @@ static void read_reply(struct request *request, int error, void *reply)
         op->count = ok->count;
         op->end_of_file = ok->eof;
     }
-    request_finish(request, error);
+    nfs3_finish(request, error);
 }
 
 void begin_read(struct request *request)
 {
     static const struct step read = {.send = send_read, .reply = read_reply};
 
-    request_step(request, &read);
+    nfs3_step(request, &read);
 }
 
 static uint32_t write_size(const struct request *request)
@@ -62,7 +62,7 @@ static void send_write(struct request *request)
 {
     const struct op *op = request->op;
     WRITE3args arguments = {
-        .file = request_subject(request),
+        .file = nfs3_subject(request),
         .offset = op->offset,
         .count = write_size(request),
         .stable = op->flags & (O_SYNC | O_DSYNC) ? FILE_SYNC : UNSTABLE,
@@ -85,7 +85,7 @@ static void write_reply(struct request *request, int error, void *reply)
         op->stable = ok->committed == FILE_SYNC;
         memcpy(&op->write_verifier, ok->verf, sizeof(op->write_verifier));
     }
-    request_finish(request, error);
+    nfs3_finish(request, error);
 }
 
 void begin_write(struct request *request)
@@ -93,12 +93,12 @@ void begin_write(struct request *request)
     static const struct step write = {.send = send_write, .reply = write_reply};
 
     request->op->file->opened_at = 0;
-    request_step(request, &write);
+    nfs3_step(request, &write);
 }
 
 static void send_commit(struct request *request)
 {
-    rpc_send(&request->call, NFS3_COMMIT, &(COMMIT3args){.file = request_subject(request)});
+    rpc_send(&request->call, NFS3_COMMIT, &(COMMIT3args){.file = nfs3_subject(request)});
 }
 
 static void commit_reply(struct request *request, int error, void *reply)
@@ -109,12 +109,12 @@ static void commit_reply(struct request *request, int error, void *reply)
     attr_from_post_op(&op->attr, &ok->file_wcc.after);
     if (!error)
         memcpy(&op->write_verifier, ok->verf, sizeof(op->write_verifier));
-    request_finish(request, error);
+    nfs3_finish(request, error);
 }
 
 void begin_commit(struct request *request)
 {
     static const struct step commit = {.send = send_commit, .reply = commit_reply};
 
-    request_step(request, &commit);
+    nfs3_step(request, &commit);
 }

@@ -67,13 +67,13 @@ struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config,
                       struct rpc_client *client);
 
 /* request.c */
-void request_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request));
-void request_step(struct request *request, const struct step *step);
-void request_finish(struct request *request, int error);
+void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request));
+void nfs3_step(struct request *request, const struct step *step);
+void nfs3_finish(struct request *request, int error);
 /* Finishes with success, after a GETATTR if the operation has no `attr` yet. */
-void request_finish_with_attr(struct request *request);
+void nfs3_finish_with_attr(struct request *request);
 /* The file that the operation is about: the one it found or made, or else its target. */
-nfs_fh3 request_subject(const struct request *request);
+nfs_fh3 nfs3_subject(const struct request *request);
 void send_getattr(struct request *request);
 void send_lookup(struct request *request);
 /* Returns `error`, or -EIO for a reply that cannot be used. `dir_attr` may be NULL. */
@@ -99,7 +99,7 @@ void begin_write(struct request *request);
 void begin_commit(struct request *request);
 
 /* data.c: an open file, for an operation that has its `attr`. */
-struct backend_file *file_new(const struct request *request);
+struct backend_file *nfs3_file_new(const struct request *request);
 
 /* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
 bool attr_from_wire(struct attr *attr, const fattr3 *wire);

@@ -17,7 +17,7 @@ static void fill_verifier(cookieverf3 verifier, const struct page *page)
 
 static void send_readdir(struct request *request)
 {
-    READDIR3args arguments = {.dir = request_subject(request),
+    READDIR3args arguments = {.dir = nfs3_subject(request),
                               .cookie = request->op->page.cookie,
                               .count = request->listing_size};
 
@@ -27,7 +27,7 @@ static void send_readdir(struct request *request)
 
 static void send_readdirplus(struct request *request)
 {
-    READDIRPLUS3args arguments = {.dir = request_subject(request),
+    READDIRPLUS3args arguments = {.dir = nfs3_subject(request),
                                   .cookie = request->op->page.cookie,
                                   .dircount = request->listing_size,
                                   .maxcount = request->listing_size};
@@ -50,7 +50,7 @@ static void finish_page(struct request *request, struct page_builder *builder, i
         memcpy(&op->page.verifier, verifier, sizeof(op->page.verifier));
         op->page.end = end;
     }
-    request_finish(request, error);
+    nfs3_finish(request, error);
 }
 
 static void listing_failed(struct request *request, int error, nfsstat3 status)
@@ -60,9 +60,9 @@ static void listing_failed(struct request *request, int error, nfsstat3 status)
     if ((status == NFS3ERR_INVAL || status == NFS3ERR_TOOSMALL || status == NFS3ERR_SERVERFAULT) &&
         request->listing_size > nfs->preferred_listing_size) {
         request->listing_size = nfs->preferred_listing_size;
-        request_step(request, request->step);
+        nfs3_step(request, request->step);
     } else {
-        request_finish(request, status == NFS3ERR_NOT_SYNC ? -ESPIPE : error);
+        nfs3_finish(request, status == NFS3ERR_NOT_SYNC ? -ESPIPE : error);
     }
 }
 
@@ -115,7 +115,7 @@ static void readdirplus_reply(struct request *request, int error, void *reply)
         request->nfs->backend.cheap_attrs = false;
     /* A directory that may be read but not searched still has names to give. */
     if (error == -EOPNOTSUPP || error == -EACCES) {
-        request_step(request, &list_names);
+        nfs3_step(request, &list_names);
         return;
     }
     if (error) {
@@ -132,5 +132,5 @@ void begin_list(struct request *request)
     static const struct step list_all = {.send = send_readdirplus, .reply = readdirplus_reply};
 
     request->listing_size = RPC_PAYLOAD_MAX;
-    request_step(request, request->nfs->backend.cheap_attrs ? &list_all : &list_names);
+    nfs3_step(request, request->nfs->backend.cheap_attrs ? &list_all : &list_names);
 }

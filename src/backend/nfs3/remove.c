@@ -29,7 +29,7 @@ static void finish_removal(struct request *request, int error)
 {
     bool was_sent = request->attempts > 0;
 
-    request_finish(request, was_sent && is_missing(error) ? 0 : error);
+    nfs3_finish(request, was_sent && is_missing(error) ? 0 : error);
 }
 
 /* The file has been looked up into the operation's results, which only a mismatch may keep. */
@@ -81,11 +81,11 @@ static void judge_removal(struct request *request)
     if (!request->before.handle)
         expect_found(request);
     if (!nfs_expectation_holds(&request->before, &op->handle, &op->attr)) {
-        request_finish(request, -ECANCELED);
+        nfs3_finish(request, -ECANCELED);
         return;
     }
     forget_found(op);
-    request_step(request, &removal);
+    nfs3_step(request, &removal);
 }
 
 static void removal_attributes_known(struct request *request, int error, void *reply)
@@ -108,7 +108,7 @@ static void removal_checked(struct request *request, int error, void *reply)
     if (error)
         finish_removal(request, error);
     else if (!op->attr.mode)
-        request_step(request, &getattr);
+        nfs3_step(request, &getattr);
     else
         judge_removal(request);
 }
@@ -116,7 +116,7 @@ static void removal_checked(struct request *request, int error, void *reply)
 void begin_remove(struct request *request)
 {
     request->before = request->op->expected;
-    request_step(request, request->before.handle ? &removal : &check_removal);
+    nfs3_step(request, request->before.handle ? &removal : &check_removal);
 }
 
 static void send_rename(struct request *request)
@@ -146,11 +146,11 @@ static void destination_checked(struct request *request, int error, void *reply)
     error = take_lookup(error, reply, &handle, &attr, &op->other_dir_attr);
     if (!error && handle_is(&handle, request->before.handle, request->before.handle_length)) {
         forget_found(op);
-        request_finish(request, 0);
+        nfs3_finish(request, 0);
     } else if (error && !is_missing(error)) {
-        request_finish(request, error);
+        nfs3_finish(request, error);
     } else {
-        request_finish(request, op->handle.length > 0 ? -ECANCELED : -ENOENT);
+        nfs3_finish(request, op->handle.length > 0 ? -ECANCELED : -ENOENT);
     }
 }
 
@@ -167,9 +167,9 @@ static void rename_reply(struct request *request, int error, void *reply)
     attr_from_post_op(&op->other_dir_attr, &result->todir_wcc.after);
     /* The first copy may have been slow rather than lost. */
     if (error == -ENOENT && request->attempts > 0)
-        request_step(request, &check_destination);
+        nfs3_step(request, &check_destination);
     else
-        request_finish(request, error);
+        nfs3_finish(request, error);
 }
 
 /* The handle alone decides, because moving a file that has been written to loses nothing. */
@@ -182,16 +182,16 @@ static void source_checked(struct request *request, int error, void *reply)
         expect_found(request);
     if (!error && handle_is(&op->handle, request->before.handle, request->before.handle_length)) {
         forget_found(op);
-        request_step(request, &renaming);
+        nfs3_step(request, &renaming);
     } else if (request->attempts > 0 && (!error || is_missing(error))) {
-        request_step(request, &check_destination);
+        nfs3_step(request, &check_destination);
     } else {
-        request_finish(request, error ? error : -ECANCELED);
+        nfs3_finish(request, error ? error : -ECANCELED);
     }
 }
 
 void begin_rename(struct request *request)
 {
     request->before = request->op->expected;
-    request_step(request, request->before.handle ? &renaming : &check_source);
+    nfs3_step(request, request->before.handle ? &renaming : &check_source);
 }

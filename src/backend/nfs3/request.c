@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-void request_finish(struct request *request, int error)
+void nfs3_finish(struct request *request, int error)
 {
     struct op *op = request->op;
 
@@ -14,7 +14,7 @@ void request_finish(struct request *request, int error)
     op->done(op);
 }
 
-void request_step(struct request *request, const struct step *step)
+void nfs3_step(struct request *request, const struct step *step)
 {
     request->step = step;
     rpc_submit(request->nfs->client, &request->call);
@@ -51,7 +51,7 @@ static void step_done(struct rpc_call *call, int error, void *reply)
     if (error == -EOPNOTSUPP) {
         reply = &unsupported;
     } else if (error) {
-        request_finish(request, error == -EMSGSIZE ? -ENAMETOOLONG : error);
+        nfs3_finish(request, error == -EMSGSIZE ? -ENAMETOOLONG : error);
         return;
     }
 
@@ -62,14 +62,14 @@ static void step_done(struct rpc_call *call, int error, void *reply)
             request->step = step->instead_of_resend;
         rpc_submit_later(request->nfs->client, call);
     } else if (is_out_of_attempts(request)) {
-        request_finish(request, request->nfs->config->soft_error);
+        nfs3_finish(request, request->nfs->config->soft_error);
     } else {
         /* Later numbers belong to NFSv4. */
         step->reply(request, status > NFS3ERR_JUKEBOX ? -EIO : nfs_status_to_error(status), reply);
     }
 }
 
-void request_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request))
+void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request))
 {
     struct request *request = xzalloc(sizeof(*request));
 
@@ -83,7 +83,7 @@ void request_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request
     begin(request);
 }
 
-nfs_fh3 request_subject(const struct request *request)
+nfs_fh3 nfs3_subject(const struct request *request)
 {
     const struct op *op = request->op;
 
@@ -96,7 +96,7 @@ nfs_fh3 request_subject(const struct request *request)
 
 void send_getattr(struct request *request)
 {
-    rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){request_subject(request)});
+    rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){nfs3_subject(request)});
 }
 
 int take_getattr(int error, const GETATTR3res *result, struct attr *attr)
@@ -110,19 +110,19 @@ static void getattr_reply(struct request *request, int error, void *reply)
 {
     error = take_getattr(error, reply, &request->op->attr);
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else
-        request_finish_with_attr(request);
+        nfs3_finish_with_attr(request);
 }
 
 void begin_getattr(struct request *request)
 {
     static const struct step getattr = {.send = send_getattr, .reply = getattr_reply};
 
-    request_step(request, &getattr);
+    nfs3_step(request, &getattr);
 }
 
-void request_finish_with_attr(struct request *request)
+void nfs3_finish_with_attr(struct request *request)
 {
     struct op *op = request->op;
 
@@ -131,8 +131,8 @@ void request_finish_with_attr(struct request *request)
         return;
     }
     if (op->kind == OP_OPEN || op->kind == OP_CREATE)
-        op->file = file_new(request);
-    request_finish(request, 0);
+        op->file = nfs3_file_new(request);
+    nfs3_finish(request, 0);
 }
 
 void send_lookup(struct request *request)
@@ -165,14 +165,14 @@ static void lookup_reply(struct request *request, int error, void *reply)
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
     if (error)
-        request_finish(request, error);
+        nfs3_finish(request, error);
     else
-        request_finish_with_attr(request);
+        nfs3_finish_with_attr(request);
 }
 
 void begin_lookup(struct request *request)
 {
     static const struct step lookup = {.send = send_lookup, .reply = lookup_reply};
 
-    request_step(request, &lookup);
+    nfs3_step(request, &lookup);
 }
