@@ -1,6 +1,6 @@
 cmocka = dependency('cmocka', required: false)
 if cmocka.found()
-  foreach part : ['core', 'buffer', 'local', 'nfs', 'cli']
+  foreach part : ['core', 'buffer', 'local', 'nfs', 'nfs4', 'cli']
     subdir('unit' / part)
   endforeach
 endif

@@ -1,0 +1,240 @@
+"""NFSv4 leases, server restarts, and a server that asks for patience or makes no sense."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
+
+import pytest
+
+from lab import ALICE, BOB, Background, listing, make_files, wait_until
+from lab.forger import Forger, opaque, words
+from lab.locks import is_free, open_file, set_lock
+
+pytestmark = pytest.mark.backends("nfs4")
+
+READDIR, REMOVE, WRITE = 26, 28, 38
+BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 10003, 10008, 10013, 10025
+
+
+@contextlib.contextmanager
+def fails_with(number):
+    with pytest.raises(OSError) as failure:
+        yield
+    assert failure.value.errno == number
+
+
+def assert_lock_is_lost(mount, file):
+    with fails_with(errno.EIO):
+        file.write(b"late")
+        os.fsync(file.fileno())
+    mount.wait_for_log("lock.*lost")
+    with fails_with(errno.EIO):
+        fcntl.lockf(file, LOCK_EX)
+    fcntl.lockf(file, LOCK_UN)
+    with contextlib.suppress(OSError):
+        file.close()
+
+
+@pytest.mark.slow
+@pytest.mark.own_server(lease=3)
+def test_an_idle_mount_keeps_its_lease(share, mount, link):
+    def renewals():
+        return link.counts()["RENEW"] + link.counts().signatures["nfs4:SEQUENCE"]
+
+    with open_file(mount / "f", "wb") as file:
+        fcntl.lockf(file, LOCK_EX)
+        wait_until(lambda: renewals() >= 5, "renewals over more than a lease")
+        assert not is_free(share.second_mount() / "f")
+        file.write(b"kept")
+    assert (share / "f").read_text() == "kept"
+
+
+@pytest.mark.slow
+@pytest.mark.own_server(lease=5, grace=5)
+def test_open_files_and_locks_are_reclaimed_after_a_restart(share, mount, link):
+    other = share.second_mount()
+    with open_file(mount / "f", "w+b") as file, open_file(mount / "g", "wb") as whole:
+        for lock in [(F_WRLCK, 0, 30), (F_UNLCK, 10, 10), (F_RDLCK, 25, 0)]:
+            assert set_lock(file, *lock)
+        fcntl.flock(whole, LOCK_EX)
+        file.write(b"before ")
+        link.reset()
+        share.server.restart()
+        # Nothing is asked of the mount, which has to notice by itself.
+        wait_until(lambda: link.counts()["LOCK"] >= 4, "the reclaim")
+        (mount / "new").write_text("made after the grace period")
+
+        def allowed(start):
+            return [is_free(other / "f", fcntl.lockf, how, 1, start) for how in (LOCK_SH, LOCK_EX)]
+
+        assert allowed(9) == allowed(20) == [False, False]
+        assert allowed(10) == allowed(19) == [True, True]
+        assert allowed(25) == allowed(1 << 50) == [True, False]
+        assert not is_free(other / "g", fcntl.flock)
+        file.write(b"after")
+    assert (share / "f").read_text() == "before after"
+    assert is_free(other / "f")
+    assert "lost" not in mount.log()
+
+
+@pytest.mark.slow
+@pytest.mark.own_server(lease=2)
+def test_a_lock_lost_with_the_lease_makes_writes_fail(share, mount, link):
+    other = share.second_mount()
+    (share / "f").write_text("mine")
+    with open_file(mount / "f") as file, open_file(mount / "unlocked", "wb") as unlocked:
+        fcntl.lockf(file, LOCK_EX)
+        with link.stalled(), open_file(other / "f") as theirs:
+            # Without forking, whose end would close the files on the stalled mount.
+            wait_until(lambda: set_lock(theirs, F_WRLCK, 0, 0), "the lease to end", timeout=90)
+            theirs.write(b"ours")
+        assert_lock_is_lost(mount, file)
+        unlocked.write(b"unharmed")
+    assert (share / "unlocked").read_text() == "unharmed"
+    assert (share / "f").read_text() == (mount / "f").read_text() == "ours"
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        file.write(b"anew")
+    assert (share / "f").read_text() == "anew"
+
+
+def test_a_daemon_that_is_told_to_end_gives_up_its_locks(share, mount):
+    other = share.second_mount()
+    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
+        descriptor = os.open(mount / "f", os.O_CREAT | os.O_RDWR)
+        stack.callback(lambda: os.closerange(descriptor, descriptor + 1))
+        fcntl.lockf(descriptor, LOCK_EX)
+        mount.kill(signal.SIGTERM)
+    assert is_free(other / "f")
+
+
+@pytest.fixture
+def forger(lab, share):
+    with contextlib.closing(Forger(share.link.address)) as forger:
+        yield forger
+        for mount in lab.mounts:
+            if mount.is_mounted():
+                assert mount.unmount() == 0
+
+
+@pytest.fixture
+def forged(lab, share, forger):
+    """The share, mounted through the forger."""
+    return lab.mount(share.source_through(forger), share.options)
+
+
+@pytest.mark.parametrize("status", [DELAY, GRACE])
+def test_a_call_is_repeated_while_the_server_asks_for_patience(share, forger, forged, status):
+    (share / "victim").touch()
+    refused = forger.fail(words(REMOVE) + opaque(b"victim"), status, count=3)
+    (forged / "victim").unlink()
+    assert len(refused) == 3 and listing(share) == []
+
+
+def test_a_rejected_cookie_does_not_spoil_a_listing(share, forger, forged):
+    names = make_files(share, 7000)
+    refused = []
+
+    def spoil_next_page(reply):
+        if len(reply) > 100000:
+            refused.append(forger.fail(words(READDIR), BAD_COOKIE))
+        return reply
+
+    forger.edit_reply = spoil_next_page
+    assert sorted(os.listdir(forged)) == sorted(names)
+    assert len(refused[0]) == 1
+
+
+@pytest.mark.parametrize("name", [b"a/b", b"a\0b", b"", b"x" * 256])
+def test_an_impossible_name_fails_the_listing(share, forger, forged, name):
+    (share / "marker").touch()
+    forger.edit_reply = lambda reply: reply.replace(opaque(b"marker"), opaque(name))
+    with fails_with(errno.EIO):
+        os.listdir(forged)
+
+
+def test_damaged_replies_give_errors_and_no_crash(share, forger, forged):
+    (share / "d").mkdir()
+    (share / "d/f").write_text("data")
+    os.symlink("d", share / "link")
+    for place in range(4, 200, 12):
+
+        def damage(reply):
+            at = len(reply) - place
+            # Past the header and SEQUENCE, and not in the calls that set up the client.
+            if at < 100 or len(reply) < 200:
+                return reply
+            return reply[:at] + words(0x7FFFFFF0) + reply[at + 4 :]
+
+        forger.edit_reply = damage
+        for use in (os.listdir, lambda path: (path / "f").read_text(), os.statvfs):
+            with contextlib.suppress(OSError):
+                use(forged / "link")
+    forger.edit_reply = lambda reply: reply
+    (forged / "new").write_text("works")
+    assert (share / "new").read_text() == "works"
+
+
+def test_a_revoked_stateid_loses_the_lock_but_not_an_unlocked_file(share, forger, forged):
+    with open_file(forged / "plain", "wb") as plain, open_file(forged / "f", "wb") as file:
+        fcntl.lockf(file, LOCK_EX)
+        attempts = 2 if share.backend == "nfs4.0" else 1  # 4.0 first suspects the lease
+        refused = forger.fail(words(WRITE), BAD_STATEID, attempts)
+        plain.write(b"data")
+        os.fsync(plain.fileno())
+        assert len(refused) == attempts
+        forger.fail(words(WRITE), BAD_STATEID, attempts)
+        assert_lock_is_lost(forged, file)
+    assert ((share / "plain").read_text(), (share / "f").read_text()) == ("data", "")
+    other = share.second_mount()
+    wait_until(lambda: is_free(other / "f"))
+
+
+def spell_owners(forger, names):
+    """Makes a server that uses numbers seem to use names of the same length."""
+
+    def edit(reply):
+        for number, name in names.items():
+            reply = reply.replace(opaque(b"%d" % number), opaque(name))
+        return reply
+
+    forger.edit_reply = edit
+
+
+def test_owners_that_come_as_names_are_mapped(share, forger, forged):
+    spell_owners(forger, {1000000001: b"alice@x.test", 1000000002: b"bob@x.test"})
+    for name in ("looked-up", "listed"):
+        (share / name).mkdir()
+        (share / name / "f").touch()
+    os.chown(share / "looked-up/f", 1000000001, 0)
+    os.chown(share / "listed/f", 1000000002, 1000000001)
+    assert os.stat(forged / "looked-up/f").st_uid == ALICE.uid
+    (listed,) = [entry.stat() for entry in os.scandir(forged / "listed")]
+    assert (listed.st_uid, listed.st_gid) == (BOB.uid, ALICE.gid)
+
+
+def test_an_unknown_owner_shows_as_nobody(share, forger, forged):
+    spell_owners(forger, {1000000001: b"who@x.test"})
+    (share / "f").touch()
+    os.chown(share / "f", 1000000001, 0)
+    assert os.stat(forged / "f").st_uid == 65534
+    forged.wait_for_log('"who" is not known')
+
+
+@pytest.mark.own_server(domain="x.test")
+def test_owners_go_as_names_to_a_server_that_refuses_numbers(share, forger, forged):
+    sent = []
+
+    def refuse_numbers(call):
+        sent.append(call)
+        return call.replace(opaque(b"%d" % BOB.uid), opaque(b"wrong"))
+
+    (forged / "f").touch()
+    forger.edit_call = refuse_numbers
+    os.chown(forged / "f", BOB.uid, ALICE.gid)
+    assert any(opaque(b"bob@x.test") + opaque(b"alice@x.test") in call for call in sent)
+    for top in (share, forged):
+        assert (os.stat(top / "f").st_uid, os.stat(top / "f").st_gid) == (BOB.uid, ALICE.gid)

@@ -1,0 +1,114 @@
+/* What the NFSv4 backend decodes by itself: attributes, the order of results, and owners. */
+#include "nfs4/owners.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include <cmocka.h>
+
+/* From a buffer of just that length, so that a sanitizer sees any read past it. */
+static bool decode(uint64_t present, const uint32_t *values, size_t length, struct attributes *out)
+{
+    uint32_t mask[2] = {(uint32_t)present, present >> 32};
+    AUTO_FREE char *bytes = xmalloc(max_u64(length, 1));
+
+    for (size_t i = 0; i < length; i++)
+        bytes[i] = (char)(values[i / 4] >> (24 - 8 * (i % 4)));
+    return attributes_decode(&(fattr4){{2, mask}, {length, bytes}}, out);
+}
+
+static void attributes_are_read_in_order_and_only_if_whole(void **state)
+{
+    const uint64_t present = ATTRIBUTE(TYPE) | ATTRIBUTE(SIZE) | ATTRIBUTE(MODE) |
+                             ATTRIBUTE(OWNER) | ATTRIBUTE(TIME_MODIFY);
+    const uint32_t values[] = {NF4REG, 1, 2, 0170644, 1, '7' << 24, UINT32_MAX, UINT32_MAX, 5};
+    struct attributes decoded;
+
+    (void)state;
+    assert_true(decode(present, values, sizeof(values), &decoded));
+    assert_int_equal(decoded.attr.mode, S_IFREG | 0644);
+    assert_int_equal(decoded.attr.size, (UINT64_C(1) << 32) + 2);
+    assert_int_equal(decoded.attr.nlink, 1);
+    assert_int_equal(decoded.owner.length, 1);
+    assert_true(decoded.attr.mtime.seconds == -1 && decoded.attr.mtime.nanoseconds == 5);
+    for (size_t length = 0; length < sizeof(values); length++)
+        assert_false(decode(present, values, length, &decoded));
+}
+
+static void impossible_attributes_are_refused(void **state)
+{
+    const uint32_t huge[] = {UINT32_MAX, 0}, no_such_type[] = {99, 0, 0};
+    struct attributes decoded;
+
+    (void)state;
+    assert_false(decode(ATTRIBUTE(OWNER), huge, sizeof(huge), &decoded));
+    assert_false(decode(ATTRIBUTE(FILEHANDLE), huge, sizeof(huge), &decoded));
+    assert_false(decode(ATTRIBUTE(SIZE), huge, sizeof(huge), &decoded));
+    assert_false(decode(ATTRIBUTE(ACL), huge, sizeof(huge), &decoded));
+    assert_true(decode(ATTRIBUTE(TYPE) | ATTRIBUTE(SIZE), no_such_type, 12, &decoded));
+    assert_int_equal(decoded.attr.mode, 0);
+}
+
+static void a_reply_must_end_at_its_first_failure(void **state)
+{
+    nfs_resop4 results[] = {{.resop = (nfs_opnum4)V4_LOOKUP}, {.resop = (nfs_opnum4)V4_REMOVE}};
+    COMPOUND4res result = {.status = NFS4ERR_ACCESS, .resarray = {2, results}};
+    struct reply reply;
+
+    (void)state;
+    results[1].nfs_resop4_u.opremove.status = NFS4ERR_ACCESS;
+    assert_true(reply_init(&reply, &result));
+    assert_int_equal(reply.failed, V4_REMOVE);
+    assert_null(reply_next(&reply, V4_REMOVE));
+    assert_non_null(reply_next(&reply, V4_LOOKUP));
+
+    result.status = NFS4_OK;
+    assert_false(reply_init(&reply, &result));
+
+    result.status = results[0].nfs_resop4_u.oplookup.status = NFS4ERR_ACCESS;
+    results[1].nfs_resop4_u.opremove.status = NFS4_OK;
+    assert_false(reply_init(&reply, &result));
+}
+
+static void ignore_answer(void *context)
+{
+    (void)context;
+}
+
+static void no_odd_owner_becomes_root(void **state)
+{
+    static const struct bytes odd[] = {{"", 0},        {"4294967296", 10}, {"-0", 2}, {"0\0", 2},
+                                       {"root\0x", 6}, {"@", 1},           {"0 ", 2}};
+    struct loop *loop = loop_new();
+    struct owners *owners = owners_new(loop, ignore_answer, NULL);
+    uint32_t id;
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(odd); i++) {
+        while (!owners_find_id(owners, OWNER_USER, odd[i], &id))
+            loop_run_once(loop, LOOP_FOREVER);
+        assert_int_equal(id, ID_NOBODY);
+    }
+    /* A name is never looked up on the caller's thread. */
+    assert_false(owners_find_id(owners, OWNER_USER, (struct bytes){"root", 4}, &id));
+    while (!owners_find_id(owners, OWNER_USER, (struct bytes){"root", 4}, &id))
+        loop_run_once(loop, LOOP_FOREVER);
+    assert_int_equal(id, 0);
+    owners_free(owners);
+    loop_free(loop);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(attributes_are_read_in_order_and_only_if_whole),
+        cmocka_unit_test(impossible_attributes_are_refused),
+        cmocka_unit_test(a_reply_must_end_at_its_first_failure),
+        cmocka_unit_test(no_odd_owner_becomes_root),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
