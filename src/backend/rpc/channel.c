@@ -191,7 +191,7 @@ static void disconnect(struct channel *channel)
 {
     if (channel->connection && channel->connection->established)
         channel->lost_one = true;
-    connection_close(channel->connection);
+    connection_free(channel->connection);
     channel->connection = NULL;
     channel->misdirected = false;
     while (!list_is_empty(&channel->in_flight))
@@ -257,7 +257,7 @@ void channel_failed(struct channel *channel, int failure)
 
 static void open_connection(struct channel *channel)
 {
-    int error = connection_open(channel, &channel->connection);
+    int error = connection_new(channel, &channel->connection);
 
     channel->connected_at = loop_now(channel->client->loop);
     if (error)

@@ -268,7 +268,7 @@ static int set_up_socket(struct connection *connection, struct rpc_client *clien
     return watch_socket(connection);
 }
 
-int connection_open(struct channel *channel, struct connection **result)
+int connection_new(struct channel *channel, struct connection **result)
 {
     struct rpc_context *context = libnfs_context_new();
 
@@ -283,13 +283,13 @@ int connection_open(struct channel *channel, struct connection **result)
 
     int error = set_up_socket(connection, channel->client);
     if (error)
-        connection_close(connection);
+        connection_free(connection);
     else
         *result = connection;
     return error;
 }
 
-void connection_close(struct connection *connection)
+void connection_free(struct connection *connection)
 {
     if (!connection)
         return;

@@ -105,9 +105,9 @@ static inline const struct address *client_address(const struct rpc_client *clie
 }
 
 /* connection.c. The outcome is channel_connected() or channel_failed(), unless this fails. */
-int connection_open(struct channel *channel, struct connection **connection);
+int connection_new(struct channel *channel, struct connection **connection);
 /* Calls that are in flight lose their tickets, and hear nothing. */
-void connection_close(struct connection *connection);
+void connection_free(struct connection *connection);
 /* Gives the call a ticket. False if its arguments cannot be encoded. */
 bool connection_queue(struct connection *connection, struct rpc_call *call, uint32_t procedure,
                       void *arguments);
