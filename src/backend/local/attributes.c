@@ -42,25 +42,13 @@ static int set_owner(const struct op *op, const struct place *target)
                               op->set & SET_GID ? op->new_attr.gid : (gid_t)-1, AT_EMPTY_PATH));
 }
 
-static int set_mode(struct worker *worker, const struct op *op, const struct place *target)
+static int set_mode(const struct op *op, const struct place *target)
 {
     struct fd_path path = fd_path(target->fd);
-    mode_t old = target->attr.mode & ALLPERMS, new = op->new_attr.mode &ALLPERMS;
 
     if (S_ISLNK(target->attr.mode))
         return -EOPNOTSUPP;
-    int error = result_of(chmod(path.text, new));
-    bool only_drops_privilege = S_ISREG(target->attr.mode) && new != old && (new & ~old) == 0 &&
-                                ((old & ~new) & ~(S_ISUID | S_ISGID)) == 0;
-    if (error != -EPERM || !only_drops_privilege || !caller_may(target->fd, W_OK))
-        return error;
-    /*
-     * The kernel clears these bits ahead of a write, in the name of a writer who need not own the
-     * file. If the daemon may not do it either, the write itself will.
-     */
-    if (become(worker, worker->local->daemon) == 0)
-        chmod(path.text, new);
-    return become(worker, op->credentials);
+    return result_of(chmod(path.text, op->new_attr.mode & ALLPERMS));
 }
 
 static int set_size(const struct op *op, const struct place *target)
@@ -104,11 +92,12 @@ int local_setattr(struct worker *worker, struct op *op, struct place *target)
 {
     int error = 0;
 
+    (void)worker;
     /* In this order, because a new owner clears mode bits and a new size moves the times. */
     if (op->set & (SET_UID | SET_GID))
         error = set_owner(op, target);
     if (error == 0 && (op->set & SET_MODE))
-        error = set_mode(worker, op, target);
+        error = set_mode(op, target);
     if (error == 0 && (op->set & SET_SIZE))
         error = set_size(op, target);
     if (error == 0)

@@ -114,6 +114,9 @@ int local_write(struct worker *worker, struct op *op, struct place *target)
             return op->count > 0 ? 0 : count < 0 ? -errno : -EIO;
         op->count += count;
     }
+    /* The write may have cleared these. */
+    if (op->target.mode & (S_ISUID | S_ISGID))
+        read_attr(op->file->fd, ATTR_AS_STAT, &op->attr);
     return 0;
 }
 

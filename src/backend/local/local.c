@@ -262,7 +262,7 @@ static int open_source(struct local *local, const char *path, struct complaint *
 static int note_mount_point(struct local *local, const char *path, struct complaint *complaint)
 {
     AUTO_FREE char *parent = xstrdup(path);
-    struct attr covered;
+    struct attr covered = {0};
 
     local->mount_point = xstrdup(path);
     local->covered_fd = open(path, O_PATH | O_CLOEXEC);

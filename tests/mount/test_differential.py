@@ -1,0 +1,223 @@
+"""The same random system calls, on a mount and on a plain directory, give the same results.
+
+A failure shows the calls that led to it. BRISKFS_SEEDS="FIRST LAST" runs other seeds.
+"""
+
+import errno
+import mmap
+import os
+import random
+import stat
+
+import pytest
+
+from lab import ALICE, run_as
+
+FIRST_SEED, LAST_SEED = map(int, os.environ.get("BRISKFS_SEEDS", "1 3").split())
+STEPS = 700
+SLOTS = 4
+FILE_MODES = (0o644, 0o644, 0o600, 0o755, 0o444, 0o200, 0o000)
+DIRECTORY_MODES = (0o755, 0o700, 0o1777, 0o750)
+
+
+def describe(status):
+    """What two different file systems must agree on."""
+    if stat.S_ISDIR(status.st_mode):
+        return status.st_mode, status.st_uid
+    return status.st_mode, status.st_uid, status.st_size, status.st_nlink
+
+
+def describe_tree(top):
+    """With the names that share a file, and without needing the right to read anything."""
+    found, names_of = {}, {}
+    for directory, directories, files in os.walk(top):
+        for name in directories + files:
+            path = os.path.join(directory, name)
+            status = os.lstat(path)
+            found[os.path.relpath(path, top)] = entry = [describe(status)]
+            names_of.setdefault(status.st_ino, set()).add(os.path.relpath(path, top))
+            entry.append(names_of[status.st_ino])
+            if stat.S_ISLNK(status.st_mode):
+                entry.append(os.readlink(path))
+            elif stat.S_ISREG(status.st_mode):
+                with open(path, "rb") as file:
+                    entry.append(file.read())
+    return found
+
+
+class Side:
+    """One directory and the files that are open in it. Each public method is one kind of step."""
+
+    def __init__(self, top):
+        self._top = top
+        self._files = [-1] * SLOTS
+
+    def _at(self, path):
+        return f"{self._top}/{path}"
+
+    def open(self, slot, path, flags, mode):
+        self.close(slot)
+        # Not to block on a FIFO, and not to hold a directory that is then removed.
+        if not os.path.lexists(self._at(path)) or os.path.isfile(self._at(path)):
+            self._files[slot] = os.open(self._at(path), flags, mode)
+
+    def close(self, slot):
+        fd, self._files[slot] = self._files[slot], -1
+        if fd >= 0:
+            os.close(fd)
+
+    def write(self, slot, size, seed):
+        return os.write(self._files[slot], random.Random(seed).randbytes(size))
+
+    def pwrite(self, slot, size, seed, offset):
+        return os.pwrite(self._files[slot], random.Random(seed).randbytes(size), offset)
+
+    def read(self, slot, size):
+        return os.read(self._files[slot], size)
+
+    def pread(self, slot, size, offset):
+        return os.pread(self._files[slot], size, offset)
+
+    def map_and_write(self, slot, offset):
+        size = os.fstat(self._files[slot]).st_size
+        if size > 0:
+            with mmap.mmap(self._files[slot], size) as pages:
+                pages[offset % size] ^= 0xFF
+                return pages[:]
+
+    def seek_end(self, slot):
+        return os.lseek(self._files[slot], 0, os.SEEK_END)
+
+    def ftruncate(self, slot, size):
+        os.ftruncate(self._files[slot], size)
+
+    def fsync(self, slot):
+        os.fsync(self._files[slot])
+
+    def fstat(self, slot):
+        # On NFS an unlinked file keeps a hidden name, so the link count is left out.
+        return describe(os.fstat(self._files[slot]))[:3]
+
+    def truncate(self, path, size):
+        os.truncate(self._at(path), size)
+
+    def stat(self, path):
+        return describe(os.lstat(self._at(path)))[:3], describe(os.stat(self._at(path)))[:3]
+
+    def set_times(self, path, seconds):
+        os.utime(self._at(path), (seconds, seconds + 1), follow_symlinks=False)
+        return os.lstat(self._at(path)).st_mtime
+
+    def chmod(self, path, file_mode, directory_mode):
+        os.chmod(self._at(path), directory_mode if os.path.isdir(self._at(path)) else file_mode)
+
+    def list(self, path):
+        with os.scandir(self._at(path)) as entries:
+            return sorted((each.name, each.is_dir(follow_symlinks=False)) for each in entries)
+
+    def mkdir(self, path, mode):
+        os.mkdir(self._at(path), mode)
+
+    def mkfifo(self, path):
+        os.mkfifo(self._at(path))
+
+    def symlink(self, path, text):
+        os.symlink(text, self._at(path))
+
+    def readlink(self, path):
+        return os.readlink(self._at(path))
+
+    def link(self, path, other):
+        os.link(self._at(path), self._at(other), follow_symlinks=False)
+
+    def rename(self, path, other):
+        os.rename(self._at(path), self._at(other))
+
+    def unlink(self, path):
+        os.unlink(self._at(path))
+
+    def rmdir(self, path):
+        os.rmdir(self._at(path))
+
+
+def random_step(generator):
+    pick, between = generator.choice, generator.randrange
+
+    def path():
+        return "/".join([*generator.choices("de", k=pick((0, 0, 1, 1, 2))), pick("abcde")])
+
+    def amount():
+        return between(pick((20, 5000, 5000, 400000)))
+
+    slot, seed = between(SLOTS), between(1 << 30)
+    flags = pick((os.O_RDWR, os.O_RDWR, os.O_RDWR, os.O_WRONLY, os.O_RDONLY))
+    for flag, chance in [(os.O_CREAT, 0.7), (os.O_APPEND, 0.2), (os.O_SYNC, 0.05)]:
+        flags |= flag if generator.random() < chance else 0
+    flags |= pick((0, 0, 0, os.O_EXCL if flags & os.O_CREAT else 0, os.O_TRUNC))
+    steps = [
+        (14, "open", slot, path(), flags, pick(FILE_MODES)),
+        (2, "close", slot),
+        (8, "write", slot, amount(), seed),
+        (8, "pwrite", slot, amount(), seed, amount()),
+        (4, "read", slot, amount()),
+        (8, "pread", slot, amount(), amount()),
+        (2, "map_and_write", slot, amount()),
+        (2, "seek_end", slot),
+        (2, "ftruncate", slot, amount()),
+        (1, "fsync", slot),
+        (3, "fstat", slot),
+        (2, "truncate", path(), amount()),
+        (6, "stat", path()),
+        (2, "set_times", path(), seed),
+        (2, "chmod", path(), pick(FILE_MODES), pick(DIRECTORY_MODES)),
+        (5, "list", os.path.dirname(path())),
+        (8, "mkdir", os.path.dirname(path()) or path(), pick(DIRECTORY_MODES)),
+        (1, "mkfifo", path()),
+        (1, "symlink", path(), pick("abcde")),
+        (1, "readlink", path()),
+        (4, "link", path(), path()),
+        (8, "rename", path(), path()),
+        (9, "unlink", path()),
+        (4, "rmdir", path()),
+    ]
+    return generator.choices(steps, [step[0] for step in steps])[0][1:]
+
+
+def outcome(side, name, *arguments):
+    try:
+        return "ok", getattr(side, name)(*arguments)
+    except OSError as error:
+        # POSIX allows either for a directory that is in the way and not empty.
+        either = name in ("rename", "rmdir") and error.errno == errno.EEXIST
+        return "error", errno.errorcode[errno.ENOTEMPTY if either else error.errno]
+
+
+def play(seed, mounted, plain):
+    generator, history, successes = random.Random(seed), [], 0
+    try:
+        for _ in range(STEPS):
+            step = random_step(generator)
+            expected, got = outcome(plain, *step), outcome(mounted, *step)
+            history.append(f"{step} -> {expected!r:.60}")
+            if got != expected:
+                recent = "\n".join(line for line in history[-150:-1] if "-> ('ok'" in line)
+                raise AssertionError(f"{recent}\n{history[-1]}, but the mount gave {got!r:.60}")
+            successes += expected[0] == "ok"
+    finally:
+        for slot in range(SLOTS):
+            mounted.close(slot)
+            plain.close(slot)
+    assert successes > STEPS / 4
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
+def test_a_mount_behaves_like_a_plain_directory(lab, share, seed):
+    plain = lab.directory()
+    for top in (plain, share):
+        os.chown(top, ALICE.uid, ALICE.gid)
+    mount = share.mount(("", "actimeo=0", "cache_size=1M,lookupcache=positive")[seed % 3])
+    run_as(ALICE if seed % 2 else None, play, seed, Side(mount), Side(plain))
+
+    expected = describe_tree(plain)
+    assert mount.unmount() == 0
+    assert describe_tree(share) == expected

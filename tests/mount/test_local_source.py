@@ -1,0 +1,75 @@
+"""A local source and the mounts in and around it."""
+
+import errno
+import os
+
+import pytest
+
+from lab import ALICE, Background, listing, make_files, namespaces, run, run_as, snapshot
+from lab.files import error_of
+
+pytestmark = pytest.mark.backends("local")
+
+
+def test_a_directory_mounted_on_itself(lab, share):
+    names = make_files(share / "d", 30)
+    mount = lab.mount(share.path, at=share.path)
+    assert listing(mount / "d") == names
+    run("rm", "-r", mount / "d")
+    (mount / "new").write_text("data")
+    assert mount.unmount() == 0
+    assert snapshot(share) == {"new": b"data"}
+
+
+@pytest.mark.parametrize("user", [None, ALICE], ids=["root", "user"])
+def test_a_mount_point_inside_the_source_shows_what_it_covers(lab, share, user):
+    make_files(share / "a/sub", 1, "covered")
+    os.chown(share / "a/sub", ALICE.uid, ALICE.gid)
+    before = snapshot(share)
+    mount = lab.mount(share.path, at=share / "a/sub", user=user)
+    for walker in [Background(snapshot, mount, user=user) for _ in range(20)]:
+        assert walker.result() == before
+    run_as(user, (mount / "a/sub/new").touch)
+    assert mount.unmount() == 0
+    assert listing(share / "a/sub") == ["covered0000000", "new"]
+
+
+def test_a_copy_of_the_mount_inside_the_source_is_refused(share, mount):
+    (share / "copy").mkdir()
+    namespaces.mount(mount.path, share / "copy", flags=namespaces.MS_BIND)
+    try:
+        assert listing(mount) == ["copy"]
+        assert error_of(os.listdir, mount / "copy") == errno.ELOOP
+    finally:
+        namespaces.unmount(share / "copy")
+
+
+def test_a_mount_point_whose_name_begins_the_sources(lab, share):
+    names = make_files(share / "abcdef", 3)
+    (share / "abc").mkdir()
+    assert listing(lab.mount(share / "abcdef", at=share / "abc")) == names
+
+
+def test_a_mount_inside_the_source_comes_and_goes(share, mount):
+    (share / "inner").mkdir()
+    namespaces.mount_tmpfs(share / "inner")
+    names = make_files(mount / "inner/d", 3)
+    assert listing(share / "inner/d") == names
+    assert error_of(os.rename, mount / "inner/d", mount / "d") == errno.EXDEV
+    run("ls", "-lR", mount)
+    namespaces.unmount(share / "inner", namespaces.MNT_DETACH)
+    assert run("ls", mount / "inner").stdout == ""
+
+
+def test_too_many_open_files_are_refused_and_the_rest_goes_on(share):
+    names = make_files(share / "d", 256)
+    mount = share.mount(prefix=["prlimit", "--nofile=256"])
+
+    def open_all():
+        errors = [error_of(os.open, mount / "d" / name, os.O_RDONLY) for name in names]
+        os.mkdir(mount / "new")
+        return errors, listing(mount / "d")
+
+    errors, listed = run_as(None, open_all)
+    assert set(errors[:150]) == {None} and errors[-1] == errno.ENFILE and listed == names
+    assert mount.log().count("limit on open files") == 1
