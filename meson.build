@@ -33,4 +33,9 @@ subdir('src/backend')
 subdir('src/fuse')
 subdir('src/control')
 subdir('src/cli')
+foreach part : ['mount-helpers', 'docs/man']
+  if import('fs').exists(part / 'meson.build')
+    subdir(part)
+  endif
+endforeach
 subdir('tests')

@@ -6,3 +6,6 @@ if cmocka.found()
 endif
 subdir('lab')
 subdir('bench')
+if import('fs').exists('fuzz/meson.build')
+  subdir('fuzz')
+endif

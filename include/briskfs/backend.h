@@ -90,7 +90,10 @@ enum op_kind {
     OP_SETXATTR,    /* name, source, size, flags */
     OP_REMOVEXATTR, /* name */
 
-    /* Checks the caller's right, as open(2) does. Never truncates. */
+    /*
+     * Checks the caller's right, as open(2) does. Never truncates. `name` in `other` is where the
+     * file was last seen, if that is known.
+     */
     OP_OPEN, /* flags -> file, and attr fresh from the backend unless `nocto` */
 
     /* These need `file`, and carry the opener's credentials. Each may return `attr`. */
@@ -180,6 +183,7 @@ struct op {
     struct backend_file *file; /* in, or out of OP_OPEN and OP_CREATE */
     int flags;
     uint32_t mode, rdev;
+    uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
     unsigned set; /* enum set_attr */
     struct attr new_attr;
     uint64_t offset;

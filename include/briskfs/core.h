@@ -152,6 +152,7 @@ struct request {
     struct open_dir *dir;
     int flags;
     uint32_t mode, rdev;
+    uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
     unsigned set; /* enum set_attr, without SET_THROUGH_FILE */
     struct attr new_attr;
     uint64_t offset;
@@ -171,14 +172,17 @@ struct request {
         struct core *core;
         struct list queue_link, all_link;
         struct caller caller;
-        struct call *call; /* in flight, or done and not yet dropped */
-        struct node *subject;
+        struct call *call;       /* the latest, in flight or done */
+        struct node *subject;    /* the file that a name led to */
+        struct open_file *file;  /* the one in use, or being opened */
+        struct stand_in *pinned; /* a stand-in, or their directory, that is being made */
         struct timer timer;
         struct task task;
         uint64_t began, since;
-        unsigned phase, attempts, calls_in_flight;
+        unsigned phase, attempts, pending;
         int error;
-        bool identified, abandoned, committed, holds_dirs, tried_page;
+        bool identified, abandoned, committed, waited, holds_dirs, claims_subject, opens_subject;
+        bool looked_up, tried_page, swept, first_lock;
     } state;
 };
 
@@ -204,7 +208,7 @@ void core_file_passed_through(struct core *core, struct open_file *file);
 /* No more requests will come: closes every file, and lets the backlog run out. */
 void core_shut_down(struct core *core);
 bool core_is_finished(const struct core *core);
-/* Logs what is left or has failed unreported, and says whether there was any. */
+/* Logs what is left, and says whether anything is, or has failed since core_shut_down(). */
 bool core_log_unfinished(struct core *core);
 
 /* Bucket i counts what took at most 16 µs times 4 to the i; the last, everything slower. */

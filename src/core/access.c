@@ -1,0 +1,193 @@
+/*
+ * The kernel checks mode bits, and skips the daemon for names that it has cached. So ACLs and
+ * squashing on the backend are enforced here, for every directory on the way to a file, from
+ * what the backend has said about the caller's own credentials.
+ */
+#include "access.h"
+
+#include "evict.h"
+
+#define GRANTS_PER_DIR 64
+/* For this long a path walk may still be under way that the old mode bits let through. */
+#define MODE_CHANGE_GRACE SECOND
+
+struct grant {
+    struct grant *next;
+    struct credentials *credentials;
+    uint64_t asked;    /* the newest call */
+    uint64_t answered; /* when the call that gave `rights` or `error` was sent */
+    unsigned calls_in_flight;
+    unsigned rights;
+    int error;
+};
+
+static struct grant *find_grant(const struct dir *dir, const struct credentials *credentials)
+{
+    struct grant *grant = dir->grants;
+
+    while (grant && !credentials_equal(grant->credentials, credentials))
+        grant = grant->next;
+    return grant;
+}
+
+static void free_grant(struct core *core, struct grant **place)
+{
+    struct grant *grant = *place;
+
+    *place = grant->next;
+    credentials_unref(grant->credentials);
+    cache_refund(core, sizeof(*grant));
+    free(grant);
+}
+
+void access_free(struct core *core, struct dir *dir)
+{
+    while (dir->grants)
+        free_grant(core, &dir->grants);
+}
+
+/* A home directory's parent has a grant for each active user, so only idle ones make room. */
+static void drop_idle_grants(struct core *core, struct dir *dir)
+{
+    uint64_t now = core_tick(core), idle = max_u64(core->config.acdirmax, 10 * SECOND);
+    unsigned count = 0;
+
+    for (struct grant **place = &dir->grants; *place;) {
+        if (++count > GRANTS_PER_DIR && !(*place)->calls_in_flight && (*place)->asked + idle < now)
+            free_grant(core, place);
+        else
+            place = &(*place)->next;
+    }
+}
+
+static void answered(struct call *call)
+{
+    struct grant *grant = call->context;
+
+    grant->calls_in_flight--;
+    if (call->sent < grant->answered)
+        return;
+    grant->answered = call->sent;
+    grant->error = call->op.error == -EACCES ? 0 : call->op.error;
+    grant->rights = call->op.error ? 0 : call->op.rights;
+}
+
+void access_ask(struct core *core, struct dir *dir, struct credentials *credentials, uint64_t since)
+{
+    struct grant *grant = find_grant(dir, credentials);
+
+    if (!grant) {
+        drop_idle_grants(core, dir);
+        grant = xzalloc(sizeof(*grant));
+        grant->credentials = credentials_ref(credentials);
+        grant->next = dir->grants;
+        dir->grants = grant;
+        cache_charge(core, sizeof(*grant));
+    } else if (grant->asked >= since && (grant->calls_in_flight > 0 || !grant->error)) {
+        return;
+    }
+    struct call *call = call_new(core, OP_ACCESS, dir->node, NULL, credentials);
+    call->done = answered;
+    call->context = grant;
+    grant->calls_in_flight++;
+    call_send(call);
+    grant->asked = call->sent;
+}
+
+/* The oldest answer that may still be used. */
+static uint64_t oldest_usable(struct core *core, const struct dir *dir)
+{
+    uint64_t now = core_tick(core), cache_time = node_cache_time(core, dir->node);
+
+    return max_u64(dir->rights_doubted_at, now > cache_time ? now - cache_time : 1);
+}
+
+unsigned access_known(struct core *core, struct dir *dir, const struct credentials *credentials)
+{
+    const struct grant *grant = find_grant(dir, credentials);
+
+    return grant && grant->answered >= oldest_usable(core, dir) ? grant->rights : 0;
+}
+
+int access_get(struct request *request, struct dir *dir, uint64_t since, unsigned *rights)
+{
+    struct credentials *credentials = request_caller(request)->credentials;
+    const struct grant *grant = find_grant(dir, credentials);
+
+    /* An error is not cached: it answers only the requests that were there before its call. */
+    if (grant && grant->answered >= since &&
+        (!grant->error || grant->answered >= request->state.began)) {
+        *rights = grant->rights;
+        return grant->error;
+    }
+    access_ask(request->state.core, dir, credentials, since);
+    return request_park(request, &dir->waiters);
+}
+
+static int may_search(struct request *request, struct node *node)
+{
+    struct core *core = request->state.core;
+    struct dir *dir = dir_of(core, node);
+    unsigned rights = 0;
+    int result =
+        access_get(request, dir, min_u64(oldest_usable(core, dir), request->state.began), &rights);
+
+    if (result != 0)
+        return result;
+    return rights & RIGHT_EXECUTE ? 0 : -EACCES;
+}
+
+/*
+ * The kernel would have stopped a path walk here, so the caller must have started below, from a
+ * working directory or a descriptor. That is allowed.
+ */
+static bool was_not_walked(struct request *request, const struct node *node)
+{
+    const struct caller *caller = request_caller(request);
+    const struct attr *attr = &node->attr;
+    uint32_t bit = S_IXOTH;
+
+    if (caller->credentials->uid == attr->uid)
+        bit = S_IXUSR;
+    else if (credentials_in_group(caller->credentials, attr->gid))
+        bit = S_IXGRP;
+    return !(attr->mode & bit) && !caller->overrides_modes &&
+           node->dir->mode_changed_at + MODE_CHANGE_GRACE < request->state.began;
+}
+
+int access_check_above(struct request *request, struct node *node)
+{
+    const struct core_config *config = &request->state.core->config;
+    int verdict = 0;
+
+    /* The kernel caches no names then, so each directory was checked by a lookup in it. */
+    if (config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE)
+        return 0;
+    /* Goes on past a directory that must be waited for, so that all are asked about at once. */
+    for (struct node *above = node->parent; above && !(above->flags & NODE_GONE);
+         above = above->parent) {
+        int result = may_search(request, above);
+
+        if (result == -ESTALE || (result == -EACCES && was_not_walked(request, above)))
+            break;
+        if (result == WAIT) {
+            verdict = WAIT;
+        } else if (result != 0 && verdict == WAIT) {
+            break;
+        } else if (result == -EACCES && !node_is_dir(node) && node->attr.nlink > 1) {
+            /* The caller may have come by another link. Make the kernel show us its path. */
+            return request_stale_retry(request) ? -EACCES : -ESTALE;
+        } else if (result != 0) {
+            return result;
+        }
+    }
+    return verdict;
+}
+
+int access_check_dir(struct request *request, struct node *dir)
+{
+    int here = may_search(request, dir);
+    int above = here < 0 ? 0 : access_check_above(request, dir);
+
+    return above != 0 ? above : here;
+}

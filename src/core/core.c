@@ -1,0 +1,128 @@
+/* The core's beginning and end, and its statistics. */
+#include "backlog.h"
+#include "evict.h"
+#include "failures.h"
+#include "file.h"
+#include "pass.h"
+#include "stand_in.h"
+
+struct core_config core_default_config(void)
+{
+    return (struct core_config){
+        .acregmin = 3 * SECOND,
+        .acregmax = 60 * SECOND,
+        .acdirmin = 30 * SECOND,
+        .acdirmax = 60 * SECOND,
+        .lookup_cache = LOOKUP_CACHE_ALL,
+        .close_to_open = true,
+        .pipelined_deletes = true,
+        .cache_size = UINT64_C(512) << 20,
+        .max_inflight = 1024,
+    };
+}
+
+struct core *core_new(struct loop *loop, struct backend *backend, struct host *host,
+                      const struct core_config *config)
+{
+    struct core *core = xzalloc(sizeof(*core));
+
+    core->loop = loop;
+    core->backend = backend;
+    core->host = host;
+    core->config = *config;
+    list_init(&core->dirs);
+    list_init(&core->calls);
+    list_init(&core->calls_behind_renames);
+    list_init(&core->processes_by_age);
+    list_init(&core->open_files);
+    list_init(&core->stand_ins);
+    requests_init(core);
+    evictor_init(core);
+    backlog_init(core);
+    failures_init(core);
+
+    core->root_volume = backend->root_attr.volume;
+    core->root = node_get(core, backend->root.bytes, backend->root.length, &backend->root_attr,
+                          core_tick(core));
+    return core;
+}
+
+struct node *core_root(struct core *core)
+{
+    return core->root;
+}
+
+void core_shut_down(struct core *core)
+{
+    core->shutting_down = true;
+    open_files_release(core);
+}
+
+bool core_is_finished(const struct core *core)
+{
+    return core->stats.backlog == 0 && core->stats.open_files == 0 && core->stats.stand_ins == 0 &&
+           core->changes_in_flight == 0;
+}
+
+bool core_log_unfinished(struct core *core)
+{
+    backlog_log_remaining(core);
+    list_for_each (file, &core->open_files, struct open_file, all_link) {
+        AUTO_FREE char *path = node_path(core, file->node, NULL, true);
+        log_error("%s was still open: what was written since it was last synced may be lost", path);
+    }
+    stand_ins_log_remaining(core);
+    if (core->changes_in_flight > 0)
+        log_error("%u changes were never answered, and may or may not have been made",
+                  core->changes_in_flight);
+    return !core_is_finished(core) || failures_since_shutdown(core);
+}
+
+void core_free(struct core *core)
+{
+    static struct backend no_backend;
+
+    if (!core)
+        return;
+    /* From here on no call reaches the backend: each is failed below, as are those it leads to. */
+    core->shutting_down = core->freeing = true;
+    core->backend->destroy(core->backend);
+    core->backend = &no_backend;
+    do {
+        while (call_fail_one(core, -ESHUTDOWN) || request_fail_one(core, -ESHUTDOWN))
+            continue;
+        open_files_release(core);
+    } while (!list_is_empty(&core->calls));
+
+    pass_close_all(core);
+    process_free_all(core);
+    for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++)
+        stale_retry_clear(core, &core->stale_retries[i]);
+    failures_free(core);
+    backlog_free(core);
+    node_free_all(core);
+    evictor_free(core);
+    list_remove(&core->run_requests.link);
+    free(core);
+}
+
+void latency_record(struct latency *latency, uint64_t duration, int error)
+{
+    unsigned bucket = 0;
+
+    for (uint64_t bound = 16 * MICROSECOND; duration > bound && bucket < LATENCY_BUCKETS - 1;
+         bound *= 4)
+        bucket++;
+    latency->buckets[bucket]++;
+    latency->count++;
+    latency->errors += error != 0;
+    latency->total_time += duration;
+}
+
+const struct core_stats *core_stats(struct core *core)
+{
+    core->stats.cache_limit = core->config.cache_size;
+    core->stats.nodes = core->nodes.count;
+    core->stats.removals_per_second = backlog_rate(core);
+    return &core->stats;
+}

@@ -1,0 +1,132 @@
+/*
+ * What is known about the names in one directory. The index holds at most one entry for a name.
+ * Listings point at the same entries, so a change made here shows in all of them at once.
+ */
+#pragma once
+
+#include "node.h"
+
+enum entry_state {
+    ENTRY_LIVE,
+    ENTRY_REMOVING, /* answered early: hidden, but it keeps its place in case that fails */
+    ENTRY_ABSENT,   /* known to be missing; outranks older replies that still show the name */
+    ENTRY_RETIRED,  /* out of the index: a gap in the listings that still point at it */
+};
+
+enum entry_flag {
+    ENTRY_HAS_NODE = 1 << 0,
+    ENTRY_SUSPECT = 1 << 1, /* still listed, but a lookup must ask the backend */
+    ENTRY_REMOVED_HERE = 1 << 2,
+    ENTRY_FETCHED = 1 << 3, /* the fetch that `page` belongs to has passed it in this place */
+};
+
+struct entry {
+    struct table_link link;
+    union {
+        struct node *node; /* with ENTRY_HAS_NODE; a reference */
+        uint64_t inode;    /* otherwise; as the mount shows it */
+    };
+    uint64_t tick;
+    uint32_t page; /* the serial of the page that last listed it, or 0 */
+    uint32_t references;
+    uint8_t state, flags, type;
+    char name[];
+};
+
+/* The last time that a process listed a directory, or had it read ahead. */
+struct visit {
+    uint64_t process, walk;
+    uint64_t since; /* what is known of the directory is at least this new */
+    bool finished;  /* a pass has reached the end */
+};
+
+struct dir {
+    struct node *node;
+    struct list all_link, lru_link;
+    struct list waiters; /* woken by anything that completes here */
+
+    struct table names;
+    uint32_t live, absent, absent_kept;
+    struct list reads; /* calls in flight that report names, oldest first */
+
+    uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
+    uint64_t doubted_at;      /* names learnt before this may have been changed by somebody else */
+    uint64_t complete_at;     /* the index held every name then; 0 if it never did */
+    bool expects_new_version; /* a change made here came without attributes */
+
+    struct listing *listing; /* the newest */
+    uint32_t pages_made;
+    unsigned passes; /* on any of its listings */
+    struct list open_dirs;
+
+    bool locked;                 /* a change is waiting for its answer */
+    unsigned changes_in_flight;  /* calls that change this directory */
+    unsigned removals;           /* early ones, of its own entries */
+    struct removal *own_removal; /* its early rmdir, until that is sent */
+    unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
+    struct stand_in *stand_in; /* if the directory itself holds stand-ins */
+
+    struct grant *grants;
+    uint64_t rights_doubted_at, mode_changed_at;
+
+    struct visit visit;
+    struct stop *stop;
+    pid_t last_creator;
+    unsigned misses;
+    uint64_t last_miss, last_read;
+};
+
+static inline struct node *entry_node(const struct entry *entry)
+{
+    return entry && (entry->flags & ENTRY_HAS_NODE) ? entry->node : NULL;
+}
+
+static inline bool entry_is(const struct entry *entry, enum entry_state state)
+{
+    return entry && entry->state == state;
+}
+
+struct dir *dir_of(struct core *core, struct node *node);
+/* Forgets every name, and the listing. */
+void dir_clear(struct core *core, struct dir *dir);
+void dir_free(struct core *core, struct dir *dir);
+
+struct entry *dir_find(const struct dir *dir, const char *name);
+void entry_unref(struct core *core, struct entry *entry);
+void dir_retire(struct core *core, struct dir *dir, struct entry *entry);
+void dir_set_state(struct dir *dir, struct entry *entry, enum entry_state state);
+/* Leaves the name, and makes the next lookup fetch its node. */
+void dir_drop_node(struct core *core, struct entry *entry);
+/* Entries newer than this must stay, to outrank the replies that are still to come. */
+uint64_t dir_oldest_read(const struct dir *dir);
+
+/* What a call sent at `sent` found. Gives the name's entry, which is newer if one was known. */
+struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_entry *found,
+                        uint64_t sent);
+void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint64_t sent);
+/* A fetch that began at `started` has listed everything, in pages from `first_page` on. */
+void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, uint32_t first_page);
+/* The directory's change stamp differs from the one known. */
+void dir_learn_version(struct core *core, struct dir *dir, uint64_t sent, bool own_change);
+/* A call that was overtaken shows the current stamp too, so what it brings is not in doubt. */
+void dir_learn_version_earlier(struct dir *dir, uint64_t sent);
+
+/* Changes made through the mount. `node` may be NULL. `is_new`: the name did not exist before. */
+struct entry *dir_name_added(struct core *core, struct dir *dir, const char *name,
+                             struct node *node, bool is_new);
+void dir_name_removed(struct core *core, struct dir *dir, const char *name);
+/* A change failed, so the name may not be what it seemed, or the change may have half happened. */
+void dir_doubt_name(struct core *core, struct dir *dir, const char *name);
+void dir_doubt_all(struct core *core, struct dir *dir);
+
+/* How much longer the entry may answer lookups, whether it is live or absent. */
+uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struct entry *entry,
+                           uint64_t now);
+/* Whether the current stamp had been seen for long enough at `tick` that a change would move it. */
+bool dir_seen_still(const struct dir *dir, uint64_t tick);
+bool dir_is_complete(const struct dir *dir);
+/* Servers leave names such as .snapshot out of their listings. */
+bool name_may_be_unlisted(const char *name);
+
+/* The coarsest timestamps in use: two changes this far apart cannot share one. */
+#define STILL_TIME (2 * SECOND)

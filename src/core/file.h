@@ -1,0 +1,45 @@
+/* Open files. One is closed on the backend when the kernel and every call have let go of it. */
+#pragma once
+
+#include "request.h"
+
+struct open_file {
+    struct list all_link, node_link;
+    unsigned references;
+    struct node *node;
+    struct node *predecessor; /* the node that the kernel opened, if another; see open.c */
+    struct backend_file *backend_file;
+    struct credentials *credentials;
+    int flags;
+    bool is_the_kernels; /* its open has been answered */
+    bool released, passes_writes_through, has_locked, has_flock;
+
+    uint64_t *lock_owners; /* those that may hold POSIX locks through it */
+    size_t lock_owner_count;
+};
+
+/* The reference that it returns is the kernel's, which open_file_release() gives up. */
+struct open_file *open_file_new(struct core *core, struct node *node,
+                                struct backend_file *backend_file, struct credentials *credentials,
+                                int flags);
+void open_file_release(struct core *core, struct open_file *file);
+void open_file_unref(struct core *core, struct open_file *file);
+void open_files_release(struct core *core);
+/* Any file that has the node open, or NULL. */
+struct open_file *file_of(const struct node *node);
+/* A call on the request's file, as its opener. */
+struct call *file_new_call(struct request *request, enum op_kind kind);
+/* The node has one opener fewer. */
+void file_use_ended(struct core *core, struct node *node);
+
+/* Opens the request's subject, and truncates it if asked. Gives 0, WAIT or an error. */
+int open_subject(struct request *request);
+/*
+ * Makes sure that the name which the kernel followed still leads to the node, since it may have
+ * come from a cache. The first starts that; the second gives 0 or -ESTALE once it is done.
+ */
+void open_start_name_check(struct request *request, struct node *node);
+int open_finish_name_check(struct request *request, struct node *node);
+
+/* close(2) drops all of an owner's POSIX locks on the file. Gives 0 or WAIT. */
+int lock_release_owner(struct request *request);

@@ -1,0 +1,419 @@
+/*
+ * Some servers' cookies are positions, which shift when an earlier name is removed, so that the
+ * next page skips names. To notice that, each page is asked for from a little before the end of
+ * the last. It must then begin with a name that the fetch has already passed; if it does not, the
+ * fetch steps back a page. Names that come twice are listed once.
+ */
+#include "listing.h"
+
+#include "evict.h"
+#include "request.h"
+#include "stand_in.h"
+
+#define OVERLAP 8
+/* Pages that may bring nothing new: this many, and more for each page that did. */
+#define IDLE_PAGES 64
+#define IDLE_PAGES_PER_PAGE 16
+/* A paused fetch keeps removed names in the index, so it is not kept for long. */
+#define PAUSE_LIMIT (5 * SECOND)
+
+struct position {
+    uint64_t cookie, verifier;
+    bool overlaps; /* the page from here must begin with a name that has been passed */
+};
+
+struct fetch {
+    struct credentials *credentials;
+    bool want_attrs, background, in_flight;
+    unsigned allowance;  /* pages that may be read while no pass is attached */
+    uint64_t last_asked; /* the page that was last taken */
+    uint64_t last_reply, last_edit;
+
+    struct position *trail; /* from the start to the next page; never empty */
+    size_t depth, trail_capacity;
+    unsigned idle_pages;
+};
+
+static void end_fetch(struct core *core, struct listing *listing, int error)
+{
+    if (!listing->fetching)
+        return;
+    listing->fetching = false;
+    listing->error = error;
+    listing->ended = core_tick(core);
+    credentials_unref(listing->fetch->credentials);
+    free(listing->fetch->trail);
+    free(listing->fetch);
+    listing->fetch = NULL;
+    requests_wake(core, &listing->dir->waiters);
+}
+
+static void listing_unref(struct core *core, struct listing *listing)
+{
+    if (--listing->references > 0)
+        return;
+    for (uint32_t i = 0; i < listing->count; i++)
+        entry_unref(core, listing->slots[i]);
+    cache_refund(core, sizeof(*listing));
+    if (listing->capacity)
+        cache_refund(core, listing->capacity * sizeof(*listing->slots));
+    free(listing->slots);
+    free(listing->pages);
+    free(listing);
+}
+
+void listing_drop(struct core *core, struct dir *dir)
+{
+    struct listing *listing = dir->listing;
+
+    if (!listing)
+        return;
+    /* Passes are left unfinished only when the directory itself has been removed. */
+    end_fetch(core, listing, -ENOENT);
+    dir->listing = NULL;
+    listing_unref(core, listing);
+}
+
+static void resize_slots(struct core *core, struct listing *listing, uint32_t capacity)
+{
+    if (listing->capacity)
+        cache_refund(core, listing->capacity * sizeof(*listing->slots));
+    listing->slots = xreallocarray(listing->slots, capacity, sizeof(*listing->slots));
+    listing->capacity = capacity;
+    if (capacity)
+        cache_charge(core, capacity * sizeof(*listing->slots));
+}
+
+static void push_position(struct fetch *fetch, struct position position)
+{
+    if (fetch->depth == fetch->trail_capacity) {
+        fetch->trail_capacity = 2 * fetch->trail_capacity + 2;
+        fetch->trail = xreallocarray(fetch->trail, fetch->trail_capacity, sizeof(*fetch->trail));
+    }
+    fetch->trail[fetch->depth++] = position;
+}
+
+static struct call *page_call(struct core *core, struct listing *listing, uint64_t cookie,
+                              uint64_t verifier, struct credentials *credentials)
+{
+    struct call *call = call_new(core, OP_LIST, listing->dir->node, NULL, credentials);
+
+    call->op.page.cookie = cookie;
+    call->op.page.verifier = verifier;
+    call->context = listing;
+    listing->references++;
+    return call;
+}
+
+static void page_arrived(struct call *call);
+
+static void continue_fetch(struct core *core, struct listing *listing)
+{
+    struct fetch *fetch = listing->fetch;
+
+    if (!fetch || fetch->in_flight)
+        return;
+    if (listing->passes == 0 && fetch->allowance == 0 && !listing_awaits_first_page(listing))
+        return;
+    if (fetch->allowance > 0)
+        fetch->allowance--;
+
+    const struct position *next = &fetch->trail[fetch->depth - 1];
+    struct call *call = page_call(core, listing, next->cookie, next->verifier, fetch->credentials);
+    call->op.page.want_attrs = fetch->want_attrs;
+    call->op.background = fetch->background && listing->passes == 0;
+    call->done = page_arrived;
+    fetch->in_flight = true;
+    call_send(call);
+    if (listing->started == 0)
+        listing->started = call->sent;
+}
+
+struct listing *listing_start(struct core *core, struct dir *dir, struct credentials *credentials,
+                              bool want_attrs, bool background)
+{
+    struct listing *listing = xzalloc(sizeof(*listing));
+
+    assert(!listing_is_busy(dir->listing));
+    listing_drop(core, dir);
+    dir->listing = listing;
+    listing->dir = dir;
+    listing->references = 1;
+    listing->first_page = ++dir->pages_made;
+    listing->fetching = true;
+    listing->fetch = xzalloc(sizeof(*listing->fetch));
+    listing->fetch->credentials = credentials_ref(credentials);
+    listing->fetch->want_attrs = want_attrs;
+    listing->fetch->background = background;
+    push_position(listing->fetch, (struct position){0});
+    core->stats.fetches++;
+    cache_charge(core, sizeof(*listing));
+    cache_touch(core, dir);
+    listing_allow_pages(core, listing, 1);
+    return listing;
+}
+
+void listing_allow_pages(struct core *core, struct listing *listing, unsigned pages)
+{
+    if (!listing->fetching)
+        return;
+    listing->fetch->allowance += pages;
+    continue_fetch(core, listing);
+}
+
+bool listing_is_busy(const struct listing *listing)
+{
+    return listing && listing->fetching && listing->passes > 0;
+}
+
+bool listing_awaits_first_page(const struct listing *listing)
+{
+    return listing && listing->fetching && listing->version.mode == 0;
+}
+
+bool listing_is_trusted(const struct listing *listing, uint64_t now)
+{
+    return listing && !listing->error && !listing->edited && listing->trusted_until > now;
+}
+
+void listing_attach(struct core *core, struct listing *listing)
+{
+    listing->references++;
+    listing->passes++;
+    listing->dir->passes++;
+    continue_fetch(core, listing);
+}
+
+void listing_detach(struct core *core, struct listing *listing)
+{
+    if (!listing)
+        return;
+    /* Later readers may be waiting to replace it. */
+    if (--listing->passes == 0)
+        requests_wake(core, &listing->dir->waiters);
+    if (--listing->dir->passes == 0)
+        cache_unpinned(core, listing->dir);
+    listing_unref(core, listing);
+}
+
+void listing_edited(struct core *core, struct dir *dir, bool incomplete)
+{
+    struct listing *listing = dir->listing;
+    uint64_t now = core_tick(core);
+
+    if (!listing)
+        return;
+    /* No stamp can show that ours was the only change, so the next pass reads the directory. */
+    listing->edited = true;
+    if (incomplete && !listing->superseded_at)
+        listing->superseded_at = now;
+    if (!listing->fetching)
+        return;
+    listing->fetch->last_edit = now;
+    if (!listing->fetch->in_flight && listing->fetch->last_reply + PAUSE_LIMIT < now)
+        listing_drop(core, dir);
+}
+
+/*
+ * A stamp proves later that nothing has changed only if a change just after the fetch began could
+ * not have shared it. Having watched it stand still shows that. So does its age by our clock, if
+ * the server's is not behind; in case it is, that is believed only for a while.
+ */
+static void note_version(struct core *core, struct listing *listing, const struct attr *attr)
+{
+    const struct dir *dir = listing->dir;
+
+    listing->version = attr->mode ? *attr : dir->node->attr;
+    if (attr_same_version(&listing->version, &dir->node->attr) &&
+        dir_seen_still(dir, listing->started))
+        listing->trusted_until = UINT64_MAX;
+    else if (node_was_still(core, &listing->version, listing->started))
+        listing->trusted_until = listing->started + 60 * SECOND;
+}
+
+static bool was_passed(const struct listing *listing, const struct entry *entry)
+{
+    return entry && entry->page >= listing->first_page && (entry->flags & ENTRY_FETCHED);
+}
+
+/* Hidden names are not in the index, so they cannot show that a page joins the last. */
+static bool may_have_skipped(struct core *core, const struct listing *listing,
+                             const struct call *call)
+{
+    const struct fetch *fetch = listing->fetch;
+    const struct page *page = &call->op.page;
+
+    if (fetch->depth == 1)
+        return false;
+    /* With no overlap to go by, our own removals at least must not cause a skip. */
+    if (!fetch->trail[fetch->depth - 1].overlaps)
+        return listing->dir->changes_in_flight > 0 || fetch->last_edit > fetch->last_asked;
+    for (size_t i = 0; i < page->count; i++)
+        if (!name_is_hidden(core, page->entries[i].name))
+            return !was_passed(listing, dir_find(listing->dir, page->entries[i].name));
+    return true;
+}
+
+/* Gives the number of names that were new to the listing. */
+static uint32_t add_entries(struct core *core, struct listing *listing, const struct call *call)
+{
+    const struct page *page = &call->op.page;
+    struct dir *dir = listing->dir;
+    uint32_t serial = listing->first_page + listing->page_count, first_slot = listing->count;
+    uint32_t added = 0;
+
+    if (listing->count + page->count > listing->capacity)
+        resize_slots(core, listing, listing->count + listing->count / 2 + page->count);
+    for (size_t i = 0; i < page->count; i++) {
+        const struct page_entry *found = &page->entries[i];
+
+        if (name_is_hidden(core, found->name)) {
+            orphan_reap(core, dir, found->name, listing->fetch->credentials);
+            continue;
+        }
+        struct entry *entry = dir_learn(core, dir, found, call->sent);
+        /* A name that was given a new file meanwhile may lie elsewhere now. */
+        bool in_place = entry->tick <= call->sent || entry->state != ENTRY_LIVE;
+        if (entry->page < listing->first_page) {
+            entry->flags &= ~ENTRY_FETCHED;
+            entry->page = serial;
+            entry->references++;
+            listing->slots[listing->count++] = entry;
+            added++;
+        }
+        if (in_place)
+            entry->flags |= ENTRY_FETCHED;
+    }
+    if (added == 0)
+        return 0;
+
+    listing->pages =
+        xreallocarray(listing->pages, listing->page_count + 1, sizeof(*listing->pages));
+    listing->pages[listing->page_count++] = (struct listing_page){
+        .cookie = listing->fetch->trail[listing->fetch->depth - 1].cookie,
+        .verifier = listing->fetch->trail[listing->fetch->depth - 1].verifier,
+        .attrs_read = page->want_attrs || core->backend->cheap_attrs ? call->sent : 0,
+        .first_slot = first_slot,
+    };
+    dir->pages_made = serial;
+    return added;
+}
+
+/* Resumes so that the next page repeats names that are likely to be still there. */
+static struct position next_position(struct core *core, const struct page *page)
+{
+    size_t resume = page->count - 1 - min_u64(OVERLAP, page->count / 2);
+    struct position position = {page->entries[resume].cookie, page->verifier, false};
+
+    for (size_t i = resume + 1; i < page->count; i++)
+        position.overlaps = position.overlaps || !name_is_hidden(core, page->entries[i].name);
+    if (!position.overlaps)
+        position.cookie = page->entries[page->count - 1].cookie;
+    return position;
+}
+
+static int give_up(struct core *core, struct listing *listing, int error, const char *why)
+{
+    AUTO_FREE char *path = node_path(core, listing->dir->node, NULL, true);
+
+    log_warning("cannot list /%s: %s", path, why);
+    return error;
+}
+
+/* Gives 0 when the listing is complete, WAIT when it goes on, or an error. */
+static int take_page(struct core *core, struct listing *listing, const struct call *call)
+{
+    struct fetch *fetch = listing->fetch;
+    const struct page *page = &call->op.page;
+    uint32_t added = 0;
+
+    if (call->op.error != 0 && call->op.error != -ESPIPE)
+        return call->op.error;
+    if (listing->count + page->count > LISTING_MAX)
+        return give_up(core, listing, -EOVERFLOW, "it has more than 50,000,000 names");
+
+    if (call->op.error == -ESPIPE) {
+        fetch->depth = 1;
+    } else if (may_have_skipped(core, listing, call)) {
+        fetch->depth--;
+    } else {
+        if (listing->version.mode == 0)
+            note_version(core, listing, &call->op.dir_attr);
+        added = add_entries(core, listing, call);
+        if (page->end)
+            return 0;
+        if (page->count > 0)
+            push_position(fetch, next_position(core, page));
+        fetch->last_asked = call->sent;
+    }
+    if (added == 0 && ++fetch->idle_pages > IDLE_PAGES + IDLE_PAGES_PER_PAGE * listing->page_count)
+        return give_up(core, listing, -EIO, "the server's listing does not advance");
+    return WAIT;
+}
+
+static void page_arrived(struct call *call)
+{
+    struct core *core = call->core;
+    struct listing *listing = call->context;
+
+    if (listing->fetching) {
+        listing->fetch->in_flight = false;
+        listing->fetch->last_reply = core_tick(core);
+
+        int result = take_page(core, listing, call);
+        if (result == WAIT)
+            continue_fetch(core, listing);
+        else
+            end_fetch(core, listing, result);
+        if (result == 0) {
+            resize_slots(core, listing, listing->count);
+            dir_learn_complete(core, listing->dir, listing->started, listing->first_page);
+        }
+    }
+    listing_unref(core, listing);
+}
+
+struct listing_page *listing_page_of(const struct dir *dir, const struct entry *entry)
+{
+    const struct listing *listing = dir->listing;
+
+    if (!listing || !was_passed(listing, entry) ||
+        entry->page - listing->first_page >= listing->page_count)
+        return NULL;
+    return &listing->pages[entry->page - listing->first_page];
+}
+
+uint32_t listing_page_size(const struct listing *listing, const struct listing_page *page)
+{
+    bool is_last = page == &listing->pages[listing->page_count - 1];
+
+    return (is_last ? listing->count : page[1].first_slot) - page->first_slot;
+}
+
+static void page_refreshed(struct call *call)
+{
+    struct listing *listing = call->context;
+    struct listing_page *page = &listing->pages[call->index];
+
+    page->refreshing = false;
+    page->attrs_read = call->sent;
+    for (size_t i = 0; call->op.error == 0 && i < call->op.page.count; i++) {
+        const struct page_entry *found = &call->op.page.entries[i];
+
+        if (!name_is_hidden(call->core, found->name))
+            dir_learn(call->core, listing->dir, found, call->sent);
+    }
+    listing_unref(call->core, listing);
+}
+
+void listing_refresh_page(struct core *core, struct listing *listing, struct listing_page *page,
+                          struct credentials *credentials)
+{
+    struct call *call = page_call(core, listing, page->cookie, page->verifier, credentials);
+
+    page->refreshing = true;
+    call->op.page.want_attrs = true;
+    call->index = page - listing->pages;
+    call->done = page_refreshed;
+    call_send(call);
+}

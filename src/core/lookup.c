@@ -1,0 +1,107 @@
+/* LOOKUP: a name, from the index where that may be believed, and otherwise from the backend. */
+#include "access.h"
+#include "evict.h"
+#include "process.h"
+#include "stand_in.h"
+#include "stat_run.h"
+
+/*
+ * A process that is creating one file after another need not ask whether the next exists: the
+ * create is exclusive on the backend, and turns into an open if it does.
+ */
+static bool may_assume_absent(struct request *request, struct dir *dir, const struct entry *entry,
+                              uint64_t now)
+{
+    struct core *core = request->state.core;
+    const struct requester *requester = request->requester;
+
+    if (entry ? entry->state != ENTRY_ABSENT || (entry->flags & ENTRY_SUSPECT)
+              : !dir_is_complete(dir))
+        return false;
+    if (core->config.lookup_cache != LOOKUP_CACHE_ALL || !core->backend->cheap_attrs ||
+        core->backend->ignores_case || name_may_be_unlisted(request->name))
+        return false;
+    return dir->last_creator != 0 && dir->last_creator == request_caller(request)->pid &&
+           dir->node->attr_tick + min_u64(SECOND, core->config.acdirmin) > now &&
+           requester->is_creating && requester->is_creating(request);
+}
+
+static bool can_answer(struct request *request, struct dir *dir, const struct entry *entry,
+                       uint64_t now)
+{
+    struct core *core = request->state.core;
+    const struct node *node = entry_node(entry);
+
+    if (!entry)
+        return false;
+    if (entry->state == ENTRY_REMOVING)
+        return true;
+    if (entry->state == ENTRY_LIVE && (!node || (node->flags & NODE_GONE)))
+        return false;
+    if (request_result(request, OP_LOOKUP) && entry->tick >= request->state.call->sent)
+        return true;
+    if (entry->flags & ENTRY_SUSPECT)
+        return false;
+    if (entry->tick >= request->state.began || dir_name_lifetime(core, dir, entry, now) > 0)
+        return true;
+    /* A removal goes by name, so an old entry does no harm. Anything else checks it again. */
+    return node && !node_is_dir(node) && core->config.pipelined_deletes &&
+           core->config.lookup_cache != LOOKUP_CACHE_NONE && !core->backend->ignores_case &&
+           process_deletes_in_bulk(core, process_of(request));
+}
+
+static int ask_backend(struct request *request, struct dir *dir, const struct entry *entry)
+{
+    struct core *core = request->state.core;
+
+    /* It would find another spelling of a name that is being removed. */
+    if (core->backend->ignores_case && dir->removals > 0)
+        return request_park(request, &dir->waiters);
+    if (entry_is(entry, ENTRY_LIVE) && !(entry->flags & ENTRY_SUSPECT) &&
+        core->config.lookup_cache != LOOKUP_CACHE_NONE &&
+        stat_run_miss(request, dir, entry) == WAIT)
+        return WAIT;
+
+    struct call *call = request_new_call(request, OP_LOOKUP, dir->node, request->name);
+    request->state.looked_up = !entry_is(entry, ENTRY_LIVE);
+    call->done = call_learn_name;
+    return request_send(request, call);
+}
+
+int step_lookup(struct request *request)
+{
+    struct core *core = request->state.core;
+    struct dir *dir = dir_of(core, request->node);
+    const struct op *op = request_result(request, OP_LOOKUP);
+    uint64_t now = core_tick(core);
+
+    if (!name_is_valid(request->name, strlen(request->name)))
+        return strlen(request->name) > NAME_LENGTH_MAX ? -ENAMETOOLONG : -ENOENT;
+    if (op && op->error != 0 && op->error != -ENOENT)
+        return op->error;
+    /* The lookup need not wait for the caller's rights; only its answer does. */
+    int access = access_check_dir(request, dir->node);
+    if (access < 0)
+        return access;
+    if ((dir->node->flags & NODE_GONE) || name_is_hidden(core, request->name))
+        return access == WAIT ? WAIT : -ENOENT;
+
+    struct entry *entry = dir_find(dir, request->name);
+    bool is_known = can_answer(request, dir, entry, now);
+    if (!is_known && !may_assume_absent(request, dir, entry, now))
+        return ask_backend(request, dir, entry);
+    if (access == WAIT)
+        return WAIT;
+
+    *(op ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
+    cache_touch(core, dir);
+    if (!is_known || entry->state != ENTRY_LIVE)
+        return -ENOENT;
+    if (entry->node == core->root)
+        return -ELOOP;
+    node_set_name(core, entry->node, dir->node, entry);
+    request_set_subject(request, entry->node);
+    if (request->state.looked_up)
+        stat_run_count(request, dir);
+    return request_found(request, entry->node, dir_name_lifetime(core, dir, entry, now));
+}

@@ -1,0 +1,320 @@
+/*
+ * A pass is a position in a listing. At its start it joins a listing that is known to be current,
+ * or starts a fetch, and from then on it only reads. Offsets 0 and 1 are "." and "..", and slot i
+ * has offset i + 2.
+ */
+#include "pass.h"
+
+#include "access.h"
+#include "evict.h"
+#include "file.h"
+#include "listing.h"
+#include "stat_run.h"
+#include "walk.h"
+
+#include <dirent.h>
+
+#define FIRST_SLOT_OFFSET 2
+/* opendir(3) reaches us as two requests. This close together, the first one's check serves both. */
+#define SAME_CALL_GAP (500 * MICROSECOND)
+#define READING_PAUSE (2 * SECOND)
+
+struct open_dir {
+    struct list link;
+    struct node *node;
+    struct credentials *credentials;
+    bool may_search;
+    uint64_t checked_since, opened; /* 0 once a pass has begun */
+
+    struct listing *listing; /* NULL until the pass has one */
+    uint64_t reader;         /* the id of the process that began it */
+    uint64_t began, last_read;
+};
+
+int step_opendir(struct request *request)
+{
+    struct core *core = request->state.core;
+    struct node *node = request->node;
+    struct dir *dir = dir_of(core, node);
+    uint64_t *since = &request->state.since;
+    unsigned rights = 0;
+
+    if (node->flags & NODE_GONE)
+        return -ENOENT;
+    if (*since == 0) {
+        *since = walk_accepts_since(core, process_of(request), dir);
+        if (*since != 0) {
+            *since = max_u64(*since, dir->rights_doubted_at);
+        } else {
+            *since = request->state.began;
+            open_start_name_check(request, node);
+        }
+    }
+    int here = access_get(request, dir, *since, &rights);
+    int above = access_check_above(request, node);
+    if (request->state.pending > 0 || here == WAIT || above == WAIT)
+        return WAIT;
+    int error = above ? above : here ? here : open_finish_name_check(request, node);
+    if (error != 0 || !(rights & RIGHT_READ))
+        return error ? error : -EACCES;
+
+    struct open_dir *open_dir = request->dir = xzalloc(sizeof(*open_dir));
+    open_dir->node = node_ref(node);
+    open_dir->credentials = credentials_ref(request_caller(request)->credentials);
+    open_dir->may_search = rights & RIGHT_EXECUTE;
+    open_dir->checked_since = *since == request->state.began ? *since : 0;
+    open_dir->opened = core_tick(core);
+    list_append(&dir->open_dirs, &open_dir->link);
+    return 0;
+}
+
+void pass_close(struct core *core, struct open_dir *open_dir)
+{
+    listing_detach(core, open_dir->listing);
+    list_remove(&open_dir->link);
+    credentials_unref(open_dir->credentials);
+    node_unref(core, open_dir->node);
+    free(open_dir);
+}
+
+int step_releasedir(struct request *request)
+{
+    pass_close(request->state.core, request->dir);
+    return 0;
+}
+
+void pass_close_all(struct core *core)
+{
+    struct list all;
+
+    list_init(&all);
+    list_for_each (dir, &core->dirs, struct dir, all_link)
+        list_splice(&all, &dir->open_dirs);
+    for (struct list *link; (link = list_pop(&all));)
+        pass_close(core, container_of(link, struct open_dir, link));
+}
+
+static const struct open_dir *find_reader(const struct dir *dir, const struct process *process)
+{
+    if (!process)
+        return NULL;
+    /* Newest first. */
+    for (struct list *link = dir->open_dirs.prev; link != &dir->open_dirs; link = link->prev) {
+        const struct open_dir *open_dir = container_of(link, struct open_dir, link);
+        if (open_dir->listing && open_dir->reader == process->id)
+            return open_dir;
+    }
+    return NULL;
+}
+
+bool pass_is_held_by(const struct dir *dir, const struct process *process)
+{
+    return find_reader(dir, process) != NULL;
+}
+
+uint64_t pass_began_or(const struct dir *dir, const struct process *process, uint64_t now)
+{
+    const struct open_dir *open_dir = find_reader(dir, process);
+
+    return open_dir && open_dir->last_read + READING_PAUSE > now ? open_dir->began : now;
+}
+
+/* Attributes that were good when a pass began last through it, up to ac*max. */
+uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
+                            uint64_t now)
+{
+    uint64_t lifetime = node_attr_lifetime(core, node, now);
+    uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
+
+    if (lifetime >= SECOND || began == now || node_attr_lifetime(core, node, began) == 0)
+        return lifetime;
+    return min_u64(SECOND, time_left(node->attr_tick, most, now));
+}
+
+/* Decides how new the pass's knowledge of the directory must be. */
+static void begin_pass(struct request *request, struct dir *dir)
+{
+    struct core *core = request->state.core;
+    struct open_dir *open_dir = request->dir;
+    struct process *process = process_of(request);
+    uint64_t began = request->state.began, since = 0;
+
+    if (open_dir->opened) {
+        since = walk_accepts_since(core, process, dir);
+        if (!since && began - open_dir->opened < min_u64(SAME_CALL_GAP, core->stats.round_trip / 8))
+            since = open_dir->checked_since;
+    }
+    request->state.since = since ? since : began;
+    listing_detach(core, open_dir->listing);
+    open_dir->listing = NULL;
+    open_dir->opened = 0;
+    open_dir->began = began;
+    open_dir->reader = process ? process->id : 0;
+    walk_visit(core, process, dir, request->state.since);
+}
+
+enum verdict {
+    STALE,
+    CURRENT,
+    UNDECIDED
+};
+
+/* Whether a listing from before the pass still holds. May send a call to find out. */
+static enum verdict confirm(struct request *request, const struct listing *listing)
+{
+    struct node *node = request->node;
+    bool is_known = node->attr_tick >= request->state.since && !(node->flags & NODE_ATTR_EXPIRED);
+
+    if (listing->edited ||
+        !(listing_awaits_first_page(listing) || listing_is_trusted(listing, request->state.began)))
+        return STALE;
+    if (!is_known && !request_result(request, OP_GETATTR)) {
+        request_send(request, call_new(request->state.core, OP_GETATTR, node, NULL,
+                                       request->dir->credentials));
+        return UNDECIDED;
+    }
+    if (is_known && listing_awaits_first_page(listing))
+        return UNDECIDED;
+    return is_known && attr_same_version(&node->attr, &listing->version) ? CURRENT : STALE;
+}
+
+static int choose_listing(struct request *request, struct dir *dir)
+{
+    struct core *core = request->state.core;
+    struct listing *listing = dir->listing;
+    enum verdict verdict = STALE;
+
+    if (request->node->flags & NODE_GONE)
+        return -ENOENT;
+    if (listing && !listing->error &&
+        (!listing->superseded_at || listing->superseded_at > request->state.began))
+        verdict = listing->started >= request->state.since ? CURRENT : confirm(request, listing);
+    /* Those who wait here share the next fetch, which starts after all of them began. */
+    if (verdict == UNDECIDED || (verdict == STALE && listing_is_busy(listing)))
+        return request_park(request, &dir->waiters);
+
+    if (verdict == CURRENT) {
+        core->stats.cache_hits++;
+        core->stats.shared_fetches += listing_is_busy(listing);
+    } else {
+        core->stats.cache_misses++;
+        listing = listing_start(core, dir, request->dir->credentials,
+                                process_wants_attrs(core, process_of(request)), false);
+    }
+    request->dir->listing = listing;
+    listing_attach(core, listing);
+    return 0;
+}
+
+static bool add_dot(struct request *request, uint32_t offset)
+{
+    struct node *node = request->node;
+    struct listed_name dot = {.name = offset == 0 ? "." : "..", .next_offset = offset + 1};
+
+    if (offset == 1 && node->parent)
+        node = node->parent;
+    dot.found.attr.mode = S_IFDIR;
+    dot.found.attr.inode =
+        node_map_inode(request->state.core, node, node->attr.volume, node->attr.inode);
+    return request->requester->add_entry(request, &dot);
+}
+
+static bool add_name(struct request *request, struct entry *entry, uint32_t slot, uint64_t now)
+{
+    struct core *core = request->state.core;
+    struct dir *dir = request->node->dir;
+    struct node *node = entry_node(entry);
+    struct listed_name listed = {.name = entry->name, .next_offset = slot + FIRST_SLOT_OFFSET + 1};
+
+    if (node) {
+        node_describe(core, node, now, &listed.found);
+    } else {
+        listed.found.attr.inode = entry->inode;
+        listed.found.attr.mode = DTTOIF(entry->type);
+    }
+    if (node && request->dir->may_search && node != core->root && !(node->flags & NODE_GONE) &&
+        !(entry->flags & ENTRY_SUSPECT)) {
+        listed.found.node = node;
+        listed.found.attr_lifetime = pass_attr_lifetime(core, node, request->dir->began, now);
+        if (!core->backend->ignores_case)
+            listed.found.name_lifetime = dir_name_lifetime(core, dir, entry, now);
+    }
+    if (!request->requester->add_entry(request, &listed))
+        return false;
+    if (listed.found.node) {
+        if (!node->entry)
+            node_set_name(core, node, dir->node, entry);
+        request_tell_kernel(core, node);
+    }
+    return true;
+}
+
+static bool lacks_attrs(struct core *core, const struct entry *entry, uint64_t began)
+{
+    return !entry_node(entry) || node_attr_lifetime(core, entry->node, began) == 0;
+}
+
+static int read_listing(struct request *request, struct dir *dir)
+{
+    struct core *core = request->state.core;
+    struct open_dir *open_dir = request->dir;
+    struct listing *listing = open_dir->listing;
+    struct process *process = process_of(request);
+    bool wants_attrs = open_dir->may_search && process_wants_attrs(core, process);
+    uint64_t now = core_tick(core), offset = request->offset;
+    bool added = false;
+
+    if (listing->count == 0 && (listing->fetching || listing->error))
+        return listing->fetching ? request_park(request, &dir->waiters) : listing->error;
+    dir->last_read = open_dir->last_read = now;
+    for (; offset < FIRST_SLOT_OFFSET; offset++, added = true)
+        if (!add_dot(request, offset))
+            return 0;
+
+    /* A deleter that keeps reopening a directory must not pay for its gaps each time. */
+    while (listing->leading_gaps < listing->count &&
+           listing->slots[listing->leading_gaps]->state >= ENTRY_ABSENT)
+        listing->leading_gaps++;
+    for (uint64_t slot = max_u64(offset - FIRST_SLOT_OFFSET, listing->leading_gaps);
+         slot < listing->count; slot++) {
+        struct entry *entry = listing->slots[slot];
+
+        if (entry->state != ENTRY_LIVE)
+            continue;
+        if (wants_attrs && lacks_attrs(core, entry, open_dir->began) &&
+            stat_run_read_ahead(request, dir, entry, open_dir->began))
+            return added ? 0 : request_park(request, &dir->waiters);
+        if (!add_name(request, entry, slot, now))
+            return 0;
+        added = true;
+    }
+    if (added)
+        return 0;
+    if (listing->fetching)
+        return request_park(request, &dir->waiters);
+    if (dir->visit.process == open_dir->reader)
+        dir->visit.finished = true;
+    return listing->error;
+}
+
+int step_readdir(struct request *request)
+{
+    struct core *core = request->state.core;
+    struct open_dir *open_dir = request->dir;
+    struct dir *dir = request->node->dir;
+    const struct listing *listing = open_dir->listing;
+
+    if (request->state.phase++ == 0) {
+        cache_touch(core, dir);
+        if (request->offset == 0 || !listing)
+            begin_pass(request, dir);
+    } else if (listing && listing->error == -EACCES && request->offset == 0 &&
+               request->state.attempts++ == 0) {
+        /* The fetch may have been somebody else's, with fewer rights. */
+        listing_detach(core, open_dir->listing);
+        open_dir->listing = NULL;
+    }
+
+    int result = open_dir->listing ? 0 : choose_listing(request, dir);
+    return result != 0 ? result : read_listing(request, dir);
+}

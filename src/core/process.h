@@ -1,0 +1,28 @@
+/* What the core remembers about the processes that have lately listed or removed something. */
+#pragma once
+
+#include "request.h"
+
+struct process {
+    struct table_link link;
+    struct list age_link;
+    uint64_t id; /* changes with the process's start time and credentials */
+    pid_t pid;
+    uint64_t start_time;
+    struct credentials *credentials;
+
+    unsigned removals_in_a_row;
+    uint64_t last_removal;
+    uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
+    struct walk *walk;
+};
+
+/* NULL for a caller that cannot be named. Valid until the next call of this function. */
+struct process *process_of(struct request *request);
+bool process_deletes_in_bulk(struct core *core, const struct process *process);
+bool process_wants_attrs(struct core *core, const struct process *process);
+void process_count_removal(struct request *request, int error);
+/* The caller has done something other than removing. */
+void process_end_removals(struct request *request);
+void process_end_removals_of(struct core *core, pid_t pid);
+void process_free_all(struct core *core);

@@ -1,0 +1,68 @@
+/* REFRESH: stops believing what is cached below a path, and makes the kernel ask again. */
+#include "refresh.h"
+
+struct node *resolve_cached(struct core *core, const char *path, bool *is_whole)
+{
+    AUTO_FREE char *names = xstrdup(path);
+    struct node *node = core->root;
+    char *rest = NULL;
+
+    *is_whole = false;
+    for (char *name = strtok_r(names, "/", &rest); name; name = strtok_r(NULL, "/", &rest)) {
+        struct entry *entry = node_is_dir(node) && node->dir ? dir_find(node->dir, name) : NULL;
+
+        if (!entry_is(entry, ENTRY_LIVE) || !entry_node(entry))
+            return node;
+        node_set_name(core, entry->node, node, entry);
+        node = entry->node;
+    }
+    *is_whole = true;
+    return node;
+}
+
+static void forget(struct core *core, struct node *node)
+{
+    node_expire_attr(core, node);
+    node_doubt_pages(node);
+    if (node_is_dir(node) && node->dir)
+        dir_doubt_all(core, node->dir);
+    if (node->entry)
+        node->entry->flags |= ENTRY_SUSPECT;
+    if (node->lookups == 0 && node != core->root)
+        return;
+    /* With its attributes expired, the kernel cannot use a name without asking about the file. */
+    core->host->expire_attr(core->host, node);
+    if (node->entry)
+        core->host->expire_name(core->host, node->parent, node->entry->name);
+    if (node_is_open(node))
+        core->host->drop_data(core->host, node, NULL);
+}
+
+int step_refresh(struct request *request)
+{
+    struct core *core = request->state.core;
+    bool is_whole;
+
+    if (request->state.phase++ > 0)
+        return 0;
+    struct node *top = resolve_cached(core, request->text, &is_whole);
+    request_set_subject(request, top);
+    if (!is_whole && node_is_dir(top)) {
+        dir_doubt_all(core, dir_of(core, top));
+        return 0;
+    }
+    /* Marked first and forgotten after, because forgetting may free nodes that the table holds. */
+    struct node **nodes = xreallocarray(NULL, core->nodes.count, sizeof(*nodes));
+    size_t count = 0;
+    table_for_each (link, &core->nodes) {
+        struct node *node = container_of(link, struct node, link);
+        if (node_is_at_or_below(node, top))
+            nodes[count++] = node_ref(node);
+    }
+    for (size_t i = 0; i < count; i++) {
+        forget(core, nodes[i]);
+        node_unref(core, nodes[i]);
+    }
+    free(nodes);
+    return request_drop_data(request, top);
+}

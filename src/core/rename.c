@@ -1,0 +1,160 @@
+/*
+ * RENAME. An open file that is renamed over first gets a stand-in by a hard link, so that its name
+ * never goes missing. Only where links are refused is it moved aside, and back if the rename fails.
+ */
+#include "backlog.h"
+#include "change.h"
+#include "listing.h"
+#include "stand_in.h"
+
+#include <stdio.h>
+
+#define RENAME_ATTEMPTS 16
+
+enum phase {
+    PREPARING,
+    LINKING_ASIDE,
+    MOVING_ASIDE,
+    SENT,
+    MOVING_BACK
+};
+
+static struct node *take_node(const struct dir *dir, const char *name, bool *was_sure)
+{
+    const struct entry *entry = dir_find(dir, name);
+
+    *was_sure =
+        entry_node(entry) && !(entry->flags & ENTRY_SUSPECT) && entry->tick >= dir->doubted_at;
+    return entry_node(entry) ? node_ref(entry->node) : NULL;
+}
+
+static void place(struct core *core, struct dir *dir, const char *name, struct node *node,
+                  bool is_sure, bool is_new)
+{
+    struct entry *entry = dir_name_added(core, dir, name, node, is_new);
+
+    if (!is_sure)
+        entry->flags |= ENTRY_SUSPECT;
+    if (!node)
+        return;
+    node_expire_attr(core, node);
+    if (node_is_dir(node) && node->dir)
+        node->dir->expects_new_version = true;
+}
+
+static void renamed(struct call *call)
+{
+    struct core *core = call->core;
+    struct dir *from = call->target->dir, *to = call->other->dir;
+    struct node *replaced = call->request->state.subject;
+    bool moved_is_sure, other_is_sure;
+    struct node *moved = take_node(from, call->name, &moved_is_sure);
+    struct node *other = take_node(to, call->other_name, &other_is_sure);
+
+    /* A fetch may have seen the outcome before we did. */
+    if (!moved || (call->op.flags & RENAME_EXCHANGE))
+        other_is_sure = moved_is_sure = false;
+    if (call->op.error == -ECANCELED && removal_mismatch(call, moved) == FILE_REPLACED)
+        call->op.error = -ENOENT;
+
+    if (call->op.error != 0 || (moved && moved == replaced)) {
+        dir_doubt_name(core, from, call->name);
+        dir_doubt_name(core, to, call->other_name);
+    } else if (call->op.flags & RENAME_EXCHANGE) {
+        place(core, from, call->name, other, other_is_sure, false);
+        place(core, to, call->other_name, moved, moved_is_sure, false);
+    } else {
+        dir_name_removed(core, from, call->name);
+        place(core, to, call->other_name,
+              moved               ? moved
+              : other != replaced ? other
+                                  : NULL,
+              moved_is_sure, call->index);
+        if (replaced)
+            node_lost_link(core, replaced);
+    }
+    node_unref(core, moved);
+    node_unref(core, other);
+}
+
+/* Whether the name is missing from the fetch in flight for certain, and not just so far. */
+static bool is_new_name(const struct dir *dir, const char *name)
+{
+    const struct entry *entry = dir_find(dir, name);
+
+    return entry_is(entry, ENTRY_ABSENT) && (!dir->listing || entry->tick > dir->listing->started);
+}
+
+static int send_rename(struct request *request)
+{
+    struct call *call = request_new_call(request, OP_RENAME, request->node, request->name);
+
+    call_set_other(call, request->other, request->other_name);
+    call_expect(call, entry_node(dir_find(request->node->dir, request->name)));
+    call->op.flags = request->flags;
+    call->index = is_new_name(request->other->dir, request->other_name);
+    call->done = renamed;
+    request->state.phase = SENT;
+    return request_send(request, call);
+}
+
+static int prepare(struct request *request)
+{
+    struct core *core = request->state.core;
+    int result;
+
+    if (request->flags & ~core->backend->rename_flags)
+        return -EINVAL;
+    if ((result = change_check(request)) || (result = backlog_wait_for_user(request)) ||
+        (result = change_lock(request)) ||
+        (result = change_wait_for_name(request, request->node->dir, request->name)) ||
+        (result = change_wait_for_name(request, request->other->dir, request->other_name)))
+        return result;
+    if (request->flags & (RENAME_EXCHANGE | RENAME_NOREPLACE))
+        return send_rename(request);
+    if ((result = change_claim(request, request->other->dir, request->other_name)))
+        return result;
+
+    struct node *replaced = request->state.subject;
+    if (!replaced || replaced == entry_node(dir_find(request->node->dir, request->name)))
+        return send_rename(request);
+    if (node_is_dir(replaced) && (result = change_empty_dir(request, replaced, request->other)))
+        return result;
+    if (!stand_in_needed(core, replaced))
+        return send_rename(request);
+    request->state.phase = LINKING_ASIDE;
+    return stand_in_make(request, OP_LINK, request->other, request->other_name);
+}
+
+int step_rename(struct request *request)
+{
+    struct request_state *state = &request->state;
+    int error = state->call ? state->call->op.error : 0;
+
+    switch (state->phase) {
+    case LINKING_ASIDE:
+        /* If the file is gone already, there is nothing to keep. */
+        if (error == 0 || error == -ESTALE || error == -ENOENT)
+            return send_rename(request);
+        state->phase = MOVING_ASIDE;
+        state->committed = true;
+        return stand_in_make(request, OP_RENAME, request->other, request->other_name);
+    case MOVING_ASIDE:
+        state->committed = error == 0;
+        if (error != 0 && error != -ENOENT)
+            return error == -ECANCELED ? -EBUSY : error;
+        return send_rename(request);
+    case SENT:
+        if (error == -ECANCELED && ++state->attempts < RENAME_ATTEMPTS)
+            return send_rename(request);
+        state->error = error == -ECANCELED ? -EIO : error;
+        if (error == 0 || !state->committed)
+            return state->error;
+        state->phase = MOVING_BACK;
+        return stand_in_undo(request, request->other_name);
+    case MOVING_BACK:
+        return state->error;
+    default:
+        return prepare(request);
+    }
+}

@@ -1,0 +1,302 @@
+#include "stand_in.h"
+
+#include "backlog.h"
+
+#include <stdio.h>
+
+bool stand_in_needed(const struct core *core, const struct node *node)
+{
+    return !core->backend->keeps_unlinked && node_is_open(node) && !node->use->stand_in;
+}
+
+static bool is_holder(const struct stand_in *stand_in)
+{
+    return stand_in->node && node_is_dir(stand_in->node);
+}
+
+/* Makes one that does not exist on the backend yet, pinned by the request. */
+static struct stand_in *stand_in_new(struct request *request, struct node *dir)
+{
+    struct core *core = request->state.core;
+    struct stand_in *stand_in = xzalloc(sizeof(*stand_in));
+
+    stand_in_unpin(request);
+    snprintf(stand_in->name, sizeof(stand_in->name), STAND_IN_FORMAT,
+             (unsigned long long)core->host->host_id, (unsigned long long)core->host->daemon_id,
+             (unsigned long long)++core->stand_ins_made);
+    stand_in->dir = node_ref(dir);
+    stand_in->credentials = credentials_ref(request_caller(request)->credentials);
+    stand_in->pins = 1;
+    stand_in->in_flight = true;
+    list_append(&core->stand_ins, &stand_in->link);
+    core->stats.stand_ins++;
+    request->state.pinned = stand_in;
+    return stand_in;
+}
+
+/* The directory that a user would say it is in. */
+static struct node *visible_dir(const struct stand_in *stand_in)
+{
+    const struct stand_in *holder = node_stand_in(stand_in->dir);
+
+    return holder ? holder->dir : stand_in->dir;
+}
+
+static void wake(struct core *core, const struct stand_in *stand_in)
+{
+    requests_wake(core, &dir_of(core, visible_dir(stand_in))->waiters);
+}
+
+static void leave_dir(struct core *core, struct node *dir)
+{
+    struct stand_in *holder = node_stand_in(dir);
+
+    if (holder) {
+        holder->pins--;
+        stand_in_review(core, holder);
+    }
+    node_unref(core, dir);
+}
+
+static void let_go_of_node(struct core *core, struct stand_in *stand_in, bool was_removed)
+{
+    struct node *node = stand_in->node;
+
+    if (!node)
+        return;
+    stand_in->node = NULL;
+    *(node_is_dir(node) ? &node->dir->stand_in : &node->use->stand_in) = NULL;
+    if (was_removed)
+        node_lost_link(core, node);
+    if (!node_is_dir(node))
+        node_trim_use(node);
+    node_unref(core, node);
+}
+
+static void stand_in_free(struct core *core, struct stand_in *stand_in)
+{
+    wake(core, stand_in);
+    list_remove(&stand_in->link);
+    core->stats.stand_ins--;
+    let_go_of_node(core, stand_in, true);
+    leave_dir(core, stand_in->dir);
+    credentials_unref(stand_in->credentials);
+    free(stand_in);
+}
+
+static void removed(struct call *call)
+{
+    struct stand_in *stand_in = call->context;
+    int error = call->op.error;
+
+    if (error != 0 && error != -ENOENT && error != -ESTALE && error != -ESHUTDOWN) {
+        AUTO_FREE char *path = node_path(call->core, stand_in->dir, stand_in->name, true);
+        log_warning("could not remove the stand-in %s: %s", path, strerror(-error));
+    }
+    stand_in_free(call->core, stand_in);
+}
+
+void stand_in_review(struct core *core, struct stand_in *stand_in)
+{
+    struct node *node = stand_in->node;
+
+    if (stand_in->in_flight || stand_in->pins > 0)
+        return;
+    if (!node) {
+        stand_in_free(core, stand_in);
+        return;
+    }
+    if (!is_holder(stand_in) && (node_is_open(node) || node->use->closing > 0))
+        return;
+
+    struct call *call = call_new(core, is_holder(stand_in) ? OP_RMDIR : OP_UNLINK, stand_in->dir,
+                                 stand_in->name, stand_in->credentials);
+    stand_in->in_flight = true;
+    call->done = removed;
+    call->context = stand_in;
+    call_send(call);
+}
+
+void stand_in_unpin(struct request *request)
+{
+    struct stand_in *stand_in = request->state.pinned;
+
+    if (!stand_in)
+        return;
+    request->state.pinned = NULL;
+    stand_in->pins--;
+    wake(request->state.core, stand_in);
+    stand_in_review(request->state.core, stand_in);
+}
+
+static void made(struct call *call)
+{
+    struct core *core = call->core;
+    struct request *request = call->request;
+    struct stand_in *stand_in = request->state.pinned;
+    struct node *node = request->state.subject;
+    struct dir *dir = stand_in->dir->dir;
+
+    stand_in->in_flight = false;
+    if (call->op.error == -ECANCELED && removal_mismatch(call, node) == FILE_REPLACED)
+        call->op.error = -ENOENT;
+    if (call->op.error != 0) {
+        if (call->op.kind == OP_RENAME)
+            dir_doubt_name(core, dir, call->name);
+        return;
+    }
+    stand_in->node = node_ref(node);
+    node_use(node)->stand_in = stand_in;
+    if (call->op.kind == OP_RENAME)
+        node_expire_attr(core, node);
+    if (request->kind == REQUEST_UNLINK) {
+        dir_name_removed(core, dir, call->name);
+        backlog_count_removal(core, core_tick(core) - call->sent);
+    }
+}
+
+int stand_in_make(struct request *request, enum op_kind how, struct node *dir, const char *name)
+{
+    struct stand_in *stand_in = stand_in_new(request, dir);
+    struct call *call = request_new_call(request, how, dir, how == OP_LINK ? stand_in->name : name);
+
+    if (how == OP_LINK) {
+        call_set_other(call, request->state.subject, NULL);
+    } else {
+        call_set_other(call, dir, stand_in->name);
+        call_expect(call, request->state.subject);
+    }
+    call->done = made;
+    return request_send(request, call);
+}
+
+static void undone(struct call *call)
+{
+    struct core *core = call->core;
+    struct stand_in *stand_in = call->request->state.pinned;
+
+    stand_in->in_flight = false;
+    dir_doubt_name(core, stand_in->dir->dir, call->other_name);
+    if (call->op.error != 0) {
+        AUTO_FREE char *path = node_path(core, stand_in->dir, call->other_name, true);
+        log_error("a rename over %s failed, and so did putting that file back: %s", path,
+                  strerror(-call->op.error));
+        return;
+    }
+    let_go_of_node(core, stand_in, false);
+}
+
+int stand_in_undo(struct request *request, const char *name)
+{
+    struct stand_in *stand_in = request->state.pinned;
+    struct call *call = request_new_call(request, OP_RENAME, stand_in->dir, stand_in->name);
+
+    stand_in->in_flight = true;
+    call_set_other(call, stand_in->dir, name);
+    call_expect(call, stand_in->node);
+    call->done = undone;
+    return request_send(request, call);
+}
+
+bool stand_ins_are_in(const struct core *core, const struct node *dir)
+{
+    list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
+        if (stand_in->dir == dir)
+            return true;
+    return false;
+}
+
+static void holder_made(struct call *call)
+{
+    struct stand_in *holder = call->request->state.pinned;
+    struct node *node = call->op.error == 0 ? call_result_node(call) : NULL;
+
+    holder->in_flight = false;
+    if (!node || !node_is_dir(node)) {
+        node_unref(call->core, node);
+        call->request->state.error = -EBUSY;
+        return;
+    }
+    holder->node = node;
+    dir_of(call->core, node)->stand_in = holder;
+}
+
+/* Only its maker may enter a holder, and the maker has just proved that it can reach the files. */
+static int make_holder(struct request *request, struct node *parent)
+{
+    struct stand_in *holder = stand_in_new(request, parent);
+    struct call *call = request_new_call(request, OP_MKDIR, parent, holder->name);
+
+    call->op.mode = S_IFDIR | S_IRWXU;
+    call->done = holder_made;
+    return request_send(request, call);
+}
+
+static void moved(struct call *call)
+{
+    struct core *core = call->core;
+    struct request *request = call->request;
+    struct stand_in *stand_in = call->context, *holder = request->state.pinned;
+    struct node *old_dir = stand_in->dir;
+
+    stand_in->in_flight = false;
+    wake(core, stand_in);
+    if (call->op.error == 0) {
+        holder->pins++;
+        stand_in->dir = node_ref(holder->node);
+        credentials_unref(stand_in->credentials);
+        stand_in->credentials = credentials_ref(holder->credentials);
+        leave_dir(core, old_dir);
+    } else if (call->op.error == -ENOENT) {
+        let_go_of_node(core, stand_in, true);
+    } else {
+        request->state.error = -EBUSY;
+    }
+    stand_in_review(core, stand_in);
+}
+
+static int move_to_holder(struct request *request, struct stand_in *stand_in)
+{
+    struct call *call = request_new_call(request, OP_RENAME, stand_in->dir, stand_in->name);
+
+    stand_in->in_flight = true;
+    call_set_other(call, request->state.pinned->node, stand_in->name);
+    call->done = moved;
+    call->context = stand_in;
+    return request_send(request, call);
+}
+
+int stand_ins_move_out(struct request *request, struct node *dir, struct node *parent)
+{
+    struct core *core = request->state.core;
+    bool any = false;
+
+    if (request->state.error != 0)
+        return request->state.error;
+    list_for_each (stand_in, &core->stand_ins, struct stand_in, link) {
+        if (visible_dir(stand_in) != dir)
+            continue;
+        any = true;
+        if (!stand_in->in_flight && stand_in->node && !is_holder(stand_in) && stand_in->pins == 0)
+            return request->state.pinned ? move_to_holder(request, stand_in)
+                                         : make_holder(request, parent);
+    }
+    /* The rest are being made or removed, and an empty holder removes itself. */
+    return any ? request_park(request, &dir->dir->waiters) : 0;
+}
+
+bool stand_in_is_in_use(const struct core *core, const char *name)
+{
+    list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
+        if (strcmp(stand_in->name, name) == 0)
+            return true;
+    return false;
+}
+
+void stand_ins_log_remaining(struct core *core)
+{
+    list_for_each (stand_in, &core->stand_ins, struct stand_in, link) {
+        AUTO_FREE char *path = node_path(core, stand_in->dir, stand_in->name, true);
+        log_warning("the stand-in %s may be left; the next mount on this host removes it", path);
+    }
+}

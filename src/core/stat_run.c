@@ -1,0 +1,129 @@
+#include "stat_run.h"
+
+#include "listing.h"
+#include "pass.h"
+
+#include <dirent.h>
+
+/* Misses in a row that pay for one listing call. */
+#define MISSES_PER_PAGE 4
+/* A large page must save more calls, if nothing says that all of it is wanted. */
+#define NAMES_PER_MISS 512
+#define INTEREST_TIME (2 * SECOND)
+
+/* Without a cache, a page would answer only the request that asked for it. */
+static bool pages_can_help(const struct core *core)
+{
+    return core->config.acregmin > 0 && core->config.acdirmin > 0;
+}
+
+static void count_miss(struct core *core, struct dir *dir)
+{
+    uint64_t now = core_tick(core);
+
+    if (now > dir->last_miss + SECOND + 4 * core->stats.round_trip)
+        dir->misses = 0;
+    dir->misses++;
+    dir->last_miss = now;
+}
+
+/* The fetch gets a page for every few misses, so a short run never lists a huge directory. */
+static void fetch_for_run(struct request *request, struct dir *dir)
+{
+    struct core *core = request->state.core;
+    struct listing *listing = dir->listing;
+
+    if (dir->misses % MISSES_PER_PAGE != 0)
+        return;
+    if (listing && listing->fetching)
+        listing_allow_pages(core, listing, 1);
+    else if (!listing || listing->ended + core->config.acregmin < dir->last_miss)
+        listing_start(core, dir, request_caller(request)->credentials, true, false);
+}
+
+void stat_run_count(struct request *request, struct dir *dir)
+{
+    struct core *core = request->state.core;
+
+    if (!pages_can_help(core) || core->config.lookup_cache == LOOKUP_CACHE_NONE)
+        return;
+    count_miss(core, dir);
+    fetch_for_run(request, dir);
+}
+
+static bool page_has_expired(const struct core *core, const struct listing_page *page, uint64_t at)
+{
+    return !page->refreshing &&
+           (!page->attrs_read || page->attrs_read + core->config.acregmin <= at);
+}
+
+static void refresh(struct request *request, struct dir *dir, struct listing_page *page)
+{
+    struct core *core = request->state.core;
+    struct process *process = process_of(request);
+
+    dir->misses = 0;
+    if (process)
+        process->wants_attrs_until = core_tick(core) + INTEREST_TIME;
+    listing_refresh_page(core, dir->listing, page, request_caller(request)->credentials);
+}
+
+/* Somebody who goes through the listing in order will want the next page too. */
+static void refresh_next(struct request *request, struct dir *dir, struct listing_page *page,
+                         uint64_t at)
+{
+    if (page + 1 < dir->listing->pages + dir->listing->page_count &&
+        page_has_expired(request->state.core, page + 1, at))
+        refresh(request, dir, page + 1);
+}
+
+int stat_run_miss(struct request *request, struct dir *dir, const struct entry *entry)
+{
+    struct core *core = request->state.core;
+    struct listing_page *page = listing_page_of(dir, entry);
+
+    if (page && page->refreshing)
+        return request_park(request, &dir->waiters);
+    /* A walk looks up subdirectories without caring about the files beside them. */
+    if (request->state.tried_page || !pages_can_help(core) ||
+        (entry->type == DT_DIR && !entry_node(entry)))
+        return 0;
+    request->state.tried_page = true;
+    count_miss(core, dir);
+    if (!page) {
+        fetch_for_run(request, dir);
+        return 0;
+    }
+
+    const struct process *process = process_of(request);
+    uint32_t size = listing_page_size(dir->listing, page);
+    uint64_t now = dir->last_miss;
+    bool is_run = dir->misses >= MISSES_PER_PAGE - 1 + size / NAMES_PER_MISS;
+    bool is_reader =
+        pass_is_held_by(dir, process) ||
+        (process && dir->visit.process == process->id && dir->last_read + SECOND > now);
+    bool worthwhile = page_has_expired(core, page, now)
+                          ? is_run || is_reader
+                          : is_run && page->attrs_read < dir->doubted_at;
+    if (!worthwhile || size < 2)
+        return 0;
+    refresh(request, dir, page);
+    if (is_reader && !core->backend->cheap_attrs)
+        refresh_next(request, dir, page, now);
+    return request_park(request, &dir->waiters);
+}
+
+bool stat_run_read_ahead(struct request *request, struct dir *dir, const struct entry *entry,
+                         uint64_t began)
+{
+    struct core *core = request->state.core;
+    struct listing_page *page = listing_page_of(dir, entry);
+
+    if (!page || !pages_can_help(core))
+        return false;
+    if (page_has_expired(core, page, began))
+        refresh(request, dir, page);
+    if (page->refreshing)
+        refresh_next(request, dir, page, began);
+    return page->refreshing;
+}

@@ -1,0 +1,16 @@
+/* Turns a run of lookups or stats in one directory into listing calls. */
+#pragma once
+
+#include "request.h"
+
+/*
+ * The request needs the backend for a name that exists. Gives WAIT if a page that should answer it
+ * is on its way, and otherwise 0: ask for this one alone.
+ */
+int stat_run_miss(struct request *request, struct dir *dir, const struct entry *entry);
+/* A lookup has found a name that the cache did not have. */
+void stat_run_count(struct request *request, struct dir *dir);
+/* Whether a pass that began at `began` should wait for this entry's attributes, which are coming.
+ */
+bool stat_run_read_ahead(struct request *request, struct dir *dir, const struct entry *entry,
+                         uint64_t began);

@@ -1,0 +1,16 @@
+/* Notices processes that walk a tree, and reads the directories that they will want next. */
+#pragma once
+
+#include "process.h"
+
+/*
+ * If the directory was read for this process's walk a moment ago, the tick from which knowledge
+ * of it is good enough for that walk. Otherwise 0.
+ */
+uint64_t walk_accepts_since(struct core *core, const struct process *process,
+                            const struct dir *dir);
+/* The process has begun a pass, on knowledge as new as `since`. */
+void walk_visit(struct core *core, struct process *process, struct dir *dir, uint64_t since);
+/* A call for this directory is done. */
+void walk_dir_progressed(struct core *core, struct dir *dir);
+void walk_end(struct process *process);
