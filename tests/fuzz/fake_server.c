@@ -154,6 +154,7 @@ static struct rpc_client *client_new(struct loop *loop, uint32_t program, uint32
     client->loop = loop;
     client->program = program;
     client->version = version;
+    client->wire.file_type = NF3DIR;
     client->answer.run = answer_calls;
     list_init(&client->calls);
     return client;
@@ -192,7 +193,7 @@ void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hoo
 
 void rpc_client_mounted(struct rpc_client *client)
 {
-    (void)client;
+    client->wire.file_type = NF3REG;
 }
 
 void rpc_client_status(const struct rpc_client *client, struct backend_status *status)

@@ -11,6 +11,7 @@
 struct wire {
     uint32_t words[REPLY_WORDS_MAX];
     size_t count;
+    uint32_t file_type; /* of whatever it describes */
 };
 
 void input_start(const uint8_t *data, size_t size);

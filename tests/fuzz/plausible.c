@@ -10,8 +10,8 @@ static void put(struct wire *wire, uint32_t word)
 static void put_attributes4(struct wire *wire, const bitmap4 *wanted);
 
 /*
- * A digit is that word. The letters are s, a string or a handle; m, a limit; f, a fattr3; and F, a
- * fattr4 with what is `wanted`.
+ * A digit is that word. The letters are s, a string or a handle; m, a limit; r, all rights; t, a
+ * type; f, a fattr3; and F, a fattr4 with what is `wanted`.
  */
 static void put_all(struct wire *wire, const char *layout, const bitmap4 *wanted)
 {
@@ -21,8 +21,12 @@ static void put_all(struct wire *wire, const char *layout, const bitmap4 *wanted
             put(wire, 0x31323334);
         } else if (*layout == 'm') {
             put(wire, 65536);
+        } else if (*layout == 'r') {
+            put(wire, 0x3f);
+        } else if (*layout == 't') {
+            put(wire, wire->file_type);
         } else if (*layout == 'f') {
-            put_all(wire, "27100 04 04 00 01 05 10 10 10", NULL);
+            put_all(wire, "t7100 04 04 00 01 05 10 10 10", NULL);
         } else if (*layout == 'F' && wanted) {
             put_attributes4(wire, wanted);
         } else if (*layout != ' ') {
@@ -35,7 +39,7 @@ static const char *attribute_layout(unsigned attribute)
 {
     switch (attribute) {
     case FATTR4_TYPE:
-        return "2";
+        return "t";
     case FATTR4_FH_EXPIRE_TYPE:
     case FATTR4_RDATTR_ERROR:
     case FATTR4_CASE_INSENSITIVE:
@@ -79,7 +83,7 @@ static void put_compound(struct wire *wire, const COMPOUND4args *compound)
 {
     /* What follows the status, by operation number. */
     static const char *const layouts[64] = {
-        [3] = "77",
+        [3] = "rr",
         [4] = "1111",
         [5] = "01",
         [6] = "10102 0",
@@ -132,7 +136,7 @@ zdrproc_t plausible_reply(struct wire *wire, uint32_t program, uint32_t version,
         RESULT3(GETATTR, "f"),
         RESULT3(SETATTR, "0 1f"),
         RESULT3(LOOKUP, "s 1f 1f"),
-        RESULT3(ACCESS, "1f 7"),
+        RESULT3(ACCESS, "1f r"),
         RESULT3(READLINK, "1f s"),
         RESULT3(READ, "1f 4 1 s"),
         RESULT3(WRITE, "0 1f 4 0 01"),

@@ -76,7 +76,7 @@ void nfs3_finish_with_attr(struct request *request);
 nfs_fh3 nfs3_subject(const struct request *request);
 void send_getattr(struct request *request);
 void send_lookup(struct request *request);
-/* Returns `error`, or -EIO for a reply that cannot be used. `dir_attr` may be NULL. */
+/* Returns `error`, or -EIO for a reply that cannot be used. */
 int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, struct attr *attr,
                 struct attr *dir_attr);
 int take_getattr(int error, const GETATTR3res *result, struct attr *attr);

@@ -16,6 +16,13 @@ void nfs3_finish(struct request *request, int error)
 
 void nfs3_step(struct request *request, const struct step *step)
 {
+    const struct nfs_config *config = request->nfs->config;
+
+    /* Checks that are answered must not keep alive for ever a call that never is. */
+    if (step->instead_of_resend && config->soft && request->attempts > config->retransmissions) {
+        nfs3_finish(request, config->soft_error);
+        return;
+    }
     request->step = step;
     rpc_submit(request->nfs->client, &request->call);
 }
@@ -31,14 +38,6 @@ static void send_step(struct rpc_call *call)
     request->op->resent |= call->resent;
     call->resent = false;
     request->step->send(request);
-}
-
-/* Checks that are answered must not keep a call that never is alive for ever on a soft mount. */
-static bool is_out_of_attempts(const struct request *request)
-{
-    const struct nfs_config *config = request->nfs->config;
-
-    return config->soft && request->attempts > config->retransmissions + 1;
 }
 
 static void step_done(struct rpc_call *call, int error, void *reply)
@@ -61,8 +60,6 @@ static void step_done(struct rpc_call *call, int error, void *reply)
         if (step->instead_of_resend)
             request->step = step->instead_of_resend;
         rpc_submit_later(request->nfs->client, call);
-    } else if (is_out_of_attempts(request)) {
-        nfs3_finish(request, request->nfs->config->soft_error);
     } else {
         /* Later numbers belong to NFSv4. */
         step->reply(request, status > NFS3ERR_JUKEBOX ? -EIO : nfs_status_to_error(status), reply);
@@ -147,9 +144,8 @@ int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, stru
 {
     const LOOKUP3resok *ok = &result->LOOKUP3res_u.resok;
 
-    if (dir_attr)
-        attr_from_post_op(dir_attr, error ? &result->LOOKUP3res_u.resfail.dir_attributes
-                                          : &ok->dir_attributes);
+    attr_from_post_op(dir_attr,
+                      error ? &result->LOOKUP3res_u.resfail.dir_attributes : &ok->dir_attributes);
     if (error)
         return error;
     if (!handle_from_wire(handle, &ok->object))

@@ -43,11 +43,6 @@ static struct rpc_call *first_call(const struct list *head)
     return list_item_or_null(head->next, head, struct rpc_call, link);
 }
 
-static struct list *queue_for(struct channel *channel, const struct rpc_call *call)
-{
-    return call->recovery ? &channel->waiting_recovery : &channel->waiting;
-}
-
 static void release(struct channel *channel, struct rpc_call *call)
 {
     list_remove(&call->link);
@@ -74,7 +69,6 @@ static void fail_waiting(struct channel *channel, int error)
     struct list calls;
 
     list_init(&calls);
-    list_splice(&calls, &channel->waiting_recovery);
     list_splice(&calls, &channel->waiting);
     fail_all(channel, &calls, error);
 }
@@ -84,7 +78,7 @@ static void requeue(struct channel *channel, struct rpc_call *call)
 {
     call->resent = true;
     list_remove(&call->link);
-    list_insert_after(queue_for(channel, call), &call->link);
+    list_insert_after(&channel->waiting, &call->link);
 }
 
 void channel_wake(struct channel *channel)
@@ -105,7 +99,7 @@ void channel_submit(struct channel *channel, struct rpc_call *call)
     call->submitted_at = loop_now(channel->client->loop);
     if (channel->load++ == 0)
         channel->heard_at = call->submitted_at;
-    list_append(queue_for(channel, call), &call->link);
+    list_append(&channel->waiting, &call->link);
     start_watchdog(channel);
     channel_wake(channel);
 }
@@ -122,8 +116,12 @@ static void probe_done(struct rpc_call *probe, int error, void *reply)
 
 static void submit_probe(struct channel *channel)
 {
-    if (!channel->probe.channel)
-        channel_submit(channel, &channel->probe);
+    if (channel->probe.channel)
+        return;
+    channel_submit(channel, &channel->probe);
+    /* It goes ahead of calls that must wait their turn. */
+    list_remove(&channel->probe.link);
+    list_insert_after(&channel->waiting, &channel->probe.link);
 }
 
 static void set_troubled(struct channel *channel, int failure)
@@ -155,6 +153,12 @@ void channel_answered(struct channel *channel, struct rpc_call *call, int error,
 {
     uint64_t now = loop_now(channel->client->loop);
 
+    /* After a restart, another service may have the old port. */
+    if (error == -EPROTONOSUPPORT && channel->client->mounted) {
+        requeue(channel, call);
+        channel->misdirected = true;
+        return;
+    }
     channel->client->answered = true;
     channel->heard_at = now;
     channel->newest_answered = max_u64(channel->newest_answered, call->sent_at);
@@ -162,12 +166,6 @@ void channel_answered(struct channel *channel, struct rpc_call *call, int error,
         channel->failures = channel->stalls = 0;
         if (now - call->sent_at >= timeout_of(channel) / 2)
             channel->slow_reply_at = now;
-    }
-    /* After a restart, another service may have the old port. */
-    if (error == -EPROTONOSUPPORT && channel->client->mounted) {
-        requeue(channel, call);
-        channel->misdirected = true;
-        return;
     }
     channel->client->port_in_doubt = false;
     clear_troubled(channel);
@@ -275,11 +273,9 @@ void channel_port_known(struct channel *channel, int failure)
 
 static struct rpc_call *next_to_send(struct channel *channel)
 {
-    struct rpc_call *call = first_call(&channel->waiting_recovery);
+    struct rpc_call *call = first_call(&channel->waiting);
     struct rpc_call *oldest = first_call(&channel->in_flight);
 
-    if (!call && !channel->client->held)
-        call = first_call(&channel->waiting);
     if (call && call != &channel->probe && oldest && (call->garbled || oldest->garbled))
         return NULL;
     return call;
@@ -401,8 +397,7 @@ static void watch_connection(struct channel *channel, uint64_t now)
             channel_failed(channel, -ETIMEDOUT);
         return;
     }
-    /* Calls that are held back say nothing about the server. */
-    if (connection_is_draining(channel->connection) || list_is_empty(&channel->in_flight))
+    if (connection_is_draining(channel->connection))
         channel->heard_at = now;
 
     uint64_t silence = now - max_u64(channel->heard_at, channel->connected_at);
@@ -432,7 +427,7 @@ static void collect_expired(struct channel *channel, struct list *calls, struct 
                             uint64_t now)
 {
     list_for_each (call, calls, struct rpc_call, link) {
-        uint64_t since = max_u64(call->submitted_at, channel->troubled ? channel->heard_at : 0);
+        uint64_t since = max_u64(call->submitted_at, channel->heard_at);
         if (is_soft(call) && now - since >= major_timeout_of(channel)) {
             list_remove(&call->link);
             list_append(expired, &call->link);
@@ -454,7 +449,6 @@ static void expire_soft_calls(struct channel *channel, uint64_t now)
         disconnect(channel);
         channel_wake(channel);
     }
-    collect_expired(channel, &channel->waiting_recovery, &expired, now);
     collect_expired(channel, &channel->waiting, &expired, now);
     fail_all(channel, &expired, channel->client->config->soft_error);
 }
@@ -467,10 +461,10 @@ static void watchdog_tick(struct timer *timer)
 
     if (channel->connection && channel->load > 0)
         watch_connection(channel, now);
-    if (client->config->soft && (channel->troubled || (client->held && client->troubled_count)))
+    if (client->config->soft && channel->troubled)
         expire_soft_calls(channel, now);
     /* Somebody has to notice that the server is back. */
-    if (channel->troubled && (channel->load == 0 || client->held))
+    if (channel->troubled && channel->load == 0)
         submit_probe(channel);
     if (channel->load > 0)
         start_watchdog(channel);
@@ -480,14 +474,13 @@ void channel_init(struct channel *channel, struct rpc_client *client)
 {
     channel->client = client;
     list_init(&channel->waiting);
-    list_init(&channel->waiting_recovery);
     list_init(&channel->in_flight);
     list_init(&channel->unsendable);
     channel->flush.run = flush;
     channel->watchdog.expired = watchdog_tick;
     channel->backoff.expired = backoff_over;
-    channel->probe = (struct rpc_call){
-        .send = send_probe, .done = probe_done, .client = client, .recovery = true, .hard = true};
+    channel->probe =
+        (struct rpc_call){.send = send_probe, .done = probe_done, .client = client, .hard = true};
 }
 
 void channel_shut_down(struct channel *channel)

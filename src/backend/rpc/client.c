@@ -135,25 +135,13 @@ static void delay_over(struct timer *timer)
     rpc_submit(call->client, call);
 }
 
-void rpc_submit_after(struct rpc_client *client, struct rpc_call *call, uint64_t delay)
+void rpc_submit_later(struct rpc_client *client, struct rpc_call *call)
 {
     call->client = client;
     call->delay.expired = delay_over;
     list_append(&client->delayed, &call->link);
-    loop_start_timer(client->loop, &call->delay, delay);
-}
-
-void rpc_submit_later(struct rpc_client *client, struct rpc_call *call)
-{
-    rpc_submit_after(client, call,
+    loop_start_timer(client->loop, &call->delay,
                      min_u64(BUSY_DELAY_FIRST << min_u64(call->backoffs++, 16), BUSY_DELAY_MAX));
-}
-
-void rpc_hold(struct rpc_client *client, bool held)
-{
-    client->held = held;
-    for (unsigned i = 0; !held && !client->closing && i < client->channel_count; i++)
-        channel_wake(&client->channels[i]);
 }
 
 void rpc_wait(struct rpc_client *client, const bool *finished)

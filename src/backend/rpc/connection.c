@@ -187,7 +187,7 @@ static void socket_ready(struct watch *watch, uint32_t events)
     /* Replies that came before a hang-up still count. */
     if (connection->established && (events & EPOLLIN)) {
         error = service(connection, POLLIN);
-        if (!error)
+        if (!error && !channel->misdirected)
             channel->heard_at = loop_now(channel->client->loop);
     } else if (events & (EPOLLERR | EPOLLHUP)) {
         error = socket_error(watch->fd);

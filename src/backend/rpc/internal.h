@@ -40,9 +40,9 @@ struct connection {
 struct channel {
     struct rpc_client *client;
     struct connection *connection;
-    struct list waiting, waiting_recovery;
+    struct list waiting;
     struct list in_flight;  /* oldest first */
-    unsigned load;          /* calls on those three lists */
+    unsigned load;          /* calls on those two lists */
     struct list unsendable; /* empty between flushes */
     bool wants_port;
     bool misdirected; /* something else answers at this port */
@@ -82,7 +82,7 @@ struct rpc_client {
     struct list delayed;
     struct channel *sending_on; /* during a call's `send` */
 
-    bool mounted, held, closing;
+    bool mounted, closing;
     bool answered;           /* so the address is the right one */
     bool used_reserved_port; /* on the latest connection */
     uint64_t down_since;

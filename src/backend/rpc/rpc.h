@@ -48,8 +48,7 @@ struct rpc_call {
     gid_t relevant_gids[3];          /* these come first among the 16 groups that fit */
     unsigned relevant_gid_count;
     enum rpc_lane lane;
-    bool recovery; /* is sent even while rpc_hold() is in force */
-    bool hard;     /* never times out, even on a soft mount */
+    bool hard; /* never times out, even on a soft mount */
 
     /* Set when a copy was sent and its reply lost, so that it may have run. The owner clears it. */
     bool resent;
@@ -95,11 +94,8 @@ void rpc_client_status(const struct rpc_client *client, struct backend_status *s
 void rpc_call_prepare(struct rpc_call *call, const struct op *op);
 
 void rpc_submit(struct rpc_client *client, struct rpc_call *call);
-void rpc_submit_after(struct rpc_client *client, struct rpc_call *call, uint64_t delay);
 /* For JUKEBOX, DELAY and GRACE: submits after a delay that grows with each use on this call. */
 void rpc_submit_later(struct rpc_client *client, struct rpc_call *call);
-/* While held, only `recovery` calls are sent or re-sent. The others wait, in order. */
-void rpc_hold(struct rpc_client *client, bool held);
 
 /*
  * From `send` only. `arguments` is the procedure's libnfs structure, such as COMPOUND4args for
