@@ -102,7 +102,7 @@ enum op_kind {
     OP_FLUSH, /* close(2): what this file's writes still owe, and their error */
     OP_FSYNC, /* flags is O_DSYNC for fdatasync(2) */
     OP_CLOSE, /* flushes, drops the file's locks and frees it; nothing else is outstanding on it */
-    OP_LOCK,  /* lock; never waits, and gives -EAGAIN on a conflict */
+    OP_LOCK,  /* lock; never waits, and gives -EAGAIN on a conflict; located like OP_OPEN */
     OP_TEST_LOCK, /* lock -> lock: the one in the way, or type F_UNLCK */
 
     OP_KIND_COUNT
@@ -184,7 +184,7 @@ struct op {
     int flags;
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
-    unsigned set; /* enum set_attr */
+    unsigned set;          /* enum set_attr */
     struct attr new_attr;
     uint64_t offset;
     size_t size;

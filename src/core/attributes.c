@@ -52,6 +52,10 @@ int step_getattr(struct request *request)
 
     if (op && op->error != 0)
         return op->error;
+    /* Only where the kernel can try again: it cannot for a descriptor or a working directory. */
+    if (request->kind == REQUEST_GETATTR && node == request->node && !node_is_dir(node) &&
+        !node_is_open(node) && request_may_use_dead_name(request))
+        return -ESTALE;
     if (node->removals > 0)
         return request_park(request, backlog_waiters(core));
     if ((node->flags & NODE_GONE) && !file_of(node))

@@ -4,6 +4,8 @@
 #include "request.h"
 #include "walk.h"
 
+#include <fcntl.h>
+
 struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
                       struct credentials *credentials)
 {
@@ -21,6 +23,17 @@ void call_set_other(struct call *call, struct node *other, const char *name)
 {
     call->other = node_ref(other);
     call->op.other_name = call->other_name = name ? xstrdup(name) : NULL;
+}
+
+void call_locate_target(struct call *call)
+{
+    const char *name;
+    struct node *dir = node_locate(call->target, &name);
+
+    if (!dir || !name)
+        return;
+    call_set_other(call, dir, NULL);
+    call->op.name = call->name = xstrdup(name);
 }
 
 void call_set_file(struct call *call, struct open_file *file)
@@ -134,6 +147,9 @@ static void take_attributes(struct call *call)
             core->backend_clock = op->dir_attr.ctime;
     } else if (op->kind == OP_LOOKUP || op->kind == OP_LIST) {
         node_learn_attr(core, call->target, &op->dir_attr, call->sent);
+    } else if (op->kind == OP_WRITE && op->error == 0 && op->attr.mode == 0 &&
+               !(op->flags & O_APPEND) && core->backend->cheap_attrs) {
+        node_extended(core, call->target, op->offset + op->count);
     } else if (changes_target(op->kind)) {
         node_changed(core, call->target, &op->attr, call->sent);
     } else {
@@ -165,7 +181,7 @@ static void complete(struct call *call)
     count_change(call, -1);
     if (call->op.error == -ESTALE) {
         node_doubt_path(core, call->target);
-        if (call->other)
+        if (call->other && changes_dir(call->op.kind))
             node_doubt_path(core, call->other);
     }
     if (call->done)

@@ -23,6 +23,8 @@ struct call {
 struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
                       struct credentials *credentials);
 void call_set_other(struct call *call, struct node *other, const char *name);
+/* Tells the backend where the target was last seen, since NFSv4.0 can only open by name. */
+void call_locate_target(struct call *call);
 void call_set_file(struct call *call, struct open_file *file);
 /* Says which file a removal or a rename is meant for. */
 void call_expect(struct call *call, const struct node *node);

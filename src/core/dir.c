@@ -186,10 +186,18 @@ static struct entry *renew(struct core *core, struct dir *dir, struct entry *old
 
 static void expire_in_kernel(struct core *core, struct dir *dir, const struct entry *entry)
 {
-    const struct node *node = entry_node(entry);
+    struct node *node = entry_node(entry);
 
-    if (node && node->lookups > 0)
-        core->host->expire_name(core->host, dir->node, entry->name);
+    if (!node)
+        return;
+    node_expire_attr(core, node);
+    if (node->lookups == 0)
+        return;
+    /* The name goes a moment later. Until then, whoever uses it is sent back to look it up. */
+    node->flags |= NODE_HAS_DEAD_NAME;
+    core->last_dead_name = core_tick(core);
+    core->host->expire_attr(core->host, node);
+    core->host->expire_name(core->host, dir->node, entry->name);
 }
 
 static void learn_name_only(struct core *core, struct dir *dir, struct entry *entry,

@@ -138,6 +138,7 @@ static void written(struct call *call)
 {
     /* The mtime is provisional until the backend has the data. */
     call->target->flags |= NODE_CONTENT_UNSURE;
+    call->file->has_written = true;
     node_doubt_pages(call->target);
 }
 
@@ -156,6 +157,20 @@ int step_write(struct request *request)
     return request_send(request, call);
 }
 
+/* The kernel may have been shown a provisional mtime, which the backend's now replaces. */
+static void settle_attr(struct request *request)
+{
+    struct core *core = request->state.core;
+    struct open_file *file = request->state.file;
+
+    if (!file->has_written)
+        return;
+    file->has_written = false;
+    if (file->node->flags & NODE_CONTENT_UNSURE)
+        node_expire_attr(core, file->node);
+    core->host->expire_attr(core->host, request->node);
+}
+
 int step_flush(struct request *request)
 {
     struct request_state *state = &request->state;
@@ -163,8 +178,10 @@ int step_flush(struct request *request)
 
     if (state->phase++ == 0 && (state->file->flags & O_ACCMODE) != O_RDONLY)
         return request_send(request, file_new_call(request, OP_FLUSH));
-    if (op)
+    if (op) {
         state->error = op->error;
+        settle_attr(request);
+    }
     return lock_release_owner(request) == WAIT ? WAIT : state->error;
 }
 
@@ -172,7 +189,10 @@ int step_fsync(struct request *request)
 {
     const struct op *op = request_result(request, OP_FSYNC);
 
-    return op ? op->error : request_send(request, file_new_call(request, OP_FSYNC));
+    if (!op)
+        return request_send(request, file_new_call(request, OP_FSYNC));
+    settle_attr(request);
+    return op->error;
 }
 
 int step_release(struct request *request)

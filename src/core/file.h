@@ -12,6 +12,7 @@ struct open_file {
     struct credentials *credentials;
     int flags;
     bool is_the_kernels; /* its open has been answered */
+    bool has_written;    /* since its last flush */
     bool released, passes_writes_through, has_locked, has_flock;
 
     uint64_t *lock_owners; /* those that may hold POSIX locks through it */

@@ -76,6 +76,7 @@ static int send_lock(struct request *request, enum op_kind kind, int type)
 {
     struct call *call = file_new_call(request, kind);
 
+    call_locate_target(call);
     call->op.lock = request->lock;
     call->op.lock.type = type;
     return request_send(request, call);

@@ -162,6 +162,18 @@ void node_changed(struct core *core, struct node *node, const struct attr *attr,
     node->attr_tick = core_tick(core);
 }
 
+void node_extended(struct core *core, struct node *node, uint64_t end)
+{
+    int64_t now = loop_wall_clock(core->loop);
+
+    if (node_attr_lifetime(core, node, core_tick(core)) == 0)
+        node->flags |= NODE_ATTR_EXPIRED;
+    node->attr.size = max_u64(node->attr.size, end);
+    node->attr.blocks = max_u64(node->attr.blocks, (end + 511) / 512);
+    node->attr.mtime = (struct file_time){now / (int64_t)SECOND, now % (int64_t)SECOND};
+    node->attr_tick = core_tick(core);
+}
+
 void node_expire_attr(struct core *core, struct node *node)
 {
     node->flags |= NODE_ATTR_EXPIRED;

@@ -16,6 +16,7 @@ enum node_flag {
     NODE_UNWANTED = 1 << 5, /* these three belong to evict.c */
     NODE_GIVEN_BACK = 1 << 6,
     NODE_UNDER_REVIEW = 1 << 7,
+    NODE_HAS_DEAD_NAME = 1 << 8, /* the kernel may not have heard yet that one of them is gone */
 };
 
 /* What a file has only while it is in use. */
@@ -42,7 +43,7 @@ struct node {
     };
     uint32_t references;
     uint32_t removals; /* removals of its names that are in flight; never of a directory */
-    uint8_t flags;
+    uint16_t flags;
     uint8_t quiet_checks; /* how often in a row the attributes were found unchanged */
     uint8_t handle_length;
     uint8_t handle[];
@@ -71,6 +72,8 @@ bool node_has_handle(const struct node *node, const uint8_t *handle, uint8_t len
 void node_learn_attr(struct core *core, struct node *node, const struct attr *attr, uint64_t sent);
 /* The same for the reply to a change, which may have brought none. */
 void node_changed(struct core *core, struct node *node, const struct attr *attr, uint64_t sent);
+/* A buffered write reached `end`. Its size and mtime stand in until the backend has the data. */
+void node_extended(struct core *core, struct node *node, uint64_t end);
 void node_expire_attr(struct core *core, struct node *node);
 /* The next open must drop the pages that the kernel has cached. */
 void node_doubt_pages(struct node *node);

@@ -12,13 +12,6 @@
 
 #define SUCCESSOR_ATTEMPTS 64
 
-static bool is_second_try(struct request *request)
-{
-    const struct stale_retry *retry = request_stale_retry(request);
-
-    return retry && retry->found == request->node;
-}
-
 static void name_checked(struct call *call)
 {
     if (call->op.error == -ESTALE)
@@ -30,7 +23,7 @@ void open_start_name_check(struct request *request, struct node *node)
 {
     struct core *core = request->state.core;
 
-    if (node == core->root || !core->config.close_to_open || is_second_try(request))
+    if (node == core->root || !core->config.close_to_open || request_is_second_try(request))
         return;
     request->state.looked_up = true;
     /* A backend that goes by paths checks the name as it opens. */
@@ -43,8 +36,9 @@ void open_start_name_check(struct request *request, struct node *node)
 
 int open_finish_name_check(struct request *request, struct node *node)
 {
-    /* A directory that has been found under another name has the other entry. */
-    return request->state.looked_up && !node->entry ? -ESTALE : 0;
+    return request->state.looked_up && (!node->entry || request_may_use_dead_name(request))
+               ? -ESTALE
+               : 0;
 }
 
 static void opened(struct call *call)
@@ -57,7 +51,6 @@ static void opened(struct call *call)
 static int send_open(struct request *request, struct node *node)
 {
     struct request_state *state = &request->state;
-    const char *name;
 
     if (node->removals > 0)
         return request_park(request, backlog_waiters(state->core));
@@ -66,10 +59,8 @@ static int send_open(struct request *request, struct node *node)
     node_use(node)->opening += !state->opens_subject;
     state->opens_subject = true;
 
-    struct node *dir = node_locate(node, &name);
-    struct call *call = request_new_call(request, OP_OPEN, node, dir ? name : NULL);
-    if (dir && name)
-        call_set_other(call, dir, NULL);
+    struct call *call = request_new_call(request, OP_OPEN, node, NULL);
+    call_locate_target(call);
     call->op.flags = request->flags & ~(O_TRUNC | O_CREAT | O_EXCL);
     call->done = opened;
     request_send(request, call);
@@ -112,7 +103,7 @@ static int find_successor(struct request *request)
 {
     const struct stale_retry *retry = request_stale_retry(request);
 
-    if (!is_second_try(request) || !retry->dir || request->state.file ||
+    if (!request_is_second_try(request) || !retry->dir || request->state.file ||
         ++request->state.attempts > SUCCESSOR_ATTEMPTS)
         return -ESTALE;
     request_set_subject(request, NULL);

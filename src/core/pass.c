@@ -31,6 +31,24 @@ struct open_dir {
     uint64_t began, last_read;
 };
 
+/* A directory whose stamp has not moved has the same rights too, so the name check can do both. */
+static int get_rights(struct request *request, struct dir *dir, unsigned *rights)
+{
+    struct core *core = request->state.core;
+    const struct node *node = dir->node;
+    uint64_t since = request->state.since;
+
+    *rights = access_known(core, dir, request_caller(request)->credentials);
+    if (*rights != 0 && listing_is_trusted(dir->listing, since)) {
+        if (request->state.pending > 0)
+            return WAIT;
+        if (node->attr_tick >= since && !(node->flags & NODE_ATTR_EXPIRED) &&
+            attr_same_version(&node->attr, &dir->listing->version))
+            return 0;
+    }
+    return access_get(request, dir, since, rights);
+}
+
 int step_opendir(struct request *request)
 {
     struct core *core = request->state.core;
@@ -50,7 +68,7 @@ int step_opendir(struct request *request)
             open_start_name_check(request, node);
         }
     }
-    int here = access_get(request, dir, *since, &rights);
+    int here = get_rights(request, dir, &rights);
     int above = access_check_above(request, node);
     if (request->state.pending > 0 || here == WAIT || above == WAIT)
         return WAIT;

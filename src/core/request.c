@@ -8,6 +8,8 @@
 
 /* The kernel retries at once, but each of its lookups may take a while. */
 #define STALE_RETRY_TIME (5 * SECOND)
+/* Ample time for the kernel to have been told that a name is gone. */
+#define DEAD_NAME_TIME SECOND
 
 enum trait {
     ENDS_BULK = 1 << 0, /* starts the caller's count of removals again */
@@ -78,6 +80,22 @@ struct stale_retry *request_stale_retry(struct request *request)
             return retry;
     }
     return NULL;
+}
+
+bool request_is_second_try(struct request *request)
+{
+    const struct stale_retry *retry = request_stale_retry(request);
+
+    return retry && retry->found == request->node;
+}
+
+bool request_may_use_dead_name(struct request *request)
+{
+    struct node *node = request->node;
+
+    if (request->state.core->last_dead_name + DEAD_NAME_TIME < request->state.began)
+        node->flags &= ~NODE_HAS_DEAD_NAME;
+    return (node->flags & NODE_HAS_DEAD_NAME) && !request_is_second_try(request);
 }
 
 void stale_retry_clear(struct core *core, struct stale_retry *retry)

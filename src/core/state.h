@@ -40,6 +40,7 @@ struct core {
     struct node *root;
     uint64_t root_volume;
     struct list dirs;
+    uint64_t last_dead_name;
 
     struct list requests, runnable;
     struct task run_requests;
