@@ -115,7 +115,7 @@ void writes_init(struct file *file)
     file->age.expired = grow_old;
 }
 
-static struct extent *extent_new(struct opener *opener, uint64_t offset, struct list *next)
+static struct extent *extent_new(struct opener *opener, uint64_t offset, struct extent *before)
 {
     struct file *file = opener->file;
     struct buffer *buffer = file->buffer;
@@ -128,7 +128,7 @@ static struct extent *extent_new(struct opener *opener, uint64_t offset, struct 
     extent->limit = list_is_empty(&file->extents) && !file->streaming
                         ? min_u64(SMALL_FILE_MAX, max_write)
                         : window_piece(&buffer->write_window, max_write);
-    list_insert_after(next->prev, &extent->link);
+    list_insert_after(before ? &before->link : &file->extents, &extent->link);
     buffer->write_memory += EXTENT_OVERHEAD;
     if (!timer_is_running(&file->age))
         loop_start_timer(buffer->loop, &file->age, AGE_MAX);
@@ -208,7 +208,7 @@ bool writes_accept(struct opener *opener, uint64_t offset, const void *source, s
             stop = extent ? min_u64(end, extent->offset) : end;
             bool joins = before && end_of(before) == at && before->length < before->limit &&
                          !before->unstable && may_change(before, opener);
-            extent = joins ? before : extent_new(opener, at, next);
+            extent = joins ? before : extent_new(opener, at, before);
         }
         at += extent_store(extent, at - extent->offset, (const char *)source + (at - offset),
                            stop - at);

@@ -133,7 +133,7 @@ static void complete(struct rig *rig, struct remote_call *call)
     struct op *op = call->op;
 
     list_remove(&call->link);
-    free(call);
+    list_append(&rig->answered_calls, &call->link);
     if (op->file)
         op->file->calls--;
     if (op->kind == OP_OPEN && op->error == 0) {
@@ -141,7 +141,7 @@ static void complete(struct rig *rig, struct remote_call *call)
         op->file->opener = op->credentials->uid;
         list_append(&remote_files, &op->file->link);
         rig->open_files++;
-    } else if (op->kind == OP_CLOSE) {
+    } else if (op->kind == OP_CLOSE && op->file) {
         list_remove(&op->file->link);
         free(op->file);
         rig->open_files--;
@@ -185,6 +185,8 @@ static void remote_destroy(struct backend *backend)
         call->op->error = -ESHUTDOWN;
         complete(rig, call);
     }
+    for (struct list *link; (link = list_pop(&rig->answered_calls));)
+        free(container_of(link, struct remote_call, link));
     for (struct list *link; (link = list_pop(&remote_files));)
         free(container_of(link, struct backend_file, link));
 }
@@ -328,6 +330,7 @@ int rig_setup(void **state)
     rig->loop = loop_new_simulated();
     rig->mode = S_IFREG | 0644;
     list_init(&rig->calls);
+    list_init(&rig->answered_calls);
     list_init(&rig->requests);
     list_init(&remote_files);
     for (uid_t uid = 0; uid < ARRAY_SIZE(users); uid++)

@@ -35,7 +35,7 @@ struct rig {
     struct backend remote;
     struct loop *loop;
     struct backend *buffer;
-    struct list calls, requests;
+    struct list calls, answered_calls, requests;
 
     struct image cached, durable; /* what the server shows, and what survives its restart */
     bool keeps_no_data;           /* only sizes, for tests that move a lot */
