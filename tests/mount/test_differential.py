@@ -16,6 +16,7 @@ from lab import ALICE, run_as
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("BRISKFS_SEEDS", "1 3").split())
 STEPS = 700
 SLOTS = 4
+CLOSED = 2**30  # a descriptor that is never open
 FILE_MODES = (0o644, 0o644, 0o600, 0o755, 0o444, 0o200, 0o000)
 DIRECTORY_MODES = (0o755, 0o700, 0o1777, 0o750)
 
@@ -50,7 +51,7 @@ class Side:
 
     def __init__(self, top):
         self._top = top
-        self._files = [-1] * SLOTS
+        self._files = [CLOSED] * SLOTS
 
     def _at(self, path):
         return f"{self._top}/{path}"
@@ -62,8 +63,8 @@ class Side:
             self._files[slot] = os.open(self._at(path), flags, mode)
 
     def close(self, slot):
-        fd, self._files[slot] = self._files[slot], -1
-        if fd >= 0:
+        fd, self._files[slot] = self._files[slot], CLOSED
+        if fd != CLOSED:
             os.close(fd)
 
     def write(self, slot, size, seed):

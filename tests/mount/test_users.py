@@ -310,6 +310,23 @@ def test_changing_a_file_clears_its_setuid_and_setgid_bits(share, writer):
         assert stat.S_IMODE((mount / name).stat().st_mode) == 0o777, name
 
 
+def test_a_setuid_bit_that_is_set_after_the_open_is_cleared_too(share):
+    make_file(share / "f", 0o777, ALICE.uid)
+    mount = share.mount()
+
+    def write_late():
+        os.seteuid(BOB.uid)
+        with open(mount / "f", "r+b", buffering=0) as file:
+            os.seteuid(0)
+            os.chmod(mount / "f", 0o4777)
+            os.seteuid(BOB.uid)
+            file.write(b"S")
+
+    run_as(None, write_late)
+    assert (share / "f").read_text() == "Secret"
+    assert stat.S_IMODE((share / "f").stat().st_mode) == 0o777
+
+
 def test_only_the_owner_may_clear_a_setuid_bit_without_writing(share):
     make_file(share / "f", 0o4777, ALICE.uid)
     mount = share.mount()

@@ -54,7 +54,7 @@ int local_create(struct worker *worker, struct op *op, struct place *target)
     if (error)
         return error;
     int fd = openat(target->fd, op->name, (op->flags & O_ACCMODE) | O_CREAT | O_EXCL | O_CLOEXEC,
-                    op->mode & ALLPERMS);
+                    creation_mode(op, target) & ALLPERMS);
     return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
 }
 

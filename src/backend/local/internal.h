@@ -159,6 +159,9 @@ handler local_create, local_open, local_read, local_write, local_flush, local_fs
     local_close;    /* files.c */
 handler local_lock; /* locks.c */
 
+/* names.c */
+mode_t creation_mode(const struct op *op, const struct place *dir);
+
 /* attributes.c */
 bool caller_may(int fd, int access_mode);
 

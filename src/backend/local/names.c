@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 int local_lookup(struct worker *worker, struct op *op, struct place *target)
@@ -10,16 +11,25 @@ int local_lookup(struct worker *worker, struct op *op, struct place *target)
     return describe_name(worker, target, op->name, true, &op->handle, &op->attr);
 }
 
+mode_t creation_mode(const struct op *op, const struct place *dir)
+{
+    if (op->umasked_bits == 0)
+        return op->mode;
+    struct fd_path path = fd_path(dir->fd);
+    bool has_default_acl = getxattr(path.text, "system.posix_acl_default", NULL, 0) > 0;
+    return has_default_acl ? op->mode | op->umasked_bits : op->mode;
+}
+
 int local_make(struct worker *worker, struct op *op, struct place *target)
 {
     int status;
 
     if (op->kind == OP_MKDIR)
-        status = mkdirat(target->fd, op->name, op->mode & ALLPERMS);
+        status = mkdirat(target->fd, op->name, creation_mode(op, target) & ALLPERMS);
     else if (op->kind == OP_SYMLINK)
         status = symlinkat(op->text, target->fd, op->name);
     else
-        status = mknodat(target->fd, op->name, op->mode, op->rdev);
+        status = mknodat(target->fd, op->name, creation_mode(op, target), op->rdev);
     return status < 0 ? -errno : local_lookup(worker, op, target);
 }
 
