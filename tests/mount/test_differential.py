@@ -57,10 +57,11 @@ class Side:
         return f"{self._top}/{path}"
 
     def open(self, slot, path, flags, mode):
-        self.close(slot)
         # Not to block on a FIFO, and not to hold a directory that is then removed.
         if not os.path.lexists(self._at(path)) or os.path.isfile(self._at(path)):
-            self._files[slot] = os.open(self._at(path), flags, mode)
+            fd = os.open(self._at(path), flags, mode)
+            self.close(slot)
+            self._files[slot] = fd
 
     def close(self, slot):
         fd, self._files[slot] = self._files[slot], CLOSED
@@ -144,8 +145,11 @@ class Side:
 def random_step(generator):
     pick, between = generator.choice, generator.randrange
 
-    def path():
-        return "/".join([*generator.choices("de", k=pick((0, 0, 1, 1, 2))), pick("abcde")])
+    def path(last=30 * "abc" + "de"):
+        return "/".join([*generator.choices("de", k=pick((0, 0, 1, 1, 2))), pick(last)])
+
+    def directory():
+        return path(10 * "de" + "a")
 
     def amount():
         return between(pick((20, 5000, 5000, 400000)))
@@ -168,18 +172,19 @@ def random_step(generator):
         (1, "fsync", slot),
         (3, "fstat", slot),
         (2, "truncate", path(), amount()),
-        (6, "stat", path()),
+        (6, "stat", path("abcde")),
         (2, "set_times", path(), seed),
-        (2, "chmod", path(), pick(FILE_MODES), pick(DIRECTORY_MODES)),
+        (2, "chmod", path("abcde"), pick(FILE_MODES), pick(DIRECTORY_MODES)),
         (5, "list", os.path.dirname(path())),
-        (8, "mkdir", os.path.dirname(path()) or path(), pick(DIRECTORY_MODES)),
+        (8, "mkdir", directory(), pick(DIRECTORY_MODES)),
         (1, "mkfifo", path()),
         (1, "symlink", path(), pick("abcde")),
         (1, "readlink", path()),
         (4, "link", path(), path()),
-        (8, "rename", path(), path()),
+        (7, "rename", path(), path()),
+        (2, "rename", directory(), directory()),
         (9, "unlink", path()),
-        (4, "rmdir", path()),
+        (4, "rmdir", directory()),
     ]
     return generator.choices(steps, [step[0] for step in steps])[0][1:]
 
