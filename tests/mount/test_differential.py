@@ -107,8 +107,9 @@ class Side:
         return describe(os.lstat(self._at(path)))[:3], describe(os.stat(self._at(path)))[:3]
 
     def set_times(self, path, seconds):
-        os.utime(self._at(path), (seconds, seconds + 1), follow_symlinks=False)
-        return os.lstat(self._at(path)).st_mtime
+        # Not a symlink's own, which nfs-ganesha leaves unchanged.
+        os.utime(self._at(path), (seconds, seconds + 1))
+        return os.stat(self._at(path)).st_mtime
 
     def chmod(self, path, file_mode, directory_mode):
         os.chmod(self._at(path), directory_mode if os.path.isdir(self._at(path)) else file_mode)
