@@ -1,0 +1,55 @@
+core_harness = declare_dependency(
+  link_whole: static_library(
+    'core_harness',
+    files(
+      'harness/fiber.c',
+      'harness/files.c',
+      'harness/kernel.c',
+      'harness/model_changes.c',
+      'harness/model_names.c',
+      'harness/paths.c',
+      'harness/programs.c',
+      'harness/serve.c',
+      'harness/serve_page.c',
+      'harness/server.c',
+      'harness/store.c',
+      'harness/world.c',
+    ),
+    dependencies: base,
+  ),
+  link_args: '-Wl,--wrap=log_at',
+  dependencies: [core, base],
+)
+core_suite = static_library('core_suite', 'suite.c', dependencies: [base, cmocka])
+
+foreach topic : [
+  'backlog',
+  'changes',
+  'early_answers',
+  'freshness',
+  'open_files',
+  'passes',
+  'rights',
+  'sharing',
+  'walks',
+]
+  test(
+    'core_' + topic,
+    executable(
+      'test_' + topic,
+      'test_' + topic + '.c',
+      link_with: core_suite,
+      dependencies: [core_harness, cmocka],
+    ),
+    suite: 'core',
+    timeout: 300,
+  )
+endforeach
+
+test(
+  'core_simulation',
+  executable('simulation', 'simulation.c', 'workload.c', dependencies: core_harness),
+  args: ['1', '3000'],
+  suite: 'core',
+  timeout: 600,
+)

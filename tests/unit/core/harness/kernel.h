@@ -1,0 +1,124 @@
+/*
+ * A small model of Linux's VFS and FUSE client, as the core's requester and host: inodes with
+ * lookup counts, cached names and attributes that live as long as the core says, and directory
+ * locks. FORGET, RELEASE and invalidations arrive late. syscalls.h is what processes call.
+ */
+#pragma once
+
+#include "briskfs/core.h"
+#include "briskfs/table.h"
+#include "fiber.h"
+
+#define HOST_ID 0x1234
+#define DAEMON_ID 0x77
+
+struct process {
+    pid_t pid, thread;
+    uint64_t start_time;
+    uid_t uid;
+    gid_t gid, extra_group; /* the latter is 0 for none */
+    struct message *waiting_for;
+    bool killed;
+    struct list streams; /* its open directories */
+
+    /* The model's. */
+    struct process *leader; /* of its threads; NULL for itself */
+    unsigned removals_in_a_row;
+    struct moment walk_began; /* zero unless it walks a tree */
+};
+
+struct inode {
+    struct table_link link;
+    struct node *node;
+    uint64_t lookups;
+    unsigned references;
+    struct attr attr;
+    uint64_t attr_expiry, attr_step; /* replies to requests older than the step are ignored */
+    struct dentry *alias;            /* a directory has one name */
+    int lock;                        /* the number of readers, or -1 */
+    struct moment locked_at;
+    struct list lock_waiters;
+    bool removed;
+    struct timer forget_timer;
+};
+
+struct dentry {
+    struct table_link link;
+    struct list all_link;
+    struct inode *dir, *inode;
+    uint64_t expiry;
+    char name[];
+};
+
+struct dirent_copy {
+    char *name;
+    uint32_t next_offset;
+    struct found found;
+};
+
+/* A request, with copies of all that it points to, since its caller may be killed. */
+struct message {
+    struct request request;
+    struct list link;
+    struct process *process;
+    struct moment began, ended;
+    uint64_t dir, other; /* inode numbers of request.node and request.other */
+    char name[NAME_LENGTH_MAX + 1], other_name[NAME_LENGTH_MAX + 1];
+    char data[NAME_LENGTH_MAX + 1];
+    struct dirent_copy *entries;
+    size_t entry_count, entry_limit;
+    struct inode *pinned; /* by a release, which nobody waits for */
+    struct event answered;
+    int error;
+    bool submitting, identified, finished, abandoned;
+};
+
+struct kernel {
+    struct host host;
+    struct core *core;
+    struct inode *root;
+    struct inode rename_lock; /* only its lock is used */
+    struct table inodes, dentries;
+    struct list all_dentries, messages;
+    unsigned notices;        /* forgets and invalidations on their way */
+    uint64_t (*delay)(void); /* how long those, releases and wake-ups take; none if NULL */
+    bool caches_nothing;     /* asks the core at every step */
+    bool other_daemons_live;
+    unsigned data_drops, reported_failures;
+};
+
+extern struct kernel kernel;
+
+void kernel_start(const struct core_config *config);
+/* Forgets every name that is not in use, as memory pressure does. */
+void kernel_drop_caches(void);
+/* Frees the core, and checks that it left no request unanswered. */
+void kernel_stop(void);
+/* What the process waits for is abandoned, and all its later calls give -EINTR. */
+void kernel_kill(struct process *process);
+
+/* The rest is for syscalls.c. */
+
+struct message *message_new(struct process *process, enum request_kind kind, struct inode *inode,
+                            const char *name);
+/* Sends it and waits for the answer. */
+int message_call(struct message *message);
+/* Sends it a little later, and frees it when it is answered. */
+void message_post(struct message *message, struct inode *pinned);
+void message_free(struct message **message);
+#define AUTO_MESSAGE __attribute__((cleanup(message_free))) struct message
+
+/* Counts a lookup, and returns a reference. */
+struct inode *inode_found(const struct found *found, struct moment asked);
+void inode_set_attr(struct inode *inode, const struct found *found, struct moment asked);
+void inode_expire_attr(struct inode *inode);
+struct inode *inode_ref(struct inode *inode);
+void inode_unref(struct inode **inode);
+#define AUTO_INODE __attribute__((cleanup(inode_unref))) struct inode
+
+void inode_lock(struct inode *inode, bool exclusive);
+void inode_unlock(struct inode *inode);
+
+struct dentry *dentry_find(const struct inode *dir, const char *name);
+void dentry_set(struct inode *dir, const char *name, struct inode *inode, uint64_t expiry);
+void dentry_drop(struct dentry *dentry);

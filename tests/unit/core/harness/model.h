@@ -1,0 +1,74 @@
+/*
+ * A model of promises P1 to P5. It watches the store, the RPCs and the requests, keeps the history
+ * of every name, and calls broken() when a process sees, or the server is sent, what no promise
+ * allows. It knows nothing of how the core works.
+ */
+#pragma once
+
+#include "server.h"
+#include "syscalls.h"
+
+struct model {
+    bool enabled;
+    bool rights_never_change; /* so a removal that is answered early is never refused */
+    struct core_config config;
+    struct table histories;
+    struct list pending; /* early removals that the server has not answered */
+
+    /* What was checked, so that a run can show that it checked something. */
+    unsigned names_seen, passes, early_removals, early_rmdirs, late_failures;
+};
+
+extern struct model model;
+
+void model_start(const struct core_config *config, bool enabled);
+void model_stop(void);
+
+/* Files are inode numbers, and 0 is none. */
+void model_name_changed(uint64_t dir, const char *name, uint64_t file);
+void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began);
+void model_pass_ended(const struct stream *stream);
+
+void model_request_sent(struct message *message);
+void model_request_answered(struct message *message);
+void model_rpc_sent(const struct rpc *rpc);
+void model_rpc_ran(const struct rpc *rpc);
+void model_rpc_answered(const struct rpc *rpc);
+
+/* Between model_names.c and model_changes.c. */
+
+#define NOT_YET UINT64_MAX
+
+/* One meaning that a name had on the server. Times are steps, unless they are moments. */
+struct version {
+    uint64_t file;
+    uint64_t made;
+    struct moment finished; /* for whoever made it, which takes a reply if that is the mount */
+    uint64_t requested;     /* when a request through the mount made it out of nothing, or 0 */
+    uint64_t acknowledged;  /* from then on P1 rules out every earlier version */
+};
+
+struct early_removal {
+    struct list pending_link;
+    struct early_removal *previous;
+    struct history *history;
+    uid_t uid;
+    bool is_dir;
+    bool doubtful; /* a directory that a late failure may have called off */
+    uint64_t requested, answered, settled;
+};
+
+struct history {
+    struct table_link link;
+    struct history *next_in_dir; /* the chain starts at the name "" */
+    uint64_t dir;
+    struct version *versions; /* the first is always "absent" */
+    size_t count;
+    size_t ran_version;          /* what the mount's last change left, */
+    uint64_t ran_step, replied;  /* when that was, and when the core was told */
+    struct early_removal *early; /* the latest */
+    unsigned times_listed;
+    char name[];
+};
+
+struct history *history_of(uint64_t dir, const char *name);

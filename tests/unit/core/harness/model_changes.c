@@ -1,0 +1,298 @@
+/* When a change may be answered, and in what order it may reach the server (P5). */
+#include "model.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+
+#define BULK_AFTER 16
+
+static bool is_removal(enum request_kind kind)
+{
+    return kind == REQUEST_UNLINK || kind == REQUEST_RMDIR;
+}
+
+static bool changes_name(enum request_kind kind)
+{
+    return kind >= REQUEST_CREATE && kind <= REQUEST_RENAME;
+}
+
+static bool op_removes(const struct op *op)
+{
+    return op->kind == OP_UNLINK || op->kind == OP_RMDIR;
+}
+
+static bool op_changes_name(const struct op *op)
+{
+    return op->kind >= OP_CREATE && op->kind <= OP_RENAME;
+}
+
+/* Moving an open file aside is how it is removed. */
+static bool op_takes_name(const struct op *op)
+{
+    return op_removes(op) || (op->kind == OP_RENAME && is_stand_in(op->other_name));
+}
+
+static struct process *leader_of(struct process *process)
+{
+    return process->leader ? process->leader : process;
+}
+
+static struct early_removal *pending_removal(const struct history *history)
+{
+    return history->early && history->early->settled == NOT_YET ? history->early : NULL;
+}
+
+static void settle(struct early_removal *removal)
+{
+    removal->settled = moment_now().step;
+    list_remove(&removal->pending_link);
+}
+
+void model_request_sent(struct message *message)
+{
+    enum request_kind kind = message->request.kind;
+    struct process *process = leader_of(message->process);
+
+    if (is_removal(kind))
+        process->removals_in_a_row++;
+    else if (changes_name(kind) || kind == REQUEST_SETATTR || kind == REQUEST_OPEN ||
+             kind == REQUEST_WRITE || kind == REQUEST_FLUSH || kind == REQUEST_FSYNC ||
+             kind == REQUEST_LOCK)
+        process->removals_in_a_row = 0;
+    if (server.in_flight == 0 && !list_is_empty(&model.pending) &&
+        core_stats(kernel.core)->backlog == 0)
+        list_for_each (removal, &model.pending, struct early_removal, pending_link) {
+            require(removal->doubtful, "P5: the removal of %ju/%s was answered and never sent",
+                    (uintmax_t)removal->history->dir, removal->history->name);
+            settle(removal);
+        }
+}
+
+static void acknowledge(struct history *history, uint64_t requested)
+{
+    struct version *version = &history->versions[history->ran_version];
+
+    version->acknowledged = min_u64(version->acknowledged, moment_now().step);
+    if (version->file && version->made > requested && version[-1].file == 0)
+        version->requested = requested;
+}
+
+static bool has_listed(const struct process *process, uint64_t dir)
+{
+    list_for_each (stream, &process->streams, struct stream, link)
+        if (stream->inode->attr.inode == dir && stream->listed)
+            return true;
+    return false;
+}
+
+static bool removal_is_in_flight(const struct history *history)
+{
+    for (struct list *link = server.rpcs.prev; link != &server.rpcs; link = link->prev) {
+        struct rpc *rpc = container_of(link, struct rpc, link);
+        if (op_takes_name(rpc->op) && rpc->target == history->dir &&
+            strcmp(rpc->op->name, history->name) == 0)
+            return true;
+    }
+    return false;
+}
+
+static void note_early_answer(struct message *message, struct history *history)
+{
+    struct process *process = leader_of(message->process);
+    bool is_dir = message->request.kind == REQUEST_RMDIR;
+    const char *what =
+        text("P5: the removal of %ju/%s is answered early", (uintmax_t)history->dir, history->name);
+
+    require(model.config.pipelined_deletes, "%s with delete=sync", what);
+    require(process->pid && process->removals_in_a_row > BULK_AFTER, "%s, as number %u in a row",
+            what, process->removals_in_a_row);
+    if (is_dir)
+        require(has_listed(process, history->dir), "%s, with its parent not open", what);
+    else
+        require(removal_is_in_flight(history), "%s, before it is sent", what);
+    if (pending_removal(history))
+        settle(history->early);
+
+    struct early_removal *removal = xmalloc(sizeof(*removal));
+    *removal = (struct early_removal){.previous = history->early,
+                                      .history = history,
+                                      .uid = process->uid,
+                                      .is_dir = is_dir,
+                                      .requested = message->began.step,
+                                      .answered = moment_now().step,
+                                      .settled = NOT_YET};
+    history->early = removal;
+    list_append(&model.pending, &removal->pending_link);
+    model.early_removals++;
+    model.early_rmdirs += is_dir;
+}
+
+static void check_nothing_pending_beneath(uint64_t dir, const struct message *message)
+{
+    list_for_each (removal, &model.pending, struct early_removal, pending_link)
+        require(removal->doubtful || removal->answered > message->began.step ||
+                    !store_is_within(store_file(removal->history->dir), store_file(dir)),
+                "P5: %s returns while %ju/%s is pending", request_kind_name(message->request.kind),
+                (uintmax_t)removal->history->dir, removal->history->name);
+}
+
+void model_request_answered(struct message *message)
+{
+    enum request_kind kind = message->request.kind;
+
+    if (!model.enabled || message->error)
+        return;
+    if (kind == REQUEST_FSYNCDIR)
+        check_nothing_pending_beneath(message->dir, message);
+    if (!changes_name(kind))
+        return;
+
+    struct history *history = history_of(message->dir, message->name);
+    if (history->replied < message->began.step) {
+        require(is_removal(kind), "%s of %s succeeds without the server's word",
+                request_kind_name(kind), message->name);
+        note_early_answer(message, history);
+        return;
+    }
+    acknowledge(history, message->began.step);
+    if (kind == REQUEST_RENAME)
+        acknowledge(history_of(message->other, message->other_name), message->began.step);
+}
+
+/* The oldest unfinished request that the RPC can be for. */
+static struct message *request_behind(const struct rpc *rpc)
+{
+    static const enum request_kind kinds[OP_KIND_COUNT] = {
+        [OP_CREATE] = REQUEST_CREATE,   [OP_MKDIR] = REQUEST_MKDIR,   [OP_MKNOD] = REQUEST_MKNOD,
+        [OP_SYMLINK] = REQUEST_SYMLINK, [OP_LINK] = REQUEST_LINK,     [OP_RENAME] = REQUEST_RENAME,
+        [OP_SETATTR] = REQUEST_SETATTR, [OP_UNLINK] = REQUEST_UNLINK, [OP_RMDIR] = REQUEST_RMDIR,
+        [OP_WRITE] = REQUEST_WRITE,     [OP_LOCK] = REQUEST_LOCK};
+    const struct op *op = rpc->op;
+
+    if (kinds[op->kind] == REQUEST_LOOKUP || (op->kind == OP_LOCK && op->lock.type != F_UNLCK))
+        return NULL;
+    list_for_each (message, &kernel.messages, struct message, link)
+        if (message->request.kind == kinds[op->kind] && message->dir == rpc->target &&
+            (!op->name || strcmp(op->name, message->name) == 0) &&
+            (op->kind == OP_WRITE || message->request.uid == op->credentials->uid))
+            return message;
+    return NULL;
+}
+
+static void check_removal_sent(const struct rpc *rpc)
+{
+    const struct op *op = rpc->op;
+    struct stored_file *victim = store_child(store_file(rpc->target), op->name);
+    struct early_removal *early = pending_removal(history_of(rpc->target, op->name));
+
+    require(request_behind(rpc) || (early && early->uid == op->credentials->uid),
+            "P8: uid %d did not ask to remove %ju/%s", (int)op->credentials->uid,
+            (uintmax_t)rpc->target, op->name);
+    require(!early || op->expected.handle, "P5: a re-sent removal of %s could not be checked",
+            op->name);
+    if (op->kind != OP_RMDIR || !victim || !op->expected.handle ||
+        memcmp(op->expected.handle, &victim->id, sizeof(victim->id)) != 0)
+        return;
+    list_for_each (removal, &model.pending, struct early_removal, pending_link)
+        require(removal->doubtful || removal->history->dir != victim->id,
+                "P5: RMDIR of %s is sent before the reply for %s", op->name,
+                removal->history->name);
+}
+
+static void check_not_pending(uint64_t dir, const char *name)
+{
+    struct early_removal *removal = pending_removal(history_of(dir, name));
+
+    require(!removal || removal->doubtful, "P5: %ju/%s is used again before its removal is done",
+            (uintmax_t)dir, name);
+}
+
+void model_rpc_sent(const struct rpc *rpc)
+{
+    const struct op *op = rpc->op;
+
+    if (!model.enabled || (op->name && is_stand_in(op->name)))
+        return;
+    if (op_removes(op))
+        check_removal_sent(rpc);
+    if (op_takes_name(op))
+        return;
+    if (op_changes_name(op))
+        check_not_pending(rpc->target, op->name);
+    if (op->kind == OP_RENAME)
+        check_not_pending(rpc->other, op->other_name);
+
+    struct message *message = request_behind(rpc);
+    if (!message)
+        return;
+    list_for_each (removal, &model.pending, struct early_removal, pending_link)
+        require(removal->doubtful || removal->uid != message->request.uid ||
+                    removal->answered > message->began.step,
+                "P5: %s overtakes its user's removal of %ju/%s", op_kind_name(op->kind),
+                (uintmax_t)removal->history->dir, removal->history->name);
+}
+
+static void note_run(uint64_t dir, const char *name)
+{
+    struct history *history = history_of(dir, name);
+
+    history->ran_version = history->count - 1;
+    history->ran_step = moment_now().step;
+}
+
+void model_rpc_ran(const struct rpc *rpc)
+{
+    const struct op *op = rpc->op;
+
+    if (!model.enabled || !op_changes_name(op) || rpc->runs > 1)
+        return;
+    note_run(rpc->target, op->name);
+    if (op->kind == OP_RENAME)
+        note_run(rpc->other, op->other_name);
+}
+
+static void note_reply(struct history *history)
+{
+    struct moment now = moment_now();
+
+    history->replied = now.step;
+    for (size_t i = 0; i < history->count; i++)
+        if (history->versions[i].finished.step == NOT_YET)
+            history->versions[i].finished = now;
+}
+
+void model_rpc_answered(const struct rpc *rpc)
+{
+    const struct op *op = rpc->op;
+
+    if (!model.enabled || !op_changes_name(op))
+        return;
+
+    struct history *history = history_of(rpc->target, op->name);
+    struct early_removal *removal = pending_removal(history);
+    bool worked = op->error == 0 || op->error == -ENOENT || op->error == -ECANCELED;
+    note_reply(history);
+    if (op->kind == OP_RENAME)
+        note_reply(history_of(rpc->other, op->other_name));
+    if (op->error)
+        list_for_each (other, &model.pending, struct early_removal, pending_link)
+            other->doubtful |=
+                other->is_dir && op->error != -ENOENT && (op_removes(op) || is_stand_in(op->name));
+    if (!removal || !op_takes_name(op))
+        return;
+    /* These may be tried again: a path that a rename made wrong, and a file that had changed. */
+    if ((op->error == -ESTALE && server.personality.needs_paths) ||
+        (op->error == -ECANCELED &&
+         memcmp(op->handle.bytes, op->expected.handle, op->handle.length) == 0)) {
+        removal->doubtful = true;
+        return;
+    }
+    require(!model.rights_never_change || rpc->refusal ||
+                (op->error != -EACCES && op->error != -EPERM),
+            "P5: the removal of %s was answered early for a caller without the right", op->name);
+    settle(removal);
+    if (worked)
+        acknowledge(history, NOT_YET);
+    model.late_failures += !worked;
+}

@@ -1,0 +1,181 @@
+/*
+ * What a lookup or a pass may show (P1, P2, P4). A version of a name may be shown until a later
+ * one rules it out: at once when the mount acknowledged that one, and otherwise once it is older
+ * than the observer's allowance. A pending removal rules out what came before, and shows nothing.
+ */
+#include "model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MISSING_NAME_LIFETIME SECOND
+#define OPENDIR_GRACE (MILLISECOND / 2)
+#define KERNEL_DELAY_MAX (100 * MILLISECOND)
+
+struct model model;
+
+struct observation {
+    uint64_t began;        /* it must show what the mount acknowledged before this step, */
+    struct moment horizon; /* and what anybody did before both this step and this time */
+    uint64_t cutoff;       /* names that were requested after this step are left out */
+};
+
+struct history *history_of(uint64_t dir, const char *name)
+{
+    size_t size = strlen(name) + 1;
+    uint32_t hash = stable_hash(name, size) + dir;
+
+    for (struct table_link *link = table_find(&model.histories, hash); link;
+         link = table_find_next(link)) {
+        struct history *history = container_of(link, struct history, link);
+        if (history->dir == dir && strcmp(history->name, name) == 0)
+            return history;
+    }
+
+    struct history *history = xzalloc(sizeof(*history) + size);
+    memcpy(history->name, name, size);
+    history->dir = dir;
+    history->versions = xzalloc(sizeof(*history->versions));
+    history->count = 1;
+    table_insert(&model.histories, &history->link, hash);
+    if (*name) {
+        struct history *head = history_of(dir, "");
+        history->next_in_dir = head->next_in_dir;
+        head->next_in_dir = history;
+    }
+    return history;
+}
+
+void model_start(const struct core_config *config, bool enabled)
+{
+    model = (struct model){.enabled = enabled, .config = *config};
+    list_init(&model.pending);
+}
+
+void model_stop(void)
+{
+    table_for_each (link, &model.histories) {
+        struct history *history = container_of(link, struct history, link);
+        table_remove(&model.histories, link);
+        for (struct early_removal *removal; (removal = history->early); free(removal))
+            history->early = removal->previous;
+        free(history->versions);
+        free(history);
+    }
+    table_trim(&model.histories);
+}
+
+void model_name_changed(uint64_t dir, const char *name, uint64_t file)
+{
+    if (!model.enabled)
+        return;
+
+    struct history *history = history_of(dir, name);
+    history->versions =
+        xreallocarray(history->versions, history->count + 1, sizeof(*history->versions));
+
+    struct moment now = moment_now(), not_yet = {NOT_YET, NOT_YET};
+    history->versions[history->count++] =
+        (struct version){.file = file,
+                         .made = now.step,
+                         .finished = store.serving ? not_yet : now,
+                         .acknowledged = NOT_YET};
+}
+
+static bool rules_out_earlier(const struct version *version, const struct observation *seen)
+{
+    return version->acknowledged < seen->began || (version->finished.step < seen->horizon.step &&
+                                                   version->finished.time <= seen->horizon.time);
+}
+
+static bool is_hidden(const struct history *history, const struct version *version,
+                      const struct observation *seen)
+{
+    const struct early_removal *removal = history->early;
+
+    return removal && removal->settled == NOT_YET && !removal->doubtful &&
+           removal->answered < seen->began && version->made < removal->answered;
+}
+
+#define ANY_FILE UINT64_MAX
+
+static bool may_show(const struct history *history, uint64_t file, const struct observation *seen)
+{
+    if (file == 0 && history->early && history->early->settled > seen->horizon.step)
+        return true;
+    for (size_t i = history->count; i-- > 0;) {
+        const struct version *version = &history->versions[i];
+        bool matches = file == ANY_FILE ? version->file != 0 : version->file == file;
+
+        if (matches && (file == 0 ||
+                        (version->requested <= seen->cutoff && !is_hidden(history, version, seen))))
+            return true;
+        if (rules_out_earlier(version, seen))
+            break;
+    }
+    return false;
+}
+
+void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began)
+{
+    if (!model.enabled || is_stand_in(name))
+        return;
+
+    uint64_t allowance = (file ? model.config.acdirmax : MISSING_NAME_LIFETIME) +
+                         server.slowest_reply + KERNEL_DELAY_MAX;
+    struct observation seen = {
+        began.step, {began.step, began.time - min_u64(allowance, began.time)}, NOT_YET};
+    struct observation lenient = {began.step, {0, 0}, NOT_YET};
+    struct history *history = history_of(dir, name);
+
+    model.names_seen++;
+    require(may_show(history, file, &seen), "%s: a lookup of %ju/%s gives inode %ju",
+            may_show(history, file, &lenient) ? "P4" : "P1", (uintmax_t)dir, name, (uintmax_t)file);
+}
+
+static struct moment pass_horizon(const struct stream *stream)
+{
+    if (stream->process->walk_began.step)
+        return stream->process->walk_began;
+    if (stream->opened.step && stream->began.time - stream->opened.time <= OPENDIR_GRACE)
+        return stream->opening;
+    return stream->began;
+}
+
+static void check_listed(const struct history *history, const struct observation *seen)
+{
+    unsigned times = history->times_listed;
+    const char *where = text("a pass lists %ju/%s", (uintmax_t)history->dir, history->name);
+    struct observation without_cutoff = {seen->began, seen->horizon, NOT_YET};
+    struct observation without_horizon = {seen->began, {0, 0}, NOT_YET};
+
+    if (times > 0) {
+        require(may_show(history, ANY_FILE, &without_horizon), "P1: %s, which was removed", where);
+        require(may_show(history, ANY_FILE, &without_cutoff), "P4: %s, which is gone", where);
+        require(may_show(history, ANY_FILE, seen), "P2: %s, which was made after it began", where);
+    }
+    require(times == 1 || may_show(history, 0, seen), "%s: %s %u times, though it was there",
+            times > 1 || !may_show(history, 0, &without_horizon) ? "P1 or P2" : "P2 or P4", where,
+            times);
+}
+
+void model_pass_ended(const struct stream *stream)
+{
+    uint64_t dir = stream->inode->attr.inode;
+    struct observation seen = {stream->began.step, pass_horizon(stream), stream->first_answer.step};
+
+    require(stream->dots == 2, "a pass has %u dot entries", stream->dots);
+    if (!model.enabled)
+        return;
+    model.passes++;
+    for (size_t i = 0; i < stream->names.count; i++)
+        history_of(dir, stream->names.items[i])->times_listed++;
+    for (struct history *each = history_of(dir, "")->next_in_dir; each; each = each->next_in_dir) {
+        /* A stand-in that a test put there belongs to another daemon. */
+        if (!is_stand_in(each->name))
+            check_listed(each, &seen);
+        else
+            require(!each->times_listed || !each->ran_step, "P7: %s is listed", each->name);
+        each->times_listed = 0;
+    }
+}

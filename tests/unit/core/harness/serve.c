@@ -1,0 +1,334 @@
+/* What each operation does to the store, as backend.h describes it, with the caller's rights. */
+#include "server.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+struct backend_file {
+    struct stored_file *file;
+    uid_t opener;
+    int flags;
+    bool has_locked;
+};
+
+static int need(const struct op *op, const struct stored_file *file, unsigned rights)
+{
+    return (store_rights(file, op->credentials) & rights) == rights ? 0 : -EACCES;
+}
+
+static bool owns(const struct op *op, const struct stored_file *file)
+{
+    return op->credentials->uid == 0 || op->credentials->uid == file->attr.uid;
+}
+
+static int may_remove(const struct op *op, struct stored_file *dir, const char *name)
+{
+    struct stored_file *file = store_child(dir, name);
+    int error = need(op, dir, RIGHT_DELETE);
+
+    if (!error && file && dir->attr.mode & S_ISVTX && !owns(op, dir) && !owns(op, file))
+        return -EPERM;
+    return error;
+}
+
+static int check_reachable(const struct stored_file *file, const struct object *object,
+                           bool is_open)
+{
+    if (is_open && server.personality.keeps_unlinked)
+        return 0;
+    if (file->attr.nlink == 0)
+        return -ESTALE;
+    if (server.personality.needs_paths && !is_open &&
+        (!object->path || store_resolve(object->path) != file))
+        return -ESTALE;
+    return 0;
+}
+
+static void give_file(struct op *op, const struct stored_file *file)
+{
+    op->handle.length = sizeof(file->id);
+    memcpy(op->handle.bytes, &file->id, sizeof(file->id));
+    op->attr = file->attr;
+}
+
+static void give_data(struct op *op, const char *data, size_t count)
+{
+    op->data = memcpy(xmalloc(count), data, count);
+    op->count = count;
+}
+
+static void open_stored_file(struct op *op, struct stored_file *file)
+{
+    op->file = xmalloc(sizeof(*op->file));
+    *op->file = (struct backend_file){file, op->credentials->uid, op->flags, false};
+    file->opens++;
+    server.open_files++;
+}
+
+static int serve_lookup(struct op *op, struct stored_file *dir)
+{
+    struct stored_file *file = store_child(dir, op->name);
+    int error = need(op, dir, RIGHT_EXECUTE);
+
+    if (error || !file)
+        return error ? error : -ENOENT;
+    give_file(op, file);
+    return 0;
+}
+
+static int serve_make(struct op *op, struct stored_file *dir, uint32_t mode)
+{
+    int error = store_find(dir, op->name) ? -EEXIST : need(op, dir, RIGHT_DELETE);
+
+    if (error)
+        return error;
+    struct stored_file *file = store_new_file(mode, op->credentials->uid, op->credentials->gid);
+    if (op->kind == OP_SYMLINK)
+        file->attr.size = snprintf(file->contents, sizeof(file->contents), "%s", op->text);
+    store_link(dir, op->name, file);
+    give_file(op, file);
+    if (op->kind == OP_CREATE)
+        open_stored_file(op, file);
+    return 0;
+}
+
+static int serve_link(struct op *op, struct stored_file *dir, struct stored_file *file)
+{
+    int error = check_reachable(file, &op->other, false);
+
+    if (!error)
+        error = S_ISDIR(file->attr.mode) ? -EPERM : need(op, dir, RIGHT_DELETE);
+    if (!error)
+        error = store_link(dir, op->name, file);
+    if (!error)
+        op->attr = file->attr;
+    return error;
+}
+
+static bool is_expected(const struct expectation *expected, const struct stored_file *file)
+{
+    if (expected->handle_length != sizeof(file->id) ||
+        memcmp(expected->handle, &file->id, sizeof(file->id)) != 0)
+        return false;
+    return S_ISDIR(file->attr.mode) || (expected->size == file->attr.size &&
+                                        file_time_compare(expected->mtime, file->attr.mtime) == 0);
+}
+
+static int serve_removal(struct op *op, struct stored_file *dir)
+{
+    struct stored_file *file = store_child(dir, op->name);
+    bool checks = op->resent || (op->expected.always && server.personality.verifies_removals);
+
+    if (!file && op->resent)
+        return 0;
+    if (file && checks && op->expected.handle && !is_expected(&op->expected, file)) {
+        give_file(op, file);
+        return -ECANCELED;
+    }
+    int error = may_remove(op, dir, op->name);
+    return error ? error : store_remove(dir, op->name, op->kind == OP_RMDIR);
+}
+
+static int serve_rename(struct op *op, struct stored_file *dir, struct stored_file *new_dir)
+{
+    int error = op->flags ? -EINVAL : check_reachable(new_dir, &op->other, false);
+
+    if (!error)
+        error = may_remove(op, dir, op->name);
+    if (!error)
+        error = may_remove(op, new_dir, op->other_name);
+    if (!error)
+        error = store_rename(dir, op->name, new_dir, op->other_name);
+    if (!error && !server.personality.no_dir_attrs)
+        op->other_dir_attr = new_dir->attr;
+    return error;
+}
+
+static void resize(struct stored_file *file, uint64_t size)
+{
+    require(size < CONTENTS_MAX, "the test's file is too big");
+    if (size < file->attr.size)
+        memset(file->contents + size, 0, CONTENTS_MAX - size);
+    file->attr.size = size;
+}
+
+static int serve_setattr(struct op *op, struct stored_file *file)
+{
+    if (op->set & (SET_MODE | SET_UID | SET_GID | SET_ATIME | SET_MTIME) && !owns(op, file))
+        return -EPERM;
+    if (op->set & SET_SIZE && !(op->set & SET_THROUGH_FILE) && need(op, file, RIGHT_WRITE))
+        return -EACCES;
+    store_touch(file, op->set & (SET_SIZE | SET_MTIME_NOW));
+    if (op->set & SET_MODE)
+        file->attr.mode = (file->attr.mode & S_IFMT) | (op->new_attr.mode & ALLPERMS);
+    if (op->set & SET_UID)
+        file->attr.uid = op->new_attr.uid;
+    if (op->set & SET_GID)
+        file->attr.gid = op->new_attr.gid;
+    if (op->set & SET_SIZE)
+        resize(file, op->new_attr.size);
+    if (op->set & SET_MTIME)
+        file->attr.mtime = op->new_attr.mtime;
+    return 0;
+}
+
+static int serve_open(struct op *op, struct stored_file *file)
+{
+    int access = op->flags & O_ACCMODE;
+    int error = need(
+        op, file, (access != O_WRONLY ? RIGHT_READ : 0) | (access != O_RDONLY ? RIGHT_WRITE : 0));
+
+    if (!error)
+        open_stored_file(op, file);
+    return error;
+}
+
+static int serve_lock(struct op *op, struct stored_file *file)
+{
+    bool conflict = file->lock_owner && file->lock_owner != op->lock.owner;
+
+    if (op->kind == OP_TEST_LOCK) {
+        op->lock.type = conflict ? F_WRLCK : F_UNLCK;
+        return 0;
+    }
+    if (conflict)
+        return op->lock.type == F_UNLCK ? 0 : -EAGAIN;
+    op->file->has_locked = op->lock.type != F_UNLCK;
+    file->lock_owner = op->file->has_locked ? op->lock.owner : 0;
+    return 0;
+}
+
+static int serve_close(struct op *op, struct stored_file *file)
+{
+    if (op->file->has_locked)
+        file->lock_owner = 0;
+    file->opens--;
+    server.open_files--;
+    free(op->file);
+    return 0;
+}
+
+static int serve_open_file(struct op *op, struct stored_file *file)
+{
+    uint64_t offset = op->flags & O_APPEND ? file->attr.size : op->offset;
+
+    require(op->file && op->file->opener == op->credentials->uid,
+            "P8: %s does not run as the file's opener", op_kind_name(op->kind));
+    switch (op->kind) {
+    case OP_READ:
+        offset = min_u64(op->offset, file->attr.size);
+        give_data(op, file->contents + offset, min_u64(op->size, file->attr.size - offset));
+        return 0;
+    case OP_WRITE:
+        require((op->file->flags & O_ACCMODE) != O_RDONLY, "P8: a write to a read-only file");
+        resize(file, max_u64(file->attr.size, offset + op->size));
+        memcpy(file->contents + offset, op->source, op->size);
+        op->count = op->size;
+        store_touch(file, true);
+        return 0;
+    case OP_LOCK:
+    case OP_TEST_LOCK:
+        return serve_lock(op, file);
+    default:
+        return 0;
+    }
+}
+
+static int serve_in_dir(struct rpc *rpc, struct stored_file *dir)
+{
+    struct op *op = rpc->op;
+
+    if (!S_ISDIR(dir->attr.mode))
+        return -ENOTDIR;
+    require(op->kind == OP_LIST || name_is_valid(op->name, strlen(op->name)), "%s of a bad name",
+            op_kind_name(op->kind));
+    switch (op->kind) {
+    case OP_LOOKUP:
+        return serve_lookup(op, dir);
+    case OP_CREATE:
+        return serve_make(op, dir, S_IFREG | (op->mode & ALLPERMS));
+    case OP_MKDIR:
+        return serve_make(op, dir, S_IFDIR | (op->mode & ALLPERMS));
+    case OP_MKNOD:
+        return serve_make(op, dir, op->mode);
+    case OP_SYMLINK:
+        return serve_make(op, dir, S_IFLNK | 0777);
+    case OP_LINK:
+        return serve_link(op, dir, store_file(rpc->other));
+    case OP_RENAME:
+        return serve_rename(op, dir, store_file(rpc->other));
+    case OP_LIST:
+        return need(op, dir, RIGHT_READ) ? -EACCES : serve_page(dir, op);
+    default:
+        return serve_removal(op, dir);
+    }
+}
+
+static int serve_object(struct op *op, struct stored_file *file)
+{
+    switch (op->kind) {
+    case OP_GETATTR:
+    case OP_SYNCDIR:
+        return 0;
+    case OP_SETATTR:
+        return serve_setattr(op, file);
+    case OP_ACCESS:
+        op->rights = store_rights(file, op->credentials);
+        return 0;
+    case OP_READLINK:
+        give_data(op, file->contents, file->attr.size);
+        return 0;
+    case OP_STATFS:
+        *op->statfs = (struct statvfs){.f_bsize = 4096, .f_files = store.file_count};
+        return 0;
+    case OP_OPEN:
+        return serve_open(op, file);
+    case OP_GETXATTR:
+    case OP_LISTXATTR:
+    case OP_SETXATTR:
+    case OP_REMOVEXATTR:
+        return -ENOTSUP;
+    default:
+        return serve_open_file(op, file);
+    }
+}
+
+/* A real backend finds proof that the first copy of any other call worked, and keeps its result. */
+static bool runs_again(enum op_kind kind)
+{
+    return kind == OP_UNLINK || kind == OP_RMDIR || kind == OP_MKDIR || kind == OP_LOOKUP ||
+           kind == OP_GETATTR || kind == OP_ACCESS;
+}
+
+int serve(struct rpc *rpc)
+{
+    struct op *op = rpc->op;
+
+    if (op->resent && !runs_again(op->kind))
+        return op->error;
+    op->attr = op->dir_attr = (struct attr){0};
+    op->handle.length = 0;
+
+    struct stored_file *file = store_file(rpc->target);
+    require(!op->file || op->file->file == file, "%s names one file and has another open",
+            op_kind_name(op->kind));
+    if (op->kind == OP_CLOSE)
+        return serve_close(op, file);
+    int error = check_reachable(file, &op->target, op->file != NULL);
+    if (error)
+        return error;
+    if (op->kind > OP_LIST) {
+        error = serve_object(op, file);
+        if (!error)
+            op->attr = file->attr;
+        return error;
+    }
+    error = serve_in_dir(rpc, file);
+    if (!server.personality.no_dir_attrs)
+        op->dir_attr = file->attr;
+    return error;
+}

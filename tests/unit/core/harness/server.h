@@ -1,0 +1,99 @@
+/*
+ * The scripted backend. An operation becomes an RPC, which runs on the store and is answered in
+ * two separate steps. Left alone, each step takes half a round trip; rules hold or fail them.
+ */
+#pragma once
+
+#include "fiber.h"
+#include "store.h"
+
+#define ROUND_TRIP (10 * MILLISECOND)
+#define ANY_OP OP_KIND_COUNT
+
+enum cookie_style {
+    COOKIES_STABLE,
+    COOKIES_INDEX,    /* positions, which shift when an earlier name comes or goes */
+    COOKIES_VERIFIED, /* positions, rejected once the directory has changed */
+    COOKIES_RESTART,  /* the listing starts from the top when the cookie's entry is gone */
+    COOKIES_REPEAT,   /* a page begins with the last entries of the one before */
+    COOKIES_STUCK,    /* every cookie gives the first page */
+    COOKIES_REJECTED, /* only 0 is accepted */
+};
+
+struct personality {
+    struct store_traits store;
+    enum cookie_style cookies;
+    unsigned page_size; /* entries; 0 for 100 */
+    bool names_only;    /* pages never carry handles or attributes */
+    bool costly_attrs;  /* they do only when asked */
+    bool no_dir_attrs;  /* replies leave out the directory's attributes */
+    bool needs_paths, keeps_unlinked, no_locks;
+    bool verifies_removals; /* honours expectation.always */
+};
+
+struct rpc {
+    struct list link;
+    struct op *op;
+    unsigned number, runs;
+    uint64_t target, other; /* ids in the store */
+    uint64_t first_run;
+    struct timer timer;
+
+    /* Its fate, which rules and `server.plan` decide when it is sent. */
+    uint64_t call_delay, reply_delay;
+    int refusal;     /* fails with this instead of running */
+    int timeout;     /* runs, and then fails with this */
+    unsigned losses; /* how many replies are lost, so that it runs again */
+    struct rule *held_by;
+};
+
+struct rule {
+    enum op_kind kind;
+    const char *name;     /* NULL for any */
+    uint64_t target;      /* 0 for any */
+    unsigned skip, times; /* lets `skip` matches pass, then applies `times` times */
+    enum {
+        HOLD_CALL,
+        HOLD_REPLY,
+        REFUSE
+    } action;
+    int error;
+};
+
+struct server {
+    struct backend backend;
+    struct personality personality;
+    struct list rpcs;
+    struct rule rules[16];
+    unsigned rule_count;
+    void (*plan)(struct rpc *rpc);
+    bool unreachable;
+
+    unsigned sent[OP_KIND_COUNT + 1]; /* the last is the total */
+    unsigned listings;                /* OP_LIST from the top */
+    unsigned in_flight, most_in_flight, open_files, faults;
+    uint64_t slowest_reply;
+};
+
+extern struct server server;
+
+void server_start(const struct personality *personality);
+void server_reset_counts(void);
+
+struct rule *hold_calls(enum op_kind kind, const char *name);
+struct rule *hold_replies(enum op_kind kind, const char *name);
+struct rule *refuse_calls(enum op_kind kind, const char *name, int error);
+/* Ends the rule, and lets go of what it holds. */
+void lift(struct rule *rule);
+
+bool rpc_matches(const struct rpc *rpc, enum op_kind kind, const char *name);
+/* The oldest such RPC that is outstanding, or NULL. */
+struct rpc *find_rpc(enum op_kind kind, const char *name);
+/* Runs it on the store. A second time is a re-send after a lost reply. */
+void rpc_run(struct rpc *rpc);
+/* Runs it if it has not run, and completes the operation. */
+void rpc_reply(struct rpc *rpc);
+
+/* Between the backend's own files. */
+int serve(struct rpc *rpc);
+int serve_page(struct stored_file *dir, struct op *op);

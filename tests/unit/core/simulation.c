@@ -1,0 +1,260 @@
+/*
+ * The seeded simulation. A seed picks a server, options, faults, and what several processes and a
+ * second client do. harness/model.h judges every answer and RPC on the way; at the end, with the
+ * faults over, the mount must agree with the server exactly.
+ */
+#include "harness/world.h"
+#include "workload.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define READERS 4
+
+struct scenario scenario;
+static char replay_hint[512];
+
+static uint64_t random_latency(void)
+{
+    if (random_percent(scenario.stall_percent))
+        return random_below(4 * SECOND);
+    return 1 + random_below(random_percent(20) ? 8 * scenario.latency : scenario.latency);
+}
+
+static void plan_rpc(struct rpc *rpc)
+{
+    static const int refusals[] = {-EIO, -EIO, -EROFS, -ETIMEDOUT};
+    enum op_kind kind = rpc->op->kind;
+
+    rpc->call_delay = random_latency();
+    rpc->reply_delay = random_latency();
+    if (random_percent(scenario.loss_percent))
+        rpc->losses = 1 + random_below(2);
+    if (!random_percent(scenario.failure_percent))
+        return;
+    /* A backend that fails an open has no file to give. */
+    if (kind != OP_OPEN && kind != OP_CREATE && random_percent(40))
+        rpc->timeout = -EIO;
+    else
+        rpc->refusal = refusals[random_below(ARRAY_SIZE(refusals))];
+}
+
+static uint64_t kernel_delay(void)
+{
+    return random_percent(85) ? 0
+                              : random_below(random_percent(80) ? MILLISECOND : 30 * MILLISECOND);
+}
+
+static struct personality choose_personality(void)
+{
+    static const uint64_t ticks[] = {0, 4 * MILLISECOND, SECOND};
+    static const unsigned page_sizes[] = {4, 7, 20, 100};
+    struct personality chosen = {0};
+
+    /* One statement each, because an initializer's order of evaluation is not defined. */
+    chosen.store.clock_tick = ticks[random_below(ARRAY_SIZE(ticks))];
+    chosen.store.counts_changes = random_percent(25);
+    chosen.store.hashed_order = random_percent(50);
+    chosen.cookies = random_percent(40) ? COOKIES_STABLE : random_below(COOKIES_STUCK);
+    chosen.page_size = page_sizes[random_below(ARRAY_SIZE(page_sizes))];
+    chosen.names_only = random_percent(10);
+    chosen.costly_attrs = random_percent(25);
+    chosen.no_dir_attrs = random_percent(20);
+    chosen.needs_paths = random_percent(20);
+    chosen.keeps_unlinked = random_percent(chosen.needs_paths ? 80 : 5);
+    chosen.verifies_removals = random_percent(30);
+    return chosen;
+}
+
+static struct core_config choose_config(void)
+{
+    struct core_config config = core_default_config();
+
+    if (random_percent(30)) {
+        config.acregmin = config.acdirmin = random_below(2) * SECOND;
+        config.acregmax = config.acdirmax = config.acregmin * 3;
+    }
+    config.pipelined_deletes = config.acdirmax > 0 && random_percent(90);
+    if (random_percent(15))
+        config.lookup_cache = random_percent(50) ? LOOKUP_CACHE_POSITIVE : LOOKUP_CACHE_NONE;
+    if (random_percent(25))
+        config.cache_size = 1024 << random_below(6);
+    if (random_percent(25))
+        config.max_inflight = 1 + random_below(8);
+    return config;
+}
+
+static void choose_scenario(void)
+{
+    scenario = (struct scenario){0};
+    scenario.latency = MILLISECOND << random_below(5);
+    scenario.stall_percent = random_percent(25) ? 1 : 0;
+    scenario.loss_percent = random_percent(35) ? 5 : 0;
+    scenario.failure_percent = random_percent(25) ? 1 + random_below(4) : 0;
+    scenario.kills = random_percent(25);
+    scenario.second_client = random_percent(60);
+    scenario.shells = 1 + random_below(4);
+    trace("scenario: losses %u%%, failures %u%%, kills %d, second client %d, %u shells",
+          scenario.loss_percent, scenario.failure_percent, scenario.kills, scenario.second_client,
+          scenario.shells);
+}
+
+static void check_tree(struct process *process, const char *path)
+{
+    struct stored_file *file = store_resolve(path);
+    char contents[CONTENTS_MAX];
+    struct names names;
+    struct attr attr;
+    int error = sys_stat(process, path, &attr);
+
+    require(!error && attr.inode == file->id && attr.mode == file->attr.mode &&
+                attr.size == file->attr.size,
+            "in the end, stat of '%s' gives %d or wrong attributes", path, error);
+    if (S_ISREG(attr.mode))
+        require(read_file(process, path, contents) == 0 && strcmp(contents, file->contents) == 0,
+                "in the end, '%s' does not read as it is on the server", path);
+    if (!S_ISDIR(attr.mode))
+        return;
+    error = list_names(process, path, &names);
+    require(!error, "in the end, listing '%s' gives %d", path, error);
+    for (size_t i = 0; i < names.count; i++) {
+        AUTO_FREE char *child = xasprintf("%s%s%s", path, *path ? "/" : "", names.items[i]);
+        check_tree(process, child);
+    }
+    names_clear(&names);
+}
+
+static void check_shared_fetch(void)
+{
+    struct job *readers[READERS];
+
+    remote_fill("shared", 30);
+    pass_time(STILL);
+    require(run_stat(process_new(ALICE), "shared") == 0, "a new directory is not found");
+    server_reset_counts();
+    for (size_t i = 0; i < READERS; i++) {
+        readers[i] = job_start(process_new(ALICE), run_ls, "shared");
+        pass_time(random_below(2 * ROUND_TRIP));
+    }
+    for (size_t i = 0; i < READERS; i++)
+        require(job_wait(readers[i]) == 30, "a reader of a still directory fails");
+    require(server.listings == 1 || model.config.cache_size < core_default_config().cache_size,
+            "P3: %d readers of a still directory cause %u listings", READERS, server.listings);
+}
+
+static struct model totals;
+
+static void run_seed(uint64_t seed)
+{
+    seed_random(seed);
+
+    struct personality personality = choose_personality();
+    struct core_config config = choose_config();
+    world_start(&personality, &config);
+    trace("server: cookies %d, page %u, tick %ju, counter %d, paths %d, keeps unlinked %d",
+          personality.cookies, personality.page_size, (uintmax_t)personality.store.clock_tick,
+          personality.store.counts_changes, personality.needs_paths, personality.keeps_unlinked);
+    trace("options: acdirmax %ju, cache_size %ju, max_inflight %u", (uintmax_t)config.acdirmax,
+          (uintmax_t)config.cache_size, config.max_inflight);
+    choose_scenario();
+    model.rights_never_change = true;
+    server.plan = plan_rpc;
+    kernel.delay = kernel_delay;
+    kernel.caches_nothing = random_percent(20);
+    run_workload();
+    world_settle();
+
+    trace("the faults are over");
+    server.plan = NULL;
+    kernel.delay = NULL;
+    pass_time(max_u64(config.acdirmax, config.acregmax) + STILL);
+    check_tree(process_new(0), "");
+    check_shared_fetch();
+    totals.names_seen += model.names_seen;
+    totals.passes += model.passes;
+    totals.early_removals += model.early_removals;
+    totals.early_rmdirs += model.early_rmdirs;
+    totals.late_failures += model.late_failures;
+    world_stop();
+}
+
+static void explain_replay(int signal_number)
+{
+    ssize_t ignored = write(STDOUT_FILENO, replay_hint, strlen(replay_hint));
+
+    (void)ignored;
+    if (signal_number)
+        raise(signal_number);
+}
+
+static void fail_seed(void)
+{
+    explain_replay(0);
+    _exit(EXIT_FAILURE);
+}
+
+/* A sanitizer calls this when it finds an error. */
+void on_sanitizer_summary(const char *summary) __asm__("__sanitizer_report_error_summary");
+
+void on_sanitizer_summary(const char *summary)
+{
+    fprintf(stderr, "%s\n", summary);
+    explain_replay(0);
+}
+
+static void explain_crashes(void)
+{
+    static const int signals[] = {SIGABRT, SIGSEGV, SIGTERM};
+    struct sigaction action = {.sa_handler = explain_replay, .sa_flags = SA_RESETHAND}, old;
+
+    /* A sanitizer's handler says more, so it stays. */
+    for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
+        if (sigaction(signals[i], NULL, &old) == 0 && old.sa_handler == SIG_DFL)
+            sigaction(signals[i], &action, NULL);
+}
+
+static bool parse_number(const char *word, uint64_t *number)
+{
+    char *end;
+
+    *number = strtoull(word, &end, 10);
+    return *word >= '0' && *word <= '9' && !*end;
+}
+
+int main(int argc, char **argv)
+{
+    uint64_t first, count = 1;
+
+    tracing = argc == 3 && strcmp(argv[1], "--trace") == 0;
+    if (argc != 3 || !parse_number(argv[tracing ? 2 : 1], &first) ||
+        (!tracing && !parse_number(argv[2], &count))) {
+        fprintf(stderr, "usage: %s FIRST_SEED COUNT\n       %s --trace SEED\n", argv[0], argv[0]);
+        return 2;
+    }
+    on_broken = fail_seed;
+    explain_crashes();
+    for (uint64_t done = 0; done < count; done++) {
+        uintmax_t seed = first + done;
+        snprintf(replay_hint, sizeof(replay_hint),
+                 "Seed %ju failed. Replay it with: %s --trace %ju\n%ju passed, 1 failed\n", seed,
+                 argv[0], seed, (uintmax_t)done);
+        run_seed(seed);
+    }
+    replay_hint[0] = '\0';
+    printf(
+        "Checked %u lookups, %u passes, %u early removals (%u of directories), %u late failures\n",
+        totals.names_seen, totals.passes, totals.early_removals, totals.early_rmdirs,
+        totals.late_failures);
+    if (count >= 500 && (totals.early_rmdirs == 0 || totals.late_failures == 0)) {
+        printf("No seed reached a pipelined rmdir or a late failure\n0 passed, 1 failed\n");
+        return EXIT_FAILURE;
+    }
+    printf("%ju passed, 0 failed\n", (uintmax_t)count);
+    return EXIT_SUCCESS;
+}

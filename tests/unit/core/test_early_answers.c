@@ -1,0 +1,304 @@
+/* P5: which removals may be answered before the server has done them. */
+#include "suite.h"
+
+#define BULK_AFTER 16
+
+/* Whether the call returns while the server has not been allowed to answer. */
+static bool is_early(struct process *process, program *remove, const char *path)
+{
+    AUTO_FREE char *name = xstrdup(basename(path));
+    struct rule *held = hold_calls(remove == sys_rmdir ? OP_RMDIR : OP_UNLINK, name);
+    struct job *job = job_start(process, remove, path);
+
+    pass_time(10 * ROUND_TRIP);
+
+    bool early = job->ended.happened;
+    lift(held);
+    job_wait(job);
+    world_settle();
+    return early;
+}
+
+static struct process *bulk_deleter(void)
+{
+    struct process *process = alice();
+
+    assert_in_range(run_ls(process, "d"), BULK_AFTER + 8, 10000);
+    unlink_range(process, "d", 0, BULK_AFTER + 2);
+    return process;
+}
+
+static void a_lone_removal_returns_the_servers_answer(void)
+{
+    mount_with_files(NULL, NULL, 2);
+    assert_false(is_early(alice(), sys_unlink, "d/f0"));
+    refuse_calls(OP_UNLINK, "f1", -EPERM);
+    assert_fails(sys_unlink(alice(), "d/f1"), EPERM);
+    assert_ok(remote_remove("d/f1"));
+    lift(&server.rules[1]);
+    assert_fails(sys_unlink(alice(), "d/f1"), ENOENT);
+}
+
+static void early_answers_begin_after_16_removals(void)
+{
+    mount_with_files(NULL, NULL, 30);
+
+    struct process *rm = alice();
+    assert_int_equal(run_ls(rm, "d"), 30);
+    unlink_range(rm, "d", 0, BULK_AFTER - 1);
+    assert_false(is_early(rm, sys_unlink, "d/f15"));
+    assert_true(is_early(rm, sys_unlink, "d/f16"));
+    assert_int_equal(stats()->early_removals, 1);
+}
+
+static void any_other_work_starts_the_count_again(void)
+{
+    for (unsigned work = 0; work < 11; work++) {
+        struct descriptor file, second;
+
+        mount_with_files(NULL, NULL, 30);
+        struct process *process = alice();
+        assert_ok(sys_open(process, "d/f29", O_RDWR, &file));
+        assert_ok(sys_open(process, "d/f28", O_RDWR, &second));
+        unlink_range(process, "d", 0, 20);
+        assert_true(is_early(process, sys_unlink, "d/f20"));
+        assert_ok(work == 0   ? sys_mkdir(process, "new")
+                  : work == 1 ? sys_symlink(process, "new")
+                  : work == 2 ? sys_mkfifo(process, "new")
+                  : work == 3 ? sys_link(process, "d/f27", "new")
+                  : work == 4 ? sys_rename(process, "d/f27", "new")
+                  : work == 5 ? sys_setattr(process, "d/f27", SET_SIZE, &(struct attr){0})
+                  : work == 6 ? sys_write(&file, "data")
+                  : work == 7 ? sys_fsync(&file)
+                  : work == 8 ? sys_lock(&file, F_WRLCK, false)
+                              : sys_close(&second));
+        if (work == 10) {
+            unlink_range(process, "d", 22, 27);
+            remote_fill("e", 20);
+            unlink_range(process, "e", 0, 20);
+            assert_ok(sys_open(process, "d/f28", O_RDONLY, &second));
+        }
+        assert_false(is_early(process, sys_unlink, "d/f21"));
+        sys_close(&file);
+        if (work != 9)
+            sys_close(&second);
+        world_stop();
+    }
+}
+
+static void journals_are_gone_when_their_commit_returns(void)
+{
+    struct stream stream;
+
+    mount_with_files(NULL, NULL, 40);
+
+    struct process *sqlite = alice();
+    assert_ok(sys_opendir(sqlite, "d", &stream));
+    assert_ok(read_rest(&stream, BATCH));
+    for (unsigned i = 0; i < 40; i++) {
+        assert_ok(write_file(sqlite, "d/journal", "undo"));
+        assert_ok(write_file(sqlite, text("d/f%u", i), "new"));
+        assert_ok(sys_unlink(sqlite, "d/journal"));
+        assert_null(store_resolve("d/journal"));
+    }
+    sys_closedir(&stream);
+}
+
+static void the_count_belongs_to_one_process(void)
+{
+    mount_with_files(NULL, NULL, 30);
+
+    struct process *rm = bulk_deleter();
+    struct process *reused_pid = alice(), *other_user = bob();
+    reused_pid->pid = reused_pid->thread = other_user->pid = other_user->thread = rm->pid;
+    other_user->start_time = rm->start_time;
+    assert_false(is_early(alice(), sys_unlink, "d/f20"));
+    assert_true(is_early(thread_new(rm), sys_unlink, "d/f21"));
+    assert_false(is_early(other_user, sys_unlink, "d/f22"));
+    unlink_range(rm, "d", 24, 30);
+    remote_fill("e", 20);
+    unlink_range(rm, "e", 0, 20);
+    assert_false(is_early(reused_pid, sys_unlink, "d/f23"));
+}
+
+static void another_threads_write_starts_the_count_again(void)
+{
+    struct descriptor file;
+
+    mount_with_files(NULL, NULL, 30);
+
+    struct process *process = alice();
+    assert_ok(sys_open(thread_new(process), "d/f29", O_RDWR, &file));
+    unlink_range(process, "d", 0, 20);
+    assert_ok(sys_write(&file, "data"));
+    assert_false(is_early(process, sys_unlink, "d/f20"));
+    sys_close(&file);
+}
+
+static void a_caller_without_a_name_never_is_in_bulk(void)
+{
+    mount_with_files(NULL, NULL, 30);
+
+    struct process *process = alice();
+    process->pid = process->thread = 0;
+    unlink_range(process, "d", 0, 29);
+    assert_false(is_early(process, sys_unlink, "d/f29"));
+}
+
+static void delete_sync_turns_early_answers_off(void)
+{
+    struct core_config config = core_default_config();
+
+    config.pipelined_deletes = false;
+    mount_with_files(NULL, &config, 30);
+    assert_false(is_early(bulk_deleter(), sys_unlink, "d/f29"));
+}
+
+static void a_caller_that_an_acl_refuses_gets_the_refusal(void)
+{
+    mount_with_files(NULL, NULL, 30);
+    remote_fill("e", 1);
+    assert_int_equal(run_ls_l(alice(), "e"), 1);
+    store_resolve("e")->denied_uid = ALICE;
+    assert_ok(ctl_refresh(root(), "e"));
+    assert_int_equal(run_ls_l(bob(), "e"), 1);
+    assert_fails(sys_unlink(bulk_deleter(), "e/f0"), EACCES);
+}
+
+static void the_sticky_bit_is_respected(void)
+{
+    mount_with_files(NULL, NULL, 30);
+    remote_fill("tmp", 2);
+    remote_chmod("tmp", 01777, 0, 0);
+    remote_chmod("tmp/f0", 0644, ALICE, ALICE);
+    remote_chmod("tmp/f1", 0644, ALICE, ALICE);
+    assert_int_equal(run_ls_l(alice(), "tmp"), 2);
+
+    struct process *rm = bulk_deleter();
+    assert_true(is_early(rm, sys_unlink, "tmp/f0"));
+    assert_fails(sys_unlink(bob(), "tmp/f1"), EPERM);
+}
+
+static void a_full_window_makes_the_caller_wait(void)
+{
+    struct core_config config = core_default_config();
+
+    config.max_inflight = 4;
+    mount_with_files(NULL, &config, 200);
+    assert_ok(run_rm_r(alice(), "d"));
+    assert_in_range(server.most_in_flight, 2, 5);
+}
+
+static int unlink_the_rest(struct process *process, const char *dir)
+{
+    int error = 0;
+
+    for (unsigned i = 20; i < 2000 && !error; i++) {
+        error = sys_unlink(process, text("%s/f%u", dir, i));
+        pass_time(SECOND);
+    }
+    return error;
+}
+
+static void a_quiet_backend_makes_the_caller_wait(void)
+{
+    mount_with_files(NULL, NULL, 2000);
+
+    struct process *rm = bulk_deleter();
+    world_settle();
+    struct rule *held = hold_calls(ANY_OP, NULL);
+    struct job *job = job_start(rm, unlink_the_rest, "d");
+    pass_time(20 * SECOND);
+    assert_in_range(model.early_removals, 2, 8);
+    lift(held);
+    assert_ok(job_wait(job));
+}
+
+static void a_flat_rm_r_costs_one_call_a_file_and_overlaps_them(void)
+{
+    mount_with_files(&(struct personality){.page_size = 1000}, NULL, 5000);
+    assert_ok(run_rm_r(alice(), "d"));
+    assert_null(store_resolve("d"));
+    assert_at_most(server.sent[ANY_OP], 5030);
+    assert_in_range(server.most_in_flight, 60, 5000);
+}
+
+static void directories_overlap_too_but_never_the_last(void)
+{
+    world_start(NULL, NULL);
+    remote_tree("d", 2, 6, 5);
+    pass_time(STILL);
+    assert_ok(run_rm_r(alice(), "d"));
+    assert_null(store_resolve("d"));
+    assert_in_range(model.early_rmdirs, 30, 42);
+    assert_int_equal(server.in_flight, 0);
+}
+
+static void an_early_rmdir_needs_its_parent_open_and_itself_known_empty(void)
+{
+    struct stream parent;
+
+    mount_with_files(NULL, NULL, 30);
+    remote_tree("p", 1, 4, 0);
+    pass_time(STILL);
+
+    struct process *rm = alice();
+    assert_int_equal(run_ls(rm, "p"), 4);
+    assert_ok(run_ls(rm, "p/d0"));
+    unlink_range(rm, "d", 0, 20);
+    assert_false(is_early(rm, sys_rmdir, "p/d0"));
+
+    assert_ok(sys_opendir(rm, "p", &parent));
+    assert_ok(run_ls(rm, "p/d1"));
+    assert_false(is_early(rm, sys_rmdir, "p/d1"));
+
+    assert_ok(read_rest(&parent, BATCH));
+    assert_ok(run_ls(rm, "p/d2"));
+    assert_true(is_early(rm, sys_rmdir, "p/d2"));
+
+    assert_ok(run_touch(bob(), "p/d3/new"));
+    assert_fails(sys_rmdir(rm, "p/d3"), ENOTEMPTY);
+    sys_closedir(&parent);
+}
+
+static void rmdir_asks_the_server_about_a_directory_that_looked_empty(void)
+{
+    mount_with_files(NULL, NULL, 0);
+    assert_lists("d", "");
+    remote_write("d/theirs", "precious");
+    assert_fails(sys_rmdir(alice(), "d"), ENOTEMPTY);
+    assert_reads("d/theirs", "precious");
+}
+
+static void rmdir_asks_the_server_about_a_directory_that_looked_full(void)
+{
+    mount_with_files(NULL, NULL, 1);
+    assert_lists("d", "f0");
+    assert_ok(remote_remove("d/f0"));
+    assert_ok(sys_rmdir(alice(), "d"));
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_lone_removal_returns_the_servers_answer),
+        TEST(early_answers_begin_after_16_removals),
+        TEST(any_other_work_starts_the_count_again),
+        TEST(journals_are_gone_when_their_commit_returns),
+        TEST(the_count_belongs_to_one_process),
+        TEST(another_threads_write_starts_the_count_again),
+        TEST(a_caller_without_a_name_never_is_in_bulk),
+        TEST(delete_sync_turns_early_answers_off),
+        TEST(a_caller_that_an_acl_refuses_gets_the_refusal),
+        TEST(the_sticky_bit_is_respected),
+        TEST(a_full_window_makes_the_caller_wait),
+        TEST(a_quiet_backend_makes_the_caller_wait),
+        TEST(a_flat_rm_r_costs_one_call_a_file_and_overlaps_them),
+        TEST(directories_overlap_too_but_never_the_last),
+        TEST(an_early_rmdir_needs_its_parent_open_and_itself_known_empty),
+        TEST(rmdir_asks_the_server_about_a_directory_that_looked_empty),
+        TEST(rmdir_asks_the_server_about_a_directory_that_looked_full),
+    };
+
+    return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
+}
