@@ -208,6 +208,12 @@ void rpc_wait(struct rpc_client *client, const bool *finished)
         loop_run_once(client->loop, LOOP_FOREVER);
 }
 
+const char *rpc_port_advice(const struct rpc_client *client)
+{
+    (void)client;
+    return "";
+}
+
 int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint)
 {
     (void)client;

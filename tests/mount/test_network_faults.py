@@ -72,8 +72,9 @@ def test_each_change_succeeds_once_across_a_cut(share, mount, link, ran):
     assert stat.S_IMODE(made.st_mode) == 0o640 and abs(made.st_atime - time.time()) < 3600
 
 
-def test_a_read_only_file_can_be_created_and_written_across_a_cut(share, mount, link):
+def test_a_read_only_file_can_be_created_and_written_across_a_cut(share, link):
     share.path.chmod(0o777)
+    mount = share.mount()
     lost = link.drop_reply("creation", cut=True)
     Background(create, mount / "f", 0, 0o444, user=ALICE).result()
     assert lost.caught == 1 and (share / "f").read_bytes() == b"ours"
@@ -146,7 +147,10 @@ def test_a_call_lost_on_a_live_connection_is_sent_again(share, link, fault):
 
 @either_side
 def test_a_listing_survives_a_cut(share, mount, link, ran):
-    names = make_files(share / "d", 9000)
+    names = [f"{number:0250}" for number in range(4000)]  # more than one reply holds
+    (share / "d").mkdir()
+    for name in names:
+        os.mknod(share / "d" / name)
     cut = (link.drop_reply if ran else link.drop_call)("listing", cut=True, skip=1)
     assert sorted(listing(mount / "d")) == names
     assert cut.caught == 1
@@ -238,11 +242,11 @@ def test_a_connection_that_stays_silent_is_replaced(share, link):
 
 @pytest.mark.slow
 def test_a_short_timeo_resends_no_deletes_while_replies_flow(share, link):
-    names = make_files(share / "d", 300)
+    names = make_files(share / "d", 200)
     mount = share.mount("timeo=14")
     assert sorted(listing(mount / "d")) == names
     link.set_round_trip(ms=10)
-    link.set_bandwidth(mbit=0.12)
+    link.set_bandwidth(mbit=0.1)
     run("rm", "-r", mount / "d")
     assert link.counts()["removal"] == len(names) + 1
 

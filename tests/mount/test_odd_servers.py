@@ -250,6 +250,7 @@ def test_a_write_that_claims_an_impossible_count_fails(server, mount, count):
 @pytest.mark.parametrize("status, error", [(NOSPC, errno.ENOSPC), (DQUOT, errno.EDQUOT)])
 def test_a_full_server_is_reported_by_close(server, mount, procedure, status, error):
     server.script(procedure, lambda call: call.fail(status))
+    server.script("WRITE", lambda call: call.fail(status) if call.arguments.stable else None)
     assert errno_of((mount() / "f").write_bytes, DATA) == error
 
 

@@ -232,12 +232,15 @@ void channel_failed(struct channel *channel, int failure)
     struct rpc_client *client = channel->client;
     struct list culprits;
 
+    /* A server that took the connection is most likely still there. */
+    if (!channel->connection || !channel->connection->established || channel->misdirected ||
+        channel->failures > 2 || !client->mounted)
+        client->port_in_doubt = client->asks_portmapper;
     list_init(&culprits);
     if (failure == FAILURE_GARBLED)
         blame_for_garbage(channel, &culprits);
     disconnect(channel);
     client->failure = failure;
-    client->port_in_doubt = client->asks_portmapper;
 
     /* Servers close idle connections, and that is no trouble. */
     if (channel->load == 0)

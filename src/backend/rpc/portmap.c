@@ -1,5 +1,5 @@
 /*
- * Asks the portmapper where a program listens: at first, and after each failed connection, because
+ * Asks the portmapper where a program listens: at first, and when connections fail, because
  * a server that restarts may move. A client has one query at a time, for all of its channels.
  */
 #include "rpc/internal.h"

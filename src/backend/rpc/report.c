@@ -53,6 +53,11 @@ int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *c
                     config->source_port == PORT_ANY ? "leave out noresvport and " : "");
 }
 
+const char *rpc_port_advice(const struct rpc_client *client)
+{
+    return client->used_reserved_port ? "" : "; if it demands a privileged port, " PRIVILEGE_REMEDY;
+}
+
 int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint)
 {
     const char *host = client->config->host;

@@ -110,3 +110,5 @@ void rpc_wait(struct rpc_client *client, const bool *finished);
 int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint);
 /* The same for a server that answered EPERM or EACCES to the export; it knows of the port. */
 int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint);
+/* Some servers hide an export from other ports. The end of a complaint that says so, or "". */
+const char *rpc_port_advice(const struct rpc_client *client);
