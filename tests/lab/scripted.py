@@ -16,6 +16,7 @@ import threading
 from .scripted_files import PROCEDURES, Files, Reader, opaque, words
 
 PORTMAP, NFS, MOUNT = 100000, 100003, 100005
+AUTH_SYS = 1
 ACCEPTED = words(0, 0, 0)  # and an empty verifier
 SILENCE = object()
 _addresses = (f"127.2.{n // 250 % 250}.{n % 250 + 1}" for n in itertools.count())
@@ -35,11 +36,11 @@ class Call:
     def __init__(self, server, record, port):
         reader = Reader(record)
         self.xid, _, _, self.program, self.version, number = reader.words(6)
-        reader.word()
-        credentials = Reader(reader.opaque())
-        credentials.word(), credentials.opaque()
-        self.uid, self.gid, count = credentials.words(3)
-        self.groups = credentials.words(count)
+        flavor, credentials = reader.word(), Reader(reader.opaque())
+        if flavor == AUTH_SYS:
+            credentials.word(), credentials.opaque()
+            self.uid, self.gid, count = credentials.words(3)
+            self.groups = credentials.words(count)
         reader.word(), reader.opaque()
         self.port, self._server = port, server
         if self.program == NFS and self.version == 3:
@@ -67,7 +68,7 @@ class ScriptedServer(Files):
         self.address = next(_addresses)
         self.source = f"{self.address}:/export"
         self.calls = []
-        self.auth_flavors = [1]
+        self.auth_flavors = [AUTH_SYS]
         self._scripts = []
         self._lock = threading.RLock()
         self._sockets = []
