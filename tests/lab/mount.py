@@ -48,7 +48,7 @@ class Mount:
     __str__ = __fspath__
 
     def _mounts_here(self):
-        return sum(at == self.path and kind.startswith("fuse") for at, kind in namespaces.mounts())
+        return sum(at == self.path and namespaces.is_fuse(kind) for at, kind in namespaces.mounts())
 
     def is_mounted(self):
         return self._mounts_here() >= self._depth

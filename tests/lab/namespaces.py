@@ -62,11 +62,13 @@ def mounts():
     return found
 
 
+def is_fuse(kind):
+    return kind.partition(".")[0] == "fuse"
+
+
 def fuse_mounts():
     """The FUSE mounts in the lab's directory."""
-    return [
-        point for point, kind in mounts() if kind.startswith("fuse") and root() in point.parents
-    ]
+    return [point for point, kind in mounts() if is_fuse(kind) and root() in point.parents]
 
 
 def fuse_daemons():

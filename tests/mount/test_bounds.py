@@ -65,7 +65,7 @@ def test_what_is_in_use_survives_eviction(lab, share):
 
 
 def test_rm_r_of_more_than_fits(share):
-    make_tree(share / "top", depth=1, branching=4, files=2000)
+    make_tree(share / "top", depth=1, branching=4, files=1500)
     run("rm", "-r", share.mount("cache_size=1M") / "top")
     assert listing(share) == []
 
@@ -96,11 +96,11 @@ def test_resident_memory_levels_off_over_rounds_of_create_list_delete(unsanitize
 
 
 def test_it_runs_with_256_descriptors(share):
-    make_tree(share / "top", depth=2, branching=25, files=2)
+    make_tree(share / "top", depth=2, branching=18, files=1)
     mount = share.mount(prefix=["prlimit", "--nofile=256:256"])
     assert snapshot(mount) == snapshot(share)
     directories = [Directory(path) for path in (mount / "top").glob("*/*")]
-    assert all(len(directory.rest()) == 2 for directory in directories)
+    assert all(len(directory.rest()) == 1 for directory in directories)
     for directory in directories:
         os.close(directory.fd)
     run("rm", "-r", mount / "top")

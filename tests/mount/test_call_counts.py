@@ -49,9 +49,16 @@ def test_a_still_directory_costs_one_call_to_confirm(share, link):
     mount = share.mount(PATIENT)
     first = run("ls", "-l", mount / "d").stdout
     assert link.counts().total <= 6
-    with link.counting() as calls:
-        assert run("ls", "-l", mount / "d").stdout == first
-    assert (calls["listing"], calls.total) == (0, 1)
+    link.reset()
+    assert run("ls", "-l", mount / "d").stdout == first
+    # Opening it checks its name and the caller's rights as well.
+    assert link.counts()["listing"] == 0 and link.counts().total <= 3
+    with Directory(mount / "d") as directory:
+        directory.rest()
+        link.reset()
+        directory.seek(0)
+        assert len(directory.rest()) == 2000
+    assert (link.counts()["listing"], link.counts().total) == (0, 1)
 
 
 def test_expired_attributes_are_refreshed_by_the_page(share, link):
@@ -59,7 +66,7 @@ def test_expired_attributes_are_refreshed_by_the_page(share, link):
     share.settle()
     mount = share.mount("actimeo=3")
     run("ls", "-l", mount / "d")
-    cold = link.counts().total
+    cold = link.counts().total + 1  # the root's attributes came with the mount
     os.truncate(share / "d" / names[1000], 12345)
     time.sleep(3.1)
     with link.counting() as calls:

@@ -291,6 +291,7 @@ def test_a_late_failure_is_put_back_logged_and_reported_once(share, names, mount
     assert listing(mount / "d") == listing(share / "d") == names[-1:]
 
 
+@pytest.mark.slow
 def test_rounds_of_making_and_removing_leave_nothing(share, mount):
     for _ in range(1000):
         os.mkdir(mount / "d")

@@ -87,6 +87,7 @@ def test_a_path_works_after_its_directories_were_replaced(mount, other):
         run("rm", "-r", other / "a")
 
 
+@pytest.mark.backends("nfs")  # a local source is reached by paths
 def test_a_working_directory_follows_a_rename_elsewhere(share, mount, other):
     names = make_files(mount / "a/d", 3)
     os.chdir(mount / "a/d")
