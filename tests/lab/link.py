@@ -255,17 +255,6 @@ class Link:
                 unanswered.pop((connection, xid)).answered = place
         return calls
 
-    def round_trips(self):
-        """The longest chain of calls since reset(), each sent after the reply to the one before.
-
-        That is at least what the client waited for, and more if it was slow to send.
-        """
-        chain, last_reply = 0, -1
-        for call in sorted(self.calls(), key=lambda call: call.answered):
-            if call.sent > last_reply:
-                chain, last_reply = chain + 1, call.answered
-        return chain
-
     def most_in_flight(self, selector="any"):
         """The most calls that were unanswered at once, since reset()."""
         calls = self.calls(selector)

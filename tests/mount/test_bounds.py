@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -152,27 +152,17 @@ def test_a_thousand_blocked_callers_do_not_stop_answers_from_the_cache(lab, shar
     blocked = make_files(share / "blocked", 1000)
     cached = make_files(share / "cached", 500)
     mount = share.mount("actimeo=600")
-    listing(mount / "blocked")
+    run("ls", "-l", mount / "blocked", mount / "cached")
     connections = lab.directory()
     namespaces.mount("none", connections, "fusectl")
     waiting = Path(connections, str(os.minor(os.stat(mount).st_dev)), "waiting")
 
-    changed = []
-
-    def change(name):
-        os.chmod(mount / "blocked" / name, 0o600)
-        changed.append(name)
-
-    threads = [threading.Thread(target=change, args=(name,)) for name in blocked]
-    with Directory(mount / "cached", buffer_size=512) as directory:
+    with ThreadPoolExecutor(len(blocked)) as pool, Directory(mount / "cached", 512) as directory:
         seen = directory.batch()
         with link.stalled():
-            for thread in threads:
-                thread.start()
+            callers = [pool.submit(os.chmod, mount / "blocked" / name, 0o600) for name in blocked]
             wait_until(lambda: int(waiting.read_text()) >= 1000, "every caller to block")
             assert sorted(seen + directory.rest()) == cached
             assert all(os.stat(mount / "cached" / name).st_size == 0 for name in cached)
-            assert changed == []
-    for thread in threads:
-        thread.join()
-    assert sorted(changed) == blocked
+            assert not any(caller.done() for caller in callers)
+    assert [caller.result() for caller in callers] == [None] * 1000

@@ -108,7 +108,8 @@ def test_removals_overlap_across_a_tree_of_small_directories(share, link):
     run("rm", "-rf", mount / "top")
     assert listing(share) == []
     assert link.counts()["removal"] == 411
-    assert link.round_trips() <= 150
+    assert link.counts().total <= 411 + 3 * 111
+    assert link.most_in_flight("removal") >= 10
 
 
 DELETERS = {
@@ -129,7 +130,7 @@ def test_other_deleters_are_pipelined_too(share, link, deleter):
     run("sh", "-c", f"({DELETERS[deleter]}) && sync .", cwd=mount)
     assert list(share.path.glob("d/*")) == []
     assert link.counts().total <= 660
-    assert link.round_trips() <= 200
+    assert link.most_in_flight("removal") >= 10
 
 
 @pytest.mark.parametrize("walker", ["du", "find", "ls -lR"])
@@ -140,7 +141,8 @@ def test_a_walk_is_read_ahead(share, link, walker):
     assert "d11/d11" in run(*walker.split(), mount / "top").stdout
     directories = 1 + 12 + 144
     assert link.counts()["listing"] <= directories * 1.1
-    assert link.round_trips() <= directories / 2
+    assert link.counts().total <= directories * 2.5  # a listing and the caller's rights
+    assert link.most_in_flight("listing") >= 10
 
 
 def test_max_inflight_limits_read_ahead(share, link):
@@ -188,8 +190,9 @@ def test_a_small_file_takes_two_calls_in_a_listed_directory(share, link):
             fd = os.open(mount / str(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
             os.write(fd, bytes(4096))
             os.close(fd)
-    # Nobody waits for NFSv4's CLOSE.
-    assert calls.total - calls["close"] <= 2 * 20
+    # Nobody waits for NFSv4's CLOSE, and libnfs 4 needs two WRITEs side by side there.
+    assert calls["creation"] == calls.total - calls["write"] - calls["close"] == 20
+    assert calls["write"] in ((20,) if share.backend == "nfs3" else (20, 40))
 
 
 def test_an_idle_mount_sends_nothing(share, mount, link):

@@ -8,7 +8,10 @@ import pytest
 
 from lab import Background, Directory, listing, make_files, run, wait_until
 
-PAGES = 15_000  # entries that take more than one listing call on every NFS version
+
+def make_pages(directory):
+    """More names than one listing call can carry."""
+    return make_files(directory, 5000, prefix="f" * 240)
 
 
 def read_all(path, buffer_size=32768):
@@ -88,7 +91,7 @@ def test_unlinking_each_batch_skips_and_repeats_nothing(share):
 
 
 def test_removals_during_a_fetch_of_several_pages_skip_nothing(share):
-    names = make_files(share / "d", PAGES)
+    names = make_pages(share / "d")
     mount = share.mount()
     with Directory(mount / "d", buffer_size=4096) as directory:
         seen = directory.batch()
@@ -198,7 +201,7 @@ def test_journals_are_gone_when_each_commit_returns(share):
 
 @pytest.mark.backends("nfs")
 def test_a_listing_that_cannot_be_completed_ends_in_an_error(share, link):
-    make_files(share / "d", PAGES)
+    make_pages(share / "d")
     mount = share.mount()
     with Directory(mount / "d") as directory:
         with link.hold_call("listing", skip=1, count=None) as held:
@@ -212,7 +215,7 @@ def test_a_listing_that_cannot_be_completed_ends_in_an_error(share, link):
 
 @pytest.mark.backends("nfs")
 def test_names_arrive_before_the_last_page(share, link):
-    names = make_files(share / "d", PAGES)
+    names = make_pages(share / "d")
     mount = share.mount()
     with Directory(mount / "d") as directory:
         with link.hold_reply("listing", skip=1) as held:
@@ -238,7 +241,7 @@ def test_a_cold_listing_holds_up_nothing_else(share, link):
 
 @pytest.mark.backends("nfs")
 def test_readers_share_one_fetch_and_one_that_gives_up_cancels_nothing(share, link):
-    names = make_files(share / "d", PAGES)
+    names = make_pages(share / "d")
     share.settle()
     alone = share.second_mount()
     assert listing(alone / "d") == names

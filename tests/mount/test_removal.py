@@ -8,6 +8,7 @@ import fcntl
 import os
 import re
 import threading
+import time
 
 import pytest
 
@@ -169,6 +170,20 @@ def test_the_caller_waits_when_the_window_is_full(share, names, link):
 
 
 @nfs_only
+def test_the_caller_waits_when_the_server_has_gone_quiet(names, mount, link):
+    def work():
+        unlink_all(mount / "d", names[:-1])
+        time.sleep(1)
+        unlink_all(mount / "d", names[-1:])
+
+    with link.hold_call("removal", name=names[-2]) as held:
+        caller = Background(work)
+        held.wait()
+        assert not caller.done(within=1 + MOMENT)
+    caller.result()
+
+
+@nfs_only
 def test_rm_r_waits_for_everything_beneath(share, link):
     make_tree(share / "top", depth=2, branching=3, files=10)
     (share / "top/d1/d1/straggler").touch()
@@ -215,9 +230,10 @@ def test_rm_r_fails_if_the_server_refuses_one_file(share):
     share.make_undeletable("top/d2/d2/f0000015")
     mount = share.mount()
     assert run("rm", "-rf", mount / "top", check=False).returncode != 0
+    # rm does not try the directories above a failure that it has seen, so nothing has waited.
+    run("sync", mount, check=False)
     left = ["top", "top/d2", "top/d2/d2", "top/d2/d2/f0000015"]
     assert sorted(snapshot(share)) == sorted(snapshot(mount)) == left
-    mount.unmount()
 
 
 @nfs_only

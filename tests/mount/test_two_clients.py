@@ -1,5 +1,6 @@
 """Two mounts of one share create, replace, rename and delete under each other."""
 
+import errno
 import os
 import random
 import shutil
@@ -87,11 +88,13 @@ def test_a_path_works_after_its_directories_were_replaced(mount, other):
         run("rm", "-r", other / "a")
 
 
-@pytest.mark.backends("nfs")  # a local source is reached by paths
 def test_a_working_directory_follows_a_rename_elsewhere(share, mount, other):
     names = make_files(mount / "a/d", 3)
     os.chdir(mount / "a/d")
     os.rename(other / "a/d", other / "moved")
+    if not share.is_nfs:  # reached by its path, so the new one must be seen first
+        assert error_of(listing, ".") == errno.ESTALE
+        os.stat(mount / "moved")
     assert listing(".") == names
     os.mkdir("made")
     assert listing(share / "moved") == listing(mount / "moved") == [*names, "made"]
