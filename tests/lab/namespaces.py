@@ -173,8 +173,11 @@ def _be_first_process(command):
         if time.monotonic() > deadline and missed != deadline:
             missed = deadline
             _record_stacks()
+            # Stopped meanwhile, so that it does not go on to mount again before this is done.
+            os.kill(child, signal.SIGSTOP)
             os.kill(child, signal.SIGALRM)
             destroy_fuse_mounts()
+            os.kill(child, signal.SIGCONT)
         elif time.monotonic() > deadline + LAST_CHANCE:
             print("lab: still stuck after a timeout; giving up", file=sys.stderr)
             return 124

@@ -1,10 +1,16 @@
-"""The lab's own instruments, checked with libnfs's tools as the client."""
+"""The lab's own instruments: the link, with libnfs's tools as the client, and the safety nets."""
+
+import os
+import signal
+import time
 
 import pytest
 
-from lab import Background, make_files, run
+from lab import Background, make_files, namespaces, run
+from lab.files import error_of
 
 pytestmark = pytest.mark.backends("nfs3", "nfs4.0")
+once = pytest.mark.backends("local")
 
 
 def nfs_ls(share, check=True):
@@ -50,3 +56,43 @@ def test_a_server_serves_the_same_files_after_a_restart(share):
     assert nfs_ls(share) == names
     share.server.restart()
     assert nfs_ls(share) == names
+
+
+@once
+def test_a_crash_is_noticed(lab, share):
+    share.mount(prefix=["prlimit", "--core=0"]).kill(signal.SIGABRT)
+    assert "exited -6" in "".join(lab.clean_up())
+
+
+@once
+def test_a_busy_mount_is_noticed_and_removed(lab, mount):
+    descriptor = os.open(mount, os.O_PATH)
+    assert "did not unmount" in "".join(lab.clean_up())
+    os.close(descriptor)
+    assert namespaces.fuse_mounts() == []
+
+
+@once
+def test_a_left_over_mount_is_noticed_and_removed(lab, share):
+    run(lab.briskfs, share.source, lab.directory())
+    assert "left mounted" in "".join(lab.clean_up())
+    assert namespaces.fuse_mounts() == []
+
+
+@once
+def test_a_sanitizer_report_is_noticed(lab, backend):
+    directory = lab.directory()
+    leak = "#include <stdlib.h>\nint main(void) { for (int i = 9; i--;) malloc(7); }"
+    run("gcc", "-fsanitize=address", "-xc", "-", "-o", directory / "leak", input=leak)
+    run("setarch", "--addr-no-randomize", directory / "leak", check=False)
+    assert "LeakSanitizer" in "".join(lab.clean_up())
+
+
+@once
+def test_a_hung_daemon_cannot_defeat_the_timeout(mount):
+    os.kill(mount.pid, signal.SIGSTOP)
+    with pytest.raises(pytest.fail.Exception, match="timed out"):
+        namespaces.set_deadline(0.1)
+        error_of(os.mkdir, mount / "never")
+        time.sleep(30)
+    assert mount.wait() == -signal.SIGKILL
