@@ -175,7 +175,7 @@ def _be_first_process(command):
             _record_stacks()
             # Stopped meanwhile, so that it does not go on to mount again before this is done.
             os.kill(child, signal.SIGSTOP)
-            os.kill(child, signal.SIGALRM)
+            libc.tgkill(child, child, signal.SIGALRM)  # only the main thread runs handlers
             destroy_fuse_mounts()
             os.kill(child, signal.SIGCONT)
         elif time.monotonic() > deadline + LAST_CHANCE:

@@ -86,13 +86,13 @@ def test_resident_memory_levels_off_in_a_long_walk(unsanitized, share):
 def test_resident_memory_levels_off_over_rounds_of_create_list_delete(unsanitized, lab, mount):
     resident = []
     for _ in range(10):
-        make_tree(mount / "top", depth=2, branching=5, files=60)
+        make_tree(mount / "top", depth=2, branching=4, files=40)
         run("ls", "-lR", mount / "top")
         run("rm", "-r", mount / "top")
         resident.append(mount.resident_bytes())
-    assert resident[-1] - resident[3] < 2 * MIB, resident
+    assert resident[-1] - resident[3] < MIB, resident
     wait_until(lambda: cache_of(lab, mount)["nodes"] == 1, "every node but the root to be freed")
-    assert cache_of(lab, mount)["entries"] == 0
+    assert cache_of(lab, mount)["entries"] <= 1  # that "top" is gone
 
 
 def test_it_runs_with_256_descriptors(share):

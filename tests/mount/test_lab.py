@@ -2,11 +2,10 @@
 
 import os
 import signal
-import time
 
 import pytest
 
-from lab import Background, make_files, namespaces, run
+from lab import Background, make_files, namespaces, run, wait_until
 from lab.files import error_of
 
 pytestmark = pytest.mark.backends("nfs3", "nfs4.0")
@@ -94,5 +93,5 @@ def test_a_hung_daemon_cannot_defeat_the_timeout(mount):
     with pytest.raises(pytest.fail.Exception, match="timed out"):
         namespaces.set_deadline(0.1)
         error_of(os.mkdir, mount / "never")
-        time.sleep(30)
+        wait_until(lambda: False, "the signal")
     assert mount.wait() == -signal.SIGKILL
