@@ -9,7 +9,7 @@ from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
 
 import pytest
 
-from lab import ALICE, BOB, Background, listing, make_files, wait_until
+from lab import ALICE, BOB, listing, make_files, wait_until
 from lab.forger import Forger, opaque, words
 from lab.locks import is_free, open_file, set_lock
 

@@ -61,7 +61,10 @@ struct request {
         } client;
         char session_id[16];
         uint64_t lock_owner;
-        unsigned attempts;
+        struct {
+            uint32_t lock_seqid;
+            unsigned attempts;
+        } close;
         bool bare_entries, owners_by_name;
         struct {
             bool by_number; /* identify the file by `inode`, not by its handle */

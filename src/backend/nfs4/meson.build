@@ -1,6 +1,7 @@
 nfs4_sources = files(
   'attributes.c',
   'client.c',
+  'close.c',
   'compound.c',
   'create.c',
   'io.c',

@@ -1,5 +1,5 @@
 /*
- * Opens and closes existing files. A file that the server will not open for us, though the caller
+ * Opens existing files. A file that the server will not open for us, though the caller
  * has the right, is used without state: on 4.0 that is one whose name is gone or unknown. The
  * caller's right always comes from ACCESS, because OPEN lets anybody read what they may execute.
  */
@@ -11,8 +11,6 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
-
-#define CLOSE_ATTEMPTS_MAX 4
 
 static const struct step open_step;
 
@@ -84,8 +82,7 @@ void open_record(struct request *request)
     request->state->access |= request->open.access;
 }
 
-static void add_close(struct request *request, struct compound *compound,
-                      const struct handle *handle)
+void open_add_close(struct request *request, struct compound *compound, const struct handle *handle)
 {
     compound_put_handle(compound, handle);
     *compound_add(compound, V4_CLOSE, opclose) =
@@ -106,7 +103,7 @@ static bool build_close_stray(struct request *request, struct compound *compound
 {
     if (restart_if_void(request))
         return false;
-    add_close(request, compound, &request->open.found);
+    open_add_close(request, compound, &request->open.found);
     return true;
 }
 
@@ -297,53 +294,4 @@ void start_open(struct request *request)
         check_rights(request);
     else
         state_take_turn(request, open_widen);
-}
-
-static bool build_close(struct request *request, struct compound *compound)
-{
-    if (!request->state->access) {
-        request_end(request, 0);
-        return false;
-    }
-    request->stateid = request->state->stateid;
-    add_close(request, compound, &request->state->handle);
-    return true;
-}
-
-static void read_close(struct request *request, struct reply *reply)
-{
-    struct open_state *state = request->state;
-
-    if (reply->status != NFS4_OK)
-        state->owner_in_doubt = true;
-    if (reply->status == NFS4ERR_BAD_SEQID && request->attempts++ == 0) {
-        state->owner.seqid--;
-        request_run(request, request->step);
-    } else if (reply->status == NFS4ERR_OLD_STATEID && request->attempts++ < CLOSE_ATTEMPTS_MAX) {
-        state->stateid.seqid++; /* an OPEN ran whose reply never came */
-        request_run(request, request->step);
-    } else {
-        request_end(request, 0);
-    }
-}
-
-static void close_ended(struct request *request, int error)
-{
-    (void)error;
-    request->state->access = 0;
-}
-
-void open_send_close(struct request *request)
-{
-    static const struct step close_step = {.build = build_close,
-                                           .reply = read_close,
-                                           .change = V4_CLOSE,
-                                           .exactly_once = true,
-                                           .sequenced = true};
-
-    /* Of the two numbers that may be right, the lower could pass for a copy, so it comes second. */
-    if (request->state->owner_in_doubt)
-        request->state->owner.seqid++;
-    request->ended = close_ended;
-    request_run(request, &close_step);
 }

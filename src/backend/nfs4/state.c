@@ -113,7 +113,7 @@ void state_unref(struct nfs4 *nfs, struct open_state *state)
         return;
     }
     state->closing = true;
-    open_send_close(state_request_new(nfs, state));
+    close_send(state_request_new(nfs, state));
 }
 
 struct request *state_request_new(struct nfs4 *nfs, struct open_state *state)
@@ -178,11 +178,17 @@ void state_abandon(struct nfs4 *nfs, struct open_state *state)
         struct open_state *remains = state_new(nfs, state->credentials);
 
         return_owner(nfs, remains);
+        remains->closing = true;
         remains->handle = state->handle;
         remains->owner = state->owner;
         remains->owner_in_doubt = true;
         remains->access = state->access;
         remains->stateid = state->stateid;
+        /* Some servers refuse to close a file that is locked. */
+        list_for_each (holder, &state->holders, struct lock_holder, link) {
+            if (holder->known)
+                close_send_unlock(state_request_new(nfs, remains), holder);
+        }
         state_unref(nfs, remains);
     }
     state_drop(nfs, state);

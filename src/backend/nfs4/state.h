@@ -102,8 +102,14 @@ bool open_read_confirm(struct request *request, struct reply *reply);
 void open_record(struct request *request);
 /* With the turn: tries to open for `request->open.access` too, then calls `request->open.then`. */
 void open_widen(struct request *request);
+void open_add_close(struct request *request, struct compound *compound,
+                    const struct handle *handle);
+
+/* close.c */
+/* Releases all that a holder of an abandoned state may still have. */
+void close_send_unlock(struct request *request, const struct lock_holder *holder);
 /* With the last reference. */
-void open_send_close(struct request *request);
+void close_send(struct request *request);
 
 /* lock.c */
 /* Adds a LOCK by the request's holder. */

@@ -1,0 +1,93 @@
+/*
+ * Gives state back to the server, with nobody waiting. If a call went unanswered, its sequence
+ * number may or may not be used up. The higher number is tried first, because the server would take
+ * the lower one for a copy of that call.
+ */
+#include "state.h"
+
+#define ATTEMPTS_MAX 4
+
+static void try_other_numbers(struct request *request, const struct reply *reply, uint32_t *seqid)
+{
+    if (reply->status == NFS4ERR_BAD_SEQID && request->close.attempts++ == 0) {
+        --*seqid;
+        request_run(request, request->step);
+    } else if (reply->status == NFS4ERR_OLD_STATEID && request->close.attempts++ < ATTEMPTS_MAX) {
+        request->stateid.seqid++;
+        request_run(request, request->step);
+    } else {
+        request_end(request, 0);
+    }
+}
+
+static bool end_if_void(struct request *request)
+{
+    if (request->generation == request->nfs->client.generation)
+        return false;
+    request_end(request, 0);
+    return true;
+}
+
+static bool build_unlock(struct request *request, struct compound *compound)
+{
+    if (end_if_void(request))
+        return false;
+    compound_put_handle(compound, &request->state->handle);
+    *compound_add(compound, V4_LOCKU, oplocku) =
+        (LOCKU4args){WRITE_LT, request->close.lock_seqid, request->stateid, 0, UINT64_MAX};
+    request->lock_seqid = &request->close.lock_seqid;
+    return true;
+}
+
+static void read_unlock(struct request *request, struct reply *reply)
+{
+    try_other_numbers(request, reply, &request->close.lock_seqid);
+}
+
+void close_send_unlock(struct request *request, const struct lock_holder *holder)
+{
+    static const struct step step = {
+        .build = build_unlock, .reply = read_unlock, .change = V4_LOCKU, .sequenced = true};
+
+    request->generation = request->nfs->client.generation;
+    request->stateid = holder->stateid;
+    request->close.lock_seqid = holder->seqid + 1;
+    request_run(request, &step);
+}
+
+static bool build_close(struct request *request, struct compound *compound)
+{
+    if (end_if_void(request))
+        return false;
+    open_add_close(request, compound, &request->state->handle);
+    return true;
+}
+
+static void read_close(struct request *request, struct reply *reply)
+{
+    if (reply->status != NFS4_OK)
+        request->state->owner_in_doubt = true;
+    try_other_numbers(request, reply, &request->state->owner.seqid);
+}
+
+static void close_ended(struct request *request, int error)
+{
+    (void)error;
+    request->state->access = 0;
+}
+
+void close_send(struct request *request)
+{
+    static const struct step step = {.build = build_close,
+                                     .reply = read_close,
+                                     .change = V4_CLOSE,
+                                     .exactly_once = true,
+                                     .sequenced = true};
+
+    if (request->state->owner_in_doubt)
+        request->state->owner.seqid++;
+    request->generation = request->nfs->client.generation;
+    request->stateid = request->state->stateid;
+    request->ended = close_ended;
+    request_run(request, &step);
+}
