@@ -342,3 +342,12 @@ def test_a_lock_that_timed_out_on_a_soft_mount_is_not_kept(share, link):
             assert failure.value.errno == errno.EIO
             assert not is_free(theirs / "f")
         wait_until(lambda: is_free(theirs / "f"))
+
+
+@pytest.mark.backends("nfs4")
+def test_the_server_is_told_to_forget_each_owner_that_holds_nothing(mount, link):
+    with open_file(mount / "f", "wb") as file:
+        for _ in range(200):
+            fcntl.lockf(file, LOCK_EX)
+            fcntl.lockf(file, LOCK_UN)
+    wait_until(lambda: link.counts()["RELEASE_LOCKOWNER"] + link.counts()["FREE_STATEID"] == 200)

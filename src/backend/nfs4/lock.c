@@ -115,7 +115,7 @@ static bool build_release(struct request *request, struct compound *compound)
         request_end(request, 0);
         return false;
     }
-    compound_put_handle(compound, &request->state->handle);
+    /* It needs no PUTFH, and after one nfs-ganesha 4.3 drops a reference and soon crashes. */
     client_release_lock_owner(request->nfs, compound, &owner, &request->stateid);
     return true;
 }
