@@ -187,6 +187,7 @@ static void complete(struct call *call)
     if (call->done)
         call->done(call);
     list_remove(&call->read_link);
+    assert(call->target);
     if (node_is_dir(call->target) && call->target->dir) {
         requests_wake(core, &call->target->dir->waiters);
         walk_dir_progressed(core, call->target->dir);

@@ -4,6 +4,7 @@
 #include "access.h"
 #include "backlog.h"
 #include "file.h"
+#include "listing.h"
 #include "stand_in.h"
 
 #include <fcntl.h>
@@ -25,6 +26,13 @@ static struct node *second_dir(const struct request *request)
     return request->kind == REQUEST_RENAME ? request->other : request->node;
 }
 
+static int wait_for_fetch(struct request *request, struct node *node)
+{
+    return node->dir && listing_is_fragile(node->dir->listing)
+               ? request_park(request, &node->dir->waiters)
+               : 0;
+}
+
 int change_check(struct request *request)
 {
     struct core *core = request->state.core;
@@ -39,6 +47,9 @@ int change_check(struct request *request)
     if ((request->node->flags | second_dir(request)->flags) & NODE_GONE)
         return -ENOENT;
 
+    if ((result = wait_for_fetch(request, request->node)) ||
+        (result = wait_for_fetch(request, second_dir(request))))
+        return result;
     result = access_check_dir(request, request->node);
     if (result == 0 && request->kind == REQUEST_RENAME)
         result = access_check_dir(request, request->other);

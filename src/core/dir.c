@@ -193,9 +193,8 @@ static void expire_in_kernel(struct core *core, struct dir *dir, const struct en
     node_expire_attr(core, node);
     if (node->lookups == 0)
         return;
-    /* The name goes a moment later. Until then, whoever uses it is sent back to look it up. */
-    node->flags |= NODE_HAS_DEAD_NAME;
-    core->last_dead_name = core_tick(core);
+    /* The name goes a moment later. */
+    node_distrust_name(core, node);
     core->host->expire_attr(core->host, node);
     core->host->expire_name(core->host, dir->node, entry->name);
 }
@@ -389,10 +388,9 @@ uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struc
             (dir->listing && entry->tick < dir->listing->started))
             return 0;
         cache_time = min_u64(cache_time, ABSENT_CACHE_TIME);
-        vouched = vouched && (dir_seen_still(dir, entry->tick) ||
-                              node_was_still(core, &node->attr, entry->tick));
     }
-    if (vouched)
+    if (vouched &&
+        (dir_seen_still(dir, entry->tick) || node_was_still(core, &node->attr, entry->tick)))
         confirmed = max_u64(confirmed, node->attr_tick);
     return time_left(confirmed, cache_time, now);
 }

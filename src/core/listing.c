@@ -25,6 +25,7 @@ struct position {
 struct fetch {
     struct credentials *credentials;
     bool want_attrs, background, in_flight;
+    bool fragile;        /* the server has rejected a cookie, perhaps for a change of ours */
     unsigned allowance;  /* pages that may be read while no pass is attached */
     uint64_t last_asked; /* the page that was last taken */
     uint64_t last_reply, last_edit;
@@ -171,6 +172,11 @@ bool listing_awaits_first_page(const struct listing *listing)
     return listing && listing->fetching && listing->version.mode == 0;
 }
 
+bool listing_is_fragile(const struct listing *listing)
+{
+    return listing_is_busy(listing) && listing->fetch->fragile;
+}
+
 bool listing_is_trusted(const struct listing *listing, uint64_t now)
 {
     return listing && !listing->error && !listing->edited && listing->trusted_until > now;
@@ -307,6 +313,9 @@ static struct position next_position(struct core *core, const struct page *page)
 
     for (size_t i = resume + 1; i < page->count; i++)
         position.overlaps = position.overlaps || !name_is_hidden(core, page->entries[i].name);
+    /* A server that repeats entries itself would otherwise be asked for this page for ever. */
+    if (position.cookie == page->cookie)
+        position.overlaps = false;
     if (!position.overlaps)
         position.cookie = page->entries[page->count - 1].cookie;
     return position;
@@ -334,6 +343,7 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
 
     if (call->op.error == -ESPIPE) {
         fetch->depth = 1;
+        fetch->fragile = true;
     } else if (may_have_skipped(core, listing, call)) {
         fetch->depth--;
     } else {

@@ -48,6 +48,8 @@ void listing_allow_pages(struct core *core, struct listing *listing, unsigned pa
 /* Whether a fetch that passes depend on is under way. */
 bool listing_is_busy(const struct listing *listing);
 bool listing_awaits_first_page(const struct listing *listing);
+/* Whether changes must wait for it, because each might make it start again. */
+bool listing_is_fragile(const struct listing *listing);
 /* Whether an unchanged directory would prove the listing current. */
 bool listing_is_trusted(const struct listing *listing, uint64_t now);
 

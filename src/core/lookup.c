@@ -42,12 +42,31 @@ static bool can_answer(struct request *request, struct dir *dir, const struct en
         return true;
     if (entry->flags & ENTRY_SUSPECT)
         return false;
-    if (entry->tick >= request->state.began || dir_name_lifetime(core, dir, entry, now) > 0)
-        return true;
-    /* A removal goes by name, so an old entry does no harm. Anything else checks it again. */
-    return node && !node_is_dir(node) && core->config.pipelined_deletes &&
-           core->config.lookup_cache != LOOKUP_CACHE_NONE && !core->backend->ignores_case &&
+    return entry->tick >= request->state.began || dir_name_lifetime(core, dir, entry, now) > 0;
+}
+
+/* A removal goes by name, so an entry that is in doubt will do for that, and for nothing else. */
+static bool will_do_for_removal(struct request *request, const struct entry *entry, uint64_t now)
+{
+    struct core *core = request->state.core;
+    const struct node *node = entry_node(entry);
+
+    if (!node || node_is_dir(node) || (node->flags & NODE_GONE) || (entry->flags & ENTRY_SUSPECT) ||
+        entry->tick + min_u64(core->config.acdirmax, core->config.acregmax) <= now)
+        return false;
+    return core->config.pipelined_deletes && core->config.lookup_cache != LOOKUP_CACHE_NONE &&
+           !core->backend->ignores_case && !node_is_open(node) && !request_stale_retry(request) &&
            process_deletes_in_bulk(core, process_of(request));
+}
+
+static void looked_up(struct call *call)
+{
+    struct dir *dir = call->target->dir;
+    bool was_known = entry_is(dir_find(dir, call->name), ENTRY_LIVE);
+
+    call_learn_name(call);
+    if (call->op.error == 0 && !was_known)
+        stat_run_count(call->request, dir);
 }
 
 static int ask_backend(struct request *request, struct dir *dir, const struct entry *entry)
@@ -63,8 +82,7 @@ static int ask_backend(struct request *request, struct dir *dir, const struct en
         return WAIT;
 
     struct call *call = request_new_call(request, OP_LOOKUP, dir->node, request->name);
-    request->state.looked_up = !entry_is(entry, ENTRY_LIVE);
-    call->done = call_learn_name;
+    call->done = looked_up;
     return request_send(request, call);
 }
 
@@ -88,20 +106,24 @@ int step_lookup(struct request *request)
 
     struct entry *entry = dir_find(dir, request->name);
     bool is_known = can_answer(request, dir, entry, now);
-    if (!is_known && !may_assume_absent(request, dir, entry, now))
+    bool is_for_removal = !is_known && will_do_for_removal(request, entry, now);
+    if (!is_known && !is_for_removal && !may_assume_absent(request, dir, entry, now))
         return ask_backend(request, dir, entry);
     if (access == WAIT)
         return WAIT;
 
     *(op ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
     cache_touch(core, dir);
-    if (!is_known || entry->state != ENTRY_LIVE)
+    if (!entry_is(entry, ENTRY_LIVE))
         return -ENOENT;
     if (entry->node == core->root)
         return -ELOOP;
     node_set_name(core, entry->node, dir->node, entry);
     request_set_subject(request, entry->node);
-    if (request->state.looked_up)
-        stat_run_count(request, dir);
-    return request_found(request, entry->node, dir_name_lifetime(core, dir, entry, now));
+    request_found(request, entry->node, dir_name_lifetime(core, dir, entry, now));
+    if (is_for_removal) {
+        node_distrust_name(core, entry->node);
+        request->found.attr_lifetime = 0;
+    }
+    return 0;
 }

@@ -298,6 +298,12 @@ void node_set_name(struct core *core, struct node *node, struct node *parent, st
     set_parent(core, node, parent);
 }
 
+void node_distrust_name(struct core *core, struct node *node)
+{
+    node->flags |= NODE_HAS_DEAD_NAME;
+    core->last_dead_name = core_tick(core);
+}
+
 void node_doubt_path(struct core *core, struct node *node)
 {
     node_expire_attr(core, node);

@@ -93,6 +93,8 @@ uint64_t node_map_inode(const struct core *core, const struct node *node, uint64
 
 /* Makes `entry` of `parent` the node's name. */
 void node_set_name(struct core *core, struct node *node, struct node *parent, struct entry *entry);
+/* For a moment, a stat or an open of the node is sent back to look its name up again. */
+void node_distrust_name(struct core *core, struct node *node);
 /* The backend no longer knows the node: looks up every name that leads to it again. */
 void node_doubt_path(struct core *core, struct node *node);
 /* Compares handles, so that a directory that was given a new node is still itself. */

@@ -98,7 +98,8 @@ int stat_run_miss(struct request *request, struct dir *dir, const struct entry *
     const struct process *process = process_of(request);
     uint32_t size = listing_page_size(dir->listing, page);
     uint64_t now = dir->last_miss;
-    bool is_run = dir->misses >= MISSES_PER_PAGE - 1 + size / NAMES_PER_MISS;
+    bool is_keen = process_wants_attrs(core, process) || process_deletes_in_bulk(core, process);
+    bool is_run = dir->misses >= (is_keen ? 2 : MISSES_PER_PAGE - 1 + size / NAMES_PER_MISS);
     bool is_reader =
         pass_is_held_by(dir, process) ||
         (process && dir->visit.process == process->id && dir->last_read + SECOND > now);

@@ -20,6 +20,7 @@
 #define CREDITS_PER_HIT 3
 #define REACH_MOST 256
 #define IN_FLIGHT_MOST 64
+#define CALLS_PER_DIR 2 /* its listing and the walker's rights */
 #define NAMES_AHEAD_MOST 50000
 #define CACHE_BYTES_PER_STOP 2048
 
@@ -94,16 +95,16 @@ static struct stop *stop_new(struct walk *walk, struct node *node, unsigned dept
 }
 
 /* The first stop is the one that the walk passed by longest ago. */
-static bool make_room(struct walk *walk, const struct stop *keep)
+static bool make_room(struct walk *walk, const struct stop *parent, const struct list *place)
 {
-    struct stop *first = container_of(walk->stops.next, struct stop, link);
+    const struct stop *first = container_of(walk->stops.next, struct stop, link);
 
     if (walk->stop_count <
         max_u64(REACH_MOST, walk->core->config.cache_size / CACHE_BYTES_PER_STOP))
         return true;
-    if (first == walk->cursor || first == keep)
+    if (first == walk->cursor || first == parent || &first->link == place)
         return false;
-    stop_free(first);
+    stop_free(container_of(list_pop(&walk->stops), struct stop, link));
     return true;
 }
 
@@ -127,7 +128,7 @@ static void expand(struct stop *stop)
             (node->dir && (node->dir->visit.walk == walk->id ||
                            (node->dir->stop && node->dir->stop->walk == walk))))
             continue;
-        if (!make_room(walk, stop))
+        if (!make_room(walk, stop, place))
             break;
         place = &stop_new(walk, node, stop->depth + 1, place)->link;
     }
@@ -178,7 +179,8 @@ static bool may_send(const struct walk *walk)
 
     return walk->credits > 0 && !core->shutting_down && !cache_is_full(core) &&
            core->dirs_being_read_ahead < IN_FLIGHT_MOST &&
-           core->dirs_being_read_ahead + core->stats.backlog < core->config.max_inflight;
+           CALLS_PER_DIR * core->dirs_being_read_ahead + core->stats.backlog <
+               core->config.max_inflight;
 }
 
 /* Goes round the end of the list, since some programs take directories in an order of their own. */
@@ -315,7 +317,8 @@ void walk_visit(struct core *core, struct process *process, struct dir *dir, uin
     /* Coming back to a directory, or jumping elsewhere, is the start of something new. */
     if (!is_expected && !is_descent(core, process, dir, parent))
         walk_end(process);
-    if (!process->walk && core->config.acdirmin > 0 && is_descent(core, process, dir, parent))
+    if (parent && !process->walk && core->config.acdirmin > 0 &&
+        is_descent(core, process, dir, parent))
         walk_new(core, process, parent);
 
     struct walk *walk = process->walk;
