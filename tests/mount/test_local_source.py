@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from lab import ALICE, Background, listing, make_files, namespaces, run, run_as, snapshot
+from lab import ALICE, BOB, Background, listing, make_files, namespaces, run, run_as, snapshot
 from lab.files import error_of
 
 pytestmark = pytest.mark.backends("local")
@@ -59,6 +59,29 @@ def test_a_mount_inside_the_source_comes_and_goes(share, mount):
     run("ls", "-lR", mount)
     namespaces.unmount(share / "inner", namespaces.MNT_DETACH)
     assert run("ls", mount / "inner").stdout == ""
+
+
+@pytest.mark.backends("nfs3")
+@pytest.mark.export("root_squash")
+def test_a_source_on_which_root_is_squashed(lab, share):
+    (share / "home/work").mkdir(parents=True)
+    (share / "home/work").chmod(0o777)
+    os.chown(share / "home", ALICE.uid, ALICE.gid)
+    (share / "home").chmod(0o700)
+    mount = lab.mount(share.mount().path)
+
+    def work_as_a_guest():
+        """Neither this user nor the daemon may search what lies above."""
+        os.seteuid(ALICE.uid)
+        os.chdir(mount / "home/work")
+        os.seteuid(0)
+        os.setuid(BOB.uid)
+        make_files("d", 2, content=b"data")
+        return snapshot("d")
+
+    assert run_as(None, work_as_a_guest) == snapshot(share / "home/work/d") != {}
+    assert (share / "home/work/d/f0000000").stat().st_uid == BOB.uid
+    assert error_of(os.listdir, mount / "home") == errno.EACCES
 
 
 def test_too_many_open_files_are_refused_and_the_rest_goes_on(share):

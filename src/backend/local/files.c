@@ -159,12 +159,23 @@ int local_close(struct worker *worker, struct op *op, struct place *target)
     return error;
 }
 
+static bool read_from_cache(struct op *op)
+{
+    struct attr attr;
+
+    if (op->size > READ_AT_ONCE_MAX || read_rest(op, RWF_NOWAIT) < 0)
+        return false;
+    /* Linux 5.9 and 5.10 may report the end of the file where they mean that they would wait. */
+    return op->count == op->size || (read_attr(op->file->fd, ATTR_AS_CACHED, &attr) == 0 &&
+                                     attr.size <= op->offset + op->count);
+}
+
 bool file_try_at_once(struct op *op)
 {
     if (op->file->volume.is_remote)
         return false;
     if (op->kind == OP_READ)
-        return op->size <= READ_AT_ONCE_MAX && read_rest(op, RWF_NOWAIT) == 0;
+        return read_from_cache(op);
     if (op->kind == OP_FLUSH)
         report_own_changes(op);
     return op->kind == OP_FLUSH;
