@@ -25,6 +25,7 @@ void mount_widen_read_ahead(dev_t device);
 struct mount_entry {
     unsigned id, parent_id;
     dev_t device;
+    uid_t owner; /* of a FUSE mount; otherwise 0 */
     const char *root, *mount_point, *type, *source;
 };
 

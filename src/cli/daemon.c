@@ -158,16 +158,21 @@ static int start(struct daemon *daemon, struct complaint *complaint)
 }
 
 /* Only while the kernel still holds our mount does its device number prove that it is ours. */
-static void detach(struct daemon *daemon)
+static bool is_attached(const struct daemon *daemon)
 {
     AUTO_FREE char *source = NULL;
-    struct complaint complaint;
     dev_t device;
 
-    if (daemon->mounted && mount_table_find(daemon->plan->mount_point, &device, &source) &&
-        device == daemon->device && mount_detach(daemon->plan->mount_point, &complaint) < 0)
+    return daemon->mounted && mount_table_find(daemon->plan->mount_point, &device, &source) &&
+           device == daemon->device;
+}
+
+static void detach(const struct daemon *daemon)
+{
+    struct complaint complaint;
+
+    if (is_attached(daemon) && mount_detach(daemon->plan->mount_point, &complaint) < 0)
         log_warning("%s", complaint.text);
-    daemon->mounted = false;
 }
 
 static void serve(struct daemon *daemon)
@@ -252,6 +257,9 @@ static bool run(const struct plan *plan)
             control_free(daemon.control);
             _exit(EXIT_FAILURE);
         }
+    } else if (daemon.mounted && !is_attached(&daemon)) {
+        log_notice("%s was unmounted before it was ready", plan->mount_point);
+        succeeded = true;
     } else {
         log_error("%s", complaint.text);
         detach(&daemon);

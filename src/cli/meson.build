@@ -1,10 +1,6 @@
 # mount(8) looks for helpers in /sbin, and never in /usr/local/sbin.
 helper_dir = get_option('prefix') in ['/usr', '/usr/local'] ? '/sbin' : get_option('sbindir')
 
-if not (is_variable('core') and is_variable('nfs_backend'))
-  subdir_done()
-endif
-
 # The parsers are pure, so that unit tests and fuzzers can use them alone.
 cli_parser_sources = files('option_table.c', 'options.c', 'source.c')
 cli_parsers = declare_dependency(

@@ -24,7 +24,7 @@ struct invocation {
     bool fake, verbose;
 };
 
-static bool is_in_fstab(const char *mount_point)
+static bool fstab_lacks_netdev(const char *mount_point)
 {
     FILE *fstab = setmntent("/etc/fstab", "re");
     bool found = false;
@@ -73,7 +73,7 @@ static int mount_planned(const struct invocation *invocation, struct plan *plan)
         log_error("%s", complaint.text);
         return EXIT_MOUNT_FAILED;
     }
-    if (plan->source.host && !plan->options.netdev && is_in_fstab(invocation->mount_point))
+    if (plan->source.host && !plan->options.netdev && fstab_lacks_netdev(invocation->mount_point))
         log_warning("the line for %s in /etc/fstab lacks _netdev; add it, or the share is mounted "
                     "before the network is up and unmounted after it has gone",
                     invocation->mount_point);

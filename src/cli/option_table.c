@@ -109,8 +109,10 @@ const struct option_row option_rows[] = {
     {ACCEPTED("acl noacl posix noposix namlen= bsize=")},
 
     /* nfs(5): locks and the rest */
-    {SETS("lock local_lock=none", LOCAL_LOCKS, 0)},
-    {SETS("nolock local_lock=all", LOCAL_LOCKS, LOCAL_POSIX_LOCKS | LOCAL_FLOCKS)},
+    {SETS("lock", NOLOCK, false)},
+    {SETS("nolock", NOLOCK, true)},
+    {SETS("local_lock=none", LOCAL_LOCKS, 0)},
+    {SETS("local_lock=all", LOCAL_LOCKS, LOCAL_POSIX_LOCKS | LOCAL_FLOCKS)},
     {SETS("local_lock=posix", LOCAL_LOCKS, LOCAL_POSIX_LOCKS)},
     {SETS("local_lock=flock", LOCAL_LOCKS, LOCAL_FLOCKS)},
     {REFUSED("local_lock=", "use local_lock=none, posix, flock or all")},

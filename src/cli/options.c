@@ -281,7 +281,9 @@ int options_parse(const char *text, const struct source *source, struct options 
     if (error)
         return error;
 
-    uint64_t local_locks = get(&settings, SETTING_LOCAL_LOCKS, 0);
+    uint64_t local_locks = get(&settings, SETTING_NOLOCK, false)
+                               ? LOCAL_POSIX_LOCKS | LOCAL_FLOCKS
+                               : get(&settings, SETTING_LOCAL_LOCKS, 0);
     options->frontend = (struct frontend_config){
         .xattr = get(&settings, SETTING_XATTR, false),
         .local_posix_locks = local_locks & LOCAL_POSIX_LOCKS,

@@ -47,7 +47,7 @@ static char *canonical_path(const char *path)
     AUTO_FREE char *link = xasprintf("/proc/self/fd/%d", fd);
     ssize_t length = readlink(link, target, sizeof(target));
     close(fd);
-    return length > 0 ? xasprintf("%.*s", (int)length, target) : realpath(path, NULL);
+    return length > 0 ? xasprintf("%.*s", (int)length, target) : NULL;
 }
 
 /* In a child, because a daemon whose server is down would keep it waiting. */
@@ -134,6 +134,9 @@ static int check_vacant(const struct plan *plan, struct complaint *complaint)
 
 int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *complaint)
 {
+    if (access("/proc/self/mountinfo", R_OK) < 0)
+        return complain(complaint, -errno, "cannot read the mount table: %s; mount /proc",
+                        strerror(errno));
     plan->mount_point = canonical_path(mount_point);
     if (!plan->mount_point)
         return complain_of_directory("mount point", mount_point, errno, complaint);

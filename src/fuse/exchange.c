@@ -85,13 +85,22 @@ static int reply_open(struct exchange *exchange)
     struct request *request = &exchange->request;
     bool created = request->kind == REQUEST_CREATE;
     struct fuse_entry_param entry = entry_of(frontend, &request->found);
+    struct node *node = created ? request->found.node : request->node;
+    int backing_id = passthrough_open(frontend, node, request->file);
+    bool writes = (request->flags & O_ACCMODE) != O_RDONLY;
     struct fuse_file_info info = {
         .fh = (uintptr_t)request->file,
-        .keep_cache = request->keep_pages,
-        .direct_io = request->bypass_pages,
+        .keep_cache = request->keep_pages && !backing_id,
+        .direct_io = backing_id ? writes : request->bypass_pages,
     };
 
-    return wire_reply_open(&frontend->wire, exchange->req, created ? &entry : NULL, &info, 0);
+    if (backing_id)
+        core_file_passed_through(frontend->core, request->file);
+    /* The kernel will not notice when a write clears a setuid bit, or a mapping moves mtime. */
+    if (backing_id && writes)
+        entry.attr_timeout = 0;
+    return wire_reply_open(&frontend->wire, exchange->req, created ? &entry : NULL, &info,
+                           backing_id);
 }
 
 static int reply_lock(fuse_req_t req, const struct file_lock *lock)
@@ -291,6 +300,8 @@ static void release_unseen(const struct exchange *opening, enum request_kind kin
 {
     struct exchange *exchange = allocate(opening->frontend, kind, opening->sender, 0);
 
+    if (kind == REQUEST_RELEASE)
+        passthrough_release(opening->frontend, node);
     exchange->request.node = node;
     exchange->request.file = opening->request.file;
     exchange->request.dir = opening->request.dir;

@@ -282,7 +282,10 @@ static void handle_fsync(fuse_req_t req, fuse_ino_t node, int data_only,
 
 static void handle_release(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
-    exchange_submit(on_handle(req, REQUEST_RELEASE, node, info));
+    struct exchange *exchange = on_handle(req, REQUEST_RELEASE, node, info);
+
+    passthrough_release(exchange->frontend, exchange->request.node);
+    exchange_submit(exchange);
 }
 
 static struct exchange *on_range_lock(fuse_req_t req, enum request_kind kind, fuse_ino_t node,

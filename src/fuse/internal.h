@@ -1,10 +1,22 @@
 /* What the files of the frontend share. All of it belongs to the loop's thread. */
 #pragma once
 
+#include "briskfs/table.h"
 #include "callers.h"
 #include "wire.h"
 
 #define SPARE_BUFFERS 4
+#define JUDGED_VOLUMES 16
+
+struct passthrough {
+    struct table open_nodes;
+    struct judged_volume {
+        uint64_t mount_id;
+        dev_t device;
+        bool qualifies;
+    } volumes[JUDGED_VOLUMES];
+    bool refused; /* by the kernel, which allows it only to the host's root */
+};
 
 struct frontend {
     struct loop *loop;
@@ -32,6 +44,7 @@ struct frontend {
     int proc_fd;
     struct callers *callers;
     struct notices *notices;
+    struct passthrough passthrough;
 };
 
 /* One request, from the kernel to the core and back. */
@@ -106,9 +119,17 @@ void interrupts_watch(struct exchange *exchange);
 /* notices.c */
 /* Fills in the host's invalidations. */
 struct notices *notices_new(struct frontend *frontend);
+int notices_start(struct notices *notices);
 /* Takes no more. True once the threads have ended, which may need answers to requests. */
 bool notices_stop(struct notices *notices);
 void notices_free(struct notices *notices);
+
+/* passthrough.c */
+/* Counts an open that the kernel is about to hear of. Returns its backing id, or 0. */
+int passthrough_open(struct frontend *frontend, struct node *node, struct open_file *file);
+/* Before the core closes the file, so that freeing a deleted one falls to the backend's threads. */
+void passthrough_release(struct frontend *frontend, struct node *node);
+void passthrough_release_all(struct frontend *frontend);
 
 /* identity.c */
 void identity_init(struct frontend *frontend);

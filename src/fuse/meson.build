@@ -1,4 +1,9 @@
-fuse_deps = [base, dependency('fuse3', version: '>= 3.14')]
+mount_table = declare_dependency(
+  link_with: static_library('mount_table', files('mount_table.c'), dependencies: base),
+  dependencies: base,
+)
+
+fuse_deps = [base, mount_table, dependency('fuse3', version: '>= 3.14')]
 fuse_frontend = declare_dependency(
   link_with: static_library(
     'fuse_frontend',
@@ -10,8 +15,8 @@ fuse_frontend = declare_dependency(
       'identity.c',
       'interrupts.c',
       'mount.c',
-      'mount_table.c',
       'notices.c',
+      'passthrough.c',
       'proc.c',
       'session.c',
       'wire.c',

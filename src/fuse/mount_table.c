@@ -43,6 +43,9 @@ static struct mount_entry parse_line(char *line)
         continue;
     entry.type = next_field(&line);
     entry.source = next_field(&line);
+
+    const char *owner = strstr(next_field(&line), ",user_id=");
+    entry.owner = owner ? strtoul(strchr(owner, '=') + 1, NULL, 10) : 0;
     return entry;
 }
 

@@ -3,6 +3,9 @@
  * page's, whose holder may be waiting for the loop, so threads send them. Each kind has its own
  * lane, and one that is stuck holds up no other. The threads see node ids, never nodes: an id that
  * has been forgotten or reused meanwhile costs at most a needless invalidation.
+ *
+ * Threads that may wait for a caller are isolated (wire.h), so they can neither log nor post to
+ * the loop. They ring `sent_fd` instead.
  */
 #include "busy_names.h"
 #include "internal.h"
@@ -11,6 +14,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #define LANE_THREADS_MAX 4
 #define QUEUE_LIMIT (1 << 18)
@@ -28,11 +34,12 @@ struct lane {
     struct notices *notices;
     void (*send)(struct notices *notices, struct list *batch);
     size_t batch_size, thread_limit;
-    pthread_t threads[LANE_THREADS_MAX];
-    size_t thread_count;
-    bool overflow_logged;
+    bool waits_for_callers;
+    bool overflow_logged; /* the loop's */
 
     /* Under the lock. */
+    pthread_t threads[LANE_THREADS_MAX];
+    size_t thread_count;
     pthread_cond_t wakeup;
     struct list queue;
     size_t queued, idle_threads;
@@ -42,6 +49,7 @@ enum {
     LANE_NAMES,
     LANE_DATA,
     LANE_GIVE_BACK,
+    LANE_DROPPED_NAMES, /* fed by the one before */
     LANE_COUNT
 };
 
@@ -49,14 +57,22 @@ struct notices {
     struct frontend *frontend;
     pthread_mutex_t lock;
     struct lane lanes[LANE_COUNT];
-    bool stopping;          /* under the lock */
-    size_t running_threads; /* likewise */
+    int sent_fd;
+    struct watch sent_watch;
+
+    /* Under the lock. */
+    bool stopping;
+    size_t running_threads;
+    struct list sent; /* those that somebody waits for */
 
     /* These belong to the thread that gives back. */
     bool cannot_prune;
     struct busy_names busy_names;
     uint64_t scan_good_until;
 };
+
+static bool enqueue(struct notices *notices, struct lane *lane, const struct notice *fields,
+                    const char *name);
 
 static void send_names(struct notices *notices, struct list *batch)
 {
@@ -94,6 +110,12 @@ static bool may_be_busy(struct notices *notices, const struct notice *notice)
     return busy_names_contain(&notices->busy_names, notice->name);
 }
 
+static void send_dropped_names(struct notices *notices, struct list *batch)
+{
+    list_for_each (notice, batch, struct notice, link)
+        wire_drop_name(&notices->frontend->wire, notice->dir, notice->name);
+}
+
 static void send_give_backs(struct notices *notices, struct list *batch)
 {
     if (!notices->cannot_prune && prune(notices, batch))
@@ -101,7 +123,7 @@ static void send_give_backs(struct notices *notices, struct list *batch)
     notices->cannot_prune = true;
     list_for_each (notice, batch, struct notice, link)
         if (notice->name[0] && !may_be_busy(notices, notice))
-            wire_drop_name(&notices->frontend->wire, notice->dir, notice->name);
+            enqueue(notices, &notices->lanes[LANE_DROPPED_NAMES], notice, notice->name);
 }
 
 static void retire(struct notices *notices, struct list *batch)
@@ -109,10 +131,32 @@ static void retire(struct notices *notices, struct list *batch)
     for (struct list *link; (link = list_pop(batch));) {
         struct notice *notice = container_of(link, struct notice, link);
 
-        if (notice->done)
-            loop_post(notices->frontend->loop, notice->done);
+        if (!notice->done) {
+            free(notice);
+            continue;
+        }
+        pthread_mutex_lock(&notices->lock);
+        list_append(&notices->sent, link);
+        pthread_mutex_unlock(&notices->lock);
+        eventfd_write(notices->sent_fd, 1);
+    }
+}
+
+static void wake_waiters(struct watch *watch, uint32_t events)
+{
+    struct notices *notices = container_of(watch, struct notices, sent_watch);
+    eventfd_t ignored;
+
+    (void)events;
+    eventfd_read(notices->sent_fd, &ignored);
+    pthread_mutex_lock(&notices->lock);
+    for (struct list *link; (link = list_pop(&notices->sent));) {
+        struct notice *notice = container_of(link, struct notice, link);
+
+        loop_defer(notices->frontend->loop, notice->done);
         free(notice);
     }
+    pthread_mutex_unlock(&notices->lock);
 }
 
 /* Waits for work. False when it is time to end. */
@@ -142,6 +186,8 @@ static void *run_lane(void *context)
     struct lane *lane = context;
     struct list batch;
 
+    if (lane->waits_for_callers)
+        wire_isolate_thread(&lane->notices->frontend->wire, lane->notices->sent_fd);
     list_init(&batch);
     while (take_batch(lane, &batch)) {
         lane->send(lane->notices, &batch);
@@ -243,13 +289,17 @@ static void give_back(struct host *host, struct node *dir, const char *name, str
 struct notices *notices_new(struct frontend *frontend)
 {
     static const struct lane kinds[LANE_COUNT] = {
-        [LANE_NAMES] = {.send = send_names, .batch_size = 1, .thread_limit = LANE_THREADS_MAX},
-        [LANE_DATA] = {.send = send_data, .batch_size = 1, .thread_limit = LANE_THREADS_MAX},
-        [LANE_GIVE_BACK] = {.send = send_give_backs, .batch_size = BATCH_MAX, .thread_limit = 1},
+        [LANE_NAMES] = {.send = send_names, 1, LANE_THREADS_MAX, .waits_for_callers = true},
+        [LANE_DATA] = {.send = send_data, 1, LANE_THREADS_MAX, .waits_for_callers = true},
+        [LANE_GIVE_BACK] = {.send = send_give_backs, BATCH_MAX, 1},
+        [LANE_DROPPED_NAMES] = {.send = send_dropped_names, 1, 2, .waits_for_callers = true},
     };
     struct notices *notices = xzalloc(sizeof(*notices));
 
     notices->frontend = frontend;
+    notices->sent_fd = -1;
+    notices->sent_watch.ready = wake_waiters;
+    list_init(&notices->sent);
     pthread_mutex_init(&notices->lock, NULL);
     for (int i = 0; i < LANE_COUNT; i++) {
         struct lane *lane = &notices->lanes[i];
@@ -264,6 +314,14 @@ struct notices *notices_new(struct frontend *frontend)
     frontend->host.drop_data = drop_data;
     frontend->host.give_back = give_back;
     return notices;
+}
+
+int notices_start(struct notices *notices)
+{
+    notices->sent_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (notices->sent_fd < 0)
+        return -errno;
+    return loop_watch(notices->frontend->loop, &notices->sent_watch, notices->sent_fd, EPOLLIN);
 }
 
 bool notices_stop(struct notices *notices)
@@ -289,6 +347,9 @@ void notices_free(struct notices *notices)
 {
     if (!notices)
         return;
+    loop_unwatch(notices->frontend->loop, &notices->sent_watch);
+    if (notices->sent_fd >= 0)
+        close(notices->sent_fd);
     for (int i = 0; i < LANE_COUNT; i++)
         pthread_cond_destroy(&notices->lanes[i].wakeup);
     pthread_mutex_destroy(&notices->lock);

@@ -112,6 +112,8 @@ int frontend_start(struct frontend *frontend, struct core *core, int fd,
     if (!error && fcntl(fd, F_SETFL, O_NONBLOCK) < 0)
         error = -errno;
     if (!error)
+        error = notices_start(frontend->notices);
+    if (!error)
         error = loop_watch(frontend->loop, &frontend->watch, fd, EPOLLIN);
     if (error)
         return complain(
@@ -145,7 +147,7 @@ void frontend_stop(struct frontend *frontend)
         if (!frontend->watch.active || !serve_one(frontend))
             poll(NULL, 0, 1);
     loop_unwatch(frontend->loop, &frontend->watch);
-    /* The threads have posted tasks that belong to the core. */
+    /* Requests in the core may still be waiting to hear from those threads. */
     loop_run_once(frontend->loop, 0);
 }
 
@@ -154,6 +156,7 @@ void frontend_free(struct frontend *frontend)
     if (!frontend)
         return;
     notices_free(frontend->notices);
+    passthrough_release_all(frontend);
     wire_close(&frontend->wire);
     callers_free(frontend->callers);
     if (frontend->proc_fd >= 0)

@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -223,6 +224,25 @@ void wire_refuse(struct wire *wire, void *message, size_t size)
         wire_dispatch(wire, message, size);
     else if (header->opcode != FUSE_FORGET && header->opcode != FUSE_BATCH_FORGET)
         reply_error(wire, header, -ENOTCONN);
+}
+
+/* Raw calls, since sanitizers take all threads to share one table of descriptors. */
+void wire_isolate_thread(const struct wire *wire, int kept_fd)
+{
+    unsigned low = min_u64(wire->fd, kept_fd), high = max_u64(wire->fd, kept_fd);
+    uint32_t main_fd = wire->fd;
+
+    if (syscall(SYS_close_range, high + 1, ~0U, CLOSE_RANGE_UNSHARE) < 0)
+        return;
+    syscall(SYS_close_range, STDERR_FILENO + 1, low - 1, 0);
+    syscall(SYS_close_range, low + 1, high - 1, 0);
+
+    long own_fd = syscall(SYS_openat, AT_FDCWD, "/dev/fuse", O_RDWR | O_CLOEXEC);
+    if (own_fd < 0)
+        return;
+    if (syscall(SYS_ioctl, own_fd, FUSE_DEV_IOC_CLONE, &main_fd) == 0)
+        syscall(SYS_dup3, own_fd, main_fd, O_CLOEXEC);
+    syscall(SYS_close, own_fd);
 }
 
 static int notify(const struct wire *wire, int code, const void *notice, size_t notice_size,

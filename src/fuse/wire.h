@@ -29,6 +29,13 @@ void wire_dispatch(struct wire *wire, void *message, size_t size);
 /* Answers it with ENOTCONN instead, unless it is an interrupt or takes no answer. */
 void wire_refuse(struct wire *wire, void *message, size_t size);
 
+/*
+ * Leaves the calling thread, if it can, with no descriptors but `kept_fd` and a device of its own
+ * under the wire's number. If the daemon is killed while this thread waits in the kernel for a
+ * caller's lock, the main device still closes, which fails that caller and so frees the thread.
+ */
+void wire_isolate_thread(const struct wire *wire, int kept_fd);
+
 /* Any thread may send these. They give -ENOENT for what the kernel does not know. */
 int wire_expire_attr(const struct wire *wire, fuse_ino_t node);
 int wire_drop_data(const struct wire *wire, fuse_ino_t node);
