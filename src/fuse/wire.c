@@ -79,7 +79,7 @@ static uint64_t wanted_flags(const struct frontend_config *config)
     if (!config->local_flocks)
         flags |= FUSE_FLOCK_LOCKS;
     if (config->xattr)
-        flags |= FUSE_POSIX_ACL;
+        flags |= FUSE_POSIX_ACL | FUSE_DONT_MASK;
     if (config->passthrough)
         flags |= INIT_PASSTHROUGH;
     return flags;
