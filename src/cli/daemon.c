@@ -208,6 +208,8 @@ static bool finish_backlog(struct daemon *daemon)
     uint64_t completed = 0, deadline = loop_now(daemon->loop) + patience;
 
     core_shut_down(daemon->core);
+    if (!core_is_finished(daemon->core))
+        log_at(LOG_INFO, "finishing the work that is left for %s", daemon->plan->shown_source);
     while (!core_is_finished(daemon->core)) {
         uint64_t now = loop_now(daemon->loop), count = operations_completed(daemon->core);
 

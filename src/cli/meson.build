@@ -22,7 +22,7 @@ cli = declare_dependency(
 briskfs = executable('briskfs', 'briskfs.c', dependencies: cli, install: true)
 mount_helper = executable(
   'mount.briskfs',
-  'mount_helper.c',
+  files('mount_helper.c', 'mount_line.c'),
   dependencies: cli,
   install: true,
   install_dir: helper_dir,

@@ -1,11 +1,11 @@
 /* mount.briskfs, which mount(8) runs. Its flags, exit codes and patience are mount.nfs's. */
 #include "daemon.h"
+#include "mount_line.h"
 #include "process.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
-#include <mntent.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,25 +24,6 @@ struct invocation {
     bool fake, verbose;
 };
 
-static bool fstab_lacks_netdev(const char *mount_point)
-{
-    FILE *fstab = setmntent("/etc/fstab", "re");
-    bool found = false;
-
-    for (const struct mntent *line; fstab && !found && (line = getmntent(fstab));) {
-        if (strcmp(line->mnt_type, "briskfs") != 0 && strcmp(line->mnt_type, MOUNT_TYPE) != 0)
-            continue;
-        /* Not realpath(), which could hang on another line's server. */
-        size_t length = strlen(mount_point);
-        found = strncmp(line->mnt_dir, mount_point, length) == 0 &&
-                !line->mnt_dir[length + strspn(line->mnt_dir + length, "/")] &&
-                !hasmntopt(line, "_netdev");
-    }
-    if (fstab)
-        endmntent(fstab);
-    return found;
-}
-
 static int enter_namespace(const char *path, struct complaint *complaint)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -56,7 +37,7 @@ static int enter_namespace(const char *path, struct complaint *complaint)
     return error;
 }
 
-static int mount_planned(const struct invocation *invocation, struct plan *plan)
+static int mount_planned(const struct invocation *invocation, struct plan *plan, bool in_fstab)
 {
     struct complaint complaint;
     int error = invocation->namespace ? enter_namespace(invocation->namespace, &complaint) : 0;
@@ -73,7 +54,7 @@ static int mount_planned(const struct invocation *invocation, struct plan *plan)
         log_error("%s", complaint.text);
         return EXIT_MOUNT_FAILED;
     }
-    if (plan->source.host && !plan->options.netdev && fstab_lacks_netdev(invocation->mount_point))
+    if (plan->source.host && !plan->options.netdev && in_fstab)
         log_warning("the line for %s in /etc/fstab lacks _netdev; add it, or the share is mounted "
                     "before the network is up and unmounted after it has gone",
                     invocation->mount_point);
@@ -88,14 +69,18 @@ static int mount_planned(const struct invocation *invocation, struct plan *plan)
 
 static int mount_invoked(const struct invocation *invocation)
 {
+    AUTO_FREE char *line = mount_line_in_fstab(invocation->source, invocation->mount_point);
+    AUTO_FREE char *options = geteuid() == 0 ? mount_line_dropped_options(line) : NULL;
     struct plan plan = {0};
     struct complaint complaint;
     int status = EXIT_USAGE;
 
-    if (plan_parse(&plan, invocation->source, invocation->options, &complaint) < 0)
+    if (invocation->options)
+        plan_add_options(&options, invocation->options);
+    if (plan_parse(&plan, invocation->source, options, &complaint) < 0)
         log_error("%s", complaint.text);
     else
-        status = mount_planned(invocation, &plan);
+        status = mount_planned(invocation, &plan, line != NULL);
     plan_free(&plan);
     return status;
 }
