@@ -1,0 +1,199 @@
+"""What is left on the source when the daemon ends, in each of the ways that it can."""
+
+import contextlib
+import errno
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from lab import ALICE, Background, make_files, namespaces, run, run_as, wait_until
+
+BULK = 16  # removals that wait for the source, before any is answered early
+
+
+def unlink_all(directory):
+    for name in os.listdir(directory):
+        os.unlink(directory / name)
+
+
+def end(mount, how):
+    if how == "unmount":
+        namespaces.unmount(mount.path)
+    else:
+        mount.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: not mount.is_mounted(), "the mount to go")
+
+
+def mount_with_backlog(share, options=""):
+    """A mount whose last few deletes were answered early, and the rule that holds them back."""
+    make_files(share / "d", BULK + 8)
+    mount = share.mount(options)
+    held = share.link.hold_call("removal", skip=BULK + 4, count=None)
+    unlink_all(mount / "d")
+    held.wait(4)
+    wait_until(lambda: len(os.listdir(share / "d")) == 4, "the deletes that were not held")
+    return mount, held
+
+
+@pytest.mark.parametrize("how", ["unmount", "signal"])
+@pytest.mark.parametrize("count", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_a_bulk_delete_is_done_when_the_daemon_has_exited(share, how, count):
+    make_files(share / "d", count)
+    mount = share.mount()
+    if share.link:
+        share.link.set_round_trip(ms=10)
+    unlink_all(mount / "d")
+    end(mount, how)
+    assert mount.wait() == 0
+    assert os.listdir(share / "d") == []
+
+
+@pytest.mark.backends("nfs")
+@pytest.mark.parametrize("how", ["unmount", "signal"])
+def test_the_daemon_outlives_its_mount_until_the_backlog_is_done(share, how):
+    mount, held = mount_with_backlog(share)
+    end(mount, how)
+    if how == "unmount":  # as at shutdown, where a signal follows
+        mount.process.send_signal(signal.SIGTERM)
+    with pytest.raises(TimeoutError):
+        mount.wait(timeout=0.3)
+    held.release()
+    assert mount.wait() == 0
+    assert os.listdir(share / "d") == []
+
+
+@pytest.mark.backends("nfs")
+@pytest.mark.parametrize("cause", ["second signal", "shutdown_timeout"])
+def test_giving_up_logs_what_is_left(share, cause):
+    mount, _ = mount_with_backlog(share, "shutdown_timeout=1" if "timeout" in cause else "")
+    end(mount, "signal")
+    assert (mount.kill(signal.SIGTERM) if cause == "second signal" else mount.wait()) == 1
+    left = os.listdir(share / "d")
+    assert len(left) == 4 and cause in mount.log()
+    assert all(f"d/{name}" in mount.log() for name in left)
+
+
+@pytest.mark.backends("nfs")
+def test_a_failure_in_the_backlog_makes_the_exit_status(share):
+    mount, held = mount_with_backlog(share)
+    refused = os.listdir(share / "d")[0]
+    share.make_undeletable(f"d/{refused}")
+    end(mount, "signal")
+    mount.wait_for_log("finishing")
+    held.release()
+    assert mount.wait() == 1
+    assert f"d/{refused}" in mount.log() and os.listdir(share / "d") == [refused]
+
+
+def test_a_signal_saves_open_files_and_leaves_no_stand_in(share, mount):
+    written = os.open(mount / "written", os.O_CREAT | os.O_WRONLY)
+    unlinked = os.open(mount / "unlinked", os.O_CREAT | os.O_WRONLY)
+    os.unlink(mount / "unlinked")
+    os.write(written, b"never closed")
+    assert mount.kill(signal.SIGTERM) == 0
+    assert not mount.is_mounted()
+    assert os.listdir(share) == ["written"] and (share / "written").read_text() == "never closed"
+    with pytest.raises(OSError) as raised:
+        os.write(written, b"too late")
+    assert raised.value.errno == errno.ENOTCONN
+    for descriptor in (written, unlinked):
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+
+
+@pytest.mark.backends("nfs")
+def test_a_request_in_flight_gets_its_true_answer(share, mount):
+    with share.link.hold_reply("creation") as held:
+        maker = Background(os.mkdir, mount / "d")
+        held.wait()
+        end(mount, "signal")
+    maker.result()
+    assert mount.wait() == 0
+
+
+@pytest.mark.backends("local")
+def test_a_signal_leaves_a_newer_mount_on_the_same_point_alone(share, mount):
+    (share / "file").touch()
+    keeps_it_alive = os.open(mount, os.O_PATH)
+    namespaces.unmount(mount.path, namespaces.MNT_DETACH)
+    newer = share.mount(at=mount.path)
+    assert mount.kill(signal.SIGTERM) == 0
+    os.close(keeps_it_alive)
+    assert os.listdir(newer) == ["file"]
+
+
+@pytest.mark.parametrize("user", [None, ALICE], ids=["root", "user"])
+def test_mounting_again_after_a_kill(lab, share, user):
+    def write(mount):
+        (mount / "closed").write_text("closed")
+        synced = os.open(mount / "synced", os.O_CREAT | os.O_WRONLY)
+        os.write(synced, b"synced")
+        os.fsync(synced)
+        os.kill(mount.pid, signal.SIGKILL)
+
+    os.chmod(share, 0o777)
+    dead = share.mount(user=user)
+    run_as(user, write, dead)
+    assert dead.wait() == -signal.SIGKILL
+    assert [(share / name).read_text() for name in ("closed", "synced")] == ["closed", "synced"]
+    with pytest.raises(OSError, match="not connected"):
+        run_as(user, os.listdir, dead)
+
+    run(lab.briskfs, share.source, f"{dead}/", "-o", share.options, user=user)
+    assert namespaces.fuse_mounts() == [dead.path]
+    assert sorted(run_as(user, os.listdir, dead)) == ["closed", "synced"]
+    namespaces.unmount(dead.path)
+
+
+def hold_unlinked(mount, name):
+    """A process that keeps the file open with no name."""
+
+    def hold():
+        os.open(mount / name, os.O_RDONLY)
+        os.unlink(mount / name)
+        signal.pause()
+
+    holder = Background(hold)
+    wait_until(holder.is_waiting)
+    return holder
+
+
+@pytest.mark.backends("nfs")
+def test_only_a_dead_daemons_stand_ins_are_cleared(share, mount):
+    (share / "d").mkdir()
+    (share / "d/file").touch()
+    holder = hold_unlinked(mount, "d/file")
+    wait_until(lambda: not (share / "d/file").exists(), "the stand-in")
+    (stand_in,) = os.listdir(share / "d")
+
+    other = share.second_mount()
+    assert os.listdir(other / "d") == [stand_in]
+    with pytest.raises(OSError, match="not empty"):
+        os.rmdir(other / "d")
+
+    mount.kill()
+    holder.kill()
+    os.rmdir(share.second_mount() / "d")
+    assert os.listdir(share) == []
+
+
+@pytest.mark.backends("nfs3")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_daemon_can_end_while_an_invalidation_waits_for_a_caller(lab, share, number):
+    def an_invalidation_waits():
+        threads = Path(f"/proc/{mount.pid}/task").iterdir()
+        return any("\nState:\tD" in (thread / "status").read_text() for thread in threads)
+
+    (share / "file").touch()
+    mount = share.mount("shutdown_timeout=1")
+    os.stat(mount / "file")
+    held = share.link.hold_reply("creation")
+    holds_the_directory = Background(os.mkdir, mount / "d")
+    held.wait()
+    run(lab.briskctl, "refresh", mount)
+    wait_until(an_invalidation_waits)
+    assert mount.kill(number) != 0
+    with pytest.raises(OSError):
+        holds_the_directory.result()
