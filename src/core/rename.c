@@ -19,22 +19,18 @@ enum phase {
     MOVING_BACK
 };
 
-static struct node *take_node(const struct dir *dir, const char *name, bool *was_sure)
+static struct node *take_node(const struct dir *dir, const char *name)
 {
-    const struct entry *entry = dir_find(dir, name);
+    struct node *node = entry_node(dir_find(dir, name));
 
-    *was_sure =
-        entry_node(entry) && !(entry->flags & ENTRY_SUSPECT) && entry->tick >= dir->doubted_at;
-    return entry_node(entry) ? node_ref(entry->node) : NULL;
+    return node ? node_ref(node) : NULL;
 }
 
+/* The backend moved whatever had the name, which need not be the file that we knew by it. */
 static void place(struct core *core, struct dir *dir, const char *name, struct node *node,
-                  bool is_sure, bool is_new)
+                  bool is_new)
 {
-    struct entry *entry = dir_name_added(core, dir, name, node, is_new);
-
-    if (!is_sure)
-        entry->flags |= ENTRY_SUSPECT;
+    dir_name_added(core, dir, name, node, is_new)->flags |= ENTRY_SUSPECT;
     if (!node)
         return;
     node_expire_attr(core, node);
@@ -47,13 +43,8 @@ static void renamed(struct call *call)
     struct core *core = call->core;
     struct dir *from = call->target->dir, *to = call->other->dir;
     struct node *replaced = call->request->state.subject;
-    bool moved_is_sure, other_is_sure;
-    struct node *moved = take_node(from, call->name, &moved_is_sure);
-    struct node *other = take_node(to, call->other_name, &other_is_sure);
+    struct node *moved = take_node(from, call->name), *other = take_node(to, call->other_name);
 
-    /* A fetch may have seen the outcome before we did. */
-    if (!moved || (call->op.flags & RENAME_EXCHANGE))
-        other_is_sure = moved_is_sure = false;
     if (call->op.error == -ECANCELED && removal_mismatch(call, moved) == FILE_REPLACED)
         call->op.error = -ENOENT;
 
@@ -61,15 +52,12 @@ static void renamed(struct call *call)
         dir_doubt_name(core, from, call->name);
         dir_doubt_name(core, to, call->other_name);
     } else if (call->op.flags & RENAME_EXCHANGE) {
-        place(core, from, call->name, other, other_is_sure, false);
-        place(core, to, call->other_name, moved, moved_is_sure, false);
+        place(core, from, call->name, other, false);
+        place(core, to, call->other_name, moved, false);
     } else {
         dir_name_removed(core, from, call->name);
-        place(core, to, call->other_name,
-              moved               ? moved
-              : other != replaced ? other
-                                  : NULL,
-              moved_is_sure, call->index);
+        /* A fetch may have seen the outcome before we did. */
+        place(core, to, call->other_name, moved || other == replaced ? moved : other, call->index);
         if (replaced)
             node_lost_link(core, replaced);
     }
