@@ -120,7 +120,10 @@ def create_small(trial, label, mounted, tree):
 
 
 def calls_a_file(label, **bound):
-    return Comparison(f"RPCs a file, {label}", lambda f: f.calls(label) / CREATED_FILES, **bound)
+    """To one decimal place, since finding the directory is counted too."""
+    return Comparison(
+        f"RPCs a file, {label}", lambda f: round(f.calls(label) / CREATED_FILES, 1), **bound
+    )
 
 
 @row(

@@ -1,0 +1,59 @@
+"""The benchmark's own machinery: its verdicts, its checks and its files. No time is asserted."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from bench import chart, report, trees
+from bench.row import Figures, WrongResult, faster
+from lab import namespaces, run
+
+
+@pytest.mark.parametrize("unit, value, met", [("entries/s", 4, True), ("s", 0.25, False)])
+def test_a_verdict_uses_medians_and_knows_which_way_is_faster(unit, value, met):
+    figures = Figures()
+    for ours, theirs in ((8, 2), (1, 1), (900, 3)):
+        figures.record("ours", ours, unit)
+        figures.record("theirs", theirs, unit)
+    verdict = faster("ours", "theirs", at_least=3).evaluate(figures, bounded=True)
+    assert (verdict["value"], verdict["met"]) == (value, met)
+    assert ("MISSED" in report.describe_comparison(verdict)) != met
+
+
+def test_wrong_results_are_caught(lab):
+    tree = trees.make_flat(lab.directory() / "flat", 3)
+    output = run("ls", "-l", tree.path).stdout
+    trees.expect_long_listing(output, 3)
+    for check in (
+        tree.expect_gone,
+        lambda: tree.expect_names([]),
+        lambda: trees.expect_long_listing(output, 4),
+        lambda: trees.expect_long_listing(output.replace("00000002", "00000001"), 3),
+    ):
+        with pytest.raises(WrongResult):
+            check()
+
+
+@pytest.mark.slow
+def test_separate_runs_merge_into_one_page_and_chart(lab):
+    saved, page = lab.directory() / "results.json", lab.directory() / "page.md"
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    del environment[namespaces.ROOT_VARIABLE]
+    rows = ["create@0ms", "local-ls"]
+    for name in reversed(rows):
+        options = [f"--build={lab.build}", f"--results={saved}", "--repeat=1"]
+        run(sys.executable, "-m", "bench", name, *options, env=environment)
+    results = json.loads(saved.read_text())["rows"]
+    assert sorted(results) == rows
+    assert results["create@0ms"]["figures"]["briskfs"]["calls"][0]["WRITE"] == 40
+
+    page.write_text(f"before\n{report.BEGIN}outdated\n{report.END}after\n")
+    report.rewrite_page(page, results, "chart.svg")
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("after\n") and "outdated" not in text
+    assert all(f"| `{name}`" in text for name in rows)
+    assert "local-ls, against bindfs" in ElementTree.fromstring(chart.draw(results)).itertext()
