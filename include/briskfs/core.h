@@ -134,7 +134,7 @@ struct requester {
     void (*identify)(struct request *request, struct caller *caller);
     /* False, having added nothing, when the reply is full. */
     bool (*add_entry)(struct request *request, const struct listed_name *entry);
-    /* Optional: whether a lookup's thread is known to be inside an open(2) with O_CREAT. */
+    /* Optional: whether a lookup is known to be for the last name of an open(2) with O_CREAT. */
     bool (*is_creating)(struct request *request);
     void (*report_failure)(struct request *request, const struct late_failure *failure);
 };
@@ -153,7 +153,7 @@ struct request {
     int flags;
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
-    unsigned set; /* enum set_attr, without SET_THROUGH_FILE */
+    unsigned set;          /* enum set_attr, without SET_THROUGH_FILE */
     struct attr new_attr;
     uint64_t offset;
     size_t size;

@@ -137,6 +137,23 @@ static int may_search(struct request *request, struct node *node)
     return rights & RIGHT_EXECUTE ? 0 : -EACCES;
 }
 
+static bool mode_bits_give(const struct credentials *credentials, const struct attr *attr,
+                           uint32_t others_bit)
+{
+    if (credentials->uid == attr->uid)
+        return attr->mode & (others_bit << 6);
+    return attr->mode &
+           (credentials_in_group(credentials, attr->gid) ? others_bit << 3 : others_bit);
+}
+
+bool access_may_create(struct request *request, struct dir *dir)
+{
+    const struct credentials *credentials = request_caller(request)->credentials;
+
+    return (access_known(request->state.core, dir, credentials) & RIGHT_WRITE) &&
+           (credentials->uid == 0 || mode_bits_give(credentials, &dir->node->attr, S_IWOTH));
+}
+
 /*
  * The kernel would have stopped a path walk here, so the caller must have started below, from a
  * working directory or a descriptor. That is allowed.
@@ -144,14 +161,8 @@ static int may_search(struct request *request, struct node *node)
 static bool was_not_walked(struct request *request, const struct node *node)
 {
     const struct caller *caller = request_caller(request);
-    const struct attr *attr = &node->attr;
-    uint32_t bit = S_IXOTH;
 
-    if (caller->credentials->uid == attr->uid)
-        bit = S_IXUSR;
-    else if (credentials_in_group(caller->credentials, attr->gid))
-        bit = S_IXGRP;
-    return !(attr->mode & bit) && !caller->overrides_modes &&
+    return !mode_bits_give(caller->credentials, &node->attr, S_IXOTH) && !caller->overrides_modes &&
            node->dir->mode_changed_at + MODE_CHANGE_GRACE < request->state.began;
 }
 

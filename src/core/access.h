@@ -15,4 +15,6 @@ int access_get(struct request *request, struct dir *dir, uint64_t since, unsigne
 int access_check_dir(struct request *request, struct node *dir);
 /* The same for the directories above a node. */
 int access_check_above(struct request *request, struct node *node);
+/* Whether both the backend and the kernel are known to let the caller add a name. */
+bool access_may_create(struct request *request, struct dir *dir);
 void access_free(struct core *core, struct dir *dir);

@@ -152,10 +152,8 @@ static void name_made(struct call *call)
     dir_name_added(core, dir, call->name, node, true);
     if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir)
         dir_of(core, node)->complete_at = core_tick(core);
-    if (op->kind == OP_CREATE) {
+    if (op->kind == OP_CREATE)
         request->state.file = open_file_new(core, node, op->file, op->credentials, request->flags);
-        dir->last_creator = request_caller(request)->pid;
-    }
     node_unref(core, node);
 }
 

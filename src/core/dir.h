@@ -71,7 +71,6 @@ struct dir {
 
     struct visit visit;
     struct stop *stop;
-    pid_t last_creator;
     unsigned misses;
     uint64_t last_miss, last_read;
 };

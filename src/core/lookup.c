@@ -6,11 +6,11 @@
 #include "stat_run.h"
 
 /*
- * A process that is creating one file after another need not ask whether the next exists: the
- * create is exclusive on the backend, and turns into an open if it does.
+ * An open that would create the file need not ask first, if the name is probably free: the create
+ * is exclusive on the backend, and turns into an open if the file exists. The caller must be
+ * allowed to create it, or the kernel would refuse without asking.
  */
-static bool may_assume_absent(struct request *request, struct dir *dir, const struct entry *entry,
-                              uint64_t now)
+static bool may_assume_absent(struct request *request, struct dir *dir, const struct entry *entry)
 {
     struct core *core = request->state.core;
     const struct requester *requester = request->requester;
@@ -18,12 +18,11 @@ static bool may_assume_absent(struct request *request, struct dir *dir, const st
     if (entry ? entry->state != ENTRY_ABSENT || (entry->flags & ENTRY_SUSPECT)
               : !dir_is_complete(dir))
         return false;
-    if (core->config.lookup_cache != LOOKUP_CACHE_ALL || !core->backend->cheap_attrs ||
-        core->backend->ignores_case || name_may_be_unlisted(request->name))
+    if (core->config.lookup_cache != LOOKUP_CACHE_ALL || core->config.acdirmin == 0 ||
+        core->config.read_only || !core->backend->cheap_attrs || core->backend->ignores_case)
         return false;
-    return dir->last_creator != 0 && dir->last_creator == request_caller(request)->pid &&
-           dir->node->attr_tick + min_u64(SECOND, core->config.acdirmin) > now &&
-           requester->is_creating && requester->is_creating(request);
+    return access_may_create(request, dir) && requester->is_creating &&
+           requester->is_creating(request);
 }
 
 static bool can_answer(struct request *request, struct dir *dir, const struct entry *entry,
@@ -107,7 +106,7 @@ int step_lookup(struct request *request)
     struct entry *entry = dir_find(dir, request->name);
     bool is_known = can_answer(request, dir, entry, now);
     bool is_for_removal = !is_known && will_do_for_removal(request, entry, now);
-    if (!is_known && !is_for_removal && !may_assume_absent(request, dir, entry, now))
+    if (!is_known && !is_for_removal && !may_assume_absent(request, dir, entry))
         return ask_backend(request, dir, entry);
     if (access == WAIT)
         return WAIT;
