@@ -99,6 +99,7 @@ static void choose_scenario(void)
     scenario.failure_percent = random_percent(25) ? 1 + random_below(4) : 0;
     scenario.kills = random_percent(25);
     scenario.second_client = random_percent(60);
+    scenario.ends_abruptly = random_percent(5);
     scenario.shells = 1 + random_below(4);
     trace("scenario: losses %u%%, failures %u%%, kills %d, second client %d, %u shells",
           scenario.loss_percent, scenario.failure_percent, scenario.kills, scenario.second_client,
@@ -168,6 +169,10 @@ static void run_seed(uint64_t seed)
     kernel.delay = kernel_delay;
     kernel.caches_nothing = random_percent(20);
     run_workload();
+    if (!kernel.core) {
+        world_free();
+        return;
+    }
     world_settle();
 
     trace("the faults are over");

@@ -75,6 +75,42 @@ static void a_failed_rename_over_an_open_file_loses_nothing(void)
     assert_reads("d/f0", "still here");
 }
 
+static void without_links_an_open_file_is_moved_aside_and_back(void)
+{
+    mount_and_open(NULL, 2);
+    refuse_calls(OP_LINK, NULL, -EPERM);
+
+    struct rule *refusal = refuse_calls(OP_RENAME, "f1", -EACCES);
+    assert_fails(sys_rename(alice(), "d/f1", "d/f0"), EACCES);
+    assert_lists("d", "f0 f1");
+    lift(refusal);
+    assert_ok(sys_rename(alice(), "d/f1", "d/f0"));
+    close_and_check_no_litter();
+    assert_reads("d/f0", "old");
+}
+
+static int rename_f1_to(struct process *process, const char *path)
+{
+    return sys_rename(process, "d/f1", path);
+}
+
+static void a_rename_that_timed_out_is_not_undone_at_the_cost_of_the_new_file(void)
+{
+    mount_and_open(NULL, 1);
+
+    struct stored_file *newer = remote_write("d/f1", "the only copy");
+    refuse_calls(OP_LINK, NULL, -EPERM);
+    hold_replies(OP_RENAME, "f1");
+    struct job *job = job_start(alice(), rename_f1_to, "d/f0");
+    struct rpc *rpc = await_rpc(OP_RENAME, "f1");
+    rpc->timeout = -EIO;
+    rpc_reply(rpc);
+    job_wait(job);
+    assert_ok(sys_close(&file));
+    world_settle();
+    assert_int_equal(newer->attr.nlink, 1);
+}
+
 static void renaming_over_an_open_file_never_leaves_the_name_missing(void)
 {
     mount_and_open(NULL, 2);
@@ -165,6 +201,14 @@ static int open_file(struct process *process, const char *path)
     return sys_open(process, path, O_RDWR, &file);
 }
 
+static void check_failed_or_usable(int open_error)
+{
+    if (open_error)
+        assert_fails(open_error, ENOENT);
+    else
+        close_and_check_no_litter();
+}
+
 static void an_unlink_that_overtakes_an_open_spares_the_file(void)
 {
     mount_with_files(NULL, NULL, 1);
@@ -176,12 +220,7 @@ static void an_unlink_that_overtakes_an_open_spares_the_file(void)
     pass_time(10 * ROUND_TRIP);
     lift(held);
     assert_ok(job_wait(rm));
-
-    int error = job_wait(opener);
-    if (error)
-        assert_fails(error, ENOENT);
-    else
-        close_and_check_no_litter();
+    check_failed_or_usable(job_wait(opener));
 }
 
 static void an_open_that_overtakes_an_unlink_fails_or_keeps_the_file(void)
@@ -196,12 +235,7 @@ static void an_open_that_overtakes_an_unlink_fails_or_keeps_the_file(void)
     pass_time(10 * ROUND_TRIP);
     lift(held);
     assert_ok(job_wait(rm));
-
-    int error = job_wait(opener);
-    if (error)
-        assert_fails(error, ENOENT);
-    else
-        close_and_check_no_litter();
+    check_failed_or_usable(job_wait(opener));
 }
 
 static void the_last_close_may_come_while_the_file_is_moved_aside(void)
@@ -381,6 +415,8 @@ int main(int argc, char **argv)
         TEST(a_backend_that_keeps_unlinked_files_needs_no_stand_in),
         TEST(a_file_that_is_renamed_over_stays_usable),
         TEST(a_failed_rename_over_an_open_file_loses_nothing),
+        TEST(without_links_an_open_file_is_moved_aside_and_back),
+        TEST(a_rename_that_timed_out_is_not_undone_at_the_cost_of_the_new_file),
         TEST(renaming_over_an_open_file_never_leaves_the_name_missing),
         TEST(every_link_of_an_open_file_can_be_removed),
         TEST(rm_r_succeeds_around_open_files),

@@ -193,6 +193,24 @@ static void another_clients_changes_between_pages_skip_nothing(void)
     }
 }
 
+static void a_name_that_is_made_again_further_on_hides_no_skip(void)
+{
+    for (unsigned kept = 1; kept <= 10; kept++) {
+        struct stream stream;
+        struct rule *held = pause_after_first_page(COOKIES_INDEX, &stream);
+
+        for (unsigned i = 0; i < 50; i++)
+            if (i < 10 || i >= 10 + kept)
+                assert_ok(remote_remove(text("d/f%u", i)));
+        remote_write("d/f9", "again");
+        lift(held);
+        assert_ok(read_rest(&stream, BATCH));
+        assert_each_once(&stream.names, 10, 10 + kept);
+        sys_closedir(&stream);
+        world_stop();
+    }
+}
+
 static void a_rejected_cookie_starts_the_listing_again(void)
 {
     mount_with_files(&(struct personality){.page_size = 10}, NULL, 50);
@@ -273,6 +291,7 @@ int main(int argc, char **argv)
         TEST(names_made_during_a_fetch_are_left_out),
         TEST(removals_between_pages_skip_nothing),
         TEST(another_clients_changes_between_pages_skip_nothing),
+        TEST(a_name_that_is_made_again_further_on_hides_no_skip),
         TEST(a_rejected_cookie_starts_the_listing_again),
         TEST(a_listing_that_cannot_advance_is_an_error),
         TEST(a_failed_page_fails_every_reader_and_is_not_cached),

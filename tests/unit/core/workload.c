@@ -147,7 +147,8 @@ static int hold_open(struct process *process, const char *path)
         error = random_percent(50) ? sys_read(&file, contents) : sys_write(&file, "held");
         if (!error)
             error = sys_fstat(&file, &attr);
-        require(!error || error == -EINTR || scenario.second_client || scenario.failure_percent,
+        require(!error || error == -EINTR || !kernel.core || scenario.second_client ||
+                    scenario.failure_percent,
                 "P7: the open file %s, inode %ju, gives %d", path,
                 (uintmax_t)file.inode->attr.inode, error);
     }
@@ -155,19 +156,72 @@ static int hold_open(struct process *process, const char *path)
     return 0;
 }
 
+static int read_twice(struct process *process, const char *path)
+{
+    char contents[CONTENTS_MAX];
+
+    read_file(process, path, contents);
+    think();
+    return read_file(process, path, contents);
+}
+
+/* The removals happen under a lock, which must not be given up before they are done. */
+static int empty_under_lock(struct process *process, const char *path)
+{
+    struct descriptor lock;
+    int error = sys_open(process, "lock", O_RDWR | O_CREAT, &lock);
+
+    if (error)
+        return error;
+    if (sys_lock(&lock, F_WRLCK, false) == 0)
+        run_rm_all(process, path);
+    if (random_percent(50))
+        sys_lock(&lock, F_UNLCK, false);
+    sys_close(&lock);
+    return 0;
+}
+
+static int remove_with_two_threads(struct process *process, const char *path)
+{
+    struct job *helper = job_start(thread_new(process), run_rm_r, path);
+
+    helper->process->walk_began = process->walk_began = moment_now();
+    int result = run_rm_r(process, path);
+    job_wait(helper);
+    return result;
+}
+
 static const struct command {
     program *run;
     unsigned weight;
     bool takes_dir;
 } commands[] = {
-    {run_ls, 8, true},           {run_ls_l, 3, true},       {browse, 10, true},
-    {run_du, 3, true},           {run_rm_r, 4, true},       {run_rm_all, 3, true},
-    {empty_and_refill, 3, true}, {empty_and_sync, 1, true}, {delete_while_listing, 3, true},
-    {run_sync_dir, 1, true},     {sys_mkdir, 6, true},      {sys_rmdir, 2, true},
-    {rename_dir, 2, true},       {run_stat, 10, false},     {overwrite, 10, false},
-    {sys_unlink, 8, false},      {rename_file, 8, false},   {link_file, 3, false},
-    {sys_symlink, 1, false},     {sys_mkfifo, 1, false},    {change_mode, 1, false},
+    {run_ls, 8, true},
+    {run_ls_l, 3, true},
+    {browse, 10, true},
+    {run_du, 3, true},
+    {run_rm_r, 4, true},
+    {run_rm_all, 3, true},
+    {empty_and_refill, 3, true},
+    {empty_and_sync, 1, true},
+    {delete_while_listing, 3, true},
+    {run_sync_dir, 1, true},
+    {sys_mkdir, 6, true},
+    {sys_rmdir, 2, true},
+    {rename_dir, 2, true},
+    {run_stat, 10, false},
+    {overwrite, 10, false},
+    {sys_unlink, 8, false},
+    {rename_file, 8, false},
+    {link_file, 3, false},
+    {sys_symlink, 1, false},
+    {sys_mkfifo, 1, false},
+    {change_mode, 1, false},
     {hold_open, 6, false},
+    {read_twice, 8, false},
+    {empty_under_lock, 1, true},
+    {remove_with_two_threads, 2, true},
+    {ctl_refresh, 1, true},
 };
 
 static const struct command *random_command(void)
@@ -205,7 +259,7 @@ static int run_shell(struct process *shell, const char *unused)
         if (random_percent(3))
             running[slot]->pid = running[slot]->thread = 0;
         int result = command->run(running[slot], path);
-        require(is_ordinary(result) || scenario.failure_percent,
+        require(is_ordinary(result) || scenario.failure_percent || !kernel.core,
                 "with no fault injected, pid %d gets %d on %s", running[slot]->pid, result, path);
     }
     running[slot] = NULL;
@@ -247,6 +301,10 @@ static int disturb(struct process *unused, const char *path)
             change_remotely();
         if (scenario.kills && random_percent(30) && (victim = running[random_below(SHELLS_MAX)]))
             kernel_kill(victim);
+        if (scenario.ends_abruptly && random_percent(5)) {
+            kernel_abort();
+            break;
+        }
         if (random_percent(3))
             kernel_drop_caches();
     }

@@ -6,7 +6,7 @@
 struct scenario {
     uint64_t latency;
     unsigned stall_percent, loss_percent, failure_percent; /* of RPCs */
-    bool kills, second_client;
+    bool kills, second_client, ends_abruptly;
     unsigned shells; /* each runs one random command after another */
 };
 

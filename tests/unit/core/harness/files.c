@@ -56,6 +56,10 @@ static int open_existing(struct walk *walk, struct inode *inode)
         return error;
     if (walk->flags & O_TRUNC)
         inode_expire_attr(inode);
+    if (walk->flags & O_TRUNC || !message->request.keep_pages)
+        inode->cached_contents = 0;
+    if (inode->cached_contents)
+        model_contents_seen(inode->attr.inode, inode->cached_contents, message->began, true);
     *(struct descriptor *)walk->out = (struct descriptor){
         walk->process, inode_ref(inode), message->request.file, message->request.keep_pages};
     return 0;
@@ -117,6 +121,8 @@ int sys_read(struct descriptor *descriptor, char *contents)
     message->request.size = CONTENTS_MAX - 1;
     int error = message_call(message);
     memcpy(contents, message->data, CONTENTS_MAX);
+    if (!error && model.enabled && !descriptor->inode->cached_contents)
+        descriptor->inode->cached_contents = store_file(message->dir)->attr.blocks;
     return error;
 }
 
@@ -129,6 +135,9 @@ int sys_write(struct descriptor *descriptor, const char *contents)
     int error = message_call(message);
     require(error || message->request.count == message->request.size, "a write is short");
     inode_expire_attr(descriptor->inode);
+    descriptor->inode->cached_contents = 0;
+    if (!error)
+        model_contents_written(message->dir, message->began);
     return error;
 }
 
@@ -187,7 +196,7 @@ static int try_opendir(struct walk *walk)
                               .dir = message->request.dir,
                               .opening = message->began,
                               .opened = message->ended};
-    list_append(&walk->process->streams, &stream->link);
+    list_append(&leader_of(walk->process)->streams, &stream->link);
     return 0;
 }
 

@@ -327,6 +327,7 @@ static void send_in_background(void *argument)
     struct process nobody = {0};
 
     pass_time(next_delay());
+    list_remove(&message->link);
     message->process = &nobody;
     message->request.uid = 0;
     message->request.thread = 0;
@@ -338,6 +339,7 @@ static void send_in_background(void *argument)
 void message_post(struct message *message, struct inode *pinned)
 {
     message->pinned = pinned;
+    list_append(&kernel.posted, &message->link);
     kernel.notices++;
     fiber_spawn(send_in_background, message);
 }
@@ -411,6 +413,10 @@ static void expire_attr(struct host *host, struct node *node)
 
 static void drop_data(struct host *host, struct node *node, struct task *done)
 {
+    struct inode *inode = inode_of(node);
+
+    if (inode)
+        inode->cached_contents = 0;
     expire_attr(host, node);
     kernel.data_drops++;
     if (done)
@@ -433,6 +439,7 @@ void kernel_start(const struct core_config *config)
                                       .daemon_is_alive = daemon_is_alive}};
     list_init(&kernel.all_dentries);
     list_init(&kernel.messages);
+    list_init(&kernel.posted);
     list_init(&kernel.rename_lock.lock_waiters);
     kernel.core = core_new(test_loop, &server.backend, &kernel.host, config);
 
@@ -440,11 +447,17 @@ void kernel_start(const struct core_config *config)
     kernel.root = inode_found(&root, moment_now());
 }
 
-void kernel_stop(void)
+void kernel_abort(void)
 {
+    model.enabled = false;
     core_free(kernel.core);
     kernel.core = NULL;
     require(list_is_empty(&kernel.messages), "a request outlives the core");
+}
+
+void kernel_stop(void)
+{
+    kernel_abort();
     /* Processes that were still waiting get their errors, and let go of their inodes. */
     pass_time(SECOND);
     kernel_drop_caches();

@@ -27,6 +27,11 @@ struct process {
     struct moment walk_began; /* zero unless it walks a tree */
 };
 
+static inline struct process *leader_of(struct process *process)
+{
+    return process->leader ? process->leader : process;
+}
+
 struct inode {
     struct table_link link;
     struct node *node;
@@ -38,6 +43,7 @@ struct inode {
     int lock;                        /* the number of readers, or -1 */
     struct moment locked_at;
     struct list lock_waiters;
+    uint64_t cached_contents; /* the serial number of what its pages hold, or 0 */
     bool removed;
     struct timer forget_timer;
 };
@@ -63,6 +69,7 @@ struct message {
     struct process *process;
     struct moment began, ended;
     uint64_t dir, other; /* inode numbers of request.node and request.other */
+    uint64_t moved;      /* the inode that the kernel takes a rename to move */
     char name[NAME_LENGTH_MAX + 1], other_name[NAME_LENGTH_MAX + 1];
     char data[NAME_LENGTH_MAX + 1];
     struct dirent_copy *entries;
@@ -80,6 +87,7 @@ struct kernel {
     struct inode rename_lock; /* only its lock is used */
     struct table inodes, dentries;
     struct list all_dentries, messages;
+    struct list posted;      /* releases that have not reached the core */
     unsigned notices;        /* forgets and invalidations on their way */
     uint64_t (*delay)(void); /* how long those, releases and wake-ups take; none if NULL */
     bool caches_nothing;     /* asks the core at every step */
@@ -92,7 +100,8 @@ extern struct kernel kernel;
 void kernel_start(const struct core_config *config);
 /* Forgets every name that is not in use, as memory pressure does. */
 void kernel_drop_caches(void);
-/* Frees the core, and checks that it left no request unanswered. */
+/* Frees the core whatever it is doing, and checks that it left no request unanswered. */
+void kernel_abort(void);
 void kernel_stop(void);
 /* What the process waits for is abandoned, and all its later calls give -EINTR. */
 void kernel_kill(struct process *process);

@@ -29,6 +29,11 @@ void model_name_changed(uint64_t dir, const char *name, uint64_t file);
 void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began);
 void model_pass_ended(const struct stream *stream);
 
+/* A regular file's contents have a serial number, which its attributes carry as `blocks`. */
+void model_contents_changed(uint64_t file, uint64_t serial);
+void model_contents_written(uint64_t file, struct moment began);
+void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bool by_open);
+
 void model_request_sent(struct message *message);
 void model_request_answered(struct message *message);
 void model_rpc_sent(const struct rpc *rpc);
@@ -42,6 +47,7 @@ void model_rpc_answered(const struct rpc *rpc);
 /* One meaning that a name had on the server. Times are steps, unless they are moments. */
 struct version {
     uint64_t file;
+    uint64_t mistaken_for; /* what a rename seemed to move, by a cached name that was stale */
     uint64_t made;
     struct moment finished; /* for whoever made it, which takes a reply if that is the mount */
     uint64_t requested;     /* when a request through the mount made it out of nothing, or 0 */

@@ -33,11 +33,6 @@ static bool op_takes_name(const struct op *op)
     return op_removes(op) || (op->kind == OP_RENAME && is_stand_in(op->other_name));
 }
 
-static struct process *leader_of(struct process *process)
-{
-    return process->leader ? process->leader : process;
-}
-
 static struct early_removal *pending_removal(const struct history *history)
 {
     return history->early && history->early->settled == NOT_YET ? history->early : NULL;
@@ -82,6 +77,10 @@ static bool has_listed(const struct process *process, uint64_t dir)
 {
     list_for_each (stream, &process->streams, struct stream, link)
         if (stream->inode->attr.inode == dir && stream->listed)
+            return true;
+    /* The core cannot know of a close until it is told. */
+    list_for_each (release, &kernel.posted, struct message, link)
+        if (release->dir == dir && leader_of(release->process) == process)
             return true;
     return false;
 }
@@ -156,8 +155,11 @@ void model_request_answered(struct message *message)
         return;
     }
     acknowledge(history, message->began.step);
-    if (kind == REQUEST_RENAME)
-        acknowledge(history_of(message->other, message->other_name), message->began.step);
+    if (kind != REQUEST_RENAME)
+        return;
+    history = history_of(message->other, message->other_name);
+    acknowledge(history, message->began.step);
+    history->versions[history->ran_version].mistaken_for = message->moved;
 }
 
 /* The oldest unfinished request that the RPC can be for. */

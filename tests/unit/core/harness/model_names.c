@@ -110,6 +110,8 @@ static bool may_show(const struct history *history, uint64_t file, const struct 
         if (matches && (file == 0 ||
                         (version->requested <= seen->cutoff && !is_hidden(history, version, seen))))
             return true;
+        if (file && file == version->mistaken_for && version->finished.time > seen->horizon.time)
+            return true;
         if (rules_out_earlier(version, seen))
             break;
     }
@@ -131,6 +133,39 @@ void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct momen
     model.names_seen++;
     require(may_show(history, file, &seen), "%s: a lookup of %ju/%s gives inode %ju",
             may_show(history, file, &lenient) ? "P4" : "P1", (uintmax_t)dir, name, (uintmax_t)file);
+}
+
+/* Contents have a history like a name's, under a name that no file can have. */
+#define CONTENTS "/"
+
+void model_contents_changed(uint64_t file, uint64_t serial)
+{
+    model_name_changed(file, CONTENTS, serial);
+}
+
+void model_contents_written(uint64_t file, struct moment began)
+{
+    struct history *history = history_of(file, CONTENTS);
+
+    /* With several writers, the caller's own is this one or a later one. */
+    for (size_t i = 0; i < history->count; i++) {
+        struct version *version = &history->versions[i];
+        if (version->made > began.step && version->finished.step == NOT_YET) {
+            version->acknowledged = min_u64(version->acknowledged, moment_now().step);
+            return;
+        }
+    }
+}
+
+void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bool by_open)
+{
+    uint64_t allowance = by_open ? 0 : model.config.acregmax + KERNEL_DELAY_MAX;
+    struct observation seen = {
+        began.step, {began.step, began.time - min_u64(allowance, began.time)}, NOT_YET};
+
+    require(!model.enabled || may_show(history_of(file, CONTENTS), serial, &seen),
+            "P4: %s shows inode %ju as it was after its write number %ju",
+            by_open ? "open" : "stat", (uintmax_t)file, (uintmax_t)serial);
 }
 
 static struct moment pass_horizon(const struct stream *stream)

@@ -162,10 +162,13 @@ int walk_with_retry(int (*attempt)(struct walk *walk), struct walk walk)
 static int try_stat(struct walk *walk)
 {
     AUTO_INODE *inode = NULL;
+    struct moment began = moment_now();
     int error = walk_to_inode(walk, &inode);
 
     if (!error)
         error = refresh_attr(walk->process, inode, NULL);
+    if (!error && S_ISREG(inode->attr.mode) && inode->attr.nlink > 0)
+        model_contents_seen(inode->attr.inode, inode->attr.blocks, began, false);
     if (!error && walk->out)
         *(struct attr *)walk->out = inode->attr;
     return error;
@@ -364,6 +367,7 @@ static int send_rename(struct process *process, struct rename_side *from, struct
     message->request.other_name = message->other_name;
     message->request.other = to->dir->node;
     message->other = to->dir->attr.inode;
+    message->moved = from->inode->attr.inode;
 
     int error = message_call(message);
     if (error && error != -EINTR && error != -ENOENT)

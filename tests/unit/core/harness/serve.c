@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 
 struct backend_file {
+    struct list link;
     struct stored_file *file;
     uid_t opener;
     int flags;
@@ -64,8 +65,9 @@ static void give_data(struct op *op, const char *data, size_t count)
 static void open_stored_file(struct op *op, struct stored_file *file)
 {
     op->file = xmalloc(sizeof(*op->file));
-    *op->file = (struct backend_file){file, op->credentials->uid, op->flags, false};
-    file->opens++;
+    *op->file =
+        (struct backend_file){.file = file, .opener = op->credentials->uid, .flags = op->flags};
+    list_append(&server.files, &op->file->link);
     server.open_files++;
 }
 
@@ -206,7 +208,7 @@ static int serve_close(struct op *op, struct stored_file *file)
 {
     if (op->file->has_locked)
         file->lock_owner = 0;
-    file->opens--;
+    list_remove(&op->file->link);
     server.open_files--;
     free(op->file);
     return 0;
@@ -331,4 +333,10 @@ int serve(struct rpc *rpc)
     if (!server.personality.no_dir_attrs)
         op->dir_attr = file->attr;
     return error;
+}
+
+void serve_free_files(void)
+{
+    for (struct list *link; (link = list_pop(&server.files));)
+        free(container_of(link, struct backend_file, link));
 }

@@ -128,7 +128,7 @@ static void submit(struct backend *backend, struct op *op)
     (void)backend;
     require(op->credentials && op->done, "%s has no credentials or no callback",
             op_kind_name(op->kind));
-    require(!op->error && !op->data && !op->attr.mode && !op->dir_attr.mode && !op->resent,
+    require(!op->error && !op->data && !op->attr.mode && !op->dir_attr.mode,
             "the results of %s are not zeroed", op_kind_name(op->kind));
     *rpc = (struct rpc){.op = op,
                         .number = ++server.sent[ANY_OP],
@@ -168,6 +168,7 @@ static void destroy(struct backend *backend)
         rpc->refusal = -ESHUTDOWN;
         rpc_reply(rpc);
     }
+    serve_free_files();
 }
 
 void server_start(const struct personality *personality)
@@ -190,6 +191,7 @@ void server_start(const struct personality *personality)
     };
     memcpy(server.backend.root.bytes, &store.root->id, sizeof(store.root->id));
     list_init(&server.rpcs);
+    list_init(&server.files);
 }
 
 void server_reset_counts(void)

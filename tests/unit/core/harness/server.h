@@ -63,7 +63,7 @@ struct rule {
 struct server {
     struct backend backend;
     struct personality personality;
-    struct list rpcs;
+    struct list rpcs, files;
     struct rule rules[16];
     unsigned rule_count;
     void (*plan)(struct rpc *rpc);
@@ -96,4 +96,5 @@ void rpc_reply(struct rpc *rpc);
 
 /* Between the backend's own files. */
 int serve(struct rpc *rpc);
+void serve_free_files(void);
 int serve_page(struct stored_file *dir, struct op *op);

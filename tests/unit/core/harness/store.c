@@ -60,6 +60,8 @@ void store_touch(struct stored_file *file, bool contents)
     file->attr.ctime = store_time();
     if (contents)
         file->attr.mtime = file->attr.ctime;
+    if (contents && S_ISREG(file->attr.mode))
+        model_contents_changed(file->id, ++file->attr.blocks);
     file->attr.change += store.traits.counts_changes;
 }
 

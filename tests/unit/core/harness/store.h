@@ -16,9 +16,8 @@ struct stored_file {
     char contents[CONTENTS_MAX]; /* or a link's text */
     struct list names;           /* of a directory, by ascending cookie */
     struct stored_file *parent;  /* of a directory, also after its removal */
-    unsigned opens;
-    uid_t denied_uid;    /* an ACL that mode bits do not show; 0 for none */
-    uint64_t lock_owner; /* 0 for none */
+    uid_t denied_uid;            /* an ACL that mode bits do not show; 0 for none */
+    uint64_t lock_owner;         /* 0 for none */
 };
 
 struct stored_name {
