@@ -144,10 +144,7 @@ int sys_write(struct descriptor *descriptor, const char *contents)
 int sys_fstat(struct descriptor *descriptor, struct attr *attr)
 {
     /* Linux does not say through which file it asks. */
-    int error = refresh_attr(descriptor->process, descriptor->inode, NULL);
-
-    *attr = descriptor->inode->attr;
-    return error;
+    return refresh_attr(descriptor->process, descriptor->inode, attr);
 }
 
 int sys_fsync(struct descriptor *descriptor)

@@ -14,17 +14,19 @@ static bool is_fresh(uint64_t expiry)
     return !kernel.caches_nothing && expiry > loop_now(test_loop);
 }
 
-int refresh_attr(struct process *process, struct inode *inode, struct open_file *file)
+int refresh_attr(struct process *process, struct inode *inode, struct attr *attr)
 {
+    *attr = inode->attr;
     if (is_fresh(inode->attr_expiry))
         return 0;
 
     AUTO_MESSAGE *message = message_new(process, REQUEST_GETATTR, inode, NULL);
-    message->request.file = file;
     int error = message_call(message);
-    if (!error)
-        inode_set_attr(inode, &message->request.found, message->began);
-    return error;
+    if (error)
+        return error;
+    inode_set_attr(inode, &message->request.found, message->began);
+    *attr = message->request.found.attr;
+    return 0;
 }
 
 static bool mode_allows(const struct process *process, const struct attr *attr, unsigned wanted)
@@ -43,8 +45,9 @@ int check_mode(struct process *process, struct inode *inode, unsigned wanted)
     if (!mode_allows(process, &inode->attr, wanted))
         inode->attr_expiry = 0;
 
-    int error = refresh_attr(process, inode, NULL);
-    return error || mode_allows(process, &inode->attr, wanted) ? error : -EACCES;
+    struct attr attr;
+    int error = refresh_attr(process, inode, &attr);
+    return error || mode_allows(process, &attr, wanted) ? error : -EACCES;
 }
 
 static int ask_for_name(struct process *process, struct inode *dir, const char *name,
@@ -163,14 +166,13 @@ static int try_stat(struct walk *walk)
 {
     AUTO_INODE *inode = NULL;
     struct moment began = moment_now();
+    struct attr ignored, *attr = walk->out ? walk->out : &ignored;
     int error = walk_to_inode(walk, &inode);
 
     if (!error)
-        error = refresh_attr(walk->process, inode, NULL);
-    if (!error && S_ISREG(inode->attr.mode) && inode->attr.nlink > 0)
-        model_contents_seen(inode->attr.inode, inode->attr.blocks, began, false);
-    if (!error && walk->out)
-        *(struct attr *)walk->out = inode->attr;
+        error = refresh_attr(walk->process, inode, attr);
+    if (!error && S_ISREG(attr->mode) && attr->nlink > 0)
+        model_contents_seen(attr->inode, attr->blocks, began, false);
     return error;
 }
 

@@ -88,7 +88,7 @@ int walk_to_parent(const struct walk *walk, const char *path, struct inode **dir
 int walk_to_inode(const struct walk *walk, struct inode **inode);
 int walk_step(const struct walk *walk, struct inode *dir, const char *name, bool locked,
               struct inode **inode);
-int refresh_attr(struct process *process, struct inode *inode, struct open_file *file);
+int refresh_attr(struct process *process, struct inode *inode, struct attr *attr);
 /* `wanted` is made of R_OK, W_OK and X_OK. */
 int check_mode(struct process *process, struct inode *inode, unsigned wanted);
 /* Sends a request that makes a name in `dir`, and caches the name. */
