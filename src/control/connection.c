@@ -13,6 +13,8 @@
 #define RETRY_PAUSE_MS 20
 #define CHUNK_SIZE ((size_t)64 * 1024)
 #define ERRNO_MAX 4095
+/* In /proc/net/unix, where a listener's connections appear under its name too. */
+#define LISTENING_FLAGS " 00010000 "
 
 struct connection {
     int fd;
@@ -61,7 +63,7 @@ static int connect_to_daemon(const struct mount *mount)
     while (result < 0 && getline(&line, &line_size, sockets) > 0) {
         char *name = strstr(line, marker);
 
-        if (!name)
+        if (!name || !strstr(line, LISTENING_FLAGS))
             continue;
         name[strcspn(name, "\n")] = '\0';
 

@@ -1,0 +1,273 @@
+"""briskctl's four commands, on real mounts."""
+
+import errno
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+
+import pytest
+
+from lab import listing, make_files, namespaces, run, wait_until
+from lab.control import briskctl, fail_late, leave_backlog, parse_metrics, status
+
+ODD_NAME = os.fsdecode(b'a\n\x1b[2J"\\ \xff\xc2\x9b\xc3\xa9\xf0\x9f\x98\x80')
+
+
+def test_status_shows_what_the_mount_has_done(lab, share):
+    make_files(share / "d", 40)
+    mount = share.mount()
+    run("ls", "-l", mount / "d")
+    assert status(lab, mount)["cache"]["entries"] >= 40
+    run("rm", "-r", mount / "d")
+
+    found = status(lab, mount)
+    assert (found["mountpoint"], found["source"]) == (str(mount), mount.source)
+    assert (found["state"], found["healthy"], found["daemon"]["pid"]) == ("ok", True, mount.pid)
+    assert found["server"]["protocol"] == share.backend
+    assert found["server"]["round_trip_seconds"] > 0
+    assert found["listings"]["fetches"] >= 1 and found["cache"]["hits"] > 0
+    assert (found["deletes"]["total"], found["deletes"]["backlog"]) == (41, 0)
+    text = briskctl(lab, "status", mount).stdout
+    assert text.startswith(f"{mount} from {mount.source}: ok\n") and "41 in all" in text
+
+
+@pytest.mark.backends("local")
+def test_it_finds_the_mount_from_any_path(lab, share):
+    (share / "a/b").mkdir(parents=True)
+    mount, other, outside = share.mount(), share.second_mount(), lab.directory()
+    (outside / "link").symlink_to(mount / "a")
+    (outside / "bound").mkdir()
+    namespaces.mount(mount / "a", outside / "bound", flags=namespaces.MS_BIND)
+    for path in (f"{mount}//a/./b/", f"{other}/../{mount.path.name}", "link/b", "bound/b"):
+        assert status(lab, path, cwd=outside)["daemon"]["pid"] == mount.pid
+    assert status(lab, ".", cwd=mount / "a/b")["daemon"]["pid"] == mount.pid
+    everything = json.loads(briskctl(lab, "status", "--json").stdout)["mounts"]
+    assert [each["daemon"]["pid"] for each in everything] == [mount.pid, other.pid]
+    namespaces.unmount(outside / "bound")
+
+
+@pytest.mark.backends("local")
+def test_a_covered_mount_is_not_the_one_that_holds_a_path(lab, share):
+    parent = lab.directory()
+    (parent / "m").mkdir()
+    mount = share.mount(at=parent / "m")
+    namespaces.mount_tmpfs(parent)
+    (parent / "m").mkdir()
+    result = briskctl(lab, "status", mount, check=False)
+    namespaces.unmount(parent)
+    assert result.returncode == 2 and "not in a briskfs mount" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments, complaint",
+    [
+        ([], "give a command"),
+        (["stats"], "unknown command 'stats'"),
+        (["status", "/", "/"], "at most one path"),
+        (["status", "--yaml"], "unknown option '--yaml'"),
+        (["sync", "--timeout"], "missing value"),
+        (["sync", "--timeout=nan"], "bad timeout"),
+        (["sync", "--timeout=1m"], "bad timeout"),
+        (["status", "/"], "not in a briskfs mount"),
+        (["refresh", ""], "No such file"),
+        (["sync", "/no\nwhere"], "/no\\x0awhere: No such file"),
+    ],
+)
+def test_bad_usage_gets_one_line(lab, arguments, complaint):
+    result = briskctl(lab, *arguments, check=False)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert complaint in result.stderr
+
+
+def test_no_mounts_is_not_an_error(lab):
+    assert json.loads(briskctl(lab, "status", "--json").stdout) == {"mounts": []}
+    assert briskctl(lab, "sync").stderr == ""
+    assert parse_metrics(briskctl(lab, "metrics").stdout) == {}
+
+
+@pytest.mark.backends("nfs")
+def test_it_answers_while_the_server_is_gone(lab, mount, link):
+    link.refuse()
+    link.cut()
+    with subprocess.Popen(["stat", mount / "uncached"], stderr=subprocess.DEVNULL):
+        try:
+            path = mount / "also/uncached"
+            wait_until(lambda: status(lab, path)["state"] == "server-down", "the verdict")
+            result = briskctl(lab, "status", path, check=False)
+            samples = parse_metrics(briskctl(lab, "metrics", path).stdout)
+            briskctl(lab, "refresh", mount)
+        finally:
+            link.accept()
+    assert result.returncode == 1 and "NOT ANSWERING" in result.stdout
+    assert samples["briskfs_server_up", str(mount)] == 0
+    assert briskctl(lab, "status", mount).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.backends("nfs3")
+def test_a_lookup_that_hangs_widens_the_sync(lab, mount, link):
+    with link.stalled():
+        result = briskctl(lab, "sync", mount / "uncached/path")
+    assert f"taking all of {mount}" in result.stderr
+
+
+@pytest.mark.backends("local")
+def test_a_stopped_or_dead_daemon_is_unhealthy(lab, share):
+    mount, other = share.mount(), share.second_mount()
+    briskctl(lab, "status")
+    os.kill(mount.pid, signal.SIGSTOP)
+    try:
+        stopped = briskctl(lab, "status", "--json", "--timeout=0.3", mount / "x", check=False)
+    finally:
+        mount.kill()
+    assert stopped.returncode == 1
+    assert json.loads(stopped.stdout)["mounts"][0]["state"] == "unresponsive"
+
+    dead = briskctl(lab, "status", "--json", check=False)
+    assert dead.returncode == 1
+    assert [each["state"] for each in json.loads(dead.stdout)["mounts"]] == ["dead", "ok"]
+    assert briskctl(lab, "sync", mount / "x", check=False).returncode == 1
+    samples = parse_metrics(briskctl(lab, "metrics").stdout)
+    assert [samples["briskfs_up", str(m), m.source] for m in (mount, other)] == [0, 1]
+
+
+@pytest.mark.backends("nfs")
+def test_sync_waits_for_the_backlog_and_shows_progress(lab, share, mount):
+    held = leave_backlog(share, mount)
+    assert status(lab, mount)["deletes"]["backlog"] == 1
+    assert briskctl(lab, "sync", "--timeout=0.1", mount / "d", check=False).returncode == 3
+
+    terminal, its_end = pty.openpty()
+    with subprocess.Popen([lab.briskctl, "sync", mount / "d"], stderr=its_end) as sync:
+        os.close(its_end)
+        shown = os.read(terminal, 1000)
+        waiting = sync.poll() is None
+        held.release()
+    os.close(terminal)
+    assert shown.startswith(b"1 deletes pending") and waiting
+    assert (sync.returncode, listing(share / "d")) == (0, [])
+
+
+@pytest.mark.backends("nfs3")
+def test_sync_waits_only_below_its_path_however_that_is_reached(lab, share, mount):
+    (mount / "other").mkdir()
+    (mount / "link").symlink_to("d")
+    bound = lab.directory()
+    with leave_backlog(share, mount):
+        namespaces.mount(mount / "d", bound, flags=namespaces.MS_BIND)
+        briskctl(lab, "sync", mount / "other")
+        for path in (mount / "link", bound, mount / "d/gone"):
+            assert briskctl(lab, "sync", "--timeout=0.1", path, check=False).returncode == 3
+        namespaces.unmount(bound)
+
+
+def test_a_late_failure_is_shown_until_sync_has_named_it(lab, share, mount):
+    fail_late(lab, share, mount, "stuck")
+    shown = briskctl(lab, "status", mount, check=False)
+    assert shown.returncode == 1 and ": failed-deletes\n" in shown.stdout
+    assert f"{mount}/d/stuck: Operation not permitted" in shown.stdout
+
+    result = briskctl(lab, "sync", mount / "d", check=False)
+    assert result.returncode == 1
+    assert f"could not remove {mount}/d/stuck: Operation not permitted" in result.stderr
+    briskctl(lab, "sync", mount)
+    after = status(lab, mount)
+    assert after["healthy"] and after["deletes"]["late_failures"] == 1
+    assert [(each["path"], each["reported"]) for each in after["recent_failures"]] == [
+        ("d/stuck", True)
+    ]
+
+
+@pytest.mark.backends("nfs3")
+def test_a_sync_that_gave_up_swallows_no_failure(lab, share, mount):
+    with leave_backlog(share, mount):
+        share.make_undeletable("d/last")
+        assert briskctl(lab, "sync", "--timeout=0.1", mount, check=False).returncode == 3
+        status(lab, mount)  # by now the daemon has seen it hang up
+    wait_until(lambda: status(lab, mount)["deletes"]["late_failures"], "the failure")
+    assert "d/last" in briskctl(lab, "sync", mount, check=False).stderr
+
+
+@pytest.mark.backends("local")
+def test_names_stay_data(lab, share):
+    point = lab.directory() / ODD_NAME
+    point.mkdir()
+    mount = share.mount(at=point)
+    fail_late(lab, share, mount, ODD_NAME)
+    printed = [briskctl(lab, *words, check=False) for words in (["status"], ["status", "--json"])]
+    metrics = briskctl(lab, "metrics").stdout
+    printed.append(briskctl(lab, "sync", "--json", mount / "d", check=False))
+
+    for result in printed:
+        assert re.fullmatch(r"[ -~\n]+", result.stdout + result.stderr)
+    escaped = r'a\x0a\x1b[2J"\\ \xff\xc2\x9b\xc3\xa9\xf0\x9f\x98\x80'
+    assert f"{point.parent}/{escaped}/d/{escaped}: " in printed[0].stdout
+    assert parse_metrics(metrics)["briskfs_late_failures_total", f"{point.parent}/{escaped}"] == 1
+
+    (found,), (synced,) = (json.loads(result.stdout)["mounts"] for result in printed[1:])
+    assert bytes.fromhex(found["mountpoint_hex"]) == os.fsencode(point)
+    assert "source_hex" not in found
+    for (failure,) in (found["recent_failures"], synced["failures"]):
+        assert bytes.fromhex(failure["path_hex"]) == os.fsencode(f"d/{ODD_NAME}")
+        assert failure["path"] == os.fsencode(f"d/{ODD_NAME}").decode(errors="replace")
+        assert failure["errno"] == errno.EPERM
+
+
+def test_refresh_forgets_only_what_is_below_its_path(lab, share):
+    inside, beside = f"{ODD_NAME}/deep/f", "beside"
+    (share / inside).parent.mkdir(parents=True)
+    for name in (inside, beside):
+        (share / name).write_text("old")
+    mount = share.mount("actimeo=600,nocto")
+
+    def sizes():
+        return [(mount / name).stat().st_size for name in (inside, beside)]
+
+    assert (mount / inside).read_text() == "old" and sizes() == [3, 3]
+    assert not (mount / ODD_NAME / "new").exists()
+    for name in (inside, beside, f"{ODD_NAME}/new"):
+        (share / name).write_text("longer")
+    assert sizes() == [3, 3]
+
+    briskctl(lab, "refresh", mount / ODD_NAME)
+    assert sizes() == [6, 3]
+    assert (mount / inside).read_text() == (mount / ODD_NAME / "new").read_text() == "longer"
+
+
+def test_refresh_drops_the_kernels_pages_and_names(lab, share):
+    for name in ("f", "gone"):
+        (share / name).write_text("old")
+    mount = share.mount("actimeo=600,nocto")
+    assert (mount / "f").read_text() == (mount / "gone").read_text() == "old"
+    times = (share / "f").stat()
+    (share / "f").write_text("new")
+    os.utime(share / "f", ns=(times.st_atime_ns, times.st_mtime_ns))
+    (share / "gone").unlink()
+    assert (mount / "gone").exists()
+
+    briskctl(lab, "refresh", mount)
+    assert (mount / "f").read_text() == "new" and not (mount / "gone").exists()
+
+
+@pytest.mark.backends("local", "nfs3")
+def test_metrics_count_operations(lab, mount):
+    for number in range(7):
+        (mount / f"d{number}").mkdir()
+    (mount / "d0/f").touch()
+    with pytest.raises(OSError):
+        (mount / "d0").rmdir()
+
+    samples = parse_metrics(briskctl(lab, "metrics").stdout)
+    for family in ("briskfs_request", "briskfs_backend_operation"):
+        key = (f"{family}_duration_seconds_bucket", str(mount), "mkdir")
+        buckets = {float(each[3]): value for each, value in samples.items() if each[:3] == key}
+        assert list(buckets) == sorted(buckets) and len(buckets) == 12
+        assert list(buckets.values()) == sorted(buckets.values())
+        assert buckets[float("inf")] == max(buckets.values()) == 7
+        assert samples[f"{family}_duration_seconds_count", str(mount), "mkdir"] == 7
+        assert samples[f"{family}_duration_seconds_sum", str(mount), "mkdir"] > 0
+    assert samples["briskfs_request_errors_total", str(mount), "rmdir"] == 1
+    assert samples["briskfs_late_failures_total", str(mount)] == 0
