@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -48,6 +49,23 @@ def test_a_waiting_command_can_be_killed(share, script, selector):
     run("rm", "-r", mount / "d")
     assert mount.unmount() == 0
     assert os.listdir(share) == []
+
+
+@pytest.mark.backends("nfs")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_writer_does_not_wait_for_its_last_close(share, mount, number):
+    program = (
+        "import os, signal, sys; os.write(os.open(sys.argv[1], os.O_CREAT | os.O_WRONLY), b'data');"
+        "print(flush=True); signal.pause()"
+    )
+    with share.link.hold_call("write", count=None):
+        command = [sys.executable, "-c", program, mount / "file"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+            writer.stdout.readline()
+            writer.send_signal(number)
+        assert writer.returncode == -number
+    assert mount.unmount() == 0
+    assert (share / "file").read_text() == "data"
 
 
 def stat_with_a_handler(path):
@@ -103,6 +121,7 @@ def test_lookups_in_one_directory_overlap(share, mount):
 def test_creating_a_file_looks_up_the_directories_on_its_way(share, mount):
     """The lookup of the last name may be left out. One of another client's directory may not."""
     assert os.listdir(mount) == []
+    (mount / "first").write_text("from here on, the core expects this process to create")
     (share / "new").mkdir()
     (mount / "new/file").write_text("data")
     assert (share / "new/file").read_text() == "data"
@@ -126,6 +145,20 @@ def test_an_idle_daemon_sleeps(lab, share, mount):
     (mount / "file").write_text("data")
     run("ls", "-l", mount)
     wait_until(sleeps_throughout, "a second in which no thread runs")
+
+
+@pytest.mark.backends("nfs3")
+def test_groups_are_found_when_proc_is_of_an_outer_pid_namespace(lab, share):
+    (share / "team").mkdir()
+    os.chown(share / "team", 0, 5000)
+    os.chmod(share / "team", 0o770)
+    script = f"""
+        {lab.briskfs} "$0" "$1" -o vers=3
+        setpriv --reuid={ALICE.uid} --regid={ALICE.gid} --groups=5000 touch "$1/team/file"
+        umount "$1"
+        """
+    run("unshare", "--pid", "--fork", "sh", "-ec", script, share.source, lab.directory())
+    assert (share / "team/file").stat().st_uid == ALICE.uid
 
 
 @pytest.mark.backends("local")
