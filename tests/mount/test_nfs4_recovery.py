@@ -61,6 +61,7 @@ def test_open_files_and_locks_are_reclaimed_after_a_restart(share, mount, link):
             assert set_lock(file, *lock)
         fcntl.flock(whole, LOCK_EX)
         file.write(b"before ")
+        os.fsync(file.fileno())  # or starting the server, which closes a copy, would wait for it
         link.reset()
         share.server.restart()
         # Nothing is asked of the mount, which has to notice by itself.

@@ -298,7 +298,7 @@ fattr4 attributes_expected(struct compound *compound, const struct expectation *
 
     if (include(&writer, ATTRIBUTE(SIZE), !identity_only))
         write_u64(&writer, expected->size);
-    if (include(&writer, ATTRIBUTE(FILEHANDLE), !inode))
+    if (include(&writer, ATTRIBUTE(FILEHANDLE), expected->handle && !inode))
         write_bytes(&writer, expected->handle, expected->handle_length);
     if (include(&writer, ATTRIBUTE(FILEID), inode))
         write_u64(&writer, *inode);

@@ -16,7 +16,7 @@ static const struct step create_step, settle_step;
 static void finish(struct request *request)
 {
     if (request->op->kind == OP_CREATE)
-        request->op->file = file_new(request->state);
+        request->op->file = file_new(request->state, &request->op->attr);
     request_end(request, 0);
 }
 

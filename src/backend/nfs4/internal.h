@@ -65,7 +65,12 @@ struct request {
             uint32_t lock_seqid;
             unsigned attempts;
         } close;
-        bool bare_entries, owners_by_name;
+        bool bare_entries;
+        struct {
+            unsigned set;
+            bool by_name;              /* owners go as names */
+            struct expectation before; /* the size and mtime that a truncation starts from */
+        } setattr;
         struct {
             bool by_number; /* identify the file by `inode`, not by its handle */
             uint64_t inode;

@@ -112,6 +112,7 @@ void start_write(struct request *request)
 {
     static const struct step step = {.build = build_write, .reply = read_write, .change = V4_WRITE};
 
+    request->op->file->untouched = false;
     start_io(request, &step);
 }
 

@@ -14,7 +14,7 @@ static uint64_t entry_attributes(const struct request *request)
 {
     if (request->bare_entries)
         return ATTRIBUTE(RDATTR_ERROR) | ATTRIBUTE(MOUNTED_ON_FILEID);
-    if (!request->op->page.want_attrs || request->nfs->config->no_rdirplus)
+    if (request->nfs->config->no_rdirplus)
         return ATTRIBUTE(RDATTR_ERROR) | IDENTITY_ATTRIBUTES;
     return ATTRIBUTE(RDATTR_ERROR) | ATTRIBUTE(FILEHANDLE) | FILE_ATTRIBUTES;
 }

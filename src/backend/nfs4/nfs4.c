@@ -180,8 +180,8 @@ static int complain_of_export(const struct nfs4 *nfs, const struct mounting *mou
     if (error == -ENOENT)
         return complain(complaint, error,
                         "%s does not export %s to this host over NFSv4; check its exports, and "
-                        "that the path starts from its NFSv4 root",
-                        host, path);
+                        "that the path starts from its NFSv4 root%s",
+                        host, path, rpc_port_advice(nfs->rpc));
     if (error == -ENOTDIR || error == -ENAMETOOLONG || mounting->status != NFS4_OK)
         return complain(complaint, error,
                         "cannot mount %s from %s: %s; give the path of an exported directory, "
@@ -259,8 +259,13 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
 
     struct nfs4 *nfs = xzalloc(sizeof(*nfs));
 
-    nfs->backend =
-        (struct backend){.submit = submit, .status = status, .destroy = destroy, .can_lock = true};
+    nfs->backend = (struct backend){
+        .submit = submit,
+        .status = status,
+        .destroy = destroy,
+        .can_lock = true,
+        .cheap_attrs = !config->no_rdirplus,
+    };
     nfs->loop = loop;
     nfs->config = config;
     nfs->rpc = rpc;

@@ -4,6 +4,7 @@
 #include "rpc/common.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -34,11 +35,13 @@ void start_getattr(struct request *request)
 static bool spell_owner(const struct request *request, enum owner_kind kind, bool wanted,
                         uint32_t id, char text[OWNER_LENGTH_MAX + 1])
 {
-    if (wanted && request->owners_by_name)
+    if (wanted && request->setattr.by_name)
         return owners_find_name(request->nfs->owners, kind, id, text);
     snprintf(text, OWNER_LENGTH_MAX + 1, "%u", id);
     return true;
 }
+
+static const struct step setattr_step;
 
 static bool build_setattr(struct request *request, struct compound *compound)
 {
@@ -56,23 +59,48 @@ static bool build_setattr(struct request *request, struct compound *compound)
         return false;
     }
     compound_put_object(compound, &op->target);
-    *compound_add(compound, V4_SETATTR, opsetattr) =
-        (SETATTR4args){state_for_io(request, OPEN4_SHARE_ACCESS_WRITE),
-                       attributes_to_set(compound, op->set, &op->new_attr, owner, group)};
+    /* A second truncation would destroy what somebody has written since the first. */
+    if (request->resent && (request->setattr.set & SET_SIZE)) {
+        compound_getattr(compound, FILE_ATTRIBUTES);
+        compound_add(compound, V4_VERIFY, opverify)->obj_attributes =
+            attributes_expected(compound, &request->setattr.before, false, NULL);
+    }
+    *compound_add(compound, V4_SETATTR, opsetattr) = (SETATTR4args){
+        state_for_io(request, OPEN4_SHARE_ACCESS_WRITE),
+        attributes_to_set(compound, request->setattr.set, &op->new_attr, owner, group)};
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
+}
+
+static void read_changed_since(struct request *request, struct reply *reply)
+{
+    struct attributes now;
+
+    if (!reply_attributes(reply, &now)) {
+        request_end(request, -EIO);
+    } else if (now.attr.size == request->op->new_attr.size) {
+        request->setattr.set &= ~SET_SIZE;
+        request_run(request, &setattr_step);
+    } else {
+        log_warning("cannot tell whether inode %" PRIu64 " was truncated: the reply was lost and "
+                    "the file has been written since, so it is left as it is",
+                    now.attr.inode);
+        request_end(request, -EIO);
+    }
 }
 
 static void read_setattr(struct request *request, struct reply *reply)
 {
     if (reply_next(reply, V4_SETATTR)) {
-        request->nfs->owners_by_name |= request->owners_by_name;
+        request->nfs->owners_by_name |= request->setattr.by_name;
         if (request_read_attr(request, reply, &request->op->attr))
             request_end(request, 0);
         else
             start_getattr(request);
-    } else if (reply->status == NFS4ERR_BADOWNER && !request->owners_by_name) {
-        request->owners_by_name = true;
+    } else if (reply->failed == V4_VERIFY) {
+        read_changed_since(request, reply);
+    } else if (reply->status == NFS4ERR_BADOWNER && !request->setattr.by_name) {
+        request->setattr.by_name = true;
         request_run(request, request->step);
     } else if (!request->state ||
                !state_recover(request, reply, &request->state->stateid, request->step)) {
@@ -80,16 +108,43 @@ static void read_setattr(struct request *request, struct reply *reply)
     }
 }
 
+static const struct step setattr_step = {
+    .build = build_setattr, .reply = read_setattr, .change = V4_SETATTR, .exactly_once = true};
+
+static void read_before_truncation(struct request *request, struct reply *reply)
+{
+    struct attributes before;
+
+    if (!reply_attributes(reply, &before)) {
+        request_end(request, reply_error(reply));
+        return;
+    }
+    request->setattr.before =
+        (struct expectation){.size = before.attr.size, .mtime = before.attr.mtime};
+    request->resent = false;
+    request_run(request, &setattr_step);
+}
+
 void start_setattr(struct request *request)
 {
-    static const struct step step = {
-        .build = build_setattr, .reply = read_setattr, .change = V4_SETATTR, .exactly_once = true};
+    static const struct step learn_step = {.build = build_getattr, .reply = read_before_truncation};
     const struct op *op = request->op;
+    const struct step *step = &setattr_step;
 
-    if (op->file && (op->set & SET_SIZE) && (op->set & SET_THROUGH_FILE))
-        request->state = state_ref(op->file->state);
-    request->owners_by_name = request->nfs->owners_by_name;
-    request_run(request, &step);
+    request->setattr.set = op->set;
+    request->setattr.by_name = request->nfs->owners_by_name;
+    if (op->set & SET_SIZE) {
+        if (op->file && (op->set & SET_THROUGH_FILE))
+            request->state = state_ref(op->file->state);
+        /* O_TRUNC comes straight after the open, which has told us. */
+        if (op->file && op->file->untouched)
+            request->setattr.before = op->file->when_opened;
+        else
+            step = &learn_step;
+        if (op->file)
+            op->file->untouched = false;
+    }
+    request_run(request, step);
 }
 
 static bool build_access(struct request *request, struct compound *compound)

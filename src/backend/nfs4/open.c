@@ -238,7 +238,7 @@ static void grant_or_refuse(struct request *request)
         request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
         return;
     }
-    op->file = file_new(request->state);
+    op->file = file_new(request->state, &op->attr);
     request_end(request, 0);
 }
 

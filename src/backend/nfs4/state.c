@@ -194,11 +194,13 @@ void state_abandon(struct nfs4 *nfs, struct open_state *state)
     state_drop(nfs, state);
 }
 
-struct backend_file *file_new(struct open_state *state)
+struct backend_file *file_new(struct open_state *state, const struct attr *attr)
 {
     struct backend_file *file = xzalloc(sizeof(*file));
 
     file->state = state_ref(state);
+    file->when_opened = (struct expectation){.size = attr->size, .mtime = attr->mtime};
+    file->untouched = true;
     list_append(&state->files, &file->link);
     return file;
 }

@@ -32,6 +32,8 @@ struct open_state {
 struct backend_file {
     struct list link;
     struct open_state *state;
+    struct expectation when_opened; /* size and mtime */
+    bool untouched;                 /* not written or truncated through this file since */
 };
 
 struct lock_range {
@@ -77,7 +79,7 @@ void state_replace_owner(struct nfs4 *nfs, struct open_state *state);
 void state_abandon(struct nfs4 *nfs, struct open_state *state);
 /* The server no longer has it open. If it had locks, it is lost. */
 void state_drop(struct nfs4 *nfs, struct open_state *state);
-struct backend_file *file_new(struct open_state *state);
+struct backend_file *file_new(struct open_state *state, const struct attr *attr);
 void file_free(struct nfs4 *nfs, struct backend_file *file);
 void states_free(struct nfs4 *nfs);
 
