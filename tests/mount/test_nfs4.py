@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -227,14 +228,23 @@ def test_an_early_delete_is_one_call(lab, share, link):
     assert counts["removal"] == 200 and counts["VERIFY"] >= 180 and counts["lookup"] < 5
 
 
-def test_session_slots_do_not_cap_the_removals_in_flight(lab, share, link):
-    names = make_files(share, 2500)
-    mount = share.mount()
-    link.set_round_trip(ms=50)
-    Background(remove_all, mount, names).result()
-    run(lab.briskctl, "sync", mount)
-    assert listing(share) == []
-    assert link.most_in_flight("removal") > 100
+def test_session_slots_do_not_cap_the_removals_in_flight(share, link):
+    # A directory and a thread for each, so that neither the kernel nor the window is the limit.
+    names = [f"d{number}/f" for number in range(200)]
+    for name in names:
+        (share / name).parent.mkdir()
+        (share / name).touch()
+    mount = share.mount("delete=sync")
+
+    def remove_at_once():
+        with ThreadPoolExecutor(len(names)) as pool:
+            list(pool.map(os.unlink, [mount / name for name in names]))
+
+    with link.hold_reply("removal", count=None) as held:
+        remover = Background(remove_at_once)
+        held.wait(len(names))
+    remover.result()
+    assert not any((share / name).exists() for name in names)
 
 
 def test_a_listing_takes_large_pages(share, link):
