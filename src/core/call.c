@@ -208,6 +208,7 @@ static void retry_or_complete(struct call *call)
 
     if (describe_both(call)) {
         call->op.error = 0;
+        call->op.attr = call->op.dir_attr = call->op.other_dir_attr = (struct attr){0};
         call->op.backend_link = (struct list){0};
         call->op.backend_state = NULL;
         submit(call);

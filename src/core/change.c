@@ -105,8 +105,12 @@ int change_claim(struct request *request, struct dir *dir, const char *name)
 
     if (!state->subject) {
         const struct entry *entry = dir_find(dir, name);
+        const struct node *known = entry_node(entry);
+        /* Making a stand-in would hide whatever has the name now, even a directory. */
+        bool must_ask = known ? stand_in_needed(state->core, known) && entry->tick < state->began
+                              : !entry_is(entry, ENTRY_ABSENT);
 
-        if (!entry_node(entry) && !entry_is(entry, ENTRY_ABSENT) && !state->looked_up) {
+        if (must_ask && !state->looked_up) {
             struct call *call = request_new_call(request, OP_LOOKUP, dir->node, name);
             state->looked_up = true;
             call->done = call_learn_name;
@@ -223,7 +227,8 @@ static int open_existing(struct request *request)
     int result = open_subject(request);
     if (result != 0)
         return result == -ESTALE ? -ENOENT : result;
-    return answer_with_subject(request);
+    result = open_truncate(request);
+    return result != 0 ? result : answer_with_subject(request);
 }
 
 int step_create(struct request *request)

@@ -126,6 +126,9 @@ static void set_node(struct core *core, struct dir *dir, struct entry *entry, st
 {
     if (entry_node(entry) != node) {
         node_ref(node);
+        /* Another file may have another place in the server's listing. */
+        if (entry_node(entry))
+            entry->flags &= ~ENTRY_FETCHED;
         dir_drop_node(core, entry);
         entry->node = node;
         entry->flags |= ENTRY_HAS_NODE;

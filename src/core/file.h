@@ -33,8 +33,9 @@ struct call *file_new_call(struct request *request, enum op_kind kind);
 /* The node has one opener fewer. */
 void file_use_ended(struct core *core, struct node *node);
 
-/* Opens the request's subject, and truncates it if asked. Gives 0, WAIT or an error. */
+/* Open the request's subject, and then truncate it if asked. Each gives 0, WAIT or an error. */
 int open_subject(struct request *request);
+int open_truncate(struct request *request);
 /*
  * Makes sure that the name which the kernel followed still leads to the node, since it may have
  * come from a cache. The first starts that; the second gives 0 or -ESTALE once it is done.

@@ -242,6 +242,21 @@ static bool was_passed(const struct listing *listing, const struct entry *entry)
     return entry && entry->page >= listing->first_page && (entry->flags & ENTRY_FETCHED);
 }
 
+/* A name that was removed and made again may lie anywhere, so it must also be the same file. */
+static bool is_anchor(struct core *core, const struct listing *listing,
+                      const struct page_entry *found)
+{
+    const struct entry *entry = dir_find(listing->dir, found->name);
+    const struct node *dir = listing->dir->node, *node = entry_node(entry);
+
+    if (!was_passed(listing, entry))
+        return false;
+    /* A mount point is listed with the number of the directory that it covers. */
+    if (node)
+        return node->attr.inode == found->attr.inode || (node_is_dir(node) && !found->attr.mode);
+    return entry->inode == node_map_inode(core, dir, dir->attr.volume, found->attr.inode);
+}
+
 /* Hidden names are not in the index, so they cannot show that a page joins the last. */
 static bool may_have_skipped(struct core *core, const struct listing *listing,
                              const struct call *call)
@@ -256,7 +271,7 @@ static bool may_have_skipped(struct core *core, const struct listing *listing,
         return listing->dir->changes_in_flight > 0 || fetch->last_edit > fetch->last_asked;
     for (size_t i = 0; i < page->count; i++)
         if (!name_is_hidden(core, page->entries[i].name))
-            return !was_passed(listing, dir_find(listing->dir, page->entries[i].name));
+            return !is_anchor(core, listing, &page->entries[i]);
     return true;
 }
 

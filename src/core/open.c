@@ -69,12 +69,12 @@ static int send_open(struct request *request, struct node *node)
     return WAIT;
 }
 
-static int truncate_subject(struct request *request)
+int open_truncate(struct request *request)
 {
     const struct op *op = request_result(request, OP_SETATTR);
 
-    if (op)
-        return op->error;
+    if (op || !(request->flags & O_TRUNC))
+        return op ? op->error : 0;
     if (backlog_wait_for_user(request) == WAIT)
         return WAIT;
     struct call *call = file_new_call(request, OP_SETATTR);
@@ -93,9 +93,7 @@ int open_subject(struct request *request)
         return send_open(request, node);
     if (op && node == request->node && open_finish_name_check(request, node) != 0)
         return -ESTALE;
-    if (op && op->error != 0)
-        return op->error;
-    return request->flags & O_TRUNC ? truncate_subject(request) : 0;
+    return op ? op->error : 0;
 }
 
 /* Looks for the file that has the name now. */
@@ -174,8 +172,13 @@ int step_open(struct request *request)
     result = open_subject(request);
     if (result != 0)
         return result == -ESTALE ? find_successor(request) : result;
-    if (state->subject != request->node)
-        return succeed(state->core, request->node, state->file);
-    settle_cache(request);
+    if (state->subject != request->node && !state->file->predecessor &&
+        (result = succeed(state->core, request->node, state->file)))
+        return result;
+    /* Last, so that an open which fails has not emptied the file. */
+    if ((result = open_truncate(request)))
+        return result;
+    if (state->subject == request->node)
+        settle_cache(request);
     return 0;
 }

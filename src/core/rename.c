@@ -16,7 +16,8 @@ enum phase {
     LINKING_ASIDE,
     MOVING_ASIDE,
     SENT,
-    MOVING_BACK
+    CHECKING,
+    TIDYING
 };
 
 static struct node *take_node(const struct dir *dir, const char *name)
@@ -136,11 +137,22 @@ int step_rename(struct request *request)
         if (error == -ECANCELED && ++state->attempts < RENAME_ATTEMPTS)
             return send_rename(request);
         state->error = error == -ECANCELED ? -EIO : error;
-        if (error == 0 || !state->committed)
+        if (!state->committed)
             return state->error;
-        state->phase = MOVING_BACK;
+        if (error == 0) {
+            state->phase = TIDYING;
+            return stand_in_confirm(request);
+        }
+        /* A rename that timed out may have worked, and moving back would destroy its file. */
+        state->phase = CHECKING;
+        return request_send(
+            request, request_new_call(request, OP_LOOKUP, request->other, request->other_name));
+    case CHECKING:
+        if (error != -ENOENT)
+            return state->error;
+        state->phase = TIDYING;
         return stand_in_undo(request, request->other_name);
-    case MOVING_BACK:
+    case TIDYING:
         return state->error;
     default:
         return prepare(request);

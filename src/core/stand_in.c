@@ -4,6 +4,8 @@
 
 #include <stdio.h>
 
+#define KEPT_SUFFIX ".kept"
+
 bool stand_in_needed(const struct core *core, const struct node *node)
 {
     return !core->backend->keeps_unlinked && node_is_open(node) && !node->use->stand_in;
@@ -102,7 +104,13 @@ void stand_in_review(struct core *core, struct stand_in *stand_in)
 
     if (stand_in->in_flight || stand_in->pins > 0)
         return;
-    if (!node) {
+    if (node && stand_in->is_kept) {
+        AUTO_FREE char *path = node_path(core, stand_in->dir, stand_in->name, true);
+        log_error("a rename over an open file went wrong half way; the old file is now %s", path);
+        dir_doubt_name(core, stand_in->dir->dir, stand_in->name);
+        let_go_of_node(core, stand_in, false);
+    }
+    if (!stand_in->node) {
         stand_in_free(core, stand_in);
         return;
     }
@@ -158,8 +166,13 @@ static void made(struct call *call)
 int stand_in_make(struct request *request, enum op_kind how, struct node *dir, const char *name)
 {
     struct stand_in *stand_in = stand_in_new(request, dir);
-    struct call *call = request_new_call(request, how, dir, how == OP_LINK ? stand_in->name : name);
+    size_t length = strlen(stand_in->name);
 
+    stand_in->is_kept = how == OP_RENAME && request->kind == REQUEST_RENAME;
+    if (stand_in->is_kept)
+        snprintf(stand_in->name + length, sizeof(stand_in->name) - length, KEPT_SUFFIX);
+
+    struct call *call = request_new_call(request, how, dir, how == OP_LINK ? stand_in->name : name);
     if (how == OP_LINK) {
         call_set_other(call, request->state.subject, NULL);
     } else {
@@ -170,20 +183,23 @@ int stand_in_make(struct request *request, enum op_kind how, struct node *dir, c
     return request_send(request, call);
 }
 
-static void undone(struct call *call)
+static void kept_file_moved(struct call *call)
 {
     struct core *core = call->core;
     struct stand_in *stand_in = call->request->state.pinned;
+    struct dir *dir = stand_in->dir->dir;
 
     stand_in->in_flight = false;
-    dir_doubt_name(core, stand_in->dir->dir, call->other_name);
-    if (call->op.error != 0) {
-        AUTO_FREE char *path = node_path(core, stand_in->dir, call->other_name, true);
-        log_error("a rename over %s failed, and so did putting that file back: %s", path,
-                  strerror(-call->op.error));
+    if (call->op.error != 0)
         return;
+    dir_name_removed(core, dir, call->name);
+    stand_in->is_kept = false;
+    if (name_is_hidden(core, call->other_name)) {
+        stand_in->name[strlen(call->other_name)] = '\0';
+    } else {
+        dir_doubt_name(core, dir, call->other_name);
+        let_go_of_node(core, stand_in, false);
     }
-    let_go_of_node(core, stand_in, false);
 }
 
 int stand_in_undo(struct request *request, const char *name)
@@ -194,8 +210,16 @@ int stand_in_undo(struct request *request, const char *name)
     stand_in->in_flight = true;
     call_set_other(call, stand_in->dir, name);
     call_expect(call, stand_in->node);
-    call->done = undone;
+    call->done = kept_file_moved;
     return request_send(request, call);
+}
+
+int stand_in_confirm(struct request *request)
+{
+    AUTO_FREE char *name = xstrdup(request->state.pinned->name);
+
+    name[strlen(name) - strlen(KEPT_SUFFIX)] = '\0';
+    return stand_in_undo(request, name);
 }
 
 bool stand_ins_are_in(const struct core *core, const struct node *dir)
@@ -287,8 +311,11 @@ int stand_ins_move_out(struct request *request, struct node *dir, struct node *p
 
 bool stand_in_is_in_use(const struct core *core, const char *name)
 {
+    size_t length = strlen(name);
+
     list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
-        if (strcmp(stand_in->name, name) == 0)
+        if (strncmp(stand_in->name, name, length) == 0 &&
+            (!stand_in->name[length] || stand_in->is_kept))
             return true;
     return false;
 }

@@ -17,14 +17,19 @@ struct stand_in {
     struct credentials *credentials;
     unsigned pins; /* requests that are using it, and the stand-ins in a holder */
     bool in_flight;
-    char name[64];
+    bool is_kept; /* the user's file still: its name is not hidden, and nothing removes it */
+    char name[80];
 };
 
 /* Whether a name must be kept for this file when its last one is removed. */
 bool stand_in_needed(const struct core *core, const struct node *node);
 /* Gives the request's subject a stand-in in `dir`, by OP_LINK or by OP_RENAME from `name`. */
 int stand_in_make(struct request *request, enum op_kind how, struct node *dir, const char *name);
-/* Renames the subject's stand-in back to `name`. */
+/*
+ * A file that a rename moves aside is only kept, until the rename is known to have worked. These
+ * then make it a true stand-in, or give it back its name.
+ */
+int stand_in_confirm(struct request *request);
 int stand_in_undo(struct request *request, const char *name);
 /* Removes it, if nothing needs it any more. */
 void stand_in_review(struct core *core, struct stand_in *stand_in);
