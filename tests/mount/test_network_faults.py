@@ -147,13 +147,18 @@ def test_a_call_lost_on_a_live_connection_is_sent_again(share, link, fault):
 
 @either_side
 def test_a_listing_survives_a_cut(share, mount, link, ran):
-    names = [f"{number:0250}" for number in range(4000)]  # more than one reply holds
-    (share / "d").mkdir()
-    for name in names:
-        os.mknod(share / "d" / name)
+    names = make_files(share / "d", 4000, prefix="n" * 240)  # more than one reply holds
     cut = (link.drop_reply if ran else link.drop_call)("listing", cut=True, skip=1)
     assert sorted(listing(mount / "d")) == names
     assert cut.caught == 1
+
+
+def test_one_lost_reply_in_a_bulk_delete_is_made_up_for(share, link):
+    make_files(share / "d", 300)
+    mount = share.mount("timeo=3")
+    lost = link.drop_reply("removal", skip=50)
+    run("rm", "-r", mount / "d")
+    assert lost.caught == 1 and os.listdir(share) == []
 
 
 def test_a_bulk_delete_survives_cuts(share, mount, link):
@@ -217,15 +222,16 @@ def test_reconnects_back_off(share, mount, link):
 
 
 def test_a_stall_is_logged_and_waited_out_without_second_copies(share, link):
-    mount = share.mount("timeo=1,retrans=600")
-    with link.hold_call("creation") as held:
-        caller = Background(os.mkdir, mount / "d")
-        link.stall()
+    (share / "f").touch()
+    mount = share.mount("timeo=7,retrans=600")
+    os.stat(mount / "f")
+    connections = link.traffic().connections
+    with link.stalled():
+        caller = Background(os.unlink, mount / "f")
         mount.wait_for_log(DOWN)
-    link.resume()
     caller.result()
-    mount.wait_for_log(UP)
-    assert held.caught <= 1 and (share / "d").is_dir()
+    assert link.counts()["removal"] == 1 and link.traffic().connections == connections
+    assert (mount.log().count(DOWN), mount.log().count(UP)) == (1, 1)
 
 
 def test_a_connection_that_stays_silent_is_replaced(share, link):
@@ -274,8 +280,15 @@ def test_a_soft_mount_gives_up_and_recovers(share, link, option, error, fault):
     assert outcome(os.mkdir, mount / "during") == error
     link.heal()
     wait_until(lambda: mount.log().count(UP) == mount.log().count(DOWN), "the server to be back")
-    (mount / "after").mkdir()
-    assert (share / "after").is_dir()
+    assert os.statvfs(mount).f_blocks > 0
+
+
+def test_a_soft_removal_ends_although_its_checks_are_answered(share, link):
+    (share / "f").touch()
+    mount = share.mount("soft,timeo=3,retrans=1")
+    with link.drop_call("removal", count=None):
+        assert outcome(os.unlink, mount / "f") == errno.EIO
+    assert os.listdir(share) == ["f"]
 
 
 def test_a_soft_mount_reports_the_data_that_it_could_not_write(share, link):

@@ -7,7 +7,8 @@ import stat
 import pytest
 
 from lab import MountError, User, listing, run, run_as
-from lab.scripted import ACCEPTED, SILENCE, Raw, ScriptedServer, Unframed
+from lab.lab import backends_of
+from lab.scripted import ACCEPTED, SILENCE, Raw, ScriptedServer, Unframed, succeeded
 from lab.scripted_files import (
     BAD_COOKIE,
     DQUOT,
@@ -225,6 +226,20 @@ def test_a_lying_reply_gives_an_error_and_the_mount_lives_on(server, mount, lie)
     assert errno_of(use) == errno.EIO
     server.behave()
     assert use() == (b"12345", ["f", "s"])
+
+
+def test_a_reply_in_fragments_is_understood_or_refused(lab, server, mount):
+    def split(call):
+        body = words(call.xid, 1) + succeeded(call.answer())
+        return Unframed(words(40) + body[:40] + words(0x80000000 | len(body) - 40) + body[40:])
+
+    server.add("f", b"12345")
+    top = mount()
+    server.script("LOOKUP", split)
+    if "nfs4.1" in backends_of(lab.build):  # the same newer libnfs has lost this ability
+        assert errno_of(os.stat, top / "f") == errno.EIO
+    else:
+        assert os.stat(top / "f").st_size == 5
 
 
 def test_short_reads_and_writes_are_completed(server, mount):

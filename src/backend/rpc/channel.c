@@ -162,11 +162,10 @@ void channel_answered(struct channel *channel, struct rpc_call *call, int error,
     channel->client->answered = true;
     channel->heard_at = now;
     channel->newest_answered = max_u64(channel->newest_answered, call->sent_at);
-    if (call != &channel->probe) {
+    if (now - call->sent_at >= timeout_of(channel) / 2)
+        channel->slow_reply_at = now;
+    if (call != &channel->probe)
         channel->failures = channel->stalls = 0;
-        if (now - call->sent_at >= timeout_of(channel) / 2)
-            channel->slow_reply_at = now;
-    }
     channel->client->port_in_doubt = false;
     clear_troubled(channel);
     finish(channel, call, error, reply);
