@@ -113,8 +113,8 @@ static int run(char **command)
 static int detach(const struct unmount *unmount, const struct mount *mount)
 {
     if (geteuid() != 0)
-        return run((char *[]){"fusermount3", unmount->lazy ? "-uz" : "-u", "--", mount->mountpoint,
-                              NULL});
+        return run(
+            (char *[]){"fusermount3", unmount->lazy ? "-uz" : "-u", "--", mount->mountpoint, NULL});
 
     /* -i keeps umount from calling us again, and -c from touching the mount. */
     AUTO_FREE char *flags = xasprintf("-ic%s%s%s%s%s", unmount->force ? "f" : "",

@@ -1,4 +1,4 @@
-control_deps = [base, dependency('json-c', include_type: 'system')]
+control_deps = [base, mount_table, dependency('json-c', include_type: 'system')]
 control_shared = static_library(
   'control-shared',
   files('mounts.c', 'protocol.c'),

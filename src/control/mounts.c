@@ -1,76 +1,36 @@
-/* Parses /proc/self/mountinfo, whose format is in proc(5). */
+/* Keeps a copy of the mount table, and answers which mount a path leads into. */
 #include "mounts.h"
 
-#include <errno.h>
-#include <stdio.h>
+#include "briskfs/mount.h"
+
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/sysmacros.h>
 
-/* The kernel writes a space, tab, newline or backslash as a backslash and three octal digits. */
-static char *unescape(const char *field)
+static void keep_entry(void *context, const struct mount_entry *entry)
 {
-    char *text = xstrdup(field), *end = text;
+    struct mount_table *table = context;
 
-    while (*field) {
-        if (*field == '\\' && strspn(field + 1, "01234567") >= 3) {
-            *end++ = (char)((field[1] - '0') << 6 | (field[2] - '0') << 3 | (field[3] - '0'));
-            field += 4;
-        } else {
-            *end++ = *field++;
-        }
+    if (table->count == table->capacity) {
+        table->capacity = 2 * table->capacity + 64;
+        table->mounts = xreallocarray(table->mounts, table->capacity, sizeof(*table->mounts));
     }
-    *end = '\0';
-    return text;
-}
-
-static bool parse_line(char *line, struct mount *mount)
-{
-    char *id = strsep(&line, " "), *parent_id = strsep(&line, " ");
-    char *device_major = strsep(&line, ":"), *device_minor = strsep(&line, " ");
-    char *root = strsep(&line, " "), *mountpoint = strsep(&line, " ");
-
-    while (line && strcmp(strsep(&line, " "), "-") != 0)
-        continue;
-
-    char *type = strsep(&line, " "), *source = strsep(&line, " ");
-    if (!root || !mountpoint || !type || !source || !line)
-        return false;
-
-    const char *owner = strstr(line, ",user_id=");
-    *mount = (struct mount){
-        .id = strtoul(id, NULL, 10),
-        .parent_id = strtoul(parent_id, NULL, 10),
-        .device = makedev(strtoul(device_major, NULL, 10), strtoul(device_minor, NULL, 10)),
-        .root = unescape(root),
-        .mountpoint = unescape(mountpoint),
-        .type = unescape(type),
-        .source = unescape(source),
-        .owner = owner ? strtoul(owner + strlen(",user_id="), NULL, 10) : 0,
+    table->mounts[table->count++] = (struct mount){
+        .id = entry->id,
+        .parent_id = entry->parent_id,
+        .device = entry->device,
+        .root = xstrdup(entry->root),
+        .mountpoint = xstrdup(entry->mount_point),
+        .type = xstrdup(entry->type),
+        .source = xstrdup(entry->source),
+        .owner = entry->owner,
     };
-    return true;
 }
 
 int mount_table_read(struct mount_table *table)
 {
-    FILE *file = fopen("/proc/self/mountinfo", "re");
-    char *line = NULL;
-    size_t line_size = 0, capacity = 0;
-
     *table = (struct mount_table){0};
-    if (!file)
-        return -errno;
-    while (getline(&line, &line_size, file) > 0) {
-        if (table->count == capacity) {
-            capacity = 2 * capacity + 64;
-            table->mounts = xreallocarray(table->mounts, capacity, sizeof(*table->mounts));
-        }
-        if (parse_line(line, &table->mounts[table->count]))
-            table->count++;
-    }
-    free(line);
-    fclose(file);
-    return 0;
+    return mount_table_each(AT_FDCWD, "/proc/self/mountinfo", keep_entry, table);
 }
 
 void mount_table_clear(struct mount_table *table)
@@ -87,7 +47,7 @@ void mount_table_clear(struct mount_table *table)
 
 bool mount_is_briskfs(const struct mount *mount)
 {
-    return mount && strcmp(mount->type, "fuse.briskfs") == 0;
+    return mount && strcmp(mount->type, MOUNT_TYPE) == 0;
 }
 
 /* What is mounted on the first `length` bytes of `path`, directly on top of `below`, if given. */

@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 struct mount {
-    unsigned long id, parent_id;
+    unsigned id, parent_id;
     dev_t device;
     char *root; /* "/", or the directory that a bind mount shows */
     char *mountpoint, *type, *source;
@@ -15,7 +15,7 @@ struct mount {
 
 struct mount_table {
     struct mount *mounts; /* oldest first */
-    size_t count;
+    size_t count, capacity;
 };
 
 int mount_table_read(struct mount_table *table);
