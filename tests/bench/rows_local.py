@@ -87,7 +87,7 @@ def churn_on_xfs(trial):
 @local_row(
     "ext4-sync",
     "`xargs rm` of 10,000 files out of 42,881, then `sync DIR`, on a `sync`-mounted ext4 image",
-    faster("briskfs", DIRECT),
+    faster("briskfs", f"{DIRECT} (a sample)"),
     repeats=1,
 )
 def remove_on_sync_ext4(trial):
@@ -97,4 +97,4 @@ def remove_on_sync_ext4(trial):
     run("sync", "--file-system", trial.home)
     yield
     work.remove_some(trial, "briskfs", trial.briskfs(), ours)
-    work.remove_some(trial, DIRECT, trial.direct(), theirs)
+    work.remove_some(trial, f"{DIRECT} (a sample)", trial.direct(), theirs, count=1000)

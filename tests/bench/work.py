@@ -23,16 +23,16 @@ def remove(trial, label, mounted, tree):
     trial.record(label, tree.entries / seconds, "entries/s", calls)
 
 
-def remove_some(trial, label, mounted, tree):
+def remove_some(trial, label, mounted, tree, count=PARTIAL_REMOVED):
     """`xargs rm` of names from all over a directory, then `sync DIR`."""
     names = file_names(PARTIAL_FILES)
-    chosen = [names[n * PARTIAL_FILES // PARTIAL_REMOVED] for n in range(PARTIAL_REMOVED)]
+    chosen = [names[n * PARTIAL_FILES // count] for n in range(count)]
     with open(OUTPUT, "w") as file:
         file.write("\n".join(chosen))
     with mounted as client:
         seconds, calls = client.time(f"cd {tree.name} && xargs rm <{OUTPUT} && sync .")
         tree.expect_names(set(names) - set(chosen))
-    trial.record(label, PARTIAL_REMOVED / seconds, "entries/s", calls)
+    trial.record(label, count / seconds, "entries/s", calls)
 
 
 def list_long(client, name, files, flags="-fl", readers=1):

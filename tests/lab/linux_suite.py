@@ -4,6 +4,7 @@ Emulation is slow, so --quick runs a fixed part of them: none that is marked slo
 others on one NFS version only, and one in SOURCE_SAMPLE of those on a local source.
 """
 
+import importlib
 import zlib
 
 import pytest
@@ -13,6 +14,11 @@ SOURCE_SAMPLE = 3
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only a part; see linux_suite.py")
+
+
+def pytest_configure(config):
+    # Only now is tests/ on the path.
+    importlib.import_module("lab.linux_shortcuts").install(importlib.import_module("lab"))
 
 
 def _backend(item):
