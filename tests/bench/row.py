@@ -106,10 +106,10 @@ def row(name, section, title, *comparisons, round_trips=(USUAL_ROUND_TRIP_MS,), 
 
     def register(workload):
         for delay in round_trips or [None]:
-            full_name = name if delay in (None, USUAL_ROUND_TRIP_MS) else f"{name}@{delay}ms"
-            ROWS[full_name] = Row(
-                full_name, section, title, workload, list(comparisons), delay, **details
-            )
+            new = Row(name, section, title, workload, list(comparisons), delay, **details)
+            if not new.has_targets:
+                new.name, new.repeats = f"{name}@{delay}ms", 1
+            ROWS[new.name] = new
         return workload
 
     return register

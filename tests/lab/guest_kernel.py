@@ -63,19 +63,24 @@ def _image_behind(metapackage):
     return re.search(r"Depends: (linux-image-\S+)", _output("apt-cache", "depends", metapackage))[1]
 
 
+def _module_name(path):
+    return Path(path).name.split(".")[0].replace("-", "_")
+
+
 @dataclass(frozen=True)
 class Kernel:
     image: Path
     module_files: dict
+    built_in: set
     busybox: Path
 
     def _load_order(self, names, ordered):
         """Adds each module's contents to `ordered`, after those of the modules that it needs."""
-        for name in (name.replace("-", "_") for name in names):
-            if name in ordered:
+        for name in map(_module_name, names):
+            if name in ordered or name in self.built_in:
                 continue
             if name not in self.module_files:
-                raise LookupError(f"{self.image.name} has no module {name}; is it built in?")
+                raise LookupError(f"{self.image.name} has no module {name}")
             contents = lzma.decompress(self.module_files[name].read_bytes())
             needs = re.search(rb"\0depends=([^\0]*)", contents)[1].decode()
             self._load_order(filter(None, needs.split(",")), ordered)
@@ -113,8 +118,9 @@ class Kernel:
 def kernel():
     root = unpacked(KERNEL_PACKAGE, _image_behind)
     (image,) = root.glob("boot/vmlinuz-*")
-    files = {path.name.split(".")[0].replace("-", "_"): path for path in root.rglob("*.ko.xz")}
-    return Kernel(image, files, next(unpacked(BUSYBOX_PACKAGE).rglob("bin/busybox")))
+    files = {_module_name(path): path for path in root.rglob("*.ko.xz")}
+    built_in = set(map(_module_name, next(root.rglob("modules.builtin")).read_text().split()))
+    return Kernel(image, files, built_in, next(unpacked(BUSYBOX_PACKAGE).rglob("bin/busybox")))
 
 
 if __name__ == "__main__":
