@@ -3,11 +3,19 @@
 import os
 import time
 
-from lab import Background, Directory
+from lab import Background, Directory, run
 
 from . import work
 from .rig import OUTPUT, by_procedure
-from .row import EVERY_ROUND_TRIP_MS, USUAL_ROUND_TRIP_MS, Comparison, WrongResult, ratio, row
+from .row import (
+    EVERY_ROUND_TRIP_MS,
+    USUAL_ROUND_TRIP_MS,
+    Comparison,
+    WrongResult,
+    expect,
+    ratio,
+    row,
+)
 from .trees import expect_same_names, file_names
 
 SECTION = "Listing"
@@ -166,6 +174,29 @@ def disk_usage(trial):
     tree = trial.branching(10_000)
     yield
     work.disk_usage(trial, "briskfs", trial.briskfs(), tree)
+
+
+@row(
+    "git-status",
+    SECTION,
+    "cold `git status` of that tree",
+    Comparison("RPCs a directory", lambda f: f.calls("briskfs") / 1111),
+    repeats=2,
+)
+def git_status(trial):
+    tree = trial.branching(10_000)
+    git = ["git", "-C", tree.path, "-c", "user.name=bench", "-c", "user.email=bench@localhost"]
+    run(*git, "init", "--quiet", "--template=")
+    run(*git, "config", "core.checkStat", "minimal")  # the index is not made through the mount
+    (tree.path / "d9/d9/untracked").touch()
+    yield
+    # Only now, since git reads every file that is as new as its index.
+    run(*git, "add", "--", ".", ":!d9/d9/untracked")
+    run(*git, "commit", "--quiet", "--message=Add the tree")
+    with trial.briskfs() as client:
+        seconds, calls = client.time(f"git -C {tree.name} status --porcelain >{OUTPUT}")
+        expect("the status", client.read(OUTPUT), "?? d9/d9/untracked\n")
+    trial.record("briskfs", seconds, "s", calls)
 
 
 def list_and_weigh(trial, size, tree):
