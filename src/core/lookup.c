@@ -4,11 +4,13 @@
 #include "process.h"
 #include "stand_in.h"
 #include "stat_run.h"
+#include "walk.h"
 
 /*
  * An open that would create the file need not ask first, if the name is probably free: the create
  * is exclusive on the backend, and turns into an open if the file exists. The caller must be
- * allowed to create it, or the kernel would refuse without asking.
+ * allowed to create it, or the kernel would refuse without asking. Nor need a walk that looks for
+ * the same name in every directory.
  */
 static bool may_assume_absent(struct request *request, struct dir *dir, const struct entry *entry)
 {
@@ -19,9 +21,11 @@ static bool may_assume_absent(struct request *request, struct dir *dir, const st
               : !dir_is_complete(dir))
         return false;
     if (core->config.lookup_cache != LOOKUP_CACHE_ALL || core->config.acdirmin == 0 ||
-        core->config.read_only || !core->backend->cheap_attrs || core->backend->ignores_case)
+        !core->backend->cheap_attrs || core->backend->ignores_case)
         return false;
-    return access_may_create(request, dir) && requester->is_creating &&
+    if (walk_knows_missing(core, process_of(request), dir, request->name))
+        return true;
+    return !core->config.read_only && access_may_create(request, dir) && requester->is_creating &&
            requester->is_creating(request);
 }
 
@@ -66,6 +70,8 @@ static void looked_up(struct call *call)
     call_learn_name(call);
     if (call->op.error == 0 && !was_known)
         stat_run_count(call->request, dir);
+    if (call->op.error == -ENOENT)
+        walk_note_missing(process_of(call->request), call->name);
 }
 
 static int ask_backend(struct request *request, struct dir *dir, const struct entry *entry)
@@ -78,6 +84,8 @@ static int ask_backend(struct request *request, struct dir *dir, const struct en
     if (entry_is(entry, ENTRY_LIVE) && !(entry->flags & ENTRY_SUSPECT) &&
         core->config.lookup_cache != LOOKUP_CACHE_NONE &&
         stat_run_miss(request, dir, entry) == WAIT)
+        return WAIT;
+    if (!entry && stat_run_unknown(request, dir) == WAIT)
         return WAIT;
 
     struct call *call = request_new_call(request, OP_LOOKUP, dir->node, request->name);

@@ -245,7 +245,7 @@ void node_describe(struct core *core, struct node *node, uint64_t now, struct fo
         found->attr.nlink--;
 }
 
-static bool is_snapshot_name(const char *name)
+bool name_is_snapshot(const char *name)
 {
     static const char *const names[] = {".snapshot", ".snapshots", ".snap",    ".zfs",
                                         ".ckpt",     "~snapshot",  "#snapshot"};
@@ -271,7 +271,7 @@ void node_set_name(struct core *core, struct node *node, struct node *parent, st
     if (node->entry == entry || node == core->root)
         return;
     /* Decided once, so that an inode number never changes under the kernel. */
-    if (!node->parent && node->lookups == 0 && !entry->page && is_snapshot_name(entry->name) &&
+    if (!node->parent && node->lookups == 0 && !entry->page && name_is_snapshot(entry->name) &&
         node_is_dir(node))
         node->flags |= NODE_IN_SNAPSHOT;
     if (!node->parent && node->lookups == 0)

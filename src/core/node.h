@@ -91,6 +91,9 @@ void node_describe(struct core *core, struct node *node, uint64_t now, struct fo
 uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
                         uint64_t inode);
 
+/* Whether servers are known to keep snapshots under this name. */
+bool name_is_snapshot(const char *name);
+
 /* Makes `entry` of `parent` the node's name. */
 void node_set_name(struct core *core, struct node *node, struct node *parent, struct entry *entry);
 /* For a moment, a stat or an open of the node is sent back to look its name up again. */

@@ -14,6 +14,7 @@ struct process {
     unsigned removals_in_a_row;
     uint64_t last_removal;
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
+    uint64_t looks_up_until;    /* it has been looking up one name after another */
     struct walk *walk;
 };
 

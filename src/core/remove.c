@@ -5,6 +5,7 @@
 #include "listing.h"
 #include "pass.h"
 #include "stand_in.h"
+#include "walk.h"
 
 /* How often a removal is sent anew for a file that keeps changing while replies get lost. */
 #define REMOVAL_ATTEMPTS 16
@@ -55,6 +56,20 @@ static bool may_answer_early(struct request *request, struct dir *dir, const str
     if (node_is_dir(victim))
         return is_known_empty(core, victim, process) && pass_is_held_by(dir, process);
     return !victim->use && !(victim->flags & (NODE_CONTENT_UNSURE | NODE_GONE));
+}
+
+/* Some deleters try rmdir first, to learn whether a directory needs listing. */
+static bool is_known_full(struct request *request, const struct entry *entry)
+{
+    struct core *core = request->state.core;
+    const struct process *process = process_of(request);
+    const struct node *node = entry_node(entry);
+
+    return request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
+           entry->state == ENTRY_LIVE && node_is_dir(node) && node->dir &&
+           process_deletes_in_bulk(core, process) && walk_has_listing(core, process, node->dir) &&
+           !node->dir->listing->edited && node->dir->listing->count > 0 &&
+           node->dir->removals == 0 && node->dir->live > 0;
 }
 
 static void removed(struct call *call)
@@ -136,6 +151,8 @@ static int remove_name(struct request *request)
     if ((result = change_check(request)))
         return result;
     struct entry *entry = dir_find(dir, request->name);
+    if (is_known_full(request, entry))
+        return -ENOTEMPTY;
     if (may_answer_early(request, dir, entry)) {
         result = backlog_wait_for_room(request);
         if (result == 0)

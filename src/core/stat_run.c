@@ -10,6 +10,8 @@
 /* A large page must save more calls, if nothing says that all of it is wanted. */
 #define NAMES_PER_MISS 512
 #define INTEREST_TIME (2 * SECOND)
+/* By its size attribute: listing such a directory costs little more than a lookup. */
+#define SMALL_DIR 8192
 
 /* Without a cache, a page would answer only the request that asked for it. */
 static bool pages_can_help(const struct core *core)
@@ -49,6 +51,25 @@ void stat_run_count(struct request *request, struct dir *dir)
         return;
     count_miss(core, dir);
     fetch_for_run(request, dir);
+
+    struct process *process = dir->misses >= MISSES_PER_PAGE ? process_of(request) : NULL;
+    if (process)
+        process->looks_up_until = dir->last_miss + INTEREST_TIME;
+}
+
+/* A process that has had a run in one directory, as git status does, will have one in the next. */
+int stat_run_unknown(struct request *request, struct dir *dir)
+{
+    if (!request->state.tried_page) {
+        if (dir->listing || dir_is_complete(dir) || dir->node->attr.size > SMALL_DIR)
+            return 0;
+        const struct process *process = process_of(request);
+        if (!process || process->looks_up_until <= request->state.began)
+            return 0;
+        request->state.tried_page = true;
+        listing_start(request->state.core, dir, process->credentials, true, false);
+    }
+    return listing_awaits_first_page(dir->listing) ? request_park(request, &dir->waiters) : 0;
 }
 
 static bool page_has_expired(const struct core *core, const struct listing_page *page, uint64_t at)

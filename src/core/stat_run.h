@@ -8,6 +8,8 @@
  * is on its way, and otherwise 0: ask for this one alone.
  */
 int stat_run_miss(struct request *request, struct dir *dir, const struct entry *entry);
+/* The same for a name that the cache knows nothing about. */
+int stat_run_unknown(struct request *request, struct dir *dir);
 /* A lookup has found a name that the cache did not have. */
 void stat_run_count(struct request *request, struct dir *dir);
 /* Whether a pass that began at `began` should wait for this entry's attributes, which are coming.

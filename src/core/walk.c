@@ -22,6 +22,7 @@
 #define IN_FLIGHT_MOST 64
 #define CALLS_PER_DIR 2 /* its listing and the walker's rights */
 #define NAMES_AHEAD_MOST 50000
+#define MISSING_NAMES 8
 #define CACHE_BYTES_PER_STOP 2048
 
 struct stop {
@@ -43,6 +44,8 @@ struct walk {
     struct stop *cursor; /* the last one visited */
     unsigned credits, reach;
     struct timer idle;
+    char *missing[MISSING_NAMES];
+    unsigned missing_count;
 };
 
 static void land(struct stop *stop)
@@ -71,6 +74,8 @@ void walk_end(struct process *process)
     for (struct list *link; (link = list_pop(&walk->stops));)
         stop_free(container_of(link, struct stop, link));
     loop_stop_timer(walk->core->loop, &walk->idle);
+    for (size_t i = 0; i < MISSING_NAMES; i++)
+        free(walk->missing[i]);
     process->walk = NULL;
     free(walk);
 }
@@ -244,6 +249,47 @@ uint64_t walk_accepts_since(struct core *core, const struct process *process, co
         age < max_u64(FRESH_TIME, 4 * fetch_time))
         return visit->since;
     return 0;
+}
+
+bool walk_has_listing(struct core *core, const struct process *process, const struct dir *dir)
+{
+    const struct listing *listing = dir->listing;
+    uint64_t since = dir->visit.since, now = core_tick(core);
+
+    if (!process || !process->walk || dir->visit.walk != process->walk->id ||
+        since + FRESH_TIME <= now || !listing || listing->error || listing->superseded_at ||
+        listing->started < dir->doubted_at)
+        return false;
+    return listing->started >= since ||
+           (listing_is_trusted(listing, now) && dir->node->attr_tick >= since &&
+            attr_same_version(&listing->version, &dir->node->attr));
+}
+
+static bool was_missing(const struct walk *walk, const char *name)
+{
+    for (size_t i = 0; i < MISSING_NAMES && walk->missing[i]; i++)
+        if (strcmp(walk->missing[i], name) == 0)
+            return true;
+    return false;
+}
+
+void walk_note_missing(struct process *process, const char *name)
+{
+    struct walk *walk = process ? process->walk : NULL;
+
+    /* Snapshot directories exist in some places only. */
+    if (!walk || name_is_snapshot(name) || was_missing(walk, name))
+        return;
+    char **place = &walk->missing[walk->missing_count++ % MISSING_NAMES];
+    free(*place);
+    *place = xstrdup(name);
+}
+
+bool walk_knows_missing(struct core *core, const struct process *process, const struct dir *dir,
+                        const char *name)
+{
+    return walk_has_listing(core, process, dir) && !dir->listing->fetching &&
+           was_missing(process->walk, name);
 }
 
 static bool is_descent(struct core *core, const struct process *process, const struct dir *dir,

@@ -11,6 +11,15 @@ uint64_t walk_accepts_since(struct core *core, const struct process *process,
                             const struct dir *dir);
 /* The process has begun a pass, on knowledge as new as `since`. */
 void walk_visit(struct core *core, struct process *process, struct dir *dir, uint64_t since);
+/* Whether the directory's listing, as far as it has come, was read or confirmed for this walk. */
+bool walk_has_listing(struct core *core, const struct process *process, const struct dir *dir);
+/*
+ * A walker may probe each directory for one name, such as .gitignore. Once the backend has denied
+ * that name, it is not one that the server hides, and a listing that lacks it can be believed.
+ */
+void walk_note_missing(struct process *process, const char *name);
+bool walk_knows_missing(struct core *core, const struct process *process, const struct dir *dir,
+                        const char *name);
 /* A call for this directory is done. */
 void walk_dir_progressed(struct core *core, struct dir *dir);
 void walk_end(struct process *process);
