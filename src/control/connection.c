@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #define RETRY_PAUSE_MS 20
-#define CHUNK_SIZE ((size_t)64 * 1024)
 #define ERRNO_MAX 4095
 /* In /proc/net/unix, where a listener's connections appear under its name too. */
 #define LISTENING_FLAGS " 00010000 "
@@ -20,6 +19,7 @@ struct connection {
     int fd;
     char *input;
     size_t size, consumed;
+    size_t scanned; /* there is no newline from `consumed` to here */
 };
 
 uint64_t monotonic_now(void)
@@ -97,7 +97,7 @@ int connection_open(const struct mount *mount, uint64_t deadline, struct connect
         return fd;
     *connection = xzalloc(sizeof(**connection));
     (*connection)->fd = fd;
-    (*connection)->input = xmalloc(CHUNK_SIZE);
+    (*connection)->input = xmalloc(REPLY_SIZE_MAX);
     return 0;
 }
 
@@ -134,15 +134,17 @@ static int read_more(struct connection *connection, uint64_t deadline)
     if (now >= deadline)
         return -ETIMEDOUT;
     connection->size -= connection->consumed;
-    memmove(connection->input, connection->input + connection->consumed, connection->size);
+    if (connection->consumed > 0)
+        memmove(connection->input, connection->input + connection->consumed, connection->size);
     connection->consumed = 0;
-    if (connection->size > REPLY_SIZE_MAX)
+    connection->scanned = connection->size;
+    if (connection->size == REPLY_SIZE_MAX)
         return -EPROTO;
     if (poll(&readable, 1, (int)min_u64((deadline - now) / MILLISECOND + 1, INT_MAX)) <= 0)
         return 0;
-    connection->input = xreallocarray(connection->input, connection->size + CHUNK_SIZE, 1);
 
-    ssize_t count = recv(connection->fd, connection->input + connection->size, CHUNK_SIZE, 0);
+    ssize_t count = recv(connection->fd, connection->input + connection->size,
+                         REPLY_SIZE_MAX - connection->size, 0);
     if (count <= 0)
         return count < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -ECONNRESET;
     connection->size += count;
@@ -153,10 +155,11 @@ int connection_receive(struct connection *connection, uint64_t deadline, json_ob
 {
     for (;;) {
         const char *line = connection->input + connection->consumed;
-        const char *end = memchr(line, '\n', connection->size - connection->consumed);
+        const char *end = memchr(connection->input + connection->scanned, '\n',
+                                 connection->size - connection->scanned);
 
         if (end) {
-            connection->consumed += end - line + 1;
+            connection->consumed = connection->scanned = end + 1 - connection->input;
             *reply = parse_message(line, end - line);
             return *reply ? 0 : -EPROTO;
         }

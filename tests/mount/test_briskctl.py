@@ -89,9 +89,14 @@ def test_no_mounts_is_not_an_error(lab):
 
 
 @pytest.mark.backends("nfs")
-def test_it_answers_while_the_server_is_gone(lab, mount, link):
-    link.refuse()
-    link.cut()
+@pytest.mark.parametrize("hangs", [True, False])
+def test_it_answers_while_the_server_does_not(lab, share, link, hangs):
+    mount = share.mount("timeo=5")
+    if hangs:
+        link.stall()
+    else:
+        link.refuse()
+        link.cut()
     with subprocess.Popen(["stat", mount / "uncached"], stderr=subprocess.DEVNULL):
         try:
             path = mount / "also/uncached"
@@ -100,10 +105,10 @@ def test_it_answers_while_the_server_is_gone(lab, mount, link):
             samples = parse_metrics(briskctl(lab, "metrics", path).stdout)
             briskctl(lab, "refresh", mount)
         finally:
-            link.accept()
+            link.heal()
     assert result.returncode == 1 and "NOT ANSWERING" in result.stdout
     assert samples["briskfs_server_up", str(mount)] == 0
-    assert briskctl(lab, "status", mount).returncode == 0
+    wait_until(lambda: status(lab, mount)["healthy"], "the mount to recover")
 
 
 @pytest.mark.slow
