@@ -266,6 +266,16 @@ def test_a_file_can_be_locked_after_a_rename_or_an_unlink(mount, take):
 
 
 @locking
+def test_a_renamed_file_takes_an_exclusive_flock_on_a_read_only_descriptor(mount):
+    (mount / "f").touch()
+    wait_until(lambda: not mount.link or mount.link.counts()["close"])
+    with open_file(mount / "f", "rb") as file:
+        os.rename(mount / "f", mount / "g")
+        fcntl.flock(file, LOCK_EX)
+        assert not is_free(mount / "g", fcntl.flock)
+
+
+@locking
 def test_the_flock_command_works(mount):
     inner = run("flock", mount / "f", "flock", "-n", "-E", "7", mount / "f", "true", check=False)
     assert inner.returncode == 7

@@ -9,8 +9,8 @@ from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
 
 import pytest
 
-from lab import ALICE, BOB, listing, make_files, wait_until
-from lab.forger import Forger, opaque, words
+from lab import ALICE, BOB, MountError, listing, make_files, wait_until
+from lab.forger import SEQUENCE, Forger, opaque, words
 from lab.locks import is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
@@ -102,6 +102,17 @@ def test_a_lock_lost_with_the_lease_makes_writes_fail(share, mount, link):
     assert (share / "f").read_text() == "anew"
 
 
+@pytest.mark.slow
+@pytest.mark.own_server()
+def test_a_lock_that_cannot_be_reclaimed_is_not_taken_anew(share, mount):
+    (share / "f").write_text("mine")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        share.server.restart()  # with no grace period
+        assert_lock_is_lost(mount, file)
+    assert (share / "f").read_text() == "mine"
+
+
 def test_a_daemon_that_is_told_to_end_gives_up_its_locks(share, mount):
     other = share.second_mount()
     with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
@@ -133,6 +144,36 @@ def test_a_call_is_repeated_while_the_server_asks_for_patience(share, forger, fo
     refused = forger.fail(words(REMOVE) + opaque(b"victim"), status, count=3)
     (forged / "victim").unlink()
     assert len(refused) == 3 and listing(share) == []
+
+
+@pytest.mark.backends("nfs4.1")
+def test_a_server_without_sessions_is_spoken_to_in_4_0(lab, share, forger):
+    exchange_id = words(0, 1, 1, 42)  # no tag, minor version 1, one operation
+    forger.edit_call = lambda call: call.replace(exchange_id, words(0, 99, 1, 42))
+    lab.mount(share.source_through(forger), "vers=4").wait_for_log(r"\(nfs4\.0\)")
+    with pytest.raises(MountError) as refusal:
+        lab.mount(share.source_through(forger), "vers=4.1")
+    assert "does not speak NFSv4.1" in refusal.value.log
+
+
+@pytest.mark.backends("nfs4.1")
+def test_a_lost_session_costs_no_lock(share, link, forger, forged):
+    def spoil_session_id(call):
+        if words(WRITE) not in call:
+            return call
+        forger.edit_call = lambda call: call
+        at = call.index(words(0, 1, 4, SEQUENCE)) + 16
+        return call[:at] + bytes(16) + call[at + 16 :]
+
+    with open_file(forged / "f", "wb") as file:
+        fcntl.lockf(file, LOCK_EX)
+        link.reset()
+        forger.edit_call = spoil_session_id
+        file.write(b"data")
+        os.fsync(file.fileno())
+        assert link.counts()["CREATE_SESSION"] == 1
+        assert not is_free(share.second_mount() / "f")
+    assert (share / "f").read_text() == "data"
 
 
 def test_a_rejected_cookie_does_not_spoil_a_listing(share, forger, forged):

@@ -76,7 +76,7 @@ struct request {
             uint64_t inode;
         } remove;
     };
-    unsigned recoveries, rejected_stateids;
+    unsigned delays, recoveries, rejected_stateids;
     bool checked_client;
 
     /* request.c's and session.c's own. */
@@ -150,7 +150,8 @@ struct nfs4 {
 
     struct owners *owners;
     struct list awaiting_owners;
-    bool owners_by_name; /* the server has refused a number */
+    bool owners_are_late; /* a wait has run out, so nobody waits until the next answer */
+    bool owners_by_name;  /* the server has refused a number */
 };
 
 /* request.c */

@@ -383,7 +383,6 @@ void start_lock(struct request *request)
         if (!holder)
             holder = new_holder(request->nfs, op);
         holder->file = op->file;
-        state_set_name(holder->state, &op->other, op->name);
     } else if (!holder) {
         request_end(request, 0);
         return;

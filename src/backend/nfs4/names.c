@@ -3,7 +3,7 @@
  * the server check, in the same COMPOUND, that it is the right kind of thing or the very file. A
  * re-sent call that fails is called a success only if the server shows that it has been done.
  */
-#include "internal.h"
+#include "state.h"
 
 #include "rpc/common.h"
 
@@ -219,6 +219,18 @@ void start_remove(struct request *request)
     request_run(request, &step);
 }
 
+/* 4.0 needs an open file's name to open it more widely for a lock. */
+static void renamed(struct request *request)
+{
+    const struct op *op = request->op;
+    struct open_state *state = NULL;
+
+    while (op->expected.handle && (state = state_next_of(request->nfs, op->expected.handle,
+                                                         op->expected.handle_length, state)))
+        state_set_name(state, &op->other, op->other_name);
+    request_end(request, 0);
+}
+
 static bool build_rename_proof(struct request *request, struct compound *compound)
 {
     compound_put_object(compound, &request->op->other);
@@ -234,7 +246,7 @@ static void read_rename_proof(struct request *request, struct reply *reply)
 
     if (reply_handle(reply, &found) &&
         handle_equals(&found, expected->handle, expected->handle_length))
-        request_end(request, 0);
+        renamed(request);
     else
         request_run(request, &mismatch_step);
 }
@@ -267,7 +279,7 @@ static void read_rename(struct request *request, struct reply *reply)
     if (reply_next(reply, V4_RENAME)) {
         request_read_attr(request, reply, &op->other_dir_attr);
         request_read_attr(request, reply, &op->dir_attr);
-        request_end(request, 0);
+        renamed(request);
     } else if (is_conditional(request) &&
                (reply->status == NFS4ERR_NOENT || reply->failed == V4_VERIFY)) {
         request_run(request, &proof_step);

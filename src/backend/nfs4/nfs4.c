@@ -85,6 +85,7 @@ static void owners_answered(void *context)
 {
     struct nfs4 *nfs = context;
 
+    nfs->owners_are_late = false;
     request_wake_all(&nfs->awaiting_owners);
 }
 

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #define OWNER_PATIENCE (5 * SECOND)
-#define DELAYS_AT_MOUNT 6
+#define SHORT_WAIT_DELAYS 6 /* about three seconds in all */
 
 /* An id in a result, for which the user database is being asked. */
 struct unmapped_owner {
@@ -136,8 +136,9 @@ static void stop_waiting_for_owners(struct timer *timer)
 {
     struct request *request = container_of(timer, struct request, patience);
 
-    log_warning("the user database has not answered for %u seconds",
-                (unsigned)(OWNER_PATIENCE / SECOND));
+    if (!request->nfs->owners_are_late)
+        log_warning("the user database is not answering; new owners show as nobody until it does");
+    request->nfs->owners_are_late = true;
     if (request->resume == map_owners_and_answer)
         answer_and_free(request);
     else
@@ -149,7 +150,8 @@ void request_wait_for_owners(struct request *request, void (*resume)(struct requ
     request->resume = resume;
     list_append(&request->nfs->awaiting_owners, &request->queue);
     request->patience.expired = stop_waiting_for_owners;
-    loop_start_timer(request->nfs->loop, &request->patience, OWNER_PATIENCE);
+    loop_start_timer(request->nfs->loop, &request->patience,
+                     request->nfs->owners_are_late ? 0 : OWNER_PATIENCE);
 }
 
 void request_wake(struct request *request)
@@ -285,10 +287,13 @@ static bool try_again(struct request *request, const struct reply *reply)
     if (request->step->change && reply_succeeded_in(reply, request->step->change))
         return false;
     switch (reply->status) {
+    case NFS4ERR_RESOURCE: /* may pass, or may mean that the call is too much for this server */
+        if (request->delays >= SHORT_WAIT_DELAYS)
+            return false;
+        /* fall through */
     case NFS4ERR_DELAY:
     case NFS4ERR_GRACE:
-    case NFS4ERR_RESOURCE:
-        if (!nfs->mounted && ++request->recoveries > DELAYS_AT_MOUNT)
+        if (++request->delays > SHORT_WAIT_DELAYS && !nfs->mounted)
             request_end(request, -EAGAIN);
         else
             request_run_later(request);
