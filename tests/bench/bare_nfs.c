@@ -137,11 +137,11 @@ static void on_removed(struct rpc_context *rpc, int status, void *reply, void *c
 
 static void remove_next(struct client *client)
 {
-    char name[300];
-    if (!fgets(name, sizeof(name), stdin))
+    char line[300];
+    if (!fgets(line, sizeof(line), stdin))
         return;
-    name[strcspn(name, "\n")] = '\0';
-    REMOVE3args call = {.object = {.dir = client->directory, .name = name}};
+    line[strcspn(line, "\n")] = '\0';
+    REMOVE3args call = {.object = {.dir = client->directory, .name = line}};
     count_call(client, SEND(rpc_nfs3_remove, client->rpc, on_removed, &call, client));
 }
 

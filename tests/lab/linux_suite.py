@@ -1,7 +1,8 @@
 """A pytest plugin that chooses the mount tests which tools/test-linux runs.
 
-Emulation is slow, so --quick runs a fixed part of them: none that is marked slow, each of the
-others on one NFS version only, and one in SOURCE_SAMPLE of those on a local source.
+Emulation is slow, so --quick runs a fixed part of them: none that is marked slow or is in
+LEFT_OUT, each of the others on one NFS version only, and one in SOURCE_SAMPLE of those on a local
+source.
 """
 
 import importlib
@@ -9,7 +10,12 @@ import zlib
 
 import pytest
 
-SOURCE_SAMPLE = 3
+SOURCE_SAMPLE = 6
+# Which server is behind the mount makes little difference to these.
+LEFT_OUT = """
+    test_bounds.py test_briskctl.py test_command_line.py test_control_socket.py test_lab.py
+    test_mount_helper.py test_odd_servers.py test_umount_helper.py
+""".split()
 
 
 def pytest_addoption(parser):
@@ -37,13 +43,15 @@ def _part_of(items):
             versions.setdefault(_identity(item), []).append(_backend(item))
 
     def is_chosen(item):
+        if item.get_closest_marker("slow") or item.path.name in LEFT_OUT:
+            return False
         number = zlib.crc32(_identity(item).encode())
         if _backend(item) == "local":
             return number % SOURCE_SAMPLE == 0
         choices = versions[_identity(item)]
         return _backend(item) == choices[number % len(choices)]
 
-    return [item for item in items if is_chosen(item) and not item.get_closest_marker("slow")]
+    return list(filter(is_chosen, items))
 
 
 # First, so that the choice does not depend on --backends.
