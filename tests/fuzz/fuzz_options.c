@@ -8,7 +8,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const struct source sources[] = {{.path = "/srv"},
                                             {.host = "server", .path = "/export"}};
-    AUTO_FREE char *text = strndup((const char *)data, size);
+    char *text = strndup((const char *)data, size);
 
     for (size_t i = 0; i < ARRAY_SIZE(sources); i++) {
         struct complaint complaint = {""};
@@ -19,5 +19,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         else
             require(memchr(options.labels, '\0', sizeof(options.labels)));
     }
+    free(text);
     return 0;
 }

@@ -7,11 +7,13 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    AUTO_FREE char *text = strndup((const char *)data, size);
+    char *text = strndup((const char *)data, size);
     struct complaint complaint = {""};
     struct source source;
+    int error = source_parse(text, &source, &complaint);
 
-    if (source_parse(text, &source, &complaint) != 0) {
+    free(text);
+    if (error) {
         require(complaint.text[0]);
         return 0;
     }
