@@ -49,7 +49,7 @@ endforeach
 test(
   'core_simulation',
   executable('simulation', 'simulation.c', 'workload.c', dependencies: core_harness),
-  args: ['1', '3000'],
+  args: ['1', get_option('b_sanitize') == 'none' ? '5000' : '2000'],
   suite: 'core',
   timeout: 600,
 )

@@ -45,6 +45,15 @@ static void changes_show_in_a_cached_directory(void)
     check_every_change();
 }
 
+static void changes_show_though_they_do_not_move_the_timestamps(void)
+{
+    mount_with_files(&(struct personality){.store.clock_tick = 3600 * SECOND}, NULL, 5);
+    remote_mkdir("d/sub");
+    assert_int_equal(run_ls_l(alice(), "d"), 6);
+    make_every_change();
+    check_every_change();
+}
+
 /* A killed reader leaves its fetch in flight and the directory unlocked. */
 static struct rule *leave_reply_held(enum op_kind kind, const char *name, program *run,
                                      const char *path)
@@ -226,6 +235,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(changes_show_in_a_cached_directory),
+        TEST(changes_show_though_they_do_not_move_the_timestamps),
         TEST(changes_override_a_page_in_flight),
         TEST(a_pass_after_the_changes_does_not_take_the_old_page),
         TEST(a_late_lookup_does_not_bring_a_name_back),

@@ -32,10 +32,11 @@ static void a_lone_removal_returns_the_servers_answer(void)
 {
     mount_with_files(NULL, NULL, 2);
     assert_false(is_early(alice(), sys_unlink, "d/f0"));
-    refuse_calls(OP_UNLINK, "f1", -EPERM);
+
+    struct rule *refusal = refuse_calls(OP_UNLINK, "f1", -EPERM);
     assert_fails(sys_unlink(alice(), "d/f1"), EPERM);
     assert_ok(remote_remove("d/f1"));
-    lift(&server.rules[1]);
+    lift(refusal);
     assert_fails(sys_unlink(alice(), "d/f1"), ENOENT);
 }
 
@@ -51,36 +52,66 @@ static void early_answers_begin_after_16_removals(void)
     assert_int_equal(stats()->early_removals, 1);
 }
 
+enum work {
+    MKDIR,
+    SYMLINK,
+    MKFIFO,
+    LINK,
+    RENAME,
+    TRUNCATE,
+    OPEN,
+    WRITE,
+    FSYNC,
+    LOCK,
+    CLOSE,
+    WORK_COUNT
+};
+
+static int do_work(enum work work, struct descriptor *file, struct descriptor *second)
+{
+    struct process *process = file->process;
+
+    switch (work) {
+    case MKDIR:
+        return sys_mkdir(process, "new");
+    case SYMLINK:
+        return sys_symlink(process, "new");
+    case MKFIFO:
+        return sys_mkfifo(process, "new");
+    case LINK:
+        return sys_link(process, "d/f27", "new");
+    case RENAME:
+        return sys_rename(process, "d/f27", "new");
+    case TRUNCATE:
+        return sys_setattr(process, "d/f27", SET_SIZE, &(struct attr){0});
+    case OPEN:
+        return sys_open(process, "d/f28", O_RDONLY, second);
+    case WRITE:
+        return sys_write(file, "data");
+    case FSYNC:
+        return sys_fsync(file);
+    case LOCK:
+        return sys_lock(file, F_WRLCK, false);
+    default:
+        return sys_close(file);
+    }
+}
+
 static void any_other_work_starts_the_count_again(void)
 {
-    for (unsigned work = 0; work < 11; work++) {
+    for (enum work work = 0; work < WORK_COUNT; work++) {
         struct descriptor file, second;
 
         mount_with_files(NULL, NULL, 30);
         struct process *process = alice();
         assert_ok(sys_open(process, "d/f29", O_RDWR, &file));
-        assert_ok(sys_open(process, "d/f28", O_RDWR, &second));
         unlink_range(process, "d", 0, 20);
         assert_true(is_early(process, sys_unlink, "d/f20"));
-        assert_ok(work == 0   ? sys_mkdir(process, "new")
-                  : work == 1 ? sys_symlink(process, "new")
-                  : work == 2 ? sys_mkfifo(process, "new")
-                  : work == 3 ? sys_link(process, "d/f27", "new")
-                  : work == 4 ? sys_rename(process, "d/f27", "new")
-                  : work == 5 ? sys_setattr(process, "d/f27", SET_SIZE, &(struct attr){0})
-                  : work == 6 ? sys_write(&file, "data")
-                  : work == 7 ? sys_fsync(&file)
-                  : work == 8 ? sys_lock(&file, F_WRLCK, false)
-                              : sys_close(&second));
-        if (work == 10) {
-            unlink_range(process, "d", 22, 27);
-            remote_fill("e", 20);
-            unlink_range(process, "e", 0, 20);
-            assert_ok(sys_open(process, "d/f28", O_RDONLY, &second));
-        }
+        assert_ok(do_work(work, &file, &second));
         assert_false(is_early(process, sys_unlink, "d/f21"));
-        sys_close(&file);
-        if (work != 9)
+        if (work != CLOSE)
+            sys_close(&file);
+        if (work == OPEN)
             sys_close(&second);
         world_stop();
     }
@@ -163,6 +194,28 @@ static void a_caller_that_an_acl_refuses_gets_the_refusal(void)
     assert_ok(ctl_refresh(root(), "e"));
     assert_int_equal(run_ls_l(bob(), "e"), 1);
     assert_fails(sys_unlink(bulk_deleter(), "e/f0"), EACCES);
+}
+
+static void a_caller_that_may_only_read_gets_the_refusal(void)
+{
+    mount_with_files(NULL, NULL, 30);
+    remote_fill("e", 1)->read_only = true;
+    assert_int_equal(run_ls_l(alice(), "e"), 1);
+    assert_fails(sys_unlink(bulk_deleter(), "e/f0"), EACCES);
+}
+
+/* The kernel lets root past the sticky bit, but a server may take root for somebody else. */
+static void root_is_not_answered_early_in_a_sticky_directory(void)
+{
+    mount_with_files(NULL, NULL, 30);
+    remote_fill("tmp", 1);
+    remote_chmod("tmp", 01777, ALICE, ALICE);
+    remote_chmod("tmp/f0", 0644, ALICE, ALICE);
+
+    struct process *rm = root();
+    unlink_range(rm, "d", 0, 20);
+    assert_true(is_early(rm, sys_unlink, "d/f20"));
+    assert_false(is_early(rm, sys_unlink, "tmp/f0"));
 }
 
 static void the_sticky_bit_is_respected(void)
@@ -290,6 +343,8 @@ int main(int argc, char **argv)
         TEST(a_caller_without_a_name_never_is_in_bulk),
         TEST(delete_sync_turns_early_answers_off),
         TEST(a_caller_that_an_acl_refuses_gets_the_refusal),
+        TEST(a_caller_that_may_only_read_gets_the_refusal),
+        TEST(root_is_not_answered_early_in_a_sticky_directory),
         TEST(the_sticky_bit_is_respected),
         TEST(a_full_window_makes_the_caller_wait),
         TEST(a_quiet_backend_makes_the_caller_wait),

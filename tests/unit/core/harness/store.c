@@ -159,6 +159,8 @@ unsigned store_rights(const struct stored_file *file, const struct credentials *
         bits >>= 6;
     else if (credentials_in_group(credentials, file->attr.gid))
         bits >>= 3;
+    if (file->read_only)
+        bits &= ~2U;
     return (bits & 4 ? RIGHT_READ : 0) | (bits & 2 ? RIGHT_WRITE : 0) |
            (bits & 1 ? RIGHT_EXECUTE : 0) |
            ((bits & 3) == 3 && S_ISDIR(file->attr.mode) ? RIGHT_DELETE : 0);

@@ -17,6 +17,7 @@ struct stored_file {
     struct list names;           /* of a directory, by ascending cookie */
     struct stored_file *parent;  /* of a directory, also after its removal */
     uid_t denied_uid;            /* an ACL that mode bits do not show; 0 for none */
+    bool read_only;              /* likewise unseen, as on a read-only export */
     uint64_t lock_owner;         /* 0 for none */
 };
 
