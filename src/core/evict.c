@@ -8,6 +8,11 @@
 
 #include "listing.h"
 
+#include <malloc.h>
+
+/* Freed memory goes back to the system once much has been freed, and that has let up. */
+#define TRIM_BYTES (UINT64_C(1) << 20)
+#define TRIM_DELAY SECOND
 /* What an entry costs beside its node. */
 #define TYPICAL_ENTRY_BYTES 80
 
@@ -18,6 +23,9 @@ struct evictor {
     uint64_t given_back_bytes; /* of nodes that the kernel has been asked to forget */
     uint64_t threshold;        /* above the limit while what is left cannot be evicted */
     uint64_t last_reminder;
+
+    struct timer trim;
+    uint64_t refunded_bytes; /* since it was last started */
 
     struct node **reviews; /* each holds a reference */
     size_t review_count, review_capacity;
@@ -46,9 +54,27 @@ void cache_charge(struct core *core, size_t bytes)
         loop_defer(core->loop, &core->evictor->task);
 }
 
+static void trim(struct timer *timer)
+{
+    (void)timer;
+    malloc_trim(0);
+}
+
+void cache_trim_now(struct core *core)
+{
+    loop_start_timer(core->loop, &core->evictor->trim, 0);
+}
+
 void cache_refund(struct core *core, size_t bytes)
 {
+    struct evictor *evictor = core->evictor;
+
     core->stats.cache_bytes -= allocated_size(bytes);
+    evictor->refunded_bytes += bytes;
+    if (evictor->refunded_bytes < TRIM_BYTES)
+        return;
+    evictor->refunded_bytes = 0;
+    loop_start_timer(core->loop, &evictor->trim, TRIM_DELAY);
 }
 
 void cache_touch(struct core *core, struct dir *dir)
@@ -242,6 +268,7 @@ void evictor_init(struct core *core)
 
     evictor->core = core;
     evictor->task.run = run_evictor;
+    evictor->trim.expired = trim;
     evictor->threshold = core->config.cache_size;
     list_init(&evictor->lru);
 }
@@ -249,6 +276,7 @@ void evictor_init(struct core *core)
 void evictor_free(struct core *core)
 {
     list_remove(&core->evictor->task.link);
+    loop_stop_timer(core->loop, &core->evictor->trim);
     free(core->evictor->reviews);
     free(core->evictor);
 }

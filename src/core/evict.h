@@ -9,6 +9,8 @@ void evictor_free(struct core *core);
 /* Bytes as malloc() rounds them. */
 void cache_charge(struct core *core, size_t bytes);
 void cache_refund(struct core *core, size_t bytes);
+/* Gives freed memory back to the system. */
+void cache_trim_now(struct core *core);
 bool cache_is_full(const struct core *core);
 void cache_touch(struct core *core, struct dir *dir);
 /* The last pass on the directory has ended, so it may be evicted now. */

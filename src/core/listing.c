@@ -11,6 +11,7 @@
 #include "stand_in.h"
 
 #define OVERLAP 8
+#define LARGE_LISTING 50000
 /* Pages that may bring nothing new: this many, and more for each page that did. */
 #define IDLE_PAGES 64
 #define IDLE_PAGES_PER_PAGE 16
@@ -393,6 +394,9 @@ static void page_arrived(struct call *call)
         if (result == 0) {
             resize_slots(core, listing, listing->count);
             dir_learn_complete(core, listing->dir, listing->started, listing->first_page);
+            /* Megabytes of replies have left holes between the entries. */
+            if (listing->count >= LARGE_LISTING)
+                cache_trim_now(core);
         }
     }
     listing_unref(core, listing);
