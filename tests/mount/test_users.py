@@ -48,14 +48,15 @@ def deny(path, user, rights="---"):
 @pytest.fixture
 def acls(share):
     """Skips the test if another client shows that the server ignores its files' ACLs."""
+    make_file(share / "probe", 0o644)
+    if error_of(os.getxattr, share / "probe", "system.posix_acl_access") == errno.EOPNOTSUPP:
+        pytest.skip("POSIX ACLs cannot be set in this share's directory")
+    deny(share / "probe", BOB)
     if share.is_nfs:
-        make_file(share / "probe", 0o644)
-        deny(share / "probe", BOB)
         url = f"nfs://{share.link.address}{share.served_as}/probe"
-        seen = run("nfs-cat", url, user=BOB, check=False).stdout
-        (share / "probe").unlink()
-        if seen == "secret":
+        if run("nfs-cat", url, user=BOB, check=False).stdout == "secret":
             pytest.skip("this server goes by mode bits alone")
+    (share / "probe").unlink()
 
 
 def test_whatever_a_user_makes_is_theirs(share):

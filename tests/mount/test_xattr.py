@@ -14,8 +14,9 @@ pytestmark = pytest.mark.backends("local")
 
 @pytest.fixture
 def mount(share):
-    if error := error_of(os.setxattr, share, "user.probe", b""):
-        pytest.skip(f"the source takes no user attributes: {os.strerror(error)}")
+    for name in ("user.probe", "trusted.probe", "system.posix_acl_access"):
+        if error_of(os.getxattr, share, name) == errno.EOPNOTSUPP:
+            pytest.skip(f"the source's file system has no {name.split('.')[0]} attributes")
     return share.mount("xattr")
 
 
