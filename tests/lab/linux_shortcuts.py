@@ -34,4 +34,5 @@ def install(package):
             shared_guest().run(command, timeout=3600, check=False)
         remove(path)
 
-    package.make_files, lab._remove = make_files_there, remove_there
+    package.make_files = files.make_files = make_files_there
+    lab._remove = remove_there

@@ -27,6 +27,7 @@
 #include <unistd.h>
 
 #define MESSAGE_LIMIT (2 << 20)
+#define TMPFS_ROOT 1
 
 static int result(long value)
 {
@@ -43,7 +44,12 @@ static void *on_init(struct fuse_conn_info *connection, struct fuse_config *conf
 
 static int on_getattr(const char *path, struct stat *status, struct fuse_file_info *file)
 {
-    return result(file ? fstat(file->fh, status) : lstat(path, status));
+    if ((file ? fstat(file->fh, status) : lstat(path, status)) < 0)
+        return -errno;
+    /* Here all are on one device, where nested roots with one number would look like a loop. */
+    if (status->st_ino == TMPFS_ROOT)
+        status->st_ino |= status->st_dev << 32;
+    return 0;
 }
 
 static int on_readlink(const char *path, char *target, size_t size)
