@@ -203,9 +203,6 @@ static void removal_answered(struct call *call)
         removal_succeeded(core, dir, call->name, op->error == 0 ? removal->victim : NULL);
         backlog_count_removal(core, core->backlog->last_progress - call->sent);
         adapt_window(core, core->backlog->last_progress - call->sent);
-    } else if (op->error == -ESTALE && !core->backend->needs_paths) {
-        /* The directory itself is gone, so the name is too. */
-        removal_succeeded(core, dir, call->name, NULL);
     } else if (op->error != -ECANCELED) {
         put_back(core, removal, op->error, strerror(-op->error));
     } else if (removal_mismatch(call, removal->victim) == FILE_REPLACED) {

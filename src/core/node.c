@@ -166,12 +166,10 @@ void node_extended(struct core *core, struct node *node, uint64_t end)
 {
     int64_t now = loop_wall_clock(core->loop);
 
-    if (node_attr_lifetime(core, node, core_tick(core)) == 0)
-        node->flags |= NODE_ATTR_EXPIRED;
+    /* The tick stays: the rest must go on ageing, and the buffer corrects replies in flight. */
     node->attr.size = max_u64(node->attr.size, end);
     node->attr.blocks = max_u64(node->attr.blocks, (end + 511) / 512);
     node->attr.mtime = (struct file_time){now / (int64_t)SECOND, now % (int64_t)SECOND};
-    node->attr_tick = core_tick(core);
 }
 
 void node_expire_attr(struct core *core, struct node *node)
