@@ -277,7 +277,7 @@ def test_late_readers_of_a_changed_directory_share_the_next_fetch(share, link):
 
 @pytest.mark.backends("nfs")
 def test_changes_do_not_restart_a_pass(share, link):
-    names = make_files(share.path, 500)
+    names = make_files(share.path, 50)  # one listing call on any server
     mount = share.mount()
     with Directory(mount, buffer_size=512) as directory:
         seen = directory.batch()

@@ -3,16 +3,22 @@
 import errno
 import mmap
 import os
+from pathlib import Path
 
 import pytest
 
-from lab import ALICE, listing, make_files, run, run_as, snapshot, wait_until
+from lab import ALICE, listing, make_files, run, run_as, wait_until
 from lab.files import error_of
 
 
 def wait_until_only(share, names):
     """The kernel reports a last close after close() has returned."""
-    wait_until(lambda: sorted(snapshot(share)) == names, "the stand-in to go")
+
+    def present():  # os.walk() lets a name vanish under it
+        found = [Path(top, name) for top, dirs, files in os.walk(share) for name in dirs + files]
+        return sorted(str(path.relative_to(share)) for path in found)
+
+    wait_until(lambda: present() == names, "the stand-in to go")
 
 
 def test_it_is_usable_and_unlisted_until_the_last_close(share, mount):
