@@ -372,7 +372,9 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
             push_position(fetch, next_position(core, page));
         fetch->last_asked = call->sent;
     }
-    if (added == 0 && ++fetch->idle_pages > IDLE_PAGES + IDLE_PAGES_PER_PAGE * listing->page_count)
+    /* Pages that a slow change of our own makes us read again are not the server's fault. */
+    if (added == 0 && listing->dir->changes_in_flight == 0 &&
+        ++fetch->idle_pages > IDLE_PAGES + IDLE_PAGES_PER_PAGE * listing->page_count)
         return give_up(core, listing, -EIO, "the server's listing does not advance");
     return WAIT;
 }

@@ -56,6 +56,18 @@ static void pages_of_one_entry_are_enough(void)
     assert_int_equal(run_ls(alice(), "d"), 20);
 }
 
+static void a_slow_removal_does_not_fail_a_listing_whose_pages_cannot_overlap(void)
+{
+    mount_with_files(&(struct personality){.page_size = 1}, NULL, 40);
+
+    struct rule *held = hold_calls(OP_UNLINK, "f19");
+    unlink_range(alice(), "d", 0, 20);
+    struct job *reader = job_start(alice(), run_ls, "d");
+    pass_time(10 * SECOND);
+    lift(held);
+    assert_int_equal(job_wait(reader), 20);
+}
+
 static void rewinding_shows_changes(void)
 {
     struct stream stream;
@@ -284,6 +296,7 @@ int main(int argc, char **argv)
         TEST(rm_r_of_100001_files_succeeds_first_time),
         TEST(a_server_that_repeats_half_of_each_page_is_listed),
         TEST(pages_of_one_entry_are_enough),
+        TEST(a_slow_removal_does_not_fail_a_listing_whose_pages_cannot_overlap),
         TEST(rewinding_shows_changes),
         TEST(positions_survive_removals_and_other_passes),
         TEST(renaming_each_entry_as_it_is_read_ends),
