@@ -8,8 +8,9 @@ from lab import listing, make_files, wait_until
 @pytest.fixture(scope="module")
 def fstab(share, link):
     link.refuse()
+    patient = "x-systemd.mount-timeout=10min,retry=10"  # however slow the boot is
     return [
-        f"server:{share.served_as} /mnt/share briskfs _netdev,nofail 0 0",
+        f"server:{share.served_as} /mnt/share briskfs _netdev,nofail,shutdown_timeout=5,{patient}",
         f"server:{share.served_as} /mnt/later briskfs _netdev,nofail,bg 0 0",
     ]
 
