@@ -144,7 +144,7 @@ static int finish_and_detach(struct unmount *unmount, const struct mount *mount)
     int error = unmount->force ? -ECANCELED : finish_backlog(unmount, mount);
 
     /* Descriptors on a dead mount are useless, and must not keep it from being restarted. */
-    if (error && !unmount->force && !unmount->lazy && mount_is_disconnected(mount))
+    if (error == -ESRCH && !unmount->lazy && mount_is_disconnected(mount))
         unmount->lazy = true;
     if (!error)
         connection_open(mount, monotonic_now() + ANSWER_LIMIT, &connection);

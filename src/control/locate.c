@@ -110,8 +110,9 @@ static int run_in_child(int (*job)(const void *context, char *path), const void 
         read(ends[0], &outcome, sizeof(outcome)) == sizeof(outcome)) {
         memcpy(path, outcome.path, PATH_MAX);
     } else {
-        if (child > 0 && waitpid(child, NULL, WNOHANG) == 0)
-            kill(child, SIGKILL);
+        /* Until it has gone, its call keeps the mount busy. */
+        if (child > 0 && waitpid(child, NULL, WNOHANG) == 0 && kill(child, SIGKILL) == 0)
+            poll(&answer, 1, PATIENCE_MS);
         outcome.error = -ETIME;
     }
     close(ends[0]);

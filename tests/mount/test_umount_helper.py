@@ -31,7 +31,7 @@ def test_it_finishes_the_backlog_before_it_unmounts(helper, share, mount):
 @pytest.mark.backends("nfs3")
 @pytest.mark.parametrize("flag", ["-n", "-l", "-f"])
 def test_a_dead_server_does_not_keep_it_for_ever(helper, share, mount, flag):
-    with leave_backlog(share, mount):
+    with leave_backlog(share, mount), share.link.stalled():
         result = run(helper, mount, flag)
         assert not mount.is_mounted() and listing(share / "d") == ["last"]
     assert ("1 deletes pending" in result.stderr) == (flag != "-f")
@@ -63,6 +63,15 @@ def test_a_busy_mount_stays_unless_its_daemon_is_dead(lab, helper, mount):
 def test_a_live_daemon_that_it_cannot_reach_is_not_taken_for_dead(helper, mount):
     result = run("unshare", "--net", helper, mount, cwd=mount, check=False)
     assert result.returncode == 32 and mount.is_mounted()
+
+
+@pytest.mark.slow
+@pytest.mark.backends("nfs3")
+def test_its_own_probe_does_not_keep_the_mount_busy(helper, mount, link):
+    """With no daemon in sight it calls statfs, which waits here until it is killed."""
+    with link.stalled():
+        run("unshare", "--net", helper, mount)
+    assert not mount.is_mounted()
 
 
 @pytest.mark.backends("local")

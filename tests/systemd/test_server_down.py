@@ -1,5 +1,7 @@
 """One boot with the server down, which ends with it down again. The tests run in this order."""
 
+import re
+
 import pytest
 
 from lab import listing, make_files, wait_until
@@ -48,4 +50,5 @@ def test_a_dead_server_does_not_hold_up_power_off_for_ever(system, share, link):
     link.stall()
     system.begin_power_off()
     console = system.wait()
-    assert "Power down" in console and "Failed unmounting" not in console
+    assert "Power down" in console
+    assert re.findall(r"(Failed unmounting|Unmounted) mnt-share", console) == ["Unmounted"]
