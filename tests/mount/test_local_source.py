@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 
 import pytest
 
@@ -96,3 +97,21 @@ def test_too_many_open_files_are_refused_and_the_rest_goes_on(share):
     errors, listed = run_as(None, open_all)
     assert set(errors[:150]) == {None} and errors[-1] == errno.ENFILE and listed == names
     assert mount.log().count("limit on open files") == 1
+
+
+def test_an_unknown_file_systems_error_on_close_reaches_the_writer(lab):
+    """ramfs stands for one that stores a file when it is closed, and strace makes that fail."""
+    source = lab.directory()
+    namespaces.mount("ramfs", source, "ramfs")
+    mount = lab.mount(source)
+    written = os.open(mount / "f", os.O_CREAT | os.O_WRONLY)
+    os.write(written, b"data")
+    strace = ["strace", "-f", "-o", os.devnull, "-P", source / "f", "-p", str(mount.pid)]
+    strace += ["-e", "trace=close", "-e", "inject=close:error=EDQUOT"]
+    with subprocess.Popen(strace, stderr=subprocess.PIPE, text=True) as tracer:
+        assert "attached" in tracer.stderr.readline()
+        error = error_of(os.close, written)
+        tracer.terminate()
+    assert error == errno.EDQUOT
+    assert mount.unmount() == 0
+    namespaces.unmount(source)

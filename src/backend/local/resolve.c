@@ -18,6 +18,7 @@
 
 #define STEP_FLAGS (O_PATH | O_NOFOLLOW | O_CLOEXEC)
 
+/* Any other is taken for remote, which is slower but hides no error of close(2). */
 static const struct {
     uint32_t magic;
     bool is_remote, has_generations, ignores_case;
@@ -31,17 +32,16 @@ static const struct {
     {0xca451a4e /* bcachefs */, .has_generations = true},
     {MSDOS_SUPER_MAGIC, .ignores_case = true},
     {0x2011bab0 /* exFAT */, .ignores_case = true},
+    {0x7366746e /* NTFS3 */, .is_remote = false},
+    {0x3153464a /* JFS */, .is_remote = false},
+    {NILFS_SUPER_MAGIC, .is_remote = false},
+    {REISERFS_SUPER_MAGIC, .is_remote = false},
+    {OVERLAYFS_SUPER_MAGIC, .is_remote = false},
+    {SQUASHFS_MAGIC, .is_remote = false},
+    {EROFS_SUPER_MAGIC_V1, .is_remote = false},
     {NFS_SUPER_MAGIC, .is_remote = true, .has_generations = true},
     {0xff534d42 /* CIFS */, .is_remote = true, .ignores_case = true},
     {0xfe534d42 /* SMB2 */, .is_remote = true, .ignores_case = true},
-    {0x65735546 /* FUSE */, .is_remote = true},
-    {0x00c36400 /* Ceph */, .is_remote = true},
-    {0x0bd00bd0 /* Lustre */, .is_remote = true},
-    {0x47504653 /* GPFS */, .is_remote = true},
-    {0x01161970 /* GFS2 */, .is_remote = true},
-    {OCFS2_SUPER_MAGIC, .is_remote = true},
-    {V9FS_MAGIC, .is_remote = true},
-    {AFS_FS_MAGIC, .is_remote = true},
 };
 
 static const int sync_flags[] = {
@@ -144,7 +144,7 @@ static int identify_volume(struct worker *worker, int fd, uint64_t device, struc
         struct statfs about;
         if (fstatfs(fd, &about) < 0)
             return -errno;
-        *known = (struct volume){.device = device, .known_until = now + SECOND};
+        *known = (struct volume){.device = device, .known_until = now + SECOND, .is_remote = true};
         for (size_t i = 0; i < ARRAY_SIZE(file_system_types); i++) {
             if (file_system_types[i].magic != (uint32_t)about.f_type)
                 continue;
