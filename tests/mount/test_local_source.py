@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -115,3 +116,9 @@ def test_an_unknown_file_systems_error_on_close_reaches_the_writer(lab):
     assert error == errno.EDQUOT
     assert mount.unmount() == 0
     namespaces.unmount(source)
+
+
+def test_the_daemon_does_not_hold_the_directory_that_it_covers(mount):
+    """An automounter would take its own mount there for busy, and never let it expire."""
+    held = [os.readlink(link) for link in Path(f"/proc/{mount.pid}/fd").iterdir()]
+    assert "/dev/fuse" in held and str(mount.path) not in held

@@ -37,7 +37,7 @@ class System(guest.Guest):
             directory / "console",
             timeout=BOOT_LIFETIME,
             append="net.ifnames=0 systemd.show_status=1 systemd.log_color=0 "
-            "systemd.mask=getty.target systemd.mask=timers.target",
+            "systemd.mask=getty.target systemd.mask=timers.target systemd.mask=autofs.service",
             qemu=["-drive", f"file={image},format=raw,if=virtio,snapshot=on"],
         )
 

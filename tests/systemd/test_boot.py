@@ -126,6 +126,30 @@ def test_the_example_units_follow_a_local_source(system, examples):
     assert "/data" not in system("cat /proc/mounts")
 
 
+def test_an_idle_automount_of_a_local_source_ends(system):
+    system(
+        """mkdir /run/idle; echo local >/run/idle/f
+        systemd-mount -q -t briskfs --automount=yes --timeout-idle-sec=1 /run/idle /mnt/idle"""
+    )
+    assert system("cat /mnt/idle/f") == "local"
+    wait_until(lambda: "/mnt/idle fuse" not in system("cat /proc/mounts"), "the expiry", timeout=30)
+
+
+def test_autofs_mounts_on_first_use_and_unmounts_when_idle(system, share):
+    (share / "mapped").write_text("remote\n")
+    system(
+        f"""mkdir /run/source; echo local >/run/source/mapped
+        echo '/run/auto file:/run/map --timeout=1' >/run/master
+        echo 'remote -fstype=briskfs,vers=3,intr server:{share.served_as}' >/run/map
+        echo 'local -fstype=briskfs :/run/source' >>/run/map
+        systemd-run --quiet --unit=maps --service-type=forking automount /run/master"""
+    )
+    for _ in range(2):
+        assert system("cat /run/auto/remote/mapped /run/auto/local/mapped") == "remote\nlocal"
+        wait_until(lambda: "/run/auto/" not in system("cat /proc/mounts"), "the expiry", timeout=30)
+    system("systemctl stop maps")
+
+
 def test_the_example_timer_writes_metrics(system, examples):
     directory = "/var/lib/prometheus/node-exporter"
     system(f"mkdir -p {directory}; systemctl start briskfs-metrics.timer")

@@ -54,7 +54,7 @@ struct local {
 
     /* Our own mount, which must never be entered, and the directory that it hides. */
     char *mount_point;
-    int covered_fd;
+    int covered_fd; /* -1 unless it lies below the source */
     uint64_t covered_device;
     struct statx covered_parent;
     _Atomic uint64_t own_device; /* 0 until it is known */

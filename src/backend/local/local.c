@@ -259,6 +259,18 @@ static int open_source(struct local *local, const char *path, struct complaint *
     return 0;
 }
 
+static bool lies_below_source(const struct local *local, const char *path)
+{
+    struct fd_path link = fd_path(local->root.fd);
+    char source[PATH_MAX];
+    ssize_t length = readlink(link.text, source, sizeof(source));
+
+    /* The root directory, or one that cannot be told. */
+    if (length <= 1)
+        return true;
+    return strncmp(path, source, length) == 0 && path[length] == '/';
+}
+
 static int note_mount_point(struct local *local, const char *path, struct complaint *complaint)
 {
     AUTO_FREE char *parent = xstrdup(path);
@@ -275,6 +287,11 @@ static int note_mount_point(struct local *local, const char *path, struct compla
                         "cannot use %s as the mount point: %s; give an existing directory", path,
                         strerror(-error));
     local->covered_device = covered.volume;
+    /* An automounter never expires a mount point that somebody holds. */
+    if (!lies_below_source(local, path)) {
+        close(local->covered_fd);
+        local->covered_fd = -1;
+    }
     return 0;
 }
 

@@ -209,7 +209,7 @@ static bool is_mount_point(const struct local *local, int dir_fd, const char *na
 {
     struct statx dir;
 
-    return strcmp(name, strrchr(local->mount_point, '/') + 1) == 0 &&
+    return local->covered_fd >= 0 && strcmp(name, strrchr(local->mount_point, '/') + 1) == 0 &&
            look(dir_fd, "", AT_STATX_DONT_SYNC, &dir) == 0 &&
            dir.stx_ino == local->covered_parent.stx_ino &&
            device_of(&dir) == device_of(&local->covered_parent);
