@@ -9,6 +9,7 @@
 #include "process.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -17,12 +18,14 @@
 
 #define RETRY_IN_BACKGROUND (SECOND * 60 * 10000) /* nfs(5) */
 #define RETRY_PAUSE_MAX (10 * SECOND)
+#define SIGNAL_BURST SECOND
 
 struct daemon {
     const struct plan *plan;
     struct loop *loop;
     struct watch signal_watch;
     unsigned signals;
+    uint64_t first_signal_time;
 
     struct backend *backend;
     struct frontend *frontend;
@@ -32,14 +35,24 @@ struct daemon {
     dev_t device;
 };
 
+/*
+ * A second signal gives up unwritten data, so it must be meant. One request to stop often arrives
+ * twice: systemd follows SIGTERM with SIGHUP in a login session, and timeout(1) repeats its signal.
+ */
 static void count_signal(struct watch *watch, uint32_t events)
 {
     struct daemon *daemon = container_of(watch, struct daemon, signal_watch);
-    struct signalfd_siginfo ignored;
+    struct signalfd_siginfo received;
+    uint64_t now = loop_now(daemon->loop);
 
     (void)events;
-    if (read(watch->fd, &ignored, sizeof(ignored)) > 0)
-        daemon->signals++;
+    if (read(watch->fd, &received, sizeof(received)) <= 0)
+        return;
+    if (daemon->signals == 0)
+        daemon->first_signal_time = now;
+    else if (received.ssi_signo == SIGHUP || now - daemon->first_signal_time < SIGNAL_BURST)
+        return;
+    daemon->signals++;
 }
 
 static int open_loop(struct daemon *daemon, struct complaint *complaint)

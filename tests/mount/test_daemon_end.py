@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from lab import ALICE, Background, make_files, namespaces, run, run_as, wait_until
 
 BULK = 16  # removals that wait for the source, before any is answered early
+SIGNAL_BURST = 1  # seconds in which further signals are part of the first
 
 
 def unlink_all(directory):
@@ -69,10 +71,37 @@ def test_the_daemon_outlives_its_mount_until_the_backlog_is_done(share, how):
 def test_giving_up_logs_what_is_left(share, cause):
     mount, _ = mount_with_backlog(share, "shutdown_timeout=1" if "timeout" in cause else "")
     end(mount, "signal")
+    time.sleep(SIGNAL_BURST)
     assert (mount.kill(signal.SIGTERM) if cause == "second signal" else mount.wait()) == 1
     left = os.listdir(share / "d")
     assert len(left) == 4 and cause in mount.log()
     assert all(f"d/{name}" in mount.log() for name in left)
+
+
+@pytest.mark.backends("nfs3")
+@pytest.mark.parametrize("echo", [signal.SIGHUP, signal.SIGINT], ids=lambda number: number.name)
+def test_two_signals_at_once_give_nothing_up(share, echo):
+    """systemd stops whatever was started in a login session with SIGTERM and SIGHUP."""
+    mount, held = mount_with_backlog(share)
+    for number in (signal.SIGSTOP, signal.SIGTERM, echo, signal.SIGCONT):
+        mount.process.send_signal(number)
+    mount.wait_for_log("finishing")
+    with pytest.raises(TimeoutError):
+        mount.wait(timeout=0.3)
+    held.release()
+    assert mount.wait() == 0 and os.listdir(share / "d") == []
+
+
+@pytest.mark.backends("nfs3")
+def test_a_hangup_never_gives_anything_up(share):
+    mount, held = mount_with_backlog(share)
+    end(mount, "signal")
+    time.sleep(SIGNAL_BURST)
+    mount.process.send_signal(signal.SIGHUP)
+    with pytest.raises(TimeoutError):
+        mount.wait(timeout=0.3)
+    held.release()
+    assert mount.wait() == 0 and os.listdir(share / "d") == []
 
 
 @pytest.mark.backends("nfs")

@@ -150,6 +150,22 @@ def test_autofs_mounts_on_first_use_and_unmounts_when_idle(system, share):
     system("systemctl stop maps")
 
 
+def test_the_end_of_a_login_session_finishes_the_backlog(system, share, link):
+    """A session is a scope like this one, which gets SIGTERM and SIGHUP together."""
+    names = make_files(share / "session", 40)
+    held = link.hold_call("removal", name=names[-1])
+    system(
+        f"""mkdir /mnt/session
+        systemd-run --quiet --scope --unit=login -p SendSIGHUP=yes \
+            briskfs server:{share.served_as} /mnt/session -o vers=3
+        rm /mnt/session/session/*; systemctl stop --no-block login.scope"""
+    )
+    wait_until(lambda: "/mnt/session" not in system("cat /proc/mounts"), "the unmount")
+    assert system("sleep 1; systemctl show -P ActiveState login.scope") == "deactivating"
+    held.release()
+    wait_until(lambda: listing(share / "session") == [], "the last removal")
+
+
 def test_the_example_timer_writes_metrics(system, examples):
     directory = "/var/lib/prometheus/node-exporter"
     system(f"mkdir -p {directory}; systemctl start briskfs-metrics.timer")
