@@ -131,7 +131,10 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
         .labels = plan->options.labels[0] ? plan->options.labels : NULL,
     };
     AUTO_FREE char *earlier = NULL, *source = NULL;
+    int error = plan->source.host ? plan_clear_dead_mounts(plan, complaint) : 0;
 
+    if (error)
+        return error;
     /* Reaching the server may have taken days. */
     if (mount_table_find(plan->mount_point, &daemon->device, &earlier))
         return complain(complaint, -EBUSY, "%.200s was mounted on %.200s meanwhile; leaving it",

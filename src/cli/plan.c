@@ -82,19 +82,30 @@ static bool is_dead(const char *mount_point)
     return dead;
 }
 
-static int clear_dead_mounts(const char *mount_point, struct complaint *complaint)
+/* The source of the dead mount that is on top there, or NULL. */
+static char *find_dead_mount(const char *mount_point)
+{
+    char *source = NULL;
+    dev_t device;
+
+    if (mount_table_find(mount_point, &device, &source) && is_dead(mount_point))
+        return source;
+    free(source);
+    return NULL;
+}
+
+int plan_clear_dead_mounts(const struct plan *plan, struct complaint *complaint)
 {
     for (;;) {
-        AUTO_FREE char *source = NULL;
-        dev_t device;
+        AUTO_FREE char *source = find_dead_mount(plan->mount_point);
 
-        if (!mount_table_find(mount_point, &device, &source) || !is_dead(mount_point))
+        if (!source)
             return 0;
 
-        int error = mount_detach(mount_point, complaint);
+        int error = mount_detach(plan->mount_point, complaint);
         if (error)
             return error;
-        log_notice("cleared the dead mount of %s from %s", source, mount_point);
+        log_notice("cleared the dead mount of %s from %s", source, plan->mount_point);
     }
 }
 
@@ -132,6 +143,28 @@ static int check_vacant(const struct plan *plan, struct complaint *complaint)
     return 0;
 }
 
+static int prepare_local(struct plan *plan, struct complaint *complaint)
+{
+    /* The source may lie under the dead mount, so only its plain absence can be told first. */
+    AUTO_FREE char *seen = canonical_path(plan->source.path);
+    if (!seen && errno == ENOENT)
+        return complain_of_directory("source", plan->source.path, errno, complaint);
+
+    int error = plan_clear_dead_mounts(plan, complaint);
+    if (error)
+        return error;
+
+    char *path = canonical_path(plan->source.path);
+    if (!path)
+        return complain_of_directory("source", plan->source.path, errno, complaint);
+    free(plan->source.path);
+    free(plan->shown_source);
+    plan->source.path = path;
+    plan->shown_source = xstrdup(path);
+    plan->options.nfs.export_path = NULL;
+    return check_vacant(plan, complaint);
+}
+
 int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *complaint)
 {
     if (access("/proc/self/mountinfo", R_OK) < 0)
@@ -141,21 +174,11 @@ int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *c
     if (!plan->mount_point)
         return complain_of_directory("mount point", mount_point, errno, complaint);
 
-    int error = clear_dead_mounts(plan->mount_point, complaint);
-    if (error)
-        return error;
-    if (!plan->source.host) {
-        char *path = canonical_path(plan->source.path);
+    if (!plan->source.host)
+        return prepare_local(plan, complaint);
 
-        if (!path)
-            return complain_of_directory("source", plan->source.path, errno, complaint);
-        free(plan->source.path);
-        free(plan->shown_source);
-        plan->source.path = path;
-        plan->shown_source = xstrdup(path);
-        plan->options.nfs.export_path = NULL;
-    }
-    return check_vacant(plan, complaint);
+    AUTO_FREE char *dead = find_dead_mount(plan->mount_point);
+    return dead ? 0 : check_vacant(plan, complaint);
 }
 
 void plan_free(struct plan *plan)

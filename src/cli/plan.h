@@ -15,6 +15,10 @@ void plan_add_options(char **list, const char *more);
 /* Looks only at the words. `plan` starts out zeroed; free it whatever happens. */
 int plan_parse(struct plan *plan, const char *source, const char *options,
                struct complaint *complaint);
-/* Checks the mount point, and clears dead mounts off it. -EALREADY if this source is on it. */
+/*
+ * Checks the mount point: -EALREADY if this source is on it. A dead mount keeps programs from
+ * writing to the bare directory, so for a remote source it stays until the server has answered.
+ */
 int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *complaint);
+int plan_clear_dead_mounts(const struct plan *plan, struct complaint *complaint);
 void plan_free(struct plan *plan);

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from mounted import unmount_and_wait
 
 from lab import ALICE, Background, make_files, namespaces, run, run_as, wait_until
 
@@ -174,6 +175,30 @@ def test_mounting_again_after_a_kill(lab, share, user):
     assert namespaces.fuse_mounts() == [dead.path]
     assert sorted(run_as(user, os.listdir, dead)) == ["closed", "synced"]
     namespaces.unmount(dead.path)
+
+
+@pytest.mark.backends("local", "nfs3")
+def test_a_dead_mount_stays_while_it_cannot_be_replaced(lab, share, mount):
+    """Programs would write to the bare directory, and the next mount would hide their files."""
+    mount.kill()
+    result = run(lab.briskfs, f"{share.source}-missing", mount, "-o", share.options, check=False)
+    assert result.returncode == 1 and "-missing" in result.stderr
+    with pytest.raises(OSError, match="not connected"):
+        (mount / "lost").write_text("data")
+
+
+@pytest.mark.backends("nfs3")
+def test_a_dead_mount_stays_until_the_server_is_back(lab, share, mount):
+    mount.kill()
+    share.link.refuse()
+    run(lab.briskfs, share.source, mount, "-o", f"bg,{share.options}")
+    with pytest.raises(OSError, match="not connected"):
+        (mount / "lost").write_text("data")
+    share.link.accept()
+    (share / "file").touch()
+    wait_until(lambda: os.path.exists(mount / "file"), "the new mount")
+    assert namespaces.fuse_mounts() == [mount.path]
+    unmount_and_wait(mount.path)
 
 
 def hold_unlinked(mount, name):
