@@ -17,6 +17,7 @@ def helper(lab):
     program = lab.build / "src/cli/mount.briskfs"
     sbin, original, replacement = Path("/sbin").resolve(), lab.directory(), lab.directory()
     namespaces.mount(sbin, original, flags=namespaces.MS_BIND)
+    run("mount", "--make-private", original)  # or the replacement would cover this copy too
     for name in os.listdir(original):
         if "briskfs" not in name:
             (replacement / name).symlink_to(original / name)
