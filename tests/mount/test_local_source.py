@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from lab import ALICE, BOB, Background, listing, make_files, namespaces, run, run_as, snapshot
+from lab.control import status
 from lab.files import error_of
 
 pytestmark = pytest.mark.backends("local")
@@ -122,3 +123,12 @@ def test_the_daemon_does_not_hold_the_directory_that_it_covers(mount):
     """An automounter would take its own mount there for busy, and never let it expire."""
     held = [os.readlink(link) for link in Path(f"/proc/{mount.pid}/fd").iterdir()]
     assert "/dev/fuse" in held and str(mount.path) not in held
+
+
+def test_a_source_that_has_died_makes_the_mount_unhealthy(lab, share):
+    source = share.mount()
+    mount = lab.mount(source.path)
+    assert listing(mount) == [] and status(lab, mount)["healthy"]
+    source.kill()
+    assert error_of(os.listdir, mount) == errno.ENOTCONN
+    assert status(lab, mount)["state"] == "server-down"

@@ -48,6 +48,7 @@ struct local {
     uint64_t jobs;
 
     struct place root;
+    atomic_bool root_is_lost; /* its file system failed the last look that asked it */
     struct credentials *daemon;
     bool acts_as_callers;
     struct __user_cap_data_struct capabilities[_LINUX_CAPABILITY_U32S_3];

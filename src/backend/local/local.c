@@ -187,7 +187,8 @@ static void status(struct backend *backend, struct backend_status *status)
 
     *status = (struct backend_status){
         .protocol = "local",
-        .reachable = pool_silence(local->lanes[LANE_METADATA]) < SILENCE_MAX,
+        .reachable =
+            !local->root_is_lost && pool_silence(local->lanes[LANE_METADATA]) < SILENCE_MAX,
         .calls = local->jobs,
     };
 }

@@ -301,7 +301,7 @@ static bool has_handle(const struct object *object, const struct handle *handle)
 int place_reach(struct worker *worker, const struct op *op, const struct object *object,
                 enum freshness freshness, struct place *place)
 {
-    const struct local *local = worker->local;
+    struct local *local = worker->local;
 
     if (op->file && has_handle(object, &op->file->handle)) {
         place->fd = op->file->fd;
@@ -316,6 +316,8 @@ int place_reach(struct worker *worker, const struct op *op, const struct object 
         place->owns_fd = true;
     }
     int error = place_describe(worker, place, freshness);
+    if (place->fd == local->root.fd && freshness == ATTR_FROM_SERVER && error != -EACCES)
+        local->root_is_lost = error != 0;
     if (error)
         return error == -ENOENT ? -ESTALE : error;
     return has_handle(object, &place->handle) ? 0 : -ESTALE;
