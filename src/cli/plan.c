@@ -126,6 +126,29 @@ static int complain_of_directory(const char *role, const char *path, int error,
                     remedy);
 }
 
+static void note_owner(void *context, const struct mount_entry *entry)
+{
+    struct mount_entry *wanted = context;
+
+    if (entry->device == wanted->device)
+        wanted->owner = entry->owner;
+}
+
+static int complain_of_occupant(const struct plan *plan, const char *source, dev_t device,
+                                struct complaint *complaint)
+{
+    struct mount_entry occupant = {.device = device};
+
+    mount_table_each(AT_FDCWD, "/proc/self/mountinfo", note_owner, &occupant);
+    /* Another user's mount does not serve this one, who cannot even tell whether it is dead. */
+    if (occupant.owner != 0 && occupant.owner != getuid())
+        return complain(complaint, -EBUSY, "user %u has mounted %.200s on %.200s; unmount it first",
+                        occupant.owner, source, plan->mount_point);
+    return complain(complaint, strcmp(source, plan->shown_source) == 0 ? -EALREADY : -EBUSY,
+                    "%.200s is already mounted on %.200s; unmount it first", source,
+                    plan->mount_point);
+}
+
 static int check_vacant(const struct plan *plan, struct complaint *complaint)
 {
     AUTO_FREE char *mounted = NULL;
@@ -133,9 +156,7 @@ static int check_vacant(const struct plan *plan, struct complaint *complaint)
     dev_t device;
 
     if (mount_table_find(plan->mount_point, &device, &mounted))
-        return complain(complaint, strcmp(mounted, plan->shown_source) == 0 ? -EALREADY : -EBUSY,
-                        "%.200s is already mounted on %.200s; unmount it first", mounted,
-                        plan->mount_point);
+        return complain_of_occupant(plan, mounted, device, complaint);
     if (stat(plan->mount_point, &status) < 0)
         return complain_of_directory("mount point", plan->mount_point, errno, complaint);
     if (!S_ISDIR(status.st_mode))

@@ -119,6 +119,17 @@ def test_a_user_line(lab, share, fstab):
     wait_until(lambda: not daemons(), "the daemon to exit")
 
 
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("dead", [False, True], ids=["live", "dead"])
+def test_another_users_mount_does_not_count_as_done(share, helper, dead):
+    theirs = share.mount(user=ALICE)
+    if dead:
+        theirs.kill()
+    result = run(helper, share.source, theirs, check=False)
+    assert result.returncode == 32 and f"user {ALICE.uid} has mounted" in result.stderr
+    assert namespaces.fuse_mounts() == [theirs.path]
+
+
 @pytest.mark.backends("nfs3")
 def test_the_command_that_autofs_runs(lab, share):
     """automount(8) adds -s, and passes a map's options whatever they are."""
