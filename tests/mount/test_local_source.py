@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lab import ALICE, BOB, Background, listing, make_files, namespaces, run, run_as, snapshot
+from lab import ALICE, BOB, Background, User, listing, make_files, namespaces, run, run_as
+from lab import snapshot, wait_until
 from lab.control import status
 from lab.files import error_of
 
@@ -132,3 +133,18 @@ def test_a_source_that_has_died_makes_the_mount_unhealthy(lab, share):
     source.kill()
     assert error_of(os.listdir, mount) == errno.ENOTCONN
     assert status(lab, mount)["state"] == "server-down"
+
+
+@pytest.mark.parametrize("user", [ALICE, User(ALICE.uid, 0, ())], ids=["user", "group-root"])
+def test_roots_private_fuse_mount_inside_the_source_stays_private(lab, share, mount, user):
+    hidden, private = lab.directory(), share / "private"
+    (hidden / "f").write_text("root's")
+    private.mkdir()
+    with subprocess.Popen(["bindfs", "-f", "--no-allow-other", hidden, private]):
+        try:
+            wait_until(lambda: os.path.ismount(private), "bindfs")
+            for top in (share, mount, mount):
+                assert run_as(user, error_of, (top / "private/f").read_text) == errno.EACCES
+                assert (top / "private/f").read_text() == "root's"
+        finally:
+            namespaces.unmount(private, namespaces.MNT_DETACH)

@@ -12,9 +12,13 @@
 
 #ifdef SYS_setgroups32
 #define SETGROUPS SYS_setgroups32
+#define SETRESGID SYS_setresgid32
 #else
 #define SETGROUPS SYS_setgroups
+#define SETRESGID SYS_setresgid
 #endif
+
+#define NOGROUP 65534
 
 int identity_setup(struct local *local)
 {
@@ -71,8 +75,21 @@ static bool set_capabilities(struct worker *worker, bool effective)
     return true;
 }
 
-static bool set_ids(const struct credentials *credentials)
+/*
+ * A FUSE mount without allow_other admits a thread whose real, effective and saved ids are all its
+ * owner's. Of those, the saved group is the one that gives a user no hold on the thread.
+ */
+static bool set_saved_group(const struct credentials *credentials, gid_t own)
 {
+    gid_t other = credentials->gid != own ? credentials->gid : NOGROUP;
+
+    return syscall(SETRESGID, -1, -1, credentials->uid == 0 ? own : other) == 0;
+}
+
+static bool set_ids(const struct credentials *credentials, const struct credentials *daemon)
+{
+    if (!set_saved_group(credentials, daemon->gid))
+        return false;
     /* A user namespace may forbid this. Root is no stronger for keeping the daemon's groups. */
     if (syscall(SETGROUPS, credentials->group_count, credentials->groups) < 0 &&
         credentials->uid != 0)
@@ -90,7 +107,7 @@ int become(struct worker *worker, const struct credentials *credentials)
         return 0;
     credentials_unref(worker->identity);
     worker->identity = NULL;
-    if (!set_capabilities(worker, true) || !set_ids(credentials) ||
+    if (!set_capabilities(worker, true) || !set_ids(credentials, worker->local->daemon) ||
         !set_capabilities(worker, credentials->uid == 0))
         return -EACCES;
     worker->identity = copy_of(credentials);
