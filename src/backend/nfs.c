@@ -47,6 +47,11 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
     struct backend *remote = NULL;
     int error;
 
+    if (!libnfs_carries_file_data())
+        return complain(complaint, -ELIBBAD,
+                        "this libnfs 6 binds its functions to itself, and briskfs cannot read or "
+                        "write files through it; use one linked without -Bsymbolic or "
+                        "-Bsymbolic-functions, or build briskfs with libnfs 5");
     if (config->version == 3)
         error = nfs3_open(loop, config, &remote, complaint);
     else if (config->version == 4)

@@ -98,6 +98,22 @@ uint32_t zdr_READ3res_zero_copy(ZDR *stream, READ3res *result)
     return good;
 }
 
+/* A compiler may have inlined the library's own, so this tries them through their callers. */
+bool libnfs_carries_file_data(void)
+{
+    uint32_t reply[] = {htonl(NFS4_OK), htonl(true), htonl(4), 0}, call[16];
+    READ4res read = {0};
+    nfs_argop4 write = {.argop = NFS4_OP_WRITE, .nfs_argop4_u.opwrite.data = {4, "data"}};
+    ZDR stream;
+
+    zdrmem_create(&stream, (char *)reply, sizeof(reply), ZDR_DECODE);
+    if (!zdr_READ4res(&stream, &read) || zdr_getpos(&stream) != sizeof(reply))
+        return false;
+    zdrmem_create(&stream, (char *)call, sizeof(call), ZDR_ENCODE);
+    return zdr_nfs_argop4(&stream, &write) &&
+           memcmp((char *)call + zdr_getpos(&stream) - 4, "data", 4) == 0;
+}
+
 static bool queue_read(struct rpc_context *context, struct libnfs_request *request)
 {
     READ3args *arguments = request->arguments;
@@ -108,6 +124,11 @@ static bool queue_read(struct rpc_context *context, struct libnfs_request *reque
                  request->context);
 }
 #else
+bool libnfs_carries_file_data(void)
+{
+    return true;
+}
+
 static bool queue_read(struct rpc_context *context, struct libnfs_request *request)
 {
     return QUEUE_REQUEST(nfs3_read);

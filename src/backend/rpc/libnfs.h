@@ -86,5 +86,7 @@ int libnfs_reply_error(const char *text);
 bool libnfs_stream_was_garbled(struct rpc_context *context);
 /* Memory that lasts as long as the decoded reply, aligned for any of its fields. */
 void *libnfs_reply_memory(ZDR *stream, uint32_t size);
+/* False for a version 6 that keeps its own codecs of READ and WRITE, and so cannot be used. */
+bool libnfs_carries_file_data(void);
 /* Whether libnfs's decoders use the checked primitives of xdr.c. */
 bool libnfs_decoders_are_checked(void);
