@@ -1,8 +1,10 @@
 """Cuts, stalls, lost replies and restarts, on every NFS version, against a real server."""
 
+import contextlib
 import errno
 import os
 import signal
+import socket
 import stat
 import subprocess
 import time
@@ -369,3 +371,21 @@ def test_an_ordinary_user_is_told_that_the_export_demands_a_privileged_port(shar
     complaint = complaint_of(share.mount, user=ALICE)
     assert "privileged port" in complaint and "insecure" in complaint
     assert os.listdir(share.mount()) == []
+
+
+@pytest.mark.export("privileged")
+def test_a_mount_from_a_privileged_port_waits_for_another(share, mount):
+    def write():
+        for each in taken:
+            each.close()  # this process's copies
+        create(mount / "f")
+
+    with contextlib.ExitStack() as stack:
+        taken = []
+        for port in range(512, 1024):
+            with contextlib.suppress(OSError):
+                taken.append(stack.enter_context(socket.create_server(("", port))))
+        writer = Background(write)  # file data opens a connection of its own
+        wait_until(lambda: writer.done() or DOWN in mount.log(), "the outcome")
+    writer.result()
+    assert (share / "f").read_bytes() == b"ours" and "noresvport" in mount.log()

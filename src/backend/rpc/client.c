@@ -20,6 +20,7 @@ static struct rpc_client *client_new(struct loop *loop, const struct nfs_config 
     client->version = version;
     client->port = port;
     client->asks_portmapper = client->port_in_doubt = port == 0;
+    client->needs_reserved_port = config->source_port == PORT_RESERVED && program != PMAP_PROGRAM;
     client->own_credentials = credentials_of_process();
     list_init(&client->delayed);
     client->channel_count = LANE_DATA + min_u64(max_u64(config->nconnect, 1), DATA_CHANNELS_MAX);
@@ -98,6 +99,9 @@ void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hoo
 void rpc_client_mounted(struct rpc_client *client)
 {
     client->mounted = true;
+    /* libnfs falls back to a high port, from which the server may refuse data that we have taken. */
+    client->needs_reserved_port =
+        client->used_reserved_port && client->config->source_port != PORT_ANY;
 }
 
 void rpc_client_status(const struct rpc_client *client, struct backend_status *status)

@@ -257,8 +257,7 @@ static int set_up_socket(struct connection *connection, struct rpc_client *clien
 
     int fd = rpc_get_fd(connection->context);
     client->used_reserved_port = has_reserved_port(fd);
-    if (client->config->source_port == PORT_RESERVED && !client->used_reserved_port &&
-        client->program != PMAP_PROGRAM)
+    if (client->needs_reserved_port && !client->used_reserved_port)
         return FAILURE_NO_RESERVED_PORT;
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);

@@ -85,6 +85,7 @@ struct rpc_client {
     bool mounted, closing;
     bool answered;           /* so the address is the right one */
     bool used_reserved_port; /* on the latest connection */
+    bool needs_reserved_port;
     uint64_t down_since;
     uint64_t calls, reconnects;
 

@@ -17,7 +17,7 @@ static const char *describe(int failure)
     case FAILURE_NOT_REGISTERED:
         return "the service is not running";
     case FAILURE_NO_RESERVED_PORT:
-        return "no privileged port is free";
+        return "no privileged port is free here, which noresvport would not need";
     default:
         return strerror(-failure);
     }
