@@ -383,3 +383,21 @@ def test_mounting_gives_up_on_a_silent_server(server, mount):
 def test_without_vers_a_server_that_has_only_version_3_mounts(lab, server):
     server.add("f")
     assert os.listdir(lab.mount(server.source, f"port={server.port}")) == ["f"]
+
+
+def test_a_stable_write_that_the_server_calls_unstable_is_committed(server, mount):
+    server.script("WRITE", lambda call: setattr(call.arguments, "stable", 0))
+    (mount() / "f").write_bytes(b"data")
+    server.lose_uncommitted()
+    assert server.find("f").data == b"data"
+
+
+@pytest.mark.parametrize("fault, error", [("full", errno.ENOSPC), ("forgetful", errno.EIO)])
+def test_data_that_can_be_made_stable_in_no_way_is_reported(server, mount, fault, error):
+    def commit(call):
+        server.write_verifier += 1
+        return call.fail(NOSPC) if fault == "full" else None
+
+    server.script("WRITE", lambda call: setattr(call.arguments, "stable", 0))
+    server.script("COMMIT", commit)
+    assert errno_of((mount() / "f").write_bytes, b"data") == error

@@ -22,6 +22,8 @@
 /* Up to this many go out as stable writes side by side, which saves the COMMIT's round trip. */
 #define STABLE_EXTENTS_MAX 8
 #define AGE_MAX SECOND
+/* Only a server that leaves a stable write unstable can lose the same data more than once. */
+#define LOSSES_MAX 8
 
 struct extent {
     struct list link;
@@ -33,7 +35,7 @@ struct extent {
     bool in_flight;
     bool unstable; /* some of it was acknowledged under `verifier`, and not committed */
     bool in_commit;
-    bool was_lost; /* so it goes as a stable write, which no restart can lose again */
+    unsigned losses; /* after one it goes as a stable write, which no restart can lose again */
     uint64_t verifier;
 };
 
@@ -247,22 +249,23 @@ static void lose(struct extent *extent, int error)
     extent_free(extent);
 }
 
-static void send_again(struct extent *extent)
+static void send_again(struct extent *extent, int error)
 {
+    if (++extent->losses > LOSSES_MAX) {
+        lose(extent, error ? error : -EIO);
+        return;
+    }
     extent->unstable = false;
-    extent->was_lost = true;
     set_unsent(extent, 0, extent->length);
 }
 
 static void acknowledge(struct extent *extent, const struct op *op)
 {
-    bool stable = op->stable || (op->flags & O_SYNC);
-
-    if (!stable && extent->unstable && extent->verifier != op->write_verifier) {
-        send_again(extent);
+    if (!op->stable && extent->unstable && extent->verifier != op->write_verifier) {
+        send_again(extent, 0);
         return;
     }
-    if (!stable) {
+    if (!op->stable) {
         extent->unstable = true;
         extent->verifier = op->write_verifier;
     }
@@ -328,7 +331,7 @@ static void commit_done(struct op *op)
         if (op->error == 0 && extent->verifier == op->write_verifier)
             extent_free(extent);
         else
-            send_again(extent);
+            send_again(extent, op->error);
     }
     free(op->data);
     free(call);
@@ -379,7 +382,7 @@ static bool is_ripe(const struct file *file, const struct extent *extent)
 {
     bool may_grow = end_of(extent) == file->last_write_end && extent->length < extent->limit;
 
-    return is_urgent(extent) || extent->was_lost || is_short_of_memory(file->buffer) ||
+    return is_urgent(extent) || extent->losses > 0 || is_short_of_memory(file->buffer) ||
            (file->streaming && !may_grow);
 }
 
@@ -399,7 +402,7 @@ void writes_send(struct file *file)
             if (file->streaming && extent->opener->error == 0 &&
                 !window_is_open(&buffer->write_window, now))
                 break;
-            send_extent(extent, stable || extent->was_lost);
+            send_extent(extent, stable || extent->losses > 0);
         }
     }
     if (!file->committing)
