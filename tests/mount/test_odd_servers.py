@@ -401,3 +401,22 @@ def test_data_that_can_be_made_stable_in_no_way_is_reported(server, mount, fault
     server.script("WRITE", lambda call: setattr(call.arguments, "stable", 0))
     server.script("COMMIT", commit)
     assert errno_of((mount() / "f").write_bytes, b"data") == error
+
+
+@pytest.mark.parametrize("export_is_gone", [False, True])
+def test_a_stale_directory_proves_a_removal_only_while_the_export_works(
+    server, mount, export_is_gone
+):
+    def lose_the_call(call):
+        server.script("LOOKUP", lambda call: call.fail(STALE))
+        if export_is_gone:
+            server.script("GETATTR", lambda call: call.fail(STALE))
+        return SILENCE
+
+    server.add("d/f")
+    top = mount("timeo=2")
+    server.script("REMOVE", lose_the_call, times=1)
+    if export_is_gone:
+        assert errno_of(os.unlink, top / "d/f") == errno.ESTALE
+    else:
+        os.unlink(top / "d/f")

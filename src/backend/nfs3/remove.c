@@ -25,11 +25,29 @@ static bool is_missing(int error)
     return error == -ENOENT || error == -ESTALE;
 }
 
+static void send_root_getattr(struct request *request)
+{
+    const struct handle *root = &request->nfs->backend.root;
+
+    rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){wire_handle(root->bytes, root->length)});
+}
+
+static void export_checked(struct request *request, int error, void *reply)
+{
+    (void)reply;
+    nfs3_finish(request, error ? -ESTALE : 0);
+}
+
 static void finish_removal(struct request *request, int error)
 {
+    static const struct step check_export = {.send = send_root_getattr, .reply = export_checked};
     bool was_sent = request->attempts > 0;
 
-    nfs3_finish(request, was_sent && is_missing(error) ? 0 : error);
+    /* A server that has come back without the export calls every handle stale. */
+    if (was_sent && error == -ESTALE)
+        nfs3_step(request, &check_export);
+    else
+        nfs3_finish(request, was_sent && error == -ENOENT ? 0 : error);
 }
 
 /* The file has been looked up into the operation's results, which only a mismatch may keep. */

@@ -99,7 +99,8 @@ void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hoo
 void rpc_client_mounted(struct rpc_client *client)
 {
     client->mounted = true;
-    /* libnfs falls back to a high port, from which the server may refuse data that we have taken. */
+    /* libnfs falls back to a high port, from which the server may refuse data that we have taken.
+     */
     client->needs_reserved_port =
         client->used_reserved_port && client->config->source_port != PORT_ANY;
 }
