@@ -103,6 +103,30 @@ def test_a_resent_rename_moves_no_second_file(share, mount, link):
     assert ((share / "a").read_bytes(), (share / "b").read_bytes()) == (b"second", b"first")
 
 
+def test_a_resent_rename_of_an_unidentified_file_moves_no_second_one(share, link):
+    mount = share.mount("nordirplus,actimeo=60")
+    (share / "a").touch()
+    os.stat(mount / "a")
+    replace(share / "a", b"first")
+    # A listing without handles shows that `a` is another file, once the kernel has looked it up.
+    with link.hold_reply("rename") as renamed:
+        with link.hold_reply("listing") as page:
+            lister = Background(os.listdir, mount)
+            page.wait()
+            lister.kill()
+            with link.hold_call("lookup", name="b") as target:
+                caller = Background(os.rename, mount / "a", mount / "b")
+                target.wait()
+                page.release()
+                wait_until(lambda: link.calls("listing")[0].answered, "the listing")
+                os.statvfs(mount)
+        renamed.wait()
+        replace(share / "a", b"second")
+        link.cut()
+    caller.result()
+    assert ((share / "a").read_bytes(), (share / "b").read_bytes()) == (b"second", b"first")
+
+
 def test_a_rename_that_another_client_won_fails(share, mount, link):
     def claim():
         os.rename(share / "job", share / "theirs")

@@ -50,6 +50,8 @@ struct request {
             struct backend_file *closing;
             struct handle found; /* what the name opened, which may be another file */
             uint64_t verifier;
+            uint64_t lock_owner; /* with `lock_seqid`, as sent */
+            uint32_t lock_seqid;
             size_t next_range; /* to reclaim */
             int refusal;
             bool exclusive, never_exclusive, by_name, unconfirmed, checked, held_before;
@@ -72,6 +74,8 @@ struct request {
             struct expectation before; /* the size and mtime that a truncation starts from */
         } setattr;
         struct {
+            struct expectation expected; /* the operation's, or else what was `looked_up` */
+            struct handle looked_up;
             bool by_number; /* identify the file by `inode`, not by its handle */
             uint64_t inode;
         } remove;

@@ -138,10 +138,10 @@ void start_link(struct request *request)
 
 static bool is_conditional(const struct request *request)
 {
-    const struct expectation *expected = &request->op->expected;
-
-    return expected->handle && (expected->always || request->resent);
+    return request->remove.expected.always || request->resent;
 }
+
+static void send_change(struct request *request);
 
 static void add_verify(struct compound *compound, enum opcode opcode, fattr4 attributes)
 {
@@ -154,6 +154,7 @@ static void add_verify(struct compound *compound, enum opcode opcode, fattr4 att
  */
 static void read_mismatch(struct request *request, struct reply *reply)
 {
+    const struct expectation *expected = &request->remove.expected;
     struct op *op = request->op;
     bool is_rename = op->kind == OP_RENAME;
     int error = read_found(request, reply);
@@ -161,14 +162,13 @@ static void read_mismatch(struct request *request, struct reply *reply)
     if (error) {
         request_end(request, error == -ENOENT && request->resent && !is_rename ? 0 : error);
     } else if (request->remove.by_number ||
-               !(is_rename
-                     ? handle_equals(&op->handle, op->expected.handle, op->expected.handle_length)
-                     : nfs_expectation_holds(&op->expected, &op->handle, &op->attr))) {
+               !(is_rename ? handle_equals(&op->handle, expected->handle, expected->handle_length)
+                           : nfs_expectation_holds(expected, &op->handle, &op->attr))) {
         request_end(request, -ECANCELED);
     } else {
         request->remove.by_number = true;
         request->remove.inode = op->attr.inode;
-        (is_rename ? start_rename : start_remove)(request);
+        send_change(request);
     }
 }
 
@@ -183,7 +183,7 @@ static bool build_remove(struct request *request, struct compound *compound)
     compound_lookup(compound, op->name);
     if (is_conditional(request))
         add_verify(compound, V4_VERIFY,
-                   attributes_expected(compound, &op->expected, is_rmdir,
+                   attributes_expected(compound, &request->remove.expected, is_rmdir,
                                        request->remove.by_number ? &request->remove.inode : NULL));
     else
         add_verify(compound, is_rmdir ? V4_VERIFY : V4_NVERIFY, attributes_of_directory(compound));
@@ -211,22 +211,14 @@ static void read_remove(struct request *request, struct reply *reply)
     }
 }
 
-void start_remove(struct request *request)
-{
-    static const struct step step = {
-        .build = build_remove, .reply = read_remove, .change = V4_REMOVE};
-
-    request_run(request, &step);
-}
-
 /* 4.0 needs an open file's name to open it more widely for a lock. */
 static void renamed(struct request *request)
 {
+    const struct expectation *expected = &request->remove.expected;
     const struct op *op = request->op;
     struct open_state *state = NULL;
 
-    while (op->expected.handle && (state = state_next_of(request->nfs, op->expected.handle,
-                                                         op->expected.handle_length, state)))
+    while ((state = state_next_of(request->nfs, expected->handle, expected->handle_length, state)))
         state_set_name(state, &op->other, op->other_name);
     request_end(request, 0);
 }
@@ -241,7 +233,7 @@ static bool build_rename_proof(struct request *request, struct compound *compoun
 
 static void read_rename_proof(struct request *request, struct reply *reply)
 {
-    const struct expectation *expected = &request->op->expected;
+    const struct expectation *expected = &request->remove.expected;
     struct handle found;
 
     if (reply_handle(reply, &found) &&
@@ -260,7 +252,7 @@ static bool build_rename(struct request *request, struct compound *compound)
     if (is_conditional(request)) {
         compound_lookup(compound, op->name);
         add_verify(compound, V4_VERIFY,
-                   attributes_expected(compound, &op->expected, true,
+                   attributes_expected(compound, &request->remove.expected, true,
                                        request->remove.by_number ? &request->remove.inode : NULL));
     }
     compound_put_object(compound, &op->other);
@@ -288,13 +280,55 @@ static void read_rename(struct request *request, struct reply *reply)
     }
 }
 
-void start_rename(struct request *request)
+static void send_change(struct request *request)
 {
-    static const struct step step = {
+    static const struct step remove_step = {
+        .build = build_remove, .reply = read_remove, .change = V4_REMOVE};
+    static const struct step rename_step = {
         .build = build_rename, .reply = read_rename, .change = V4_RENAME, .exactly_once = true};
 
+    request_run(request, request->op->kind == OP_RENAME ? &rename_step : &remove_step);
+}
+
+static void read_subject(struct request *request, struct reply *reply)
+{
+    struct handle *handle = &request->remove.looked_up;
+    struct attributes found;
+
+    if (!reply_next(reply, V4_LOOKUP) || !reply_handle(reply, handle) ||
+        !reply_attributes(reply, &found)) {
+        request_end(request, reply_error(reply));
+        return;
+    }
+    request->remove.expected = (struct expectation){.handle = handle->bytes,
+                                                    .handle_length = handle->length,
+                                                    .size = found.attr.size,
+                                                    .mtime = found.attr.mtime};
+    request->resent = false;
+    send_change(request);
+}
+
+/* A second copy is safe only if it can name the file that the first was meant for. */
+static void identify_and_change(struct request *request)
+{
+    static const struct step identify_step = {.build = build_lookup, .reply = read_subject};
+
+    request->remove.expected = request->op->expected;
+    if (request->remove.expected.handle)
+        send_change(request);
+    else
+        request_run(request, &identify_step);
+}
+
+void start_remove(struct request *request)
+{
+    identify_and_change(request);
+}
+
+void start_rename(struct request *request)
+{
     if (request->op->flags)
         request_end(request, -EINVAL);
     else
-        request_run(request, &step);
+        identify_and_change(request);
 }
