@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
 
 import pytest
@@ -15,7 +16,7 @@ from lab.locks import is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 
-READDIR, REMOVE, WRITE = 26, 28, 38
+READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 10003, 10008, 10013, 10025
 
 
@@ -233,6 +234,21 @@ def test_a_revoked_stateid_loses_the_lock_but_not_an_unlocked_file(share, forger
     assert ((share / "plain").read_text(), (share / "f").read_text()) == ("data", "")
     other = share.second_mount()
     wait_until(lambda: is_free(other / "f"))
+
+
+def test_a_lock_granted_on_an_open_that_was_given_up_is_asked_for_again(
+    share, link, forger, forged
+):
+    (share / "f").write_text("data")
+    with open_file(forged / "f") as file, ThreadPoolExecutor() as pool:
+        with link.hold_reply("LOCK") as held:
+            locking = pool.submit(fcntl.lockf, file, LOCK_EX)
+            held.wait()
+            forger.fail(words(READ), BAD_STATEID, 2 if share.backend == "nfs4.0" else 1)
+            assert file.read() == b"data"
+        locking.result()
+        assert link.counts()["LOCK"] > 1
+        assert not is_free(share.second_mount() / "f")
 
 
 def spell_owners(forger, names):

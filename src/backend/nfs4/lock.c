@@ -259,6 +259,8 @@ static bool build_lock(struct request *request, struct compound *compound)
         /* flock() takes either kind on any descriptor, but the server wants a matching open. */
         open_widen(request);
     } else {
+        request->open.lock_owner = request->holder->name;
+        request->open.lock_seqid = request->holder->seqid;
         lock_add(request, compound, &(struct lock_range){lock->first, lock->last, lock->type},
                  false);
         return true;
@@ -266,10 +268,30 @@ static bool build_lock(struct request *request, struct compound *compound)
     return false;
 }
 
+/* The open was given up while the call was under way, so what it got protects no I/O. */
+static void give_back_and_ask_again(struct request *request, struct reply *reply)
+{
+    const nfs_resop4 *result = reply_next(reply, V4_LOCK);
+
+    if (result) {
+        struct lock_holder former = {
+            .stateid = result->nfs_resop4_u.oplock.LOCK4res_u.resok4.lock_stateid,
+            .seqid = request->open.lock_seqid,
+        };
+
+        close_send_unlock(state_request_new(request->nfs, request->state), &former);
+    }
+    request_run(request, &lock_step);
+}
+
 static void read_lock(struct request *request, struct reply *reply)
 {
     struct lock_holder *holder = request->holder;
 
+    if (holder->name != request->open.lock_owner) {
+        give_back_and_ask_again(request, reply);
+        return;
+    }
     if (state_recover(request, reply, holder->known ? &holder->stateid : &request->state->stateid,
                       &lock_step))
         return;
