@@ -11,13 +11,14 @@ from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
 import pytest
 
 from lab import ALICE, BOB, MountError, listing, make_files, wait_until
-from lab.forger import SEQUENCE, Forger, opaque, words
+from lab.forger import PUTFH, SEQUENCE, Forger, opaque, words
 from lab.locks import is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 
-READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
-BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 10003, 10008, 10013, 10025
+COMMIT, READ, READDIR, REMOVE, WRITE = 5, 25, 26, 28, 38
+UNSTABLE, FILE_SYNC = 0, 2
+DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 69, 10003, 10008, 10013, 10025
 
 
 @contextlib.contextmanager
@@ -175,6 +176,45 @@ def test_a_lost_session_costs_no_lock(share, link, forger, forged):
         assert link.counts()["CREATE_SESSION"] == 1
         assert not is_free(share.second_mount() / "f")
     assert (share / "f").read_text() == "data"
+
+
+def test_short_reads_and_writes_are_completed(share, link, forger, forged):
+    data = os.urandom(3000)
+
+    def shorten(call):
+        if call[-32:-28] == words(READ):
+            return call[:-4] + words(1001)
+        return call.replace(opaque(data), opaque(data[:1001]))
+
+    (share / "old").write_bytes(data)
+    forger.edit_call = shorten
+    (forged / "new").write_bytes((forged / "old").read_bytes())
+    assert (share / "new").read_bytes() == data
+    assert link.counts()["read"] >= 3 and link.counts()["write"] == 2
+
+
+def test_a_changed_verifier_has_the_data_written_again(share, forger, forged):
+    data = os.urandom(3000)
+
+    def lose_the_data(call):
+        return call.replace(words(FILE_SYNC) + opaque(data), words(UNSTABLE) + opaque(bytes(3000)))
+
+    def change_the_verifier(reply):
+        before, found, after = reply.partition(words(PUTFH, 0, COMMIT, 0))
+        if not found:
+            return reply
+        forger.edit_call = lambda call: call
+        return before + found + b"restart!" + after[8:]
+
+    forger.edit_call, forger.edit_reply = lose_the_data, change_the_verifier
+    (forged / "f").write_bytes(data)
+    assert (share / "f").read_bytes() == data
+
+
+def test_an_exceeded_quota_is_reported_by_close(forger, forged):
+    with fails_with(errno.EDQUOT), open_file(forged / "f", "wb") as file:
+        forger.fail(words(WRITE), DQUOT)
+        file.write(b"data")
 
 
 def test_a_rejected_cookie_does_not_spoil_a_listing(share, forger, forged):
