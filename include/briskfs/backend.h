@@ -92,7 +92,7 @@ enum op_kind {
 
     /*
      * Checks the caller's right, as open(2) does. Never truncates. `name` in `other` is where the
-     * file was last seen, if that is known.
+     * file was last seen, if that is known. If not, one that `needs_paths` gets an open `file`.
      */
     OP_OPEN, /* flags -> file, and attr fresh from the backend unless `nocto` */
 

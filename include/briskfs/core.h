@@ -181,7 +181,8 @@ struct request {
         uint64_t began, since;
         unsigned phase, attempts, pending;
         int error;
-        bool identified, abandoned, committed, waited, holds_dirs, claims_subject, opens_subject;
+        bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
+            opens_subject;
         bool looked_up, tried_page, swept, first_lock;
     } state;
 };
@@ -195,10 +196,12 @@ struct node *core_root(struct core *core);
 void core_submit(struct core *core, struct request *request);
 void core_forget(struct core *core, struct node *node, uint64_t lookups);
 /*
- * The caller has been answered already, because it was killed or gave up a lock wait. What was
+ * The caller has been answered already, because it was killed. What was
  * sent runs on, and finish() still comes, perhaps at once, with -EINTR and nothing to release.
  */
 void core_abandon(struct core *core, struct request *request);
+/* Ends a wait for a lock with -EINTR, perhaps at once, unless the attempt in flight gets it. */
+void core_interrupt_lock(struct core *core, struct request *request);
 
 /* For kernel passthrough: the descriptor behind a file, or -1. */
 int core_file_descriptor(struct core *core, struct open_file *file);

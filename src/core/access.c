@@ -6,6 +6,7 @@
 #include "access.h"
 
 #include "evict.h"
+#include "file.h"
 
 #define GRANTS_PER_DIR 64
 /* For this long a path walk may still be under way that the old mode bits let through. */
@@ -166,6 +167,23 @@ static bool was_not_walked(struct request *request, const struct node *node)
            node->dir->mode_changed_at + MODE_CHANGE_GRACE < request->state.began;
 }
 
+static bool is_open_by_caller(struct request *request, const struct node *node)
+{
+    if (!file_of(node))
+        return false;
+    list_for_each (file, &node->use->files, struct open_file, node_link)
+        if (file->credentials->uid == request->uid)
+            return true;
+    return false;
+}
+
+/* Like stat, these are asked for in the middle of other calls, and must not use up their retry. */
+static bool reads_only(const struct request *request)
+{
+    return request->kind == REQUEST_READLINK || request->kind == REQUEST_GETXATTR ||
+           request->kind == REQUEST_LISTXATTR;
+}
+
 int access_check_above(struct request *request, struct node *node)
 {
     const struct core_config *config = &request->state.core->config;
@@ -174,6 +192,19 @@ int access_check_above(struct request *request, struct node *node)
     /* The kernel caches no names then, so each directory was checked by a lookup in it. */
     if (config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE)
         return 0;
+    /* It may be a call on a descriptor, which gets no second try and needs no path. */
+    if (request->kind != REQUEST_OPEN && request->kind != REQUEST_LINK &&
+        is_open_by_caller(request, node))
+        return 0;
+    if (node->flags & NODE_HAS_OTHER_NAMES) {
+        const struct stale_retry *retry = stale_retry_of(request);
+
+        /* The lookups of a second try have checked the very path that the caller took. */
+        if (stale_is_second_try(request, node) && retry->dir)
+            return 0;
+        if (!stale_is_second_try(request, node) && !reads_only(request))
+            return -ESTALE;
+    }
     /* Goes on past a directory that must be waited for, so that all are asked about at once. */
     for (struct node *above = node->parent; above && !(above->flags & NODE_GONE);
          above = above->parent) {
@@ -185,9 +216,6 @@ int access_check_above(struct request *request, struct node *node)
             verdict = WAIT;
         } else if (result != 0 && verdict == WAIT) {
             break;
-        } else if (result == -EACCES && !node_is_dir(node) && node->attr.nlink > 1) {
-            /* The caller may have come by another link. Make the kernel show us its path. */
-            return request_stale_retry(request) ? -EACCES : -ESTALE;
         } else if (result != 0) {
             return result;
         }

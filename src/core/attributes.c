@@ -54,7 +54,7 @@ int step_getattr(struct request *request)
         return op->error;
     /* Only where the kernel can try again: it cannot for a descriptor or a working directory. */
     if (request->kind == REQUEST_GETATTR && node == request->node && !node_is_dir(node) &&
-        !node_is_open(node) && request_may_use_dead_name(request))
+        !node_is_open(node) && stale_may_use_dead_name(request))
         return -ESTALE;
     if (node->removals > 0)
         return request_park(request, backlog_waiters(core));
@@ -93,6 +93,8 @@ static int may_change(struct request *request)
     if (request->state.core->config.read_only)
         return -EROFS;
     int result = request->state.file ? 0 : access_check_above(request, node_of(request));
+    if (result == 0)
+        result = file_wait_for_truncations(request, node_of(request));
     return result != 0 ? result : backlog_wait_for_user(request);
 }
 

@@ -158,7 +158,7 @@ static void put_back(struct core *core, struct removal *removal, int error, cons
     struct dir *dir = removal->dir->dir;
     struct entry *entry = removal->entry;
 
-    failures_add(core, removal->dir, entry->name, error, cause);
+    failures_add(core, removal->dir, entry->name, removal->credentials->uid, error, cause);
     process_end_removals_of(core, removal->pid);
     dir_set_state(dir, entry, ENTRY_LIVE);
     dir_doubt_name(core, dir, entry->name);

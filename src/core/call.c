@@ -87,6 +87,11 @@ static void count_change(struct call *call, int step)
 {
     struct core *core = call->core;
 
+    if (call->op.kind == OP_SETATTR && (call->op.set & SET_SIZE) && !node_is_dir(call->target)) {
+        node_use(call->target)->truncations += step;
+        if (step < 0)
+            file_use_ended(core, call->target);
+    }
     if (!changes_dir(call->op.kind))
         return;
     core->changes_in_flight += step;

@@ -248,7 +248,7 @@ int step_create(struct request *request)
     if (result != -EEXIST || (request->flags & O_EXCL))
         return result;
     /* It is the kernel's job to follow a link and check an open, but it tries again only once. */
-    if (!request_stale_retry(request) || ++state->attempts > CREATE_ATTEMPTS)
+    if (!stale_retry_of(request) || ++state->attempts > CREATE_ATTEMPTS)
         return -ESTALE;
     change_release(request);
     state->phase = 1;

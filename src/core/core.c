@@ -96,8 +96,7 @@ void core_free(struct core *core)
 
     pass_close_all(core);
     process_free_all(core);
-    for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++)
-        stale_retry_clear(core, &core->stale_retries[i]);
+    stale_forget_all(core);
     failures_free(core);
     backlog_free(core);
     node_free_all(core);

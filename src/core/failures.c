@@ -8,17 +8,20 @@
 #include "refresh.h"
 
 #define FAILURES_KEPT 1000
+#define MARKS_KEPT 100000
 
 struct record {
     struct list link;
     struct node *dir; /* NULL once it is reported */
     struct late_failure failure;
+    uid_t uid;      /* the deleter's */
     uint64_t count; /* of a mark: how many failures it stands for */
 };
 
 struct failures {
     struct list recent, marks;
-    unsigned recent_count;
+    unsigned recent_count, mark_count;
+    uint64_t unplaced; /* failures that there was no mark left for */
     bool since_shutdown;
 };
 
@@ -66,19 +69,21 @@ static void forget_oldest(struct core *core)
         list_item_or_null(failures->marks.prev, &failures->marks, struct record, link);
 
     failures->recent_count--;
-    if (oldest->dir && last && last->dir == oldest->dir) {
+    if (oldest->dir && last && last->dir == oldest->dir && last->uid == oldest->uid) {
         last->count++;
+    } else if (oldest->dir && failures->mark_count == MARKS_KEPT) {
+        failures->unplaced++;
     } else if (oldest->dir) {
         char *slash = strrchr(oldest->failure.path, '/');
         *(slash ? slash : (char *)oldest->failure.path) = '\0';
-        oldest->count = 1;
+        failures->mark_count++;
         list_append(&failures->marks, &oldest->link);
         return;
     }
     record_free(core, oldest);
 }
 
-void failures_add(struct core *core, struct node *dir, const char *name, int error,
+void failures_add(struct core *core, struct node *dir, const char *name, uid_t uid, int error,
                   const char *cause)
 {
     struct record *record = record_new(core, &core->failures->recent, dir, name, error);
@@ -86,6 +91,7 @@ void failures_add(struct core *core, struct node *dir, const char *name, int err
     log_error("could not remove %s after answering that it was removed: %s", record->failure.path,
               cause);
     record->count = 1;
+    record->uid = uid;
     core->stats.late_failures++;
     core->stats.unreported_failures++;
     failures_note_loss(core);
@@ -128,6 +134,9 @@ static bool report(struct request *request, struct record *record, const struct 
         !((top && node_is_at_or_below(record->dir, top)) ||
           (request->text && path_is_at_or_below(record->failure.path, request->text))))
         return false;
+    /* Another user's database must neither fail for it, nor keep it from the deleter. */
+    if (request->uid != 0 && request->uid != record->uid)
+        return false;
     if (request->state.error == 0)
         request->state.error = record->failure.error;
     if (request->kind == REQUEST_SYNC)
@@ -144,12 +153,21 @@ static int report_all(struct request *request, const struct node *top)
     struct core *core = request->state.core;
 
     list_for_each (mark, &core->failures->marks, struct record, link)
-        if (report(request, mark, top))
+        if (report(request, mark, top)) {
+            core->failures->mark_count--;
             record_free(core, mark);
+        }
     if (core->stats.unreported_failures > 0)
         list_for_each (record, &core->failures->recent, struct record, link)
             report(request, record, top);
-    return request->state.error;
+    if (core->failures->unplaced == 0)
+        return request->state.error;
+    /* These may lie anywhere, so every sync fails until one has covered the whole mount. */
+    if (top == core->root) {
+        core->stats.unreported_failures -= core->failures->unplaced;
+        core->failures->unplaced = 0;
+    }
+    return request->state.error ? request->state.error : -EIO;
 }
 
 int step_fsyncdir(struct request *request)

@@ -39,6 +39,22 @@ void file_use_ended(struct core *core, struct node *node)
     node_trim_use(node);
 }
 
+int file_wait_for_truncations(struct request *request, struct node *node)
+{
+    if (node_is_dir(node) || !node->use || node->use->truncations == 0)
+        return 0;
+    return request_park(request, &node->use->waiters);
+}
+
+static void report_loss(struct core *core, const struct open_file *file, int error)
+{
+    AUTO_FREE char *path = node_path(core, file->node, NULL, true);
+
+    log_error("closing %s failed, and data written since it was last synced may be lost: %s", path,
+              strerror(-error));
+    failures_note_loss(core);
+}
+
 static void closed(struct call *call)
 {
     struct core *core = call->core;
@@ -46,12 +62,8 @@ static void closed(struct call *call)
     int error = call->op.error;
 
     /* Pages of a mapping are written after the last close(2), so only the log can tell. */
-    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY) {
-        AUTO_FREE char *path = node_path(core, file->node, NULL, true);
-        log_error("closing %s failed, and data written since it was last synced may be lost: %s",
-                  path, strerror(-error));
-        failures_note_loss(core);
-    }
+    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
+        report_loss(core, file, error);
     if (file->predecessor) {
         file->predecessor->use->successor = NULL;
         node_trim_use(file->predecessor);
@@ -150,7 +162,8 @@ int step_write(struct request *request)
         request->count = op->count;
         return op->error;
     }
-    if (backlog_wait_for_user(request) == WAIT)
+    if (backlog_wait_for_user(request) == WAIT ||
+        file_wait_for_truncations(request, request->state.file->node) == WAIT)
         return WAIT;
     struct call *call = file_new_call(request, OP_WRITE);
     call->done = written;
@@ -176,13 +189,19 @@ int step_flush(struct request *request)
     struct request_state *state = &request->state;
     const struct op *op = request_result(request, OP_FLUSH);
 
+    /* Its locks must go even if the process is killed meanwhile. */
+    state->committed = true;
     if (state->phase++ == 0 && (state->file->flags & O_ACCMODE) != O_RDONLY)
         return request_send(request, file_new_call(request, OP_FLUSH));
     if (op) {
         state->error = op->error;
         settle_attr(request);
     }
-    return lock_release_owner(request) == WAIT ? WAIT : state->error;
+    if (lock_release_owner(request) == WAIT)
+        return WAIT;
+    if (state->error != 0 && state->abandoned)
+        report_loss(state->core, state->file, state->error);
+    return state->error;
 }
 
 int step_fsync(struct request *request)

@@ -30,7 +30,12 @@ void open_files_release(struct core *core);
 struct open_file *file_of(const struct node *node);
 /* A call on the request's file, as its opener. */
 struct call *file_new_call(struct request *request, enum op_kind kind);
-/* The node has one opener fewer. */
+/*
+ * Gives 0 or WAIT. The kernel lets go of a file when a caller is killed, though its truncation is
+ * still in flight, and that must not land on what is written next.
+ */
+int file_wait_for_truncations(struct request *request, struct node *node);
+/* Something that used the file has ended. */
 void file_use_ended(struct core *core, struct node *node);
 
 /* Open the request's subject, and then truncate it if asked. Each gives 0, WAIT or an error. */

@@ -66,6 +66,22 @@ static bool remember_owner(struct open_file *file, const struct file_lock *lock)
     return is_first;
 }
 
+static void forget_owner(struct open_file *file, uint64_t owner)
+{
+    uint64_t *place = find_owner(file, owner);
+
+    if (place)
+        *place = file->lock_owners[--file->lock_owner_count];
+}
+
+static void note_unlock(struct open_file *file, const struct file_lock *lock)
+{
+    if (lock->is_flock)
+        file->has_flock = false;
+    else if (lock->first == 0 && lock->last == INT64_MAX)
+        forget_owner(file, lock->owner);
+}
+
 static void end_turn(struct core *core, struct file_use *use)
 {
     use->locking = false;
@@ -86,6 +102,8 @@ static int try_lock(struct request *request, struct file_use *use)
 {
     struct request_state *state = &request->state;
 
+    if (state->interrupted)
+        return -EINTR;
     if (timer_is_running(&state->timer))
         return WAIT;
     if (state->core->shutting_down)
@@ -93,6 +111,12 @@ static int try_lock(struct request *request, struct file_use *use)
     if (request->lock.type != F_WRLCK && state->file->has_locked &&
         backlog_wait_for_user(request) == WAIT)
         return WAIT;
+    /* Whatever was written through a mapping must reach the backend while the lock holds. */
+    if (request->lock.type != F_WRLCK && state->file->has_locked && !state->swept &&
+        (state->file->flags & O_ACCMODE) == O_RDWR) {
+        state->swept = true;
+        return request_drop_data(request, request->node);
+    }
     if (use->locking)
         return request_park(request, &use->waiters);
     use->locking = state->committed = true;
@@ -113,8 +137,8 @@ int step_lock(struct request *request)
         return try_lock(request, use);
 
     int error = state->call->op.error;
-    if (state->phase == SENT && error == 0 && unlocks && request->lock.is_flock)
-        file->has_flock = false;
+    if (state->phase == SENT && error == 0 && unlocks)
+        note_unlock(file, &request->lock);
     if (state->phase == SENT && error == 0 && !unlocks) {
         /* Whoever held the lock may have written, within one tick of the timestamps too. */
         state->first_lock = remember_owner(file, &request->lock);
@@ -133,6 +157,8 @@ int step_lock(struct request *request)
     state->committed = false;
     if (error != -EAGAIN || !request->wait || state->abandoned)
         return error;
+    if (state->interrupted)
+        return -EINTR;
 
     state->phase = TRYING;
     state->since = state->since ? min_u64(state->since * 3 / 2, RETRY_LONGEST) : RETRY_FIRST;
@@ -168,8 +194,7 @@ int lock_release_owner(struct request *request)
     if (node->use->locking)
         return request_park(request, &node->use->waiters);
     node->use->locking = true;
-    uint64_t *place = find_owner(file, request->lock.owner);
-    *place = file->lock_owners[--file->lock_owner_count];
+    forget_owner(file, request->lock.owner);
 
     struct call *call = call_new(request->state.core, OP_LOCK, node, NULL, file->credentials);
     call_set_file(call, file);

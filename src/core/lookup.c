@@ -45,6 +45,8 @@ static bool can_answer(struct request *request, struct dir *dir, const struct en
         return true;
     if (entry->flags & ENTRY_SUSPECT)
         return false;
+    if (node && !node_is_dir(node) && stale_lookup_is_retry(request))
+        return entry->tick >= request->state.began;
     return entry->tick >= request->state.began || dir_name_lifetime(core, dir, entry, now) > 0;
 }
 
@@ -58,7 +60,7 @@ static bool will_do_for_removal(struct request *request, const struct entry *ent
         entry->tick + min_u64(core->config.acdirmax, core->config.acregmax) <= now)
         return false;
     return core->config.pipelined_deletes && core->config.lookup_cache != LOOKUP_CACHE_NONE &&
-           !core->backend->ignores_case && !node_is_open(node) && !request_stale_retry(request) &&
+           !core->backend->ignores_case && !node_is_open(node) && !stale_lookup_is_retry(request) &&
            process_deletes_in_bulk(core, process_of(request));
 }
 
@@ -128,6 +130,9 @@ int step_lookup(struct request *request)
     node_set_name(core, entry->node, dir->node, entry);
     request_set_subject(request, entry->node);
     request_found(request, entry->node, dir_name_lifetime(core, dir, entry, now));
+    /* What follows counts as the second try, so it must come with a lookup of its own. */
+    if (!node_is_dir(entry->node) && stale_lookup_is_retry(request))
+        request->found.name_lifetime = 0;
     if (is_for_removal) {
         node_distrust_name(core, entry->node);
         request->found.attr_lifetime = 0;

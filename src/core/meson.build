@@ -24,6 +24,7 @@ core = declare_dependency(
       'remove.c',
       'rename.c',
       'request.c',
+      'stale.c',
       'stand_in.c',
       'stat_run.c',
       'walk.c',

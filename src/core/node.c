@@ -71,6 +71,8 @@ void node_unref(struct core *core, struct node *node)
 void core_forget(struct core *core, struct node *node, uint64_t lookups)
 {
     node->lookups -= min_u64(lookups, node->lookups);
+    if (node->lookups == 0)
+        node->flags &= ~NODE_HAS_OTHER_NAMES;
     node_unref(core, node_ref(node));
 }
 
@@ -181,7 +183,9 @@ void node_expire_attr(struct core *core, struct node *node)
 void node_lost_link(struct core *core, struct node *node)
 {
     node_expire_attr(core, node);
-    if (!node_is_dir(node) && (node->attr.nlink > 1 || node_stand_in(node))) {
+    /* With other names about, the count may already leave this one out. */
+    if (!node_is_dir(node) &&
+        (node->attr.nlink > 1 || node_stand_in(node) || (node->flags & NODE_HAS_OTHER_NAMES))) {
         node->attr.nlink -= node->attr.nlink > 1;
         if (node->lookups > 0)
             core->host->expire_attr(core->host, node);
@@ -292,6 +296,8 @@ void node_set_name(struct core *core, struct node *node, struct node *parent, st
     /* A directory has one name, so the old one is probably gone. */
     if (node_is_dir(node) && node->entry)
         node->entry->flags |= ENTRY_SUSPECT;
+    if (!node_is_dir(node) && node->entry && node->lookups > 0)
+        node->flags |= NODE_HAS_OTHER_NAMES;
     node->entry = entry;
     set_parent(core, node, parent);
 }
@@ -366,7 +372,7 @@ void node_trim_use(struct node *node)
     struct file_use *use = node->use;
 
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
-        use->locking || !list_is_empty(&use->waiters))
+        use->locking || use->truncations || !list_is_empty(&use->waiters))
         return;
     free(use);
     node->use = NULL;

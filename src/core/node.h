@@ -16,13 +16,14 @@ enum node_flag {
     NODE_UNWANTED = 1 << 5, /* these three belong to evict.c */
     NODE_GIVEN_BACK = 1 << 6,
     NODE_UNDER_REVIEW = 1 << 7,
-    NODE_HAS_DEAD_NAME = 1 << 8, /* the kernel may not have heard yet that one of them is gone */
+    NODE_HAS_DEAD_NAME = 1 << 8,   /* the kernel may not have heard yet that one of them is gone */
+    NODE_HAS_OTHER_NAMES = 1 << 9, /* the kernel may know the file by more names than `entry` */
 };
 
 /* What a file has only while it is in use. */
 struct file_use {
     struct list files;
-    unsigned opening, closing, passthrough_writers;
+    unsigned opening, closing, passthrough_writers, truncations;
     struct list waiters;
     struct stand_in *stand_in;
     struct node *successor;         /* see open.c */

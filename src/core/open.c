@@ -23,7 +23,11 @@ void open_start_name_check(struct request *request, struct node *node)
 {
     struct core *core = request->state.core;
 
-    if (node == core->root || !core->config.close_to_open || request_is_second_try(request))
+    if (node == core->root || !core->config.close_to_open)
+        return;
+    /* A second try has had a file's name from the backend, but a directory's from the cache. */
+    if (stale_is_second_try(request, node) &&
+        (!node_is_dir(node) || stale_retry_of(request)->kind == request->kind))
         return;
     request->state.looked_up = true;
     /* A backend that goes by paths checks the name as it opens. */
@@ -36,9 +40,8 @@ void open_start_name_check(struct request *request, struct node *node)
 
 int open_finish_name_check(struct request *request, struct node *node)
 {
-    return request->state.looked_up && (!node->entry || request_may_use_dead_name(request))
-               ? -ESTALE
-               : 0;
+    return request->state.looked_up && (!node->entry || stale_may_use_dead_name(request)) ? -ESTALE
+                                                                                          : 0;
 }
 
 static void opened(struct call *call)
@@ -54,6 +57,8 @@ static int send_open(struct request *request, struct node *node)
 
     if (node->removals > 0)
         return request_park(request, backlog_waiters(state->core));
+    if (file_wait_for_truncations(request, node) == WAIT)
+        return WAIT;
     if ((node->flags & NODE_GONE) && (!file_of(node) || node->use->successor))
         return -ESTALE;
     node_use(node)->opening += !state->opens_subject;
@@ -61,6 +66,8 @@ static int send_open(struct request *request, struct node *node)
 
     struct call *call = request_new_call(request, OP_OPEN, node, NULL);
     call_locate_target(call);
+    if (state->core->backend->needs_paths && !call->name)
+        call_set_file(call, file_of(node));
     call->op.flags = request->flags & ~(O_TRUNC | O_CREAT | O_EXCL);
     call->done = opened;
     request_send(request, call);
@@ -75,7 +82,8 @@ int open_truncate(struct request *request)
 
     if (op || !(request->flags & O_TRUNC))
         return op ? op->error : 0;
-    if (backlog_wait_for_user(request) == WAIT)
+    if (backlog_wait_for_user(request) == WAIT ||
+        file_wait_for_truncations(request, request->state.subject) == WAIT)
         return WAIT;
     struct call *call = file_new_call(request, OP_SETATTR);
     call->op.set = SET_SIZE | SET_MTIME_NOW;
@@ -99,9 +107,9 @@ int open_subject(struct request *request)
 /* Looks for the file that has the name now. */
 static int find_successor(struct request *request)
 {
-    const struct stale_retry *retry = request_stale_retry(request);
+    const struct stale_retry *retry = stale_retry_of(request);
 
-    if (!request_is_second_try(request) || !retry->dir || request->state.file ||
+    if (!stale_is_second_try(request, request->node) || !retry->dir || request->state.file ||
         ++request->state.attempts > SUCCESSOR_ATTEMPTS)
         return -ESTALE;
     request_set_subject(request, NULL);
@@ -143,7 +151,8 @@ static void settle_cache(struct request *request)
     struct core *core = request->state.core;
     struct node *node = request->node;
 
-    request->keep_pages = node->flags & NODE_PAGES_CURRENT;
+    request->keep_pages =
+        (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
     if (request->keep_pages)
         return;
     core->host->expire_attr(core->host, node);

@@ -260,8 +260,7 @@ static bool add_name(struct request *request, struct entry *entry, uint32_t slot
     if (!request->requester->add_entry(request, &listed))
         return false;
     if (node && listed.found.node) {
-        if (!node->entry)
-            node_set_name(core, node, dir->node, entry);
+        node_set_name(core, node, dir->node, entry);
         request_tell_kernel(core, node);
     }
     return true;

@@ -87,6 +87,13 @@ static int send_rename(struct request *request)
     return request_send(request, call);
 }
 
+static int move_aside(struct request *request)
+{
+    request->state.phase = MOVING_ASIDE;
+    request->state.committed = true;
+    return stand_in_make(request, OP_RENAME, request->other, request->other_name);
+}
+
 static int prepare(struct request *request)
 {
     struct core *core = request->state.core;
@@ -111,6 +118,9 @@ static int prepare(struct request *request)
         return result;
     if (!stand_in_needed(core, replaced))
         return send_rename(request);
+    /* A kernel NFS mount would still move the open name aside, to a .nfs name that is listed. */
+    if (core->backend->needs_paths)
+        return move_aside(request);
     request->state.phase = LINKING_ASIDE;
     return stand_in_make(request, OP_LINK, request->other, request->other_name);
 }
@@ -125,9 +135,7 @@ int step_rename(struct request *request)
         /* If the file is gone already, there is nothing to keep. */
         if (error == 0 || error == -ESTALE || error == -ENOENT)
             return send_rename(request);
-        state->phase = MOVING_ASIDE;
-        state->committed = true;
-        return stand_in_make(request, OP_RENAME, request->other, request->other_name);
+        return move_aside(request);
     case MOVING_ASIDE:
         state->committed = error == 0;
         if (error != 0 && error != -ENOENT)

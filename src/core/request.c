@@ -6,11 +6,6 @@
 #include "pass.h"
 #include "stand_in.h"
 
-/* The kernel retries at once, but each of its lookups may take a while. */
-#define STALE_RETRY_TIME (5 * SECOND)
-/* Ample time for the kernel to have been told that a name is gone. */
-#define DEAD_NAME_TIME SECOND
-
 enum trait {
     ENDS_BULK = 1 << 0, /* starts the caller's count of removals again */
     ANONYMOUS = 1 << 1, /* never acts as its caller */
@@ -69,76 +64,6 @@ const struct caller *request_caller(struct request *request)
     return &request->state.caller;
 }
 
-struct stale_retry *request_stale_retry(struct request *request)
-{
-    struct core *core = request->state.core;
-
-    for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++) {
-        struct stale_retry *retry = &core->stale_retries[i];
-        if (retry->thread == request->thread && retry->at != 0 &&
-            retry->at + STALE_RETRY_TIME > request->state.began)
-            return retry;
-    }
-    return NULL;
-}
-
-bool request_is_second_try(struct request *request)
-{
-    const struct stale_retry *retry = request_stale_retry(request);
-
-    return retry && retry->found == request->node;
-}
-
-bool request_may_use_dead_name(struct request *request)
-{
-    struct node *node = request->node;
-
-    if (request->state.core->last_dead_name + DEAD_NAME_TIME < request->state.began)
-        node->flags &= ~NODE_HAS_DEAD_NAME;
-    return (node->flags & NODE_HAS_DEAD_NAME) && !request_is_second_try(request);
-}
-
-void stale_retry_clear(struct core *core, struct stale_retry *retry)
-{
-    if (!retry)
-        return;
-    node_unref(core, retry->dir);
-    free(retry->name);
-    *retry = (struct stale_retry){0};
-}
-
-static struct stale_retry *oldest_stale_retry(struct core *core)
-{
-    struct stale_retry *oldest = &core->stale_retries[0];
-
-    for (size_t i = 1; i < ARRAY_SIZE(core->stale_retries); i++)
-        if (core->stale_retries[i].at < oldest->at)
-            oldest = &core->stale_retries[i];
-    return oldest;
-}
-
-/* Follows a thread from an ESTALE through the kernel's new lookups to the call that ends them. */
-static void track_stale_retry(struct request *request, int error)
-{
-    struct core *core = request->state.core;
-    struct stale_retry *retry = request_stale_retry(request);
-
-    if (error == -ESTALE) {
-        retry = retry ? retry : oldest_stale_retry(core);
-        stale_retry_clear(core, retry);
-        *retry = (struct stale_retry){
-            .thread = request->thread, .at = core_tick(core), .found = request->node};
-    } else if (retry && request->kind == REQUEST_LOOKUP) {
-        uint64_t at = retry->at;
-        stale_retry_clear(core, retry);
-        *retry = (struct stale_retry){request->thread, at, node_ref(request->node),
-                                      xstrdup(request->name), request->found.node};
-    } else if (request->kind != REQUEST_GETATTR && request->kind != REQUEST_GETXATTR &&
-               request->kind != REQUEST_READLINK) {
-        stale_retry_clear(core, retry);
-    }
-}
-
 void request_tell_kernel(struct core *core, struct node *node)
 {
     node->lookups++;
@@ -181,7 +106,7 @@ static void finish(struct request *request, int error)
     loop_stop_timer(core->loop, &state->timer);
     latency_record(&core->stats.requests[request->kind], core_tick(core) - state->began, error);
     if (!(kinds[request->kind].traits & ANONYMOUS))
-        track_stale_retry(request, error);
+        stale_track(request, error);
 
     settle_results(request, error);
     request_drop_call(request);
@@ -260,6 +185,14 @@ void core_abandon(struct core *core, struct request *request)
 {
     (void)core;
     request->state.abandoned = true;
+    if (!request->state.committed)
+        run(request);
+}
+
+void core_interrupt_lock(struct core *core, struct request *request)
+{
+    (void)core;
+    request->state.interrupted = true;
     if (!request->state.committed)
         run(request);
 }

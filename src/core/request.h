@@ -6,6 +6,7 @@
 #pragma once
 
 #include "call.h"
+#include "stale.h"
 
 #define WAIT 1
 
@@ -35,14 +36,6 @@ void request_set_subject(struct request *request, struct node *node);
 int request_found(struct request *request, struct node *node, uint64_t name_lifetime);
 /* Counts a lookup for the kernel. */
 void request_tell_kernel(struct core *core, struct node *node);
-
-/* Set if the kernel is trying this thread's call again, after ESTALE. */
-struct stale_retry *request_stale_retry(struct request *request);
-/* Whether that second try has come back to the request's node. */
-bool request_is_second_try(struct request *request);
-/* Whether the kernel may have reached the node by a name that we know to be gone. */
-bool request_may_use_dead_name(struct request *request);
-void stale_retry_clear(struct core *core, struct stale_retry *retry);
 
 void requests_init(struct core *core);
 /* Finishes one waiting request with the error. False when there is none left. */

@@ -21,8 +21,10 @@
 /* A thread that was given ESTALE, on which the kernel resolves the path once more. */
 struct stale_retry {
     pid_t thread;
-    uint64_t at;
-    struct node *dir; /* the last lookup that it made since */
+    uint64_t at; /* its latest step */
+    enum request_kind kind;
+    bool has_file, is_past_file; /* its lookups have reached a last name, or gone on to others */
+    struct node *dir;            /* the last lookup that it made since */
     char *name;
     const struct node *found; /* by that lookup, or else the stale one; only ever compared */
 };
@@ -44,7 +46,7 @@ struct core {
 
     struct list requests, runnable;
     struct task run_requests;
-    struct stale_retry stale_retries[32];
+    struct stale_retry stale_retries[128];
 
     struct list calls, calls_behind_renames;
     unsigned renames_in_flight, changes_in_flight;

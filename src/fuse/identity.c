@@ -41,13 +41,9 @@ static bool daemon_is_alive(struct host *host, uint64_t daemon_id)
         return false;
     if (!proc_read(frontend->proc_fd, status, sizeof(status), "%d/status", pid))
         return true;
-    /* Any other program might be in an exec, closing a file of ours: do not wait for its stat. */
-    if (strncmp(status, "Name:\t" PROCESS_NAME "\n", strlen("Name:\t" PROCESS_NAME "\n")) != 0 ||
-        strstr(status, "\nState:\tZ"))
-        return false;
-
-    uint64_t start_time = proc_start_time(frontend->proc_fd, pid);
-    return !start_time || daemon_id_of(boot, start_time, pid) == daemon_id;
+    /* Its start time would tell more, but reading that can wait for an exec that waits for us. */
+    return strncmp(status, "Name:\t" PROCESS_NAME "\n", strlen("Name:\t" PROCESS_NAME "\n")) == 0 &&
+           !strstr(status, "\nState:\tZ");
 }
 
 static unsigned long long namespace_number(int proc_fd, const char *path)

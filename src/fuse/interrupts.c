@@ -22,8 +22,6 @@ static bool must_give_up(const struct exchange *exchange, uint64_t now)
 {
     uint64_t waited = now - exchange->interrupted_at;
 
-    if (waits_for_lock(&exchange->request))
-        return true;
     if (waited < LOOK_INTERVAL)
         return false;
 
@@ -48,6 +46,8 @@ static void look_at_callers(struct timer *timer)
             core_abandon(frontend->core, &exchange->request);
         } else {
             list_append(&frontend->interrupted, link);
+            if (waits_for_lock(&exchange->request))
+                core_interrupt_lock(frontend->core, &exchange->request);
         }
     }
     if (!list_is_empty(&frontend->interrupted))

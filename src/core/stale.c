@@ -1,0 +1,122 @@
+#include "stale.h"
+
+/* The kernel retries at once, but each of its lookups may take a while. */
+#define RETRY_TIME (5 * SECOND)
+/* Ample time for the kernel to hear that a name is gone, or to go from a lookup to its call. */
+#define KERNEL_LAG SECOND
+
+struct stale_retry *stale_retry_of(struct request *request)
+{
+    struct core *core = request->state.core;
+
+    for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++) {
+        struct stale_retry *retry = &core->stale_retries[i];
+        if (retry->thread == request->thread && retry->at != 0 &&
+            retry->at + RETRY_TIME > request->state.began)
+            return retry;
+    }
+    return NULL;
+}
+
+/* The kernel may look the last name up twice. Any other name after it is another path's. */
+static bool is_on_path(const struct stale_retry *retry, const struct request *lookup)
+{
+    return !retry->is_past_file && (!retry->has_file || (retry->dir == lookup->node &&
+                                                         strcmp(retry->name, lookup->name) == 0));
+}
+
+bool stale_lookup_is_retry(struct request *request)
+{
+    const struct stale_retry *retry = stale_retry_of(request);
+
+    return retry && is_on_path(retry, request);
+}
+
+bool stale_is_second_try(struct request *request, const struct node *node)
+{
+    const struct stale_retry *retry = stale_retry_of(request);
+
+    /* A link looks up a second path after its file's. */
+    if (!retry || retry->found != node || (retry->is_past_file && request->kind != REQUEST_LINK))
+        return false;
+    /* The ESTALE may have come from the kernel's permission check, or from a call that is over. */
+    return retry->kind == request->kind || retry->at + KERNEL_LAG > request->state.began;
+}
+
+bool stale_may_use_dead_name(struct request *request)
+{
+    struct node *node = request->node;
+
+    if (request->state.core->last_dead_name + KERNEL_LAG < request->state.began)
+        node->flags &= ~NODE_HAS_DEAD_NAME;
+    return (node->flags & NODE_HAS_DEAD_NAME) && !stale_is_second_try(request, node);
+}
+
+static void forget_name(struct core *core, struct stale_retry *retry)
+{
+    node_unref(core, retry->dir);
+    free(retry->name);
+    retry->dir = NULL;
+    retry->name = NULL;
+}
+
+static void clear(struct core *core, struct stale_retry *retry)
+{
+    forget_name(core, retry);
+    *retry = (struct stale_retry){0};
+}
+
+void stale_forget_all(struct core *core)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++)
+        clear(core, &core->stale_retries[i]);
+}
+
+static struct stale_retry *oldest(struct core *core)
+{
+    struct stale_retry *found = &core->stale_retries[0];
+
+    for (size_t i = 1; i < ARRAY_SIZE(core->stale_retries); i++)
+        if (core->stale_retries[i].at < found->at)
+            found = &core->stale_retries[i];
+    return found;
+}
+
+static void follow_lookup(struct core *core, struct stale_retry *retry,
+                          const struct request *lookup)
+{
+    const struct node *node = lookup->found.node;
+
+    if (!is_on_path(retry, lookup)) {
+        retry->is_past_file = true;
+        return;
+    }
+    forget_name(core, retry);
+    retry->dir = node_ref(lookup->node);
+    retry->name = xstrdup(lookup->name);
+    retry->found = node;
+    retry->has_file = !node_is_dir(node) && !S_ISLNK(node->attr.mode);
+    retry->at = core_tick(core);
+}
+
+void stale_track(struct request *request, int error)
+{
+    struct core *core = request->state.core;
+    struct stale_retry *retry = stale_retry_of(request);
+    enum request_kind kind = request->kind;
+
+    if (error == -ESTALE) {
+        retry = retry ? retry : oldest(core);
+        clear(core, retry);
+        retry->thread = request->thread;
+        retry->at = core_tick(core);
+        retry->kind = kind;
+        retry->found = kind == REQUEST_LINK ? request->other : request->node;
+    } else if (retry && kind == REQUEST_LOOKUP) {
+        if (error == 0)
+            follow_lookup(core, retry, request);
+    } else if (retry && kind != REQUEST_GETATTR && kind != REQUEST_GETXATTR &&
+               kind != REQUEST_READLINK) {
+        clear(core, retry);
+    }
+}

@@ -1,0 +1,22 @@
+/*
+ * The kernel names a file by its node, and does not say which cached names led there. ESTALE makes
+ * it look the whole path up again and repeat the call, but only once. This follows a thread through
+ * that second try, in which the last name is checked with the backend and so can be believed.
+ */
+#pragma once
+
+#include "node.h"
+
+/* Set from an ESTALE until the thread's call is known to have ended. */
+struct stale_retry *stale_retry_of(struct request *request);
+/* Whether a lookup may be part of the second try. */
+bool stale_lookup_is_retry(struct request *request);
+/* Whether the request is the second try, come back to this node. */
+bool stale_is_second_try(struct request *request, const struct node *node);
+
+/* Whether the kernel may have reached the request's node by a name that we know to be gone. */
+bool stale_may_use_dead_name(struct request *request);
+
+/* Every request that acts for a caller ends here. */
+void stale_track(struct request *request, int error);
+void stale_forget_all(struct core *core);
