@@ -16,7 +16,7 @@ from lab.locks import is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 
-COMMIT, READ, READDIR, REMOVE, WRITE = 5, 25, 26, 28, 38
+COMMIT, DELEGRETURN, OPEN, READ, READDIR, REMOVE, WRITE = 5, 8, 18, 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 69, 10003, 10008, 10013, 10025
 
@@ -146,6 +146,25 @@ def test_a_call_is_repeated_while_the_server_asks_for_patience(share, forger, fo
     refused = forger.fail(words(REMOVE) + opaque(b"victim"), status, count=3)
     (forged / "victim").unlink()
     assert len(refused) == 3 and listing(share) == []
+
+
+@pytest.mark.own_server(lease=5, grace=5)
+@pytest.mark.slow
+def test_a_delegation_that_comes_with_a_reclaim_is_returned(share, forger, forged):
+    stateid, calls = words(1) + b"a delegation", []
+
+    def delegate(reply):
+        if words(PUTFH, 0, OPEN, 0) not in reply or not reply.endswith(words(0)):
+            return reply
+        return reply[:-4] + words(1) + stateid + words(1, 0, 0, 0) + opaque(b"")
+
+    (share / "f").touch()
+    with open_file(forged / "f"):
+        forger.edit_reply = delegate
+        forger.edit_call = lambda call: calls.append(call) or call
+        share.server.restart()
+        returned = words(DELEGRETURN) + stateid
+        wait_until(lambda: any(call.endswith(returned) for call in calls), "its return")
 
 
 @pytest.mark.backends("nfs4.1")

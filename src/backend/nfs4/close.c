@@ -55,6 +55,25 @@ void close_send_unlock(struct request *request, const struct lock_holder *holder
     request_run(request, &step);
 }
 
+static bool build_delegation_return(struct request *request, struct compound *compound)
+{
+    if (end_if_void(request))
+        return false;
+    compound_put_handle(compound, &request->state->handle);
+    compound_add(compound, V4_DELEGRETURN, opdelegreturn)->deleg_stateid = request->stateid;
+    return true;
+}
+
+void close_send_delegation(struct request *request, const stateid4 *delegation)
+{
+    static const struct step step = {.build = build_delegation_return,
+                                     .reply = request_end_regardless};
+
+    request->generation = request->nfs->client.generation;
+    request->stateid = *delegation;
+    request_run(request, &step);
+}
+
 static bool build_close(struct request *request, struct compound *compound)
 {
     if (end_if_void(request))

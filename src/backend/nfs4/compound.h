@@ -11,6 +11,7 @@ enum opcode {
     V4_CLOSE = 4,
     V4_COMMIT = 5,
     V4_CREATE = 6,
+    V4_DELEGRETURN = 8,
     V4_GETATTR = 9,
     V4_GETFH = 10,
     V4_LINK = 11,

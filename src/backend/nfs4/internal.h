@@ -53,6 +53,8 @@ struct request {
             uint64_t lock_owner; /* with `lock_seqid`, as sent */
             uint32_t lock_seqid;
             size_t next_range; /* to reclaim */
+            stateid4 delegation;
+            bool delegated;
             int refusal;
             bool exclusive, never_exclusive, by_name, unconfirmed, checked, held_before;
         } open;

@@ -50,6 +50,10 @@ bool open_read(struct request *request, struct reply *reply)
         (ok->rflags & OPEN4_RESULT_CONFIRM) && !client_has_sessions(request->nfs);
     request->state->owner.confirmed = !request->open.unconfirmed;
     request->state->owner.idle_since = 0;
+    request->open.delegated = ok->delegation.delegation_type == OPEN_DELEGATE_READ ||
+                              ok->delegation.delegation_type == OPEN_DELEGATE_WRITE;
+    /* Both kinds begin with it. */
+    request->open.delegation = ok->delegation.open_delegation4_u.read.stateid;
     return true;
 }
 

@@ -107,9 +107,15 @@ static void read_open(struct request *request, struct reply *reply)
                                              .change = V4_OPEN_CONFIRM,
                                              .sequenced = true};
 
-    if (!open_read(request, reply))
+    if (!open_read(request, reply)) {
         fail(request, reply);
-    else if (request->open.unconfirmed)
+        return;
+    }
+    /* Linux adds one to a reclaim although it cannot recall it, and other clients then wait. */
+    if (request->open.delegated)
+        close_send_delegation(state_request_new(request->nfs, request->state),
+                              &request->open.delegation);
+    if (request->open.unconfirmed)
         request_run(request, &confirm_step);
     else
         reopened(request);

@@ -110,6 +110,7 @@ void open_add_close(struct request *request, struct compound *compound,
 /* close.c */
 /* Releases all that a holder of an abandoned state may still have. */
 void close_send_unlock(struct request *request, const struct lock_holder *holder);
+void close_send_delegation(struct request *request, const stateid4 *delegation);
 /* With the last reference. */
 void close_send(struct request *request);
 
