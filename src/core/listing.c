@@ -11,6 +11,7 @@
 #include "stand_in.h"
 
 #define OVERLAP 8
+#define STALE_RETRIES 3
 #define LARGE_LISTING 50000
 /* Pages that may bring nothing new: this many, and more for each page that did. */
 #define IDLE_PAGES 64
@@ -26,14 +27,14 @@ struct position {
 struct fetch {
     struct credentials *credentials;
     bool want_attrs, background, in_flight;
-    bool fragile;        /* the server has rejected a cookie, perhaps for a change of ours */
+    bool fragile;        /* the server has refused a page, perhaps for a change of ours */
     unsigned allowance;  /* pages that may be read while no pass is attached */
     uint64_t last_asked; /* the page that was last taken */
     uint64_t last_reply, last_edit;
 
     struct position *trail; /* from the start to the next page; never empty */
     size_t depth, trail_capacity;
-    unsigned idle_pages;
+    unsigned idle_pages, stale_replies;
 };
 
 static void end_fetch(struct core *core, struct listing *listing, int error)
@@ -171,6 +172,11 @@ bool listing_is_busy(const struct listing *listing)
 bool listing_awaits_first_page(const struct listing *listing)
 {
     return listing && listing->fetching && listing->version.mode == 0;
+}
+
+bool listing_awaits_page_for_lookups(const struct listing *listing)
+{
+    return listing && listing->fetching && listing->fetch->in_flight && listing->is_for_lookups;
 }
 
 bool listing_is_fragile(const struct listing *listing)
@@ -352,12 +358,22 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
     const struct page *page = &call->op.page;
     uint32_t added = 0;
 
-    if (call->op.error != 0 && call->op.error != -ESPIPE)
+    /*
+     * A server may fail a page because a name in it vanished meanwhile. And ENOENT must never
+     * reach the reader, whose libc takes it for the end of the directory.
+     */
+    bool lost_a_race =
+        call->op.error == -ENOENT || (call->op.error == -ESTALE && !core->backend->needs_paths &&
+                                      ++fetch->stale_replies <= STALE_RETRIES);
+
+    if (call->op.error != 0 && call->op.error != -ESPIPE && !lost_a_race)
         return call->op.error;
     if (listing->count + page->count > LISTING_MAX)
         return give_up(core, listing, -EOVERFLOW, "it has more than 50,000,000 names");
 
-    if (call->op.error == -ESPIPE) {
+    if (lost_a_race) {
+        fetch->fragile = true;
+    } else if (call->op.error == -ESPIPE) {
         fetch->depth = 1;
         fetch->fragile = true;
     } else if (may_have_skipped(core, listing, call)) {
@@ -371,6 +387,7 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
         if (page->count > 0)
             push_position(fetch, next_position(core, page));
         fetch->last_asked = call->sent;
+        fetch->stale_replies = 0;
     }
     /* Pages that a slow change of our own makes us read again are not the server's fault. */
     if (added == 0 && listing->dir->changes_in_flight == 0 &&

@@ -33,6 +33,7 @@ struct listing {
     uint64_t trusted_until; /* while an equal version proves that the listing is current */
     uint64_t superseded_at; /* it lacks a name that passes begun after this must show */
     bool edited;
+    bool is_for_lookups; /* a run of them started it */
 
     struct fetch *fetch;
 };
@@ -48,6 +49,8 @@ void listing_allow_pages(struct core *core, struct listing *listing, unsigned pa
 /* Whether a fetch that passes depend on is under way. */
 bool listing_is_busy(const struct listing *listing);
 bool listing_awaits_first_page(const struct listing *listing);
+/* Whether a page is on its way of a fetch that a run of lookups started. */
+bool listing_awaits_page_for_lookups(const struct listing *listing);
 /* Whether changes must wait for it, because each might make it start again. */
 bool listing_is_fragile(const struct listing *listing);
 /* Whether an unchanged directory would prove the listing current. */

@@ -40,7 +40,8 @@ static void fetch_for_run(struct request *request, struct dir *dir)
     if (listing && listing->fetching)
         listing_allow_pages(core, listing, 1);
     else if (!listing || listing->ended + core->config.acregmin < dir->last_miss)
-        listing_start(core, dir, request_caller(request)->credentials, true, false);
+        listing_start(core, dir, request_caller(request)->credentials, true, false)
+            ->is_for_lookups = true;
 }
 
 void stat_run_count(struct request *request, struct dir *dir)
@@ -57,19 +58,33 @@ void stat_run_count(struct request *request, struct dir *dir)
         process->looks_up_until = dir->last_miss + INTEREST_TIME;
 }
 
-/* A process that has had a run in one directory, as git status does, will have one in the next. */
+/*
+ * A process in a run waits for the page that the run has asked for, once. And having had a run in
+ * one directory, as git status does, it will have one in the next.
+ */
 int stat_run_unknown(struct request *request, struct dir *dir)
 {
-    if (!request->state.tried_page) {
-        if (dir->listing || dir_is_complete(dir) || dir->node->attr.size > SMALL_DIR)
+    struct request_state *state = &request->state;
+
+    if (!state->tried_page) {
+        bool worth_listing =
+            !dir->listing && !dir_is_complete(dir) && dir->node->attr.size <= SMALL_DIR;
+
+        if (!worth_listing && !listing_awaits_page_for_lookups(dir->listing))
             return 0;
         const struct process *process = process_of(request);
-        if (!process || process->looks_up_until <= request->state.began)
+        if (!process || process->looks_up_until <= state->began)
             return 0;
-        request->state.tried_page = true;
-        listing_start(request->state.core, dir, process->credentials, true, false);
+        if (worth_listing)
+            listing_start(state->core, dir, process->credentials, true, false)->is_for_lookups =
+                true;
+        state->tried_page = true;
+        state->since = dir->listing->count;
     }
-    return listing_awaits_first_page(dir->listing) ? request_park(request, &dir->waiters) : 0;
+    bool is_same_page = dir->listing && state->since == dir->listing->count;
+    return is_same_page && listing_awaits_page_for_lookups(dir->listing)
+               ? request_park(request, &dir->waiters)
+               : 0;
 }
 
 static bool page_has_expired(const struct core *core, const struct listing_page *page, uint64_t at)

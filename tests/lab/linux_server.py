@@ -30,6 +30,7 @@ mount -t tmpfs -o mode=755 tmpfs {STORE}
 touch /etc/exports /etc/nfs.conf
 rm -rf /etc/exports.d /etc/nfs.conf.d
 echo 1 >/proc/sys/net/ipv4/ip_forward
+echo {SHORTEST_PERIOD} >/proc/sys/fs/nfs/nlm_grace_period  # NFSv4 locks wait for it too
 mkfifo /run/window
 setsid {{window}} serve {STORE} {WINDOW_PORT} >/run/window 2>/dev/console &
 read -r ready </run/window
@@ -149,9 +150,7 @@ class LinuxServer(Server):
         super().__init__(directory)
         if others:
             pytest.skip(f"Linux's server has no setting for {', '.join(others)}")
-        if lease < SHORTEST_PERIOD:
-            pytest.skip(f"Linux's server has no lease shorter than {SHORTEST_PERIOD} s")
-        self._lease, self._grace = lease, grace
+        self._lease, self._grace = max(lease, SHORTEST_PERIOD), grace
         self.guest = shared_guest()
         number = next(self._numbers)
         assert number < 256, "too many servers for one guest"

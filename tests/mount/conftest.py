@@ -77,8 +77,9 @@ def pytest_collection_modifyitems(config, items):
         return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
     items[:] = [item for item in items if backend_of(item) in chosen]
-    if "huge" not in config.option.markexpr:
-        items[:] = [item for item in items if not item.get_closest_marker("huge")]
+    for marker in ("huge", "guest"):
+        if marker not in config.option.markexpr:
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -246,6 +246,18 @@ static void a_listing_that_cannot_advance_is_an_error(void)
     }
 }
 
+/* libc takes ENOENT from getdents for the end of the directory. */
+static void a_page_that_fails_for_a_vanished_name_never_ends_a_pass_short(void)
+{
+    mount_with_files(&(struct personality){.page_size = 10}, NULL, 50);
+
+    struct rule *failure = refuse_calls(OP_LIST, NULL, -ENOENT);
+    assert_fails(run_ls(alice(), "d"), EIO);
+    failure->skip = 2;
+    failure->times = 3;
+    assert_int_equal(run_ls(alice(), "d"), 50);
+}
+
 static void a_failed_page_fails_every_reader_and_is_not_cached(void)
 {
     mount_with_files(&(struct personality){.page_size = 10}, NULL, 50);
@@ -307,6 +319,7 @@ int main(int argc, char **argv)
         TEST(a_name_that_is_made_again_further_on_hides_no_skip),
         TEST(a_rejected_cookie_starts_the_listing_again),
         TEST(a_listing_that_cannot_advance_is_an_error),
+        TEST(a_page_that_fails_for_a_vanished_name_never_ends_a_pass_short),
         TEST(a_failed_page_fails_every_reader_and_is_not_cached),
         TEST(a_directory_removed_during_a_pass_ends_it),
         TEST(an_offset_that_was_never_given_out_is_harmless),

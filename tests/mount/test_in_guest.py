@@ -1,0 +1,91 @@
+"""What needs a kernel other than the host's: autofs, and a Linux that cannot prune inodes."""
+
+import pytest
+
+from lab import guest_kernel
+from lab.guest import HOST_ADDRESS, Guest
+
+pytestmark = [pytest.mark.slow, pytest.mark.guest]
+
+
+@pytest.fixture(scope="module")
+def guest(session_lab):
+    directory = session_lab.root / "in-guest"
+    directory.mkdir()
+    with Guest(directory, timeout=600, modules=["autofs4"], memory="512M") as booted:
+        booted.run(
+            f"""
+            cp {session_lab.briskfs} {session_lab.briskctl} /usr/local/bin
+            cp {session_lab.build}/src/cli/mount.briskfs /sbin
+            cp -r {guest_kernel.unpacked("autofs")}/usr/lib /usr
+            cp {guest_kernel.unpacked("autofs")}/usr/sbin/automount /usr/sbin
+            """
+        )
+        yield booted
+
+
+def test_autofs_mounts_on_first_use_and_unmounts_when_idle(lab, guest):
+    share = lab.share("nfs3")
+    (share / "file").write_text("remote\n")
+    source = share.source_through(share.new_link(address=HOST_ADDRESS))
+    script = f"""
+        mkdir /run/source && echo local >/run/source/file
+        echo 'automount: files' >>/etc/nsswitch.conf
+        echo '/run/auto /run/map --timeout=1' >/run/master
+        echo 'remote -fstype=briskfs,vers=3,intr {source}' >/run/map
+        echo 'local -fstype=briskfs :/run/source' >>/run/map
+        automount /run/master
+        until grep -q /run/auto /proc/mounts; do sleep 0.1; done
+        cat /run/auto/remote/file /run/auto/local/file
+        while grep -q briskfs /proc/mounts; do sleep 0.1; done
+        cat /run/auto/remote/file
+        """
+    assert guest.run(script).stdout.split() == ["remote", "local", "remote"]
+
+
+def test_giving_inodes_back_spares_working_directories_and_mounts(guest):
+    script = """
+        mkdir -p /run/tree/home/work /run/tree/disk/point /run/m
+        for d in $(seq 30); do mkdir /run/tree/d$d; (cd /run/tree/d$d; touch $(seq 100)); done
+        touch /run/tree/disk/file
+        /usr/local/bin/briskfs /run/tree /run/m -o cache_size=64K
+        mount -t tmpfs none /run/m/disk/point
+        mount --bind /etc/passwd /run/m/disk/file
+        cd /run/m/home/work
+        ls -l /run/m/d[0-9]* >/dev/null
+        nodes() { /usr/local/bin/briskctl status --json /run/m | grep -o '"nodes": *[0-9]*'; }
+        until [ "$(nodes | tr -dc 0-9)" -lt 1000 ]; do sleep 0.1; done
+        readlink /proc/self/cwd
+        grep -c ' /run/m/disk/' /proc/mounts
+        """
+    assert guest.run(script).stdout.split() == ["/run/m/home/work", "2"]
+
+
+def test_a_killed_daemon_ends_while_an_invalidation_waits_for_a_caller(lab, guest):
+    """This kernel's wait for the directory's lock cannot be killed."""
+    share = lab.share("nfs3")
+    (share / "file").touch()
+    link = share.new_link(address=HOST_ADDRESS)
+    held = link.hold_reply("creation")
+    guest.run(
+        f"""
+        mkdir -p /run/killed
+        /usr/local/bin/briskfs {share.source_through(link)} /run/killed -o vers=3
+        stat /run/killed/file
+        mkdir /run/killed/d >/run/said 2>&1 &
+        """
+    )
+    held.wait()
+    said = guest.run(
+        """
+        status=$(/usr/local/bin/briskctl status --json /run/killed)
+        pid=$(echo "$status" | grep -o '"pid": *[0-9]*' | tr -dc 0-9)
+        /usr/local/bin/briskctl refresh /run/killed
+        until grep -q fuse_reverse_inval_entry /proc/$pid/task/*/stack; do sleep 0.1; done
+        kill -9 $pid
+        until grep -q abort /run/said; do sleep 0.1; done
+        umount /run/killed
+        cat /run/said
+        """
+    )
+    assert "abort" in said.stdout
