@@ -33,9 +33,6 @@ subdir('src/backend')
 subdir('src/fuse')
 subdir('src/control')
 subdir('src/cli')
-foreach part : ['mount-helpers', 'docs/man']
-  if import('fs').exists(part / 'meson.build')
-    subdir(part)
-  endif
-endforeach
+subdir('mount-helpers')
+subdir('docs/man')
 subdir('tests')

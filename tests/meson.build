@@ -6,6 +6,4 @@ if cmocka.found()
 endif
 subdir('lab')
 subdir('bench')
-if import('fs').exists('fuzz/meson.build')
-  subdir('fuzz')
-endif
+subdir('fuzz')

@@ -83,7 +83,7 @@ enum request_kind {
     REQUEST_SETXATTR,
     REQUEST_REMOVEXATTR,
 
-    REQUEST_OPEN,      /* flags, O_TRUNC included -> file, keep_pages, bypass_pages */
+    REQUEST_OPEN,      /* flags, O_TRUNC included -> file, keep_pages */
     REQUEST_READ,      /* file, offset, size -> data, count */
     REQUEST_WRITE,     /* file, offset, source, size, flags (none for a mapped page) -> count */
     REQUEST_FLUSH,     /* file, lock.owner */
@@ -165,7 +165,7 @@ struct request {
     struct statvfs statfs;
     void *data;
     size_t count;
-    bool keep_pages, bypass_pages; /* keep_cache and direct_io */
+    bool keep_pages; /* the kernel's cached pages are still good */
 
     /* The core's own. */
     struct request_state {

@@ -91,7 +91,7 @@ static int reply_open(struct exchange *exchange)
     struct fuse_file_info info = {
         .fh = (uintptr_t)request->file,
         .keep_cache = request->keep_pages && !backing_id,
-        .direct_io = backing_id ? writes : request->bypass_pages,
+        .direct_io = backing_id && writes,
     };
 
     if (backing_id)
