@@ -4,7 +4,8 @@
  *     null-fs FILES MOUNTPOINT
  *
  * Its one directory holds FILES empty files, named by eight digits, which it makes up as it is
- * asked. It asks the kernel for what briskfs asks for, and polls before it sleeps as briskfs does.
+ * asked, and pretends to remove. It asks the kernel for what briskfs asks for, and polls before it
+ * sleeps as briskfs does.
  */
 #define FUSE_USE_VERSION 35
 
@@ -61,6 +62,12 @@ static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_in
     (void)file;
     struct fuse_entry_param entry = entry_of(inode);
     fuse_reply_attr(request, &entry.attr, LIFETIME_SECONDS);
+}
+
+static void on_unlink(fuse_req_t request, fuse_ino_t parent, const char *name)
+{
+    (void)parent, (void)name;
+    fuse_reply_err(request, 0);
 }
 
 static void on_readdirplus(fuse_req_t request, fuse_ino_t inode, size_t room, off_t offset,
@@ -134,8 +141,11 @@ static void serve(struct fuse_session *session)
 
 int main(int argc, char **argv)
 {
-    static const struct fuse_lowlevel_ops operations = {
-        .init = on_init, .lookup = on_lookup, .getattr = on_getattr, .readdirplus = on_readdirplus};
+    static const struct fuse_lowlevel_ops operations = {.init = on_init,
+                                                        .lookup = on_lookup,
+                                                        .getattr = on_getattr,
+                                                        .unlink = on_unlink,
+                                                        .readdirplus = on_readdirplus};
     static const struct fuse_custom_io io = {.writev = write_reply, .read = read_request};
     if (argc != 3)
         errx(2, "usage: null-fs FILES MOUNTPOINT");

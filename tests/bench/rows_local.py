@@ -5,6 +5,7 @@ from lab import run
 from . import work
 from .row import faster, ratio, row
 from .rows_data import WORST, churn_beside_dd
+from .rows_listing import NULL_FS
 
 SECTION = "A local source"
 FILES = 20_000
@@ -36,6 +37,7 @@ def list_cold(trial):
     "local-rm",
     "`rm -rf`, 20,000 files",
     faster("briskfs", "bindfs", at_least=3),
+    faster(NULL_FS, "bindfs"),
     faster("briskfs", DIRECT),
 )
 def remove(trial):
@@ -43,6 +45,7 @@ def remove(trial):
     yield
     for label, mount in clients(trial).items():
         work.remove(trial, label, mount(), trees[label])
+    work.remove_on_null_fs(trial, NULL_FS, FILES)
 
 
 @local_row(

@@ -56,6 +56,15 @@ def list_on_null_fs(trial, label, files, **details):
         trial.record(label, list_long(client, ".", files, **details)[0], "s")
 
 
+def remove_on_null_fs(trial, label, files):
+    """Its one directory cannot go, so `find` stands in for `rm -rf`."""
+    with trial.null_fs(files) as client:
+        seconds, _ = client.time(f"find . -type f -delete -print >{OUTPUT}")
+        removed = len(client.read(OUTPUT).splitlines())
+    assert removed == files, f"{removed} files were removed, not {files}"
+    trial.record(label, files / seconds, "entries/s")
+
+
 def disk_usage(trial, label, mounted, tree):
     with mounted as client:
         seconds, calls = client.time(f"du --inodes {tree.name} >{OUTPUT}")
