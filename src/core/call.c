@@ -66,6 +66,8 @@ void call_free(struct call *call)
     node_unref(call->core, call->other);
     credentials_unref(call->op.credentials);
     free(call->op.data);
+    node_unref(call->core, call->via_dir);
+    free(call->via_name);
     free(call->name);
     free(call->other_name);
     free(call->target_path);
@@ -101,13 +103,19 @@ static void count_change(struct call *call, int step)
 }
 
 /* Says whether the node's path differs from the one that was sent last. */
-static bool describe(struct core *core, struct object *object, const struct node *node, char **path)
+static bool describe(struct call *call, struct object *object, const struct node *node, char **path)
 {
+    struct core *core = call->core;
+
     if (!node)
         return false;
 
     char *old = *path;
-    *path = core->backend->needs_paths ? node_path(core, node, NULL, false) : NULL;
+    *path = NULL;
+    if (core->backend->needs_paths)
+        *path = call->via_dir && !node_is_dir(node)
+                    ? node_path(core, call->via_dir, call->via_name, false)
+                    : node_path(core, node, NULL, false);
     *object = (struct object){
         .handle = node->handle,
         .handle_length = node->handle_length,
@@ -123,9 +131,9 @@ static bool describe(struct core *core, struct object *object, const struct node
 
 static bool describe_both(struct call *call)
 {
-    bool moved = describe(call->core, &call->op.target, call->target, &call->target_path);
+    bool moved = describe(call, &call->op.target, call->target, &call->target_path);
 
-    return describe(call->core, &call->op.other, call->other, &call->other_path) || moved;
+    return describe(call, &call->op.other, call->other, &call->other_path) || moved;
 }
 
 static void submit(struct call *call)

@@ -17,6 +17,9 @@ struct call {
     struct request *request; /* then runs again; it frees the call if it is its latest */
 
     struct list all_link, read_link, rename_link;
+    /* The name by which the caller reached a file that has several; it outranks the node's own. */
+    struct node *via_dir;
+    char *via_name;
     char *name, *other_name, *target_path, *other_path;
 };
 

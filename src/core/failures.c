@@ -65,9 +65,11 @@ static void forget_oldest(struct core *core)
 {
     struct failures *failures = core->failures;
     struct record *oldest = container_of(list_pop(&failures->recent), struct record, link);
-    struct record *last =
-        list_item_or_null(failures->marks.prev, &failures->marks, struct record, link);
+    struct record *last = list_is_empty(&failures->marks)
+                              ? NULL
+                              : container_of(failures->marks.prev, struct record, link);
 
+    assert(failures->marks.prev);
     failures->recent_count--;
     if (oldest->dir && last && last->dir == oldest->dir && last->uid == oldest->uid) {
         last->count++;

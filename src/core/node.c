@@ -247,6 +247,18 @@ void node_describe(struct core *core, struct node *node, uint64_t now, struct fo
         found->attr.nlink--;
 }
 
+/*
+ * The kernel subtracts each removal from its own count, also from one that already leaves it out,
+ * and refuses to link a file that it takes to have no names. A stat never sees this number.
+ */
+void node_describe_by_name(struct core *core, struct node *node, uint64_t now, struct found *found)
+{
+    node_describe(core, node, now, found);
+    if ((node->flags & NODE_HAS_OTHER_NAMES) &&
+        (node->removals > 0 || (node->flags & NODE_ATTR_EXPIRED)))
+        found->attr.nlink += node->removals + 1;
+}
+
 bool name_is_snapshot(const char *name)
 {
     static const char *const names[] = {".snapshot", ".snapshots", ".snap",    ".zfs",
@@ -346,7 +358,7 @@ char *node_path(const struct core *core, const struct node *node, const char *na
 
     char *path = xzalloc(length + 1), *start = path + length;
     for (part = name; start > path; part = NULL) {
-        if (!part)
+        if (!part && node)
             node = node_locate(node, &part);
         size_t size = strlen(part ? part : "?");
         start -= size + 1;

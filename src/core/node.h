@@ -88,6 +88,8 @@ uint64_t node_attr_lifetime(const struct core *core, const struct node *node, ui
 bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick);
 /* The attributes as the kernel is to see them. */
 void node_describe(struct core *core, struct node *node, uint64_t now, struct found *found);
+/* The same, for the answer to a lookup or in a listing. */
+void node_describe_by_name(struct core *core, struct node *node, uint64_t now, struct found *found);
 /* The inode number in the mount of a file on this volume, in or below `node`. */
 uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
                         uint64_t inode);

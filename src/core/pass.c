@@ -245,7 +245,7 @@ static bool add_name(struct request *request, struct entry *entry, uint32_t slot
     struct listed_name listed = {.name = entry->name, .next_offset = slot + FIRST_SLOT_OFFSET + 1};
 
     if (node) {
-        node_describe(core, node, now, &listed.found);
+        node_describe_by_name(core, node, now, &listed.found);
     } else {
         listed.found.attr.inode = entry->inode;
         listed.found.attr.mode = DTTOIF(entry->type);

@@ -267,6 +267,13 @@ struct call *request_new_call(struct request *request, enum op_kind kind, struct
 
 int request_send_aside(struct request *request, struct call *call)
 {
+    const struct node *file = call->op.kind == OP_LINK ? call->other : call->target;
+
+    if ((file->flags & NODE_HAS_OTHER_NAMES) && stale_is_second_try(request, file) &&
+        stale_retry_of(request)->dir) {
+        call->via_dir = node_ref(stale_retry_of(request)->dir);
+        call->via_name = xstrdup(stale_retry_of(request)->name);
+    }
     call->request = request;
     request->state.pending++;
     call_send(call);
@@ -311,7 +318,7 @@ int request_found(struct request *request, struct node *node, uint64_t name_life
 {
     struct core *core = request->state.core;
 
-    node_describe(core, node, core_tick(core), &request->found);
+    node_describe_by_name(core, node, core_tick(core), &request->found);
     request->found.node = node;
     /* The kernel would keep other spellings of a name that is removed. */
     request->found.name_lifetime = core->backend->ignores_case ? 0 : name_lifetime;

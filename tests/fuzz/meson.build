@@ -7,10 +7,9 @@ fuzzers = {
     'objects': nfs_library.extract_objects(nfs_protocol_sources),
     'dependencies': nfs_internals,
   },
+  'source': {'dependencies': cli_parsers},
+  'options': {'dependencies': cli_parsers},
 }
-if is_variable('cli_parsers')
-  fuzzers += {'source': {'dependencies': cli_parsers}, 'options': {'dependencies': cli_parsers}}
-endif
 
 foreach name, fuzzer : fuzzers
   build_target(

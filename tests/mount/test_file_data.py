@@ -215,6 +215,7 @@ def test_a_full_disk_is_reported(share, mount, finish):
 @pytest.mark.export("small")
 def test_a_copy_that_does_not_fit_fails(mount):
     result = run("dd", "if=/dev/zero", f"of={mount / 'f'}", "bs=64k", "count=100", check=False)
+    os.unlink(mount / "f")  # removed behind the server's back, it would keep its space
     assert result.returncode != 0 and "No space left" in result.stderr
 
 
