@@ -54,7 +54,12 @@ class Mount:
         return self._mounts_here() >= self._depth
 
     def wait_until_mounted(self):
-        wait_until(lambda: self.is_mounted() or self.process.poll() is not None, "the mount")
+        """The mount appears a moment before the daemon has finished with its path."""
+        wait_until(
+            lambda: re.search(r"(?m)[ >]mounted .* on .*\)$", self.log())
+            or self.process.poll() is not None,
+            "the mount",
+        )
         if not self.is_mounted():
             raise MountError(self.wait(), self.log())
 

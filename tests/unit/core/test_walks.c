@@ -148,8 +148,9 @@ static void a_listing_being_read_may_exceed_the_cache(void)
 {
     struct core_config config = small_cache();
 
-    mount_with_files(NULL, &config, 10000);
-    assert_int_equal(run_ls(alice(), "d"), 10000);
+    /* Each name that is given back takes a fiber, and ThreadSanitizer allows 8,128. */
+    mount_with_files(NULL, &config, 4000);
+    assert_int_equal(run_ls(alice(), "d"), 4000);
     assert_int_equal(server.listings, 1);
     pass_time(10 * SECOND);
     assert_at_most(stats()->cache_bytes, SMALL_CACHE);
