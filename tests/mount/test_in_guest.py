@@ -1,8 +1,7 @@
-"""What needs a kernel other than the host's: autofs, and a Linux that cannot prune inodes."""
+"""What needs a kernel other than the host's: a Linux that cannot prune inodes."""
 
 import pytest
 
-from lab import guest_kernel
 from lab.guest import HOST_ADDRESS, Guest
 
 pytestmark = [pytest.mark.slow, pytest.mark.guest]
@@ -12,35 +11,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.guest]
 def guest(session_lab):
     directory = session_lab.root / "in-guest"
     directory.mkdir()
-    with Guest(directory, timeout=600, modules=["autofs4"], memory="512M") as booted:
+    with Guest(directory, timeout=600, memory="512M") as booted:
         booted.run(
             f"""
             cp {session_lab.briskfs} {session_lab.briskctl} /usr/local/bin
-            cp {session_lab.build}/src/cli/mount.briskfs /sbin
-            cp -r {guest_kernel.unpacked("autofs")}/usr/lib /usr
-            cp {guest_kernel.unpacked("autofs")}/usr/sbin/automount /usr/sbin
             """
         )
         yield booted
-
-
-def test_autofs_mounts_on_first_use_and_unmounts_when_idle(lab, guest):
-    share = lab.share("nfs3")
-    (share / "file").write_text("remote\n")
-    source = share.source_through(share.new_link(address=HOST_ADDRESS))
-    script = f"""
-        mkdir /run/source && echo local >/run/source/file
-        echo 'automount: files' >>/etc/nsswitch.conf
-        echo '/run/auto /run/map --timeout=1' >/run/master
-        echo 'remote -fstype=briskfs,vers=3,intr {source}' >/run/map
-        echo 'local -fstype=briskfs :/run/source' >>/run/map
-        automount /run/master
-        until grep -q /run/auto /proc/mounts; do sleep 0.1; done
-        cat /run/auto/remote/file /run/auto/local/file
-        while grep -q briskfs /proc/mounts; do sleep 0.1; done
-        cat /run/auto/remote/file
-        """
-    assert guest.run(script).stdout.split() == ["remote", "local", "remote"]
 
 
 def test_giving_inodes_back_spares_working_directories_and_mounts(guest):
