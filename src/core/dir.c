@@ -11,6 +11,13 @@
 #define ABSENT_CACHE_TIME SECOND
 #define ABSENT_ENTRIES_KEPT 512
 
+static void note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent)
+{
+    dir->version_asked = sent;
+    dir->version_seen = core_tick(core);
+    dir->still_from = node_was_still(core, attr, sent) ? sent : dir->version_seen + STILL_TIME;
+}
+
 struct dir *dir_of(struct core *core, struct node *node)
 {
     assert(node_is_dir(node));
@@ -19,8 +26,7 @@ struct dir *dir_of(struct core *core, struct node *node)
 
     struct dir *dir = node->dir = xzalloc(sizeof(*dir));
     dir->node = node;
-    dir->version_asked = node->attr_tick;
-    dir->version_seen = core_tick(core);
+    note_version(core, dir, &node->attr, node->attr_tick);
     list_init(&dir->waiters);
     list_init(&dir->reads);
     list_init(&dir->open_dirs);
@@ -296,10 +302,10 @@ void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, ui
     purge_absent(core, dir);
 }
 
-void dir_learn_version(struct core *core, struct dir *dir, uint64_t sent, bool own_change)
+void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent,
+                       bool own_change)
 {
-    dir->version_asked = sent;
-    dir->version_seen = core_tick(core);
+    note_version(core, dir, attr, sent);
     /*
      * Somebody else's change can hide behind ours. No pass relies on this, and names that the
      * stamp no longer vouches for age on their own.
@@ -392,8 +398,7 @@ uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struc
             return 0;
         cache_time = min_u64(cache_time, ABSENT_CACHE_TIME);
     }
-    if (vouched &&
-        (dir_seen_still(dir, entry->tick) || node_was_still(core, &node->attr, entry->tick)))
+    if (vouched && entry->tick >= dir->still_from)
         confirmed = max_u64(confirmed, node->attr_tick);
     return time_left(confirmed, cache_time, now);
 }

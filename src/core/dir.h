@@ -50,6 +50,7 @@ struct dir {
     struct list reads; /* calls in flight that report names, oldest first */
 
     uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
+    uint64_t still_from;      /* from this tick on, any change would have moved that stamp */
     uint64_t doubted_at;      /* names learnt before this may have been changed by somebody else */
     uint64_t complete_at;     /* the index held every name then; 0 if it never did */
     bool expects_new_version; /* a change made here came without attributes */
@@ -106,7 +107,8 @@ void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint
 /* A fetch that began at `started` has listed everything, in pages from `first_page` on. */
 void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, uint32_t first_page);
 /* The directory's change stamp differs from the one known. */
-void dir_learn_version(struct core *core, struct dir *dir, uint64_t sent, bool own_change);
+void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent,
+                       bool own_change);
 /* A call that was overtaken shows the current stamp too, so what it brings is not in doubt. */
 void dir_learn_version_earlier(struct dir *dir, uint64_t sent);
 

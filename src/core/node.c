@@ -107,7 +107,7 @@ static void take_attr(struct core *core, struct node *node, const struct attr *a
         node->quiet_checks = 0;
         node_doubt_pages(node);
         if (dir)
-            dir_learn_version(core, dir, sent, own_change);
+            dir_learn_version(core, dir, attr, sent, own_change);
     } else if (node->quiet_checks < 16 && sent > node->attr_tick + node_cache_time(core, node)) {
         node->quiet_checks++;
     }
