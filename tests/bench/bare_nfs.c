@@ -76,11 +76,17 @@ static void wait_for_replies(struct client *client)
     }
 }
 
+/* Exported by every libnfs, and declared by only some. Version 6 times calls out by default. */
+void rpc_set_timeout(struct rpc_context *rpc, int milliseconds); // NOLINT(*-redundant-declaration)
+
 static void connect_to(struct client *client, const char *host, const char *port, int program)
 {
     client->rpc = rpc_init_context();
-    count_call(client, client->rpc && rpc_connect_port_async(client->rpc, host, atoi(port), program,
-                                                             3, on_reply, client) == 0);
+    if (!client->rpc)
+        errx(1, "out of memory");
+    rpc_set_timeout(client->rpc, -1);
+    count_call(client, rpc_connect_port_async(client->rpc, host, atoi(port), program, 3, on_reply,
+                                              client) == 0);
     wait_for_replies(client);
     int on = 1;
     if (setsockopt(rpc_get_fd(client->rpc), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) < 0)
