@@ -3,6 +3,7 @@
 #include "evict.h"
 #include "failures.h"
 #include "file.h"
+#include "link_count.h"
 #include "pass.h"
 #include "stand_in.h"
 
@@ -36,6 +37,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
     list_init(&core->processes_by_age);
     list_init(&core->open_files);
     list_init(&core->stand_ins);
+    list_init(&core->link_count_holds);
     requests_init(core);
     evictor_init(core);
     backlog_init(core);
@@ -94,6 +96,7 @@ void core_free(struct core *core)
         open_files_release(core);
     } while (!list_is_empty(&core->calls));
 
+    link_count_release_all(core);
     pass_close_all(core);
     process_free_all(core);
     stale_forget_all(core);

@@ -12,6 +12,7 @@ core = declare_dependency(
       'evict.c',
       'failures.c',
       'file.c',
+      'link_count.c',
       'listing.c',
       'lock.c',
       'lookup.c',

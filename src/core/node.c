@@ -254,8 +254,8 @@ void node_describe(struct core *core, struct node *node, uint64_t now, struct fo
 void node_describe_by_name(struct core *core, struct node *node, uint64_t now, struct found *found)
 {
     node_describe(core, node, now, found);
-    if ((node->flags & NODE_HAS_OTHER_NAMES) &&
-        (node->removals > 0 || (node->flags & NODE_ATTR_EXPIRED)))
+    if (node->removals > 0 ||
+        ((node->flags & NODE_HAS_OTHER_NAMES) && (node->flags & NODE_ATTR_EXPIRED)))
         found->attr.nlink += node->removals + 1;
 }
 

@@ -2,6 +2,7 @@
 #include "access.h"
 #include "backlog.h"
 #include "change.h"
+#include "link_count.h"
 #include "listing.h"
 #include "pass.h"
 #include "stand_in.h"
@@ -157,6 +158,8 @@ static int remove_name(struct request *request)
         result = backlog_wait_for_room(request);
         if (result == 0)
             backlog_add(request, dir, entry);
+        if (result == 0 && entry->node->attr.nlink > 1)
+            link_count_hold(request, entry->node);
         if (result != -EAGAIN)
             return result;
     }

@@ -3,6 +3,7 @@
 #include "change.h"
 #include "evict.h"
 #include "file.h"
+#include "link_count.h"
 #include "pass.h"
 #include "stand_in.h"
 
@@ -108,6 +109,8 @@ static void finish(struct request *request, int error)
     if (!(kinds[request->kind].traits & ANONYMOUS))
         stale_track(request, error);
 
+    if (error == 0 && state->claims_subject)
+        link_count_hold(request, state->subject);
     settle_results(request, error);
     request_drop_call(request);
     stand_in_unpin(request);
@@ -169,6 +172,7 @@ void core_submit(struct core *core, struct request *request)
     state->core = core;
     state->began = core_tick(core);
     list_append(&core->requests, &state->all_link);
+    link_count_release(core, request->thread);
     if (request->node)
         node_ref(request->node);
     if (request->other)

@@ -57,7 +57,7 @@ struct core {
     uint64_t last_removal;
     unsigned dirs_being_read_ahead;
 
-    struct list open_files, stand_ins;
+    struct list open_files, stand_ins, link_count_holds;
     uint64_t last_lock_complaint;
     uint64_t stand_ins_made;
 

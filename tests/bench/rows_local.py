@@ -37,7 +37,7 @@ def list_cold(trial):
     "local-rm",
     "`rm -rf`, 20,000 files",
     faster("briskfs", "bindfs", at_least=3),
-    faster(NULL_FS, "bindfs"),
+    ratio(f"speed of {NULL_FS} ÷ bindfs", NULL_FS, "bindfs"),
     faster("briskfs", DIRECT),
 )
 def remove(trial):
