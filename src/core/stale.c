@@ -36,8 +36,9 @@ bool stale_is_second_try(struct request *request, const struct node *node)
 {
     const struct stale_retry *retry = stale_retry_of(request);
 
-    /* A link looks up a second path after its file's. */
-    if (!retry || retry->found != node || (retry->is_past_file && request->kind != REQUEST_LINK))
+    /* A link looks up a second path after its file's, and then checks the file's attributes. */
+    bool is_for_link = request->kind == REQUEST_LINK || request->kind == REQUEST_GETATTR;
+    if (!retry || retry->found != node || (retry->is_past_file && !is_for_link))
         return false;
     /* The ESTALE may have come from the kernel's permission check, or from a call that is over. */
     return retry->kind == request->kind || retry->at + KERNEL_LAG > request->state.began;
