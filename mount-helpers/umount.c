@@ -128,7 +128,7 @@ static void wait_for_exit(struct connection *connection)
 {
     uint64_t deadline = monotonic_now() + EXIT_LIMIT;
 
-    connection_ask(connection, "watch", NULL);
+    connection_ask(connection, "watch", NULL, 0);
     for (;;) {
         AUTO_PUT json_object *reply = NULL;
 

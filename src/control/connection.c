@@ -110,7 +110,8 @@ void connection_close(struct connection *connection)
     free(connection);
 }
 
-void connection_ask(struct connection *connection, const char *command, const char *path)
+void connection_ask(struct connection *connection, const char *command, const char *path,
+                    uint64_t probe_time)
 {
     AUTO_PUT json_object *request = json_object_new_object();
 
@@ -118,6 +119,8 @@ void connection_ask(struct connection *connection, const char *command, const ch
     add_text(request, "command", command);
     if (path)
         add_name(request, "path", path);
+    if (probe_time)
+        add_count(request, "probe_ms", probe_time / MILLISECOND);
 
     AUTO_FREE char *text = format_message(request);
     AUTO_FREE char *line = xasprintf("%s\n", text);

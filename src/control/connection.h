@@ -17,8 +17,12 @@ bool may_ask(const struct mount *mount);
 int connection_open(const struct mount *mount, uint64_t deadline, struct connection **connection);
 void connection_close(struct connection *connection);
 
-/* `path` is from the mount's root, or NULL. A failure shows in connection_receive(). */
-void connection_ask(struct connection *connection, const char *command, const char *path);
+/*
+ * `path` is from the mount's root, or NULL. A status may wait for the server for `probe_time`. A
+ * failure shows in connection_receive().
+ */
+void connection_ask(struct connection *connection, const char *command, const char *path,
+                    uint64_t probe_time);
 /* -ETIMEDOUT at the deadline, -ECONNRESET when the daemon has hung up, -EPROTO for nonsense. */
 int connection_receive(struct connection *connection, uint64_t deadline, json_object **reply);
 /* The error that a last reply carries, or 0. */

@@ -8,7 +8,7 @@ control_shared = static_library(
 control = declare_dependency(
   link_with: static_library(
     'control',
-    files('report.c', 'server.c'),
+    files('probe.c', 'report.c', 'server.c'),
     link_with: control_shared,
     dependencies: control_deps,
   ),

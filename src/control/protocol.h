@@ -6,8 +6,8 @@
  * Its name ends in random digits, so nobody can take it first. The name proves nothing: each side
  * checks the other's user id.
  *
- *   request  {"protocol": N, "command": C, "path": P}
- *   status   -> {"done": true, "status": {...}}
+ *   request  {"protocol": N, "command": C, "path": P, "probe_ms": M}
+ *   status   -> {"done": true, "status": {...}}, after up to M ms of waiting for the server
  *   sync     -> any number of {"progress": {...}} and {"failure": {...}}, then {"done": true}
  *   refresh  -> any number of {"progress": {...}}, then {"done": true}
  *   watch    -> {"progress": {...}} until the daemon exits

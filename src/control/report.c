@@ -46,23 +46,19 @@ static void report_latency(json_object *parent, const char *name, const struct l
     }
 }
 
-void report_status(json_object *status, struct core *core, struct backend *backend)
+void report_status(json_object *status, struct core *core, const struct backend_status *link)
 {
-    struct backend_status link = {0};
-
-    backend->status(backend, &link);
-
     const struct core_stats *stats = core_stats(core);
     json_object *group = add_object(status, "daemon");
     add_count(group, "pid", getpid());
     add_text(group, "version", BRISKFS_VERSION);
 
     group = add_object(status, "server");
-    add_text(group, "protocol", link.protocol);
-    add_flag(group, "reachable", link.reachable);
+    add_text(group, "protocol", link->protocol);
+    add_flag(group, "reachable", link->reachable);
     add_seconds(group, "round_trip_seconds", stats->round_trip);
-    add_count(group, "reconnects", link.reconnects);
-    add_count(group, "calls", link.calls);
+    add_count(group, "reconnects", link->reconnects);
+    add_count(group, "calls", link->calls);
 
     group = add_object(status, "cache");
     add_count(group, "bytes", stats->cache_bytes);

@@ -4,5 +4,5 @@
 #include "briskfs/core.h"
 #include "protocol.h"
 
-void report_status(json_object *status, struct core *core, struct backend *backend);
+void report_status(json_object *status, struct core *core, const struct backend_status *link);
 void report_failure(json_object *object, const struct late_failure *failure);

@@ -7,6 +7,7 @@
 #include "briskfs/control.h"
 
 #include "mounts.h"
+#include "probe.h"
 #include "report.h"
 
 #include <errno.h>
@@ -21,12 +22,13 @@
 #define WAITERS_MAX 24
 #define IDLE_LIMIT (10 * SECOND)
 #define PROGRESS_INTERVAL (200 * MILLISECOND)
+#define PROBE_POLL_INTERVAL MILLISECOND
 #define ACCEPT_PAUSE (100 * MILLISECOND)
 
 struct control {
     struct loop *loop;
     struct core *core;
-    struct backend *backend;
+    struct probe *probe;
     int fd; /* -1 once unmounted */
     struct watch listener;
     struct timer pause;
@@ -36,6 +38,7 @@ struct control {
 
 enum client_phase {
     CLIENT_ASKING,
+    CLIENT_PROBING,
     CLIENT_WAITING,
     CLIENT_ANSWERED,
 };
@@ -44,9 +47,9 @@ struct client {
     struct control *control; /* NULL once closed */
     struct list link;
     struct watch watch;
-    struct timer timer; /* the next progress report while waiting, otherwise the idle limit */
+    struct timer timer; /* the next look at the probe or the progress, or else the idle limit */
     enum client_phase phase;
-    uint64_t version;
+    uint64_t version, probe_deadline;
 
     char *input, *output;
     size_t input_size, output_size, output_sent;
@@ -111,23 +114,49 @@ static void queue_progress(struct client *client)
     struct control *control = client->control;
     AUTO_PUT json_object *reply = json_object_new_object();
     json_object *progress = add_object(reply, "progress");
-    struct backend_status link = {0};
-
-    control->backend->status(control->backend, &link);
-
     const struct core_stats *stats = core_stats(control->core);
     add_count(progress, "backlog", stats->backlog);
     add_count(progress, "finished", stats->ops[OP_UNLINK].count + stats->ops[OP_RMDIR].count);
     add_count(progress, "per_second", stats->removals_per_second);
-    add_flag(progress, "reachable", link.reachable);
+    add_flag(progress, "reachable", probe_status(control->probe).reachable);
     add_flag(progress, "mounted", control->fd >= 0);
     queue_reply(client, reply);
+}
+
+static void queue_status_when_known(struct client *client)
+{
+    struct control *control = client->control;
+
+    if (probe_is_undecided(control->probe) && loop_now(control->loop) < client->probe_deadline) {
+        client->phase = CLIENT_PROBING;
+        loop_start_timer(control->loop, &client->timer, PROBE_POLL_INTERVAL);
+        return;
+    }
+
+    AUTO_PUT json_object *reply = json_object_new_object();
+    struct backend_status link = probe_status(control->probe);
+    report_status(add_object(reply, "status"), control->core, &link);
+    queue_last_reply(client, reply, 0);
+}
+
+static void start_status(struct client *client, json_object *message)
+{
+    struct control *control = client->control;
+    uint64_t wait = min_u64(get_count(message, "probe_ms"), IDLE_LIMIT / MILLISECOND) * MILLISECOND;
+
+    client->probe_deadline = loop_now(control->loop) + wait;
+    probe_start(control->probe);
+    queue_status_when_known(client);
 }
 
 static void on_client_timer(struct timer *timer)
 {
     struct client *client = container_of(timer, struct client, timer);
 
+    if (client->phase == CLIENT_PROBING) {
+        queue_status_when_known(client);
+        return;
+    }
     if (client->phase != CLIENT_WAITING) {
         close_client(client);
         return;
@@ -225,8 +254,7 @@ static void answer(struct client *client, size_t length)
     if (version == 0) {
         error = -EPROTO;
     } else if (strcmp(command, "status") == 0) {
-        report_status(add_object(reply, "status"), client->control->core, client->control->backend);
-        queue_last_reply(client, reply, 0);
+        start_status(client, message);
         return;
     } else if (strcmp(command, "sync") == 0) {
         error = submit(client, REQUEST_SYNC, message);
@@ -396,7 +424,8 @@ struct control *control_new(struct loop *loop, struct core *core, struct backend
     }
 
     struct control *control = xmalloc(sizeof(*control));
-    *control = (struct control){.loop = loop, .core = core, .backend = backend, .fd = fd};
+    *control = (struct control){.loop = loop, .core = core, .fd = fd};
+    control->probe = probe_new(loop, core, backend);
     control->listener.ready = on_connection;
     control->pause.expired = resume_accepting;
     list_init(&control->clients);
@@ -425,5 +454,6 @@ void control_free(struct control *control)
             send_output(client);
         close_client(client);
     }
+    probe_free(control->probe);
     free(control);
 }

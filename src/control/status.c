@@ -56,7 +56,7 @@ void fetch_statuses(struct status *statuses, size_t count, uint64_t limit)
     for (size_t i = 0; i < count; i++) {
         statuses[i].error = connection_open(statuses[i].mount, deadline, &connections[i]);
         if (connections[i])
-            connection_ask(connections[i], "status", NULL);
+            connection_ask(connections[i], "status", NULL, limit / 2);
     }
     for (size_t i = 0; i < count; i++) {
         deadline = max_u64(deadline, monotonic_now() + GRACE);

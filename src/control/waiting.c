@@ -124,7 +124,7 @@ int run_errand(struct errand *errand)
 
     if (error)
         return error;
-    connection_ask(connection, errand->command, errand->path);
+    connection_ask(connection, errand->command, errand->path, 0);
     error = follow(errand, connection);
     connection_close(connection);
     return error;

@@ -111,6 +111,39 @@ def test_it_answers_while_the_server_does_not(lab, share, link, hangs):
     wait_until(lambda: status(lab, mount)["healthy"], "the mount to recover")
 
 
+@pytest.mark.backends("nfs")
+@pytest.mark.parametrize("hangs", [True, False])
+def test_an_idle_mount_is_unhealthy_at_the_first_asking(lab, mount, link, hangs):
+    briskctl(lab, "status", mount)
+    link.reset()
+    if hangs:
+        link.stall()
+    else:
+        link.refuse()
+        link.cut()
+    assert [status(lab, mount)["state"] for _ in range(3)] == ["server-down"] * 3
+    assert link.counts()["getattr"] <= 1
+    link.heal()
+    wait_until(lambda: status(lab, mount)["healthy"], "the mount to recover")
+
+
+@pytest.mark.backends("nfs")
+def test_a_short_timeout_does_not_take_a_slow_server_for_a_dead_daemon(lab, mount, link):
+    with link.hold_reply("getattr") as held:
+        result = briskctl(lab, "status", "--json", "--timeout=2", mount)
+        assert held.caught == 1 and json.loads(result.stdout)["mounts"][0]["state"] == "ok"
+        assert mount.unmount() == 0
+
+
+@pytest.mark.backends("nfs")
+def test_a_mount_whose_directory_is_gone_from_the_server_is_unhealthy(lab, share):
+    (share / "d").mkdir()
+    mount = lab.mount(f"{share.source}/d", share.options)
+    assert status(lab, mount)["healthy"]
+    os.rmdir(share.mount() / "d")
+    assert status(lab, mount)["state"] == "server-down"
+
+
 @pytest.mark.slow
 @pytest.mark.backends("nfs3")
 def test_a_lookup_that_hangs_widens_the_sync(lab, mount, link):
