@@ -14,7 +14,8 @@ CONFIGURATION = """
 NFS_CORE_PARAM {{
     NFS_Port = {nfs_port}; MNT_Port = {mount_port}; Protocols = 3, 4;
     Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false;
-    Allow_Set_Io_Flusher_Fail = true;  # for version 6 in a container; version 4 ignores it
+    # Version 4 ignores these. Version 6 would not start in a container, and lists 32 KiB a call.
+    Allow_Set_Io_Flusher_Fail = true; Readdir_Res_Size = 1048576;
 }}
 NFSV4 {{
     Graceless = {graceless}; Grace_Period = {grace}; Lease_Lifetime = {lease};
@@ -35,10 +36,8 @@ EXPORT {{
 """
 
 
-def _exportable_file_system():
-    """A tmpfs is the quickest, but later versions of the server do not export one."""
-    version = re.search(r"Release = V(\d+)", run("ganesha.nfsd", "-v").stdout)
-    return mount_tmpfs if int(version[1]) <= 4 else mount_ext4
+def _major_version():
+    return int(re.search(r"Release = V(\d+)", run("ganesha.nfsd", "-v").stdout)[1])
 
 
 def _isolate():
@@ -59,7 +58,11 @@ class Ganesha(Server):
     def __init__(self, directory, lease=60, grace=0, cache=False, domain=None, extra=""):
         super().__init__(directory)
         self.process = self._rpcbind = None
-        make_export_directories(self.directory / "exports", _exportable_file_system())
+        version = _major_version()
+        self.lists_without_search_on_v4 = version < 6
+        # A tmpfs is the quickest, but later versions of the server do not export one.
+        mount = mount_tmpfs if version <= 4 else mount_ext4
+        make_export_directories(self.directory / "exports", mount)
         (self.directory / "recovery").mkdir()
         text = CONFIGURATION.format(
             nfs_port=NFS_PORT,

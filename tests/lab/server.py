@@ -60,6 +60,7 @@ class Server:
     address = "127.0.0.1"
     network_namespace = ""  # the file of the one in which `address` is found, if not ours
     ports = (PORTMAP_PORT, MOUNT_PORT, NFS_PORT)
+    lists_without_search_on_v4 = True  # a directory that the caller may read but not search
 
     def __init__(self, directory):
         self.directory = Path(directory)

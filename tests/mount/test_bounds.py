@@ -151,6 +151,7 @@ def test_cost_is_linear_up_to_two_million_entries(unsanitized, share):
 def test_a_thousand_blocked_callers_do_not_stop_answers_from_the_cache(lab, share, link):
     blocked = make_files(share / "blocked", 1000)
     cached = make_files(share / "cached", 500)
+    share.settle()  # or the pass below would fetch again, and need the link for a second page
     mount = share.mount("actimeo=600")
     run("ls", "-l", mount / "blocked", mount / "cached")
     connections = lab.directory()

@@ -199,7 +199,10 @@ def test_an_open_sees_a_rewrite_of_the_same_size(share, mount):
 def test_a_full_disk_is_reported(share, mount, finish):
     fd = os.open(mount / "f", os.O_WRONLY | os.O_CREAT)
     with open(share / "filler", "wb", buffering=0) as filler:
-        wait_until(lambda: error_of(filler.write, bytes(MIB)), "the disk to fill")
+        # ext4 may refuse a large write whole, and still have room for a small one.
+        for size in (MIB, 4096):
+            while not error_of(filler.write, bytes(size)):
+                os.fsync(filler.fileno())
     errors = [error_of(os.write, fd, bytes(10000))]
     if finish == "fsync":
         errors.append(error_of(os.fsync, fd))

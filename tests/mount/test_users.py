@@ -238,7 +238,10 @@ def test_reading_and_searching_a_directory_are_separate_rights(share):
         assert denial(BOB, os.listdir, mount / "searchable") == errno.EACCES
         assert run_as(BOB, (mount / "searchable/f").read_text) == "secret"
         run("ls", "-lR", mount)
-    assert run_as(BOB, listing, mount / "readable") == ["f"]
+    if share.backend.startswith("nfs4") and not share.server.lists_without_search_on_v4:
+        assert denial(BOB, os.listdir, mount / "readable") == errno.EACCES
+    else:
+        assert run_as(BOB, listing, mount / "readable") == ["f"]
 
 
 @pytest.mark.backends("nfs")
