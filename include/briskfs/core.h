@@ -178,12 +178,18 @@ struct request {
         struct stand_in *pinned; /* a stand-in, or their directory, that is being made */
         struct timer timer;
         struct task task;
-        uint64_t began, since;
+        uint64_t began;
+        union {                      /* by kind */
+            uint64_t since;          /* OPENDIR, READDIR: how new what is known must be */
+            uint64_t retry_delay;    /* LOCK */
+            uint32_t names_listed;   /* LOOKUP: when it began to wait for a page */
+            unsigned orphans_reaped; /* RMDIR: when its sweep began */
+        };
         unsigned phase, attempts, pending;
         int error;
         bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
             opens_subject;
-        bool looked_up, tried_page, swept, first_lock;
+        bool looked_up, tried_page, swept, first_lock, wrote_mapping;
     } state;
 };
 

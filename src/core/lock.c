@@ -112,9 +112,9 @@ static int try_lock(struct request *request, struct file_use *use)
         backlog_wait_for_user(request) == WAIT)
         return WAIT;
     /* Whatever was written through a mapping must reach the backend while the lock holds. */
-    if (request->lock.type != F_WRLCK && state->file->has_locked && !state->swept &&
+    if (request->lock.type != F_WRLCK && state->file->has_locked && !state->wrote_mapping &&
         (state->file->flags & O_ACCMODE) == O_RDWR) {
-        state->swept = true;
+        state->wrote_mapping = true;
         return request_drop_data(request, request->node);
     }
     if (use->locking)
@@ -161,8 +161,9 @@ int step_lock(struct request *request)
         return -EINTR;
 
     state->phase = TRYING;
-    state->since = state->since ? min_u64(state->since * 3 / 2, RETRY_LONGEST) : RETRY_FIRST;
-    return request_sleep(request, state->since);
+    state->retry_delay =
+        state->retry_delay ? min_u64(state->retry_delay * 3 / 2, RETRY_LONGEST) : RETRY_FIRST;
+    return request_sleep(request, state->retry_delay);
 }
 
 int step_test_lock(struct request *request)

@@ -121,7 +121,7 @@ static int sweep(struct request *request)
         if (dir->live > 0 || listing_is_busy(dir->listing))
             return -ENOTEMPTY;
         request->state.swept = true;
-        request->state.since = dir->orphans_reaped;
+        request->state.orphans_reaped = dir->orphans_reaped;
         dir->orphans_stuck = 0;
         listing_start(core, dir, request_caller(request)->credentials, false, false);
     }
@@ -129,7 +129,7 @@ static int sweep(struct request *request)
         return request_park(request, &dir->waiters);
     if (dir->live == 0 && dir->orphans_stuck > 0)
         return -EBUSY;
-    return dir->live == 0 && dir->orphans_reaped != request->state.since ? 0 : -ENOTEMPTY;
+    return dir->live == 0 && dir->orphans_reaped != request->state.orphans_reaped ? 0 : -ENOTEMPTY;
 }
 
 static int remove_name(struct request *request)

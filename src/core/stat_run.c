@@ -79,9 +79,9 @@ int stat_run_unknown(struct request *request, struct dir *dir)
             listing_start(state->core, dir, process->credentials, true, false)->is_for_lookups =
                 true;
         state->tried_page = true;
-        state->since = dir->listing ? dir->listing->count : 0;
+        state->names_listed = dir->listing ? dir->listing->count : 0;
     }
-    bool is_same_page = dir->listing && state->since == dir->listing->count;
+    bool is_same_page = dir->listing && state->names_listed == dir->listing->count;
     return is_same_page && listing_awaits_page_for_lookups(dir->listing)
                ? request_park(request, &dir->waiters)
                : 0;
