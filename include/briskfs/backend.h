@@ -219,7 +219,8 @@ struct backend_status {
     const char *protocol; /* "nfs3", "nfs4.0", "nfs4.1" or "local" */
     bool reachable;       /* false while it is disconnected or not answering */
     uint64_t reconnects;
-    uint64_t calls; /* RPCs sent, or jobs run */
+    uint64_t calls;          /* RPCs sent, or jobs run */
+    uint64_t written_behind; /* bytes from the write buffer that the server has taken */
 };
 
 struct backend {

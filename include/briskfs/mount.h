@@ -32,5 +32,14 @@ struct mount_entry {
 /* Visits the lines of a mountinfo file. An entry lasts until `visit` returns. */
 int mount_table_each(int dir_fd, const char *path,
                      void (*visit)(void *context, const struct mount_entry *entry), void *context);
+
+/* Bind mounts share the device, and either number is reused after an unmount. */
+struct mount_numbers {
+    unsigned id;
+    dev_t device;
+};
+
 /* Whether the topmost mount on this canonical path is briskfs's. The caller frees `*source`. */
-bool mount_table_find(const char *mount_point, dev_t *device, char **source);
+bool mount_table_find(const char *mount_point, struct mount_numbers *numbers, char **source);
+/* Where a briskfs mount is now, after any move or rename above it. NULL if gone or covered. */
+char *mount_table_locate(const struct mount_numbers *numbers);

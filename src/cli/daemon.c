@@ -32,7 +32,7 @@ struct daemon {
     struct core *core;
     struct control *control;
     bool mounted;
-    dev_t device;
+    struct mount_numbers mount; /* zeros until it is mounted */
 };
 
 /*
@@ -131,12 +131,13 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
         .labels = plan->options.labels[0] ? plan->options.labels : NULL,
     };
     AUTO_FREE char *earlier = NULL, *source = NULL;
+    struct mount_numbers occupant;
     int error = plan->source.host ? plan_clear_dead_mounts(plan, complaint) : 0;
 
     if (error)
         return error;
     /* Reaching the server may have taken days. */
-    if (mount_table_find(plan->mount_point, &daemon->device, &earlier))
+    if (mount_table_find(plan->mount_point, &occupant, &earlier))
         return complain(complaint, -EBUSY, "%.200s was mounted on %.200s meanwhile; leaving it",
                         earlier, plan->mount_point);
 
@@ -144,7 +145,7 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
     if (fd < 0)
         return fd;
     daemon->mounted = true;
-    mount_table_find(plan->mount_point, &daemon->device, &source);
+    mount_table_find(plan->mount_point, &daemon->mount, &source);
     return frontend_start(daemon->frontend, daemon->core, fd, complaint);
 }
 
@@ -169,25 +170,24 @@ static int start(struct daemon *daemon, struct complaint *complaint)
         loop_run_once(daemon->loop, LOOP_FOREVER);
     if (frontend_state(daemon->frontend) != FRONTEND_SERVING)
         return complain(complaint, -EPROTO, "the kernel did not start the mount; see dmesg");
-    mount_widen_read_ahead(daemon->device);
+    mount_widen_read_ahead(daemon->mount.device);
     return 0;
 }
 
-/* Only while the kernel still holds our mount does its device number prove that it is ours. */
+/* Only while the kernel still holds our mount do its numbers prove that it is ours. */
 static bool is_attached(const struct daemon *daemon)
 {
-    AUTO_FREE char *source = NULL;
-    dev_t device;
+    AUTO_FREE char *mount_point = mount_table_locate(&daemon->mount);
 
-    return daemon->mounted && mount_table_find(daemon->plan->mount_point, &device, &source) &&
-           device == daemon->device;
+    return mount_point != NULL;
 }
 
 static void detach(const struct daemon *daemon)
 {
+    AUTO_FREE char *mount_point = mount_table_locate(&daemon->mount);
     struct complaint complaint;
 
-    if (is_attached(daemon) && mount_detach(daemon->plan->mount_point, &complaint) < 0)
+    if (mount_point && mount_detach(mount_point, &complaint) < 0)
         log_warning("%s", complaint.text);
 }
 
@@ -208,11 +208,15 @@ static void serve(struct daemon *daemon)
     frontend_close(daemon->frontend);
 }
 
-static uint64_t operations_completed(struct core *core)
+/* Grows while work gets done. One flush on a slow link can outlast any timeout, so bytes count. */
+static uint64_t progress_of(struct daemon *daemon)
 {
-    const struct core_stats *stats = core_stats(core);
-    uint64_t count = 0;
+    const struct core_stats *stats = core_stats(daemon->core);
+    struct backend_status status = {0};
 
+    daemon->backend->status(daemon->backend, &status);
+
+    uint64_t count = status.written_behind;
     for (size_t kind = 0; kind < OP_KIND_COUNT; kind++)
         count += stats->ops[kind].count;
     return count;
@@ -227,7 +231,7 @@ static bool finish_backlog(struct daemon *daemon)
     if (!core_is_finished(daemon->core))
         log_at(LOG_INFO, "finishing the work that is left for %s", daemon->plan->shown_source);
     while (!core_is_finished(daemon->core)) {
-        uint64_t now = loop_now(daemon->loop), count = operations_completed(daemon->core);
+        uint64_t now = loop_now(daemon->loop), count = progress_of(daemon);
 
         if (count != completed) {
             completed = count;

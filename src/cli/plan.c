@@ -86,9 +86,9 @@ static bool is_dead(const char *mount_point)
 static char *find_dead_mount(const char *mount_point)
 {
     char *source = NULL;
-    dev_t device;
+    struct mount_numbers numbers;
 
-    if (mount_table_find(mount_point, &device, &source) && is_dead(mount_point))
+    if (mount_table_find(mount_point, &numbers, &source) && is_dead(mount_point))
         return source;
     free(source);
     return NULL;
@@ -153,10 +153,10 @@ static int check_vacant(const struct plan *plan, struct complaint *complaint)
 {
     AUTO_FREE char *mounted = NULL;
     struct stat status;
-    dev_t device;
+    struct mount_numbers numbers;
 
-    if (mount_table_find(plan->mount_point, &device, &mounted))
-        return complain_of_occupant(plan, mounted, device, complaint);
+    if (mount_table_find(plan->mount_point, &numbers, &mounted))
+        return complain_of_occupant(plan, mounted, numbers.device, complaint);
     if (stat(plan->mount_point, &status) < 0)
         return complain_of_directory("mount point", plan->mount_point, errno, complaint);
     if (!S_ISDIR(status.st_mode))

@@ -75,7 +75,7 @@ struct search {
     const char *mount_point;
     bool found;
     unsigned parent_id;
-    dev_t device;
+    struct mount_numbers numbers;
     char *source; /* NULL unless it is ours */
 };
 
@@ -89,17 +89,44 @@ static void keep_topmost(void *context, const struct mount_entry *entry)
         return;
     search->found = true;
     search->parent_id = entry->parent_id;
-    search->device = entry->device;
+    search->numbers = (struct mount_numbers){entry->id, entry->device};
     free(search->source);
     search->source = strcmp(entry->type, MOUNT_TYPE) == 0 ? xstrdup(entry->source) : NULL;
 }
 
-bool mount_table_find(const char *mount_point, dev_t *device, char **source)
+bool mount_table_find(const char *mount_point, struct mount_numbers *numbers, char **source)
 {
     struct search search = {.mount_point = mount_point};
 
     mount_table_each(AT_FDCWD, "/proc/self/mountinfo", keep_topmost, &search);
-    *device = search.device;
+    *numbers = search.numbers;
     *source = search.source;
     return search.source != NULL;
+}
+
+struct trail {
+    unsigned id;
+    char *mount_point;
+};
+
+static void keep_mount_point(void *context, const struct mount_entry *entry)
+{
+    struct trail *trail = context;
+
+    if (entry->id == trail->id && !trail->mount_point)
+        trail->mount_point = xstrdup(entry->mount_point);
+}
+
+char *mount_table_locate(const struct mount_numbers *numbers)
+{
+    struct trail trail = {.id = numbers->id};
+    struct mount_numbers topmost;
+    AUTO_FREE char *source = NULL;
+
+    mount_table_each(AT_FDCWD, "/proc/self/mountinfo", keep_mount_point, &trail);
+    if (trail.mount_point && mount_table_find(trail.mount_point, &topmost, &source) &&
+        topmost.device == numbers->device)
+        return trail.mount_point;
+    free(trail.mount_point);
+    return NULL;
 }

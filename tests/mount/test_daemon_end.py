@@ -133,6 +133,32 @@ def test_a_signal_saves_open_files_and_leaves_no_stand_in(share, mount):
             os.close(descriptor)
 
 
+@pytest.mark.backends("nfs3")
+def test_a_flush_that_outlasts_the_shutdown_timeout_is_not_given_up(share, link):
+    data = os.urandom(1 << 20)
+    mount = share.mount("shutdown_timeout=2,wsize=32768")
+    written = os.open(mount / "written", os.O_CREAT | os.O_WRONLY)
+    link.set_bandwidth(mbit=2)
+    with link.stalled():
+        assert os.write(written, data) == len(data)
+        end(mount, "signal")
+    assert mount.wait() == 0 and (share / "written").read_bytes() == data
+    with contextlib.suppress(OSError):
+        os.close(written)
+
+
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("user", [None, ALICE], ids=["root", "user"])
+def test_a_signal_unmounts_after_a_directory_above_was_renamed(lab, share, user):
+    parent = lab.directory()
+    (parent / "old/m").mkdir(parents=True)
+    os.chown(parent / "old/m", ALICE.uid, ALICE.gid)
+    mount = share.mount(at=parent / "old/m", user=user)
+    os.rename(parent / "old", parent / "new")
+    assert mount.kill(signal.SIGTERM) == 0
+    assert namespaces.fuse_mounts() == []
+
+
 @pytest.mark.backends("nfs")
 def test_a_request_in_flight_gets_its_true_answer(share, mount):
     with share.link.hold_reply("creation") as held:

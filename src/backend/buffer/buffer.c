@@ -350,9 +350,10 @@ static void submit(struct backend *backend, struct op *op)
 
 static void status(struct backend *backend, struct backend_status *status)
 {
-    struct backend *remote = container_of(backend, struct buffer, backend)->remote;
+    const struct buffer *buffer = container_of(backend, struct buffer, backend);
 
-    remote->status(remote, status);
+    buffer->remote->status(buffer->remote, status);
+    status->written_behind = buffer->written_behind;
 }
 
 static void destroy(struct backend *backend)

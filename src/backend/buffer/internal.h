@@ -31,6 +31,7 @@ struct buffer {
 
     struct window write_window, read_window;
     size_t write_memory, read_memory;
+    uint64_t written_behind;
 };
 
 /* What all opens of one file share. */

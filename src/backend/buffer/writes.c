@@ -284,6 +284,7 @@ static void write_done(struct op *op)
 
     window_receive(&buffer->write_window, &call->transfer, error ? 0 : op->count,
                    loop_now(buffer->loop));
+    buffer->written_behind += error ? 0 : op->count;
     extent->in_flight = false;
     extent->opener->calls_in_flight--;
     /* Writes run in any order, so this one counts as sent before any attributes that are known. */
