@@ -85,6 +85,7 @@ START = """
 cd /proc/fs/nfsd
 echo {lease} >nfsv4leasetime
 echo {grace} >nfsv4gracetime
+echo 1048576 >max_block_size  # the default depends on the memory
 echo 8 >threads
 """
 

@@ -211,6 +211,8 @@ def test_a_full_disk_is_reported(share, mount, finish):
     assert (mount / "f").read_bytes() == b""
 
     os.unlink(mount / "filler")
+    # Where `share` is itself a FUSE mount, the filler's descriptor is closed a moment late.
+    wait_until(lambda: os.statvfs(mount).f_bavail > 0, "the filler's space")
     (mount / "f").write_bytes(b"room again")
     assert (share / "f").read_bytes() == b"room again"
 

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.backends("nfs4")
 
 COMMIT, DELEGRETURN, OPEN, READ, READDIR, REMOVE, WRITE = 5, 8, 18, 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
+READ_DELEGATION = 1
 DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 69, 10003, 10008, 10013, 10025
 
 
@@ -151,20 +152,25 @@ def test_a_call_is_repeated_while_the_server_asks_for_patience(share, forger, fo
 @pytest.mark.own_server(lease=5, grace=5)
 @pytest.mark.slow
 def test_a_delegation_that_comes_with_a_reclaim_is_returned(share, forger, forged):
-    stateid, calls = words(1) + b"a delegation", []
+    """Linux's server adds one by itself, whose stateid then comes before the forged one."""
+    stateid, calls, opens = words(1) + b"a delegation", [], []
 
     def delegate(reply):
         if words(PUTFH, 0, OPEN, 0) not in reply or not reply.endswith(words(0)):
             return reply
-        return reply[:-4] + words(1) + stateid + words(1, 0, 0, 0) + opaque(b"")
+        opens.append(reply[:-4] + words(READ_DELEGATION) + stateid + words(1, 0, 0, 0, 0))
+        return opens[-1]
+
+    def returns_one(call):
+        granted = words(READ_DELEGATION) + call[-16:]
+        return call[:-16].endswith(words(DELEGRETURN)) and any(granted in each for each in opens)
 
     (share / "f").touch()
     with open_file(forged / "f"):
         forger.edit_reply = delegate
         forger.edit_call = lambda call: calls.append(call) or call
         share.server.restart()
-        returned = words(DELEGRETURN) + stateid
-        wait_until(lambda: any(call.endswith(returned) for call in calls), "its return")
+        wait_until(lambda: any(map(returns_one, calls)), "its return")
 
 
 @pytest.mark.backends("nfs4.1")
