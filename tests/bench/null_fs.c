@@ -3,9 +3,9 @@
  *
  *     null-fs FILES MOUNTPOINT
  *
- * Its one directory holds FILES empty files, named by eight digits, which it makes up as it is
- * asked, and pretends to remove. It asks the kernel for what briskfs asks for, and polls before it
- * sleeps as briskfs does.
+ * Its directory `files` holds FILES empty files, named by eight digits, which it makes up as it is
+ * asked, and pretends to remove. They are not in the root, so that their paths cost the kernel what
+ * those on briskfs do. It asks the kernel for what briskfs asks for, and polls as briskfs does.
  */
 #define FUSE_USE_VERSION 35
 
@@ -19,18 +19,20 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-#define FIRST_FILE (FUSE_ROOT_ID + 1)
+#define DIRECTORY (FUSE_ROOT_ID + 1)
+#define FIRST_FILE (DIRECTORY + 1)
 #define LIFETIME_SECONDS 60.0
 #define POLL_NANOSECONDS 100000
 
-static unsigned long files;
+static unsigned long files, removed;
 
 static struct fuse_entry_param entry_of(fuse_ino_t inode)
 {
-    mode_t mode = inode == FUSE_ROOT_ID ? S_IFDIR | 0755 : S_IFREG | 0644;
+    mode_t mode = inode < FIRST_FILE ? S_IFDIR | 0755 : S_IFREG | 0644;
     return (struct fuse_entry_param){
         .ino = inode,
         .attr = {.st_ino = inode, .st_mode = mode, .st_nlink = 1},
@@ -47,11 +49,10 @@ static void on_init(void *context, struct fuse_conn_info *connection)
 
 static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
 {
-    (void)parent;
     char *end;
     unsigned long number = strtoul(name, &end, 10);
-    struct fuse_entry_param entry = entry_of(FIRST_FILE + number);
-    if (*end || number >= files)
+    struct fuse_entry_param entry = entry_of(parent == DIRECTORY ? FIRST_FILE + number : DIRECTORY);
+    if (parent == DIRECTORY ? *end || number >= files : strcmp(name, "files") != 0)
         fuse_reply_err(request, ENOENT);
     else
         fuse_reply_entry(request, &entry);
@@ -67,18 +68,25 @@ static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_in
 static void on_unlink(fuse_req_t request, fuse_ino_t parent, const char *name)
 {
     (void)parent, (void)name;
+    removed++;
     fuse_reply_err(request, 0);
+}
+
+static void on_rmdir(fuse_req_t request, fuse_ino_t parent, const char *name)
+{
+    (void)parent, (void)name;
+    fuse_reply_err(request, removed == files ? 0 : ENOTEMPTY);
 }
 
 static void on_readdirplus(fuse_req_t request, fuse_ino_t inode, size_t room, off_t offset,
                            struct fuse_file_info *file)
 {
-    (void)inode, (void)file;
+    (void)file;
     static char reply[1 << 20];
     size_t used = 0;
     if (room > sizeof(reply))
         room = sizeof(reply);
-    for (unsigned long number = offset; number < files; number++) {
+    for (unsigned long number = offset; inode == DIRECTORY && number < files; number++) {
         char name[9] = "";
         for (unsigned long rest = number, digit = 8; digit > 0; rest /= 10)
             name[--digit] = (char)('0' + rest % 10);
@@ -145,6 +153,7 @@ int main(int argc, char **argv)
                                                         .lookup = on_lookup,
                                                         .getattr = on_getattr,
                                                         .unlink = on_unlink,
+                                                        .rmdir = on_rmdir,
                                                         .readdirplus = on_readdirplus};
     static const struct fuse_custom_io io = {.writev = write_reply, .read = read_request};
     if (argc != 3)

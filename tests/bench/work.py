@@ -53,16 +53,14 @@ def list_cold(trial, label, mounted, tree, **details):
 
 def list_on_null_fs(trial, label, files, **details):
     with trial.null_fs(files) as client:
-        trial.record(label, list_long(client, ".", files, **details)[0], "s")
+        trial.record(label, list_long(client, "files", files, **details)[0], "s")
 
 
 def remove_on_null_fs(trial, label, files):
-    """Its one directory cannot go, so `find` stands in for `rm -rf`."""
+    """It refuses the last `rmdir` unless it has been asked to remove every file."""
     with trial.null_fs(files) as client:
-        seconds, _ = client.time(f"find . -type f -delete -print >{OUTPUT}")
-        removed = len(client.read(OUTPUT).splitlines())
-    assert removed == files, f"{removed} files were removed, not {files}"
-    trial.record(label, files / seconds, "entries/s")
+        seconds, _ = client.time("rm -rf files")
+    trial.record(label, (files + 1) / seconds, "entries/s")
 
 
 def disk_usage(trial, label, mounted, tree):
