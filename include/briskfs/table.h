@@ -23,6 +23,8 @@ void table_remove(struct table *table, struct table_link *link);
 /* The links that have this hash, one after another, then NULL. */
 struct table_link *table_find(const struct table *table, uint32_t hash);
 struct table_link *table_find_next(const struct table_link *link);
+/* Brings what these searches will read into the CPU's cache, with the misses overlapping. */
+void table_prefetch(const struct table *table, const uint32_t *hashes, size_t count);
 /* The link after `link` in bucket order; NULL starts and ends the round. */
 struct table_link *table_next(const struct table *table, const struct table_link *link);
 /* Gives back buckets after many removals; all of them when the table is empty. */

@@ -7,6 +7,8 @@
 #include <string.h>
 
 #define SMALLEST_SIZE 4
+/* How far ahead of a round the links are fetched, in buckets. */
+#define LOOK_AHEAD 8
 
 static unsigned char secret[crypto_shorthash_KEYBYTES];
 
@@ -100,12 +102,35 @@ struct table_link *table_find_next(const struct table_link *link)
     return first_with(link->next, link->hash);
 }
 
+void table_prefetch(const struct table *table, const uint32_t *hashes, size_t count)
+{
+    if (table->size == 0)
+        return;
+    for (size_t i = 0; i < count; i++)
+        __builtin_prefetch(*bucket_of(table, hashes[i]));
+    for (size_t i = 0; i < count; i++) {
+        const struct table_link *first = *bucket_of(table, hashes[i]);
+        if (first)
+            __builtin_prefetch(first->next);
+    }
+}
+
+static struct table_link *enter_bucket(const struct table *table, uint32_t index)
+{
+    const struct table_link *soon = *bucket_of(table, index + LOOK_AHEAD);
+
+    __builtin_prefetch(*bucket_of(table, index + 2 * LOOK_AHEAD));
+    if (soon)
+        __builtin_prefetch(soon->next);
+    return table->buckets[index];
+}
+
 struct table_link *table_next(const struct table *table, const struct table_link *link)
 {
     if (link && link->next)
         return link->next;
     for (uint32_t i = link ? (link->hash & (table->size - 1)) + 1 : 0; i < table->size; i++)
-        if (table->buckets[i])
+        if (enter_bucket(table, i))
             return table->buckets[i];
     return NULL;
 }

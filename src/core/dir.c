@@ -227,6 +227,21 @@ static void learn_name_only(struct core *core, struct dir *dir, struct entry *en
     entry->type = found->type;
 }
 
+void dir_prepare_to_learn(const struct core *core, const struct dir *dir,
+                          const struct page_entry *found, size_t count)
+{
+    uint32_t names[LEARNT_TOGETHER], handles[LEARNT_TOGETHER];
+
+    count = min_u64(count, LEARNT_TOGETHER);
+    for (size_t i = 0; i < count; i++) {
+        names[i] = table_hash(found[i].name, strlen(found[i].name));
+        handles[i] =
+            found[i].handle_length ? table_hash(found[i].handle, found[i].handle_length) : 0;
+    }
+    table_prefetch(&dir->names, names, count);
+    table_prefetch(&core->nodes, handles, count);
+}
+
 struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_entry *found,
                         uint64_t sent)
 {

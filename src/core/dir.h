@@ -100,6 +100,10 @@ void dir_drop_node(struct core *core, struct entry *entry);
 /* Entries newer than this must stay, to outrank the replies that are still to come. */
 uint64_t dir_oldest_read(const struct dir *dir);
 
+/* Only for speed: in a large directory, learning a name mostly waits for memory. */
+#define LEARNT_TOGETHER 32
+void dir_prepare_to_learn(const struct core *core, const struct dir *dir,
+                          const struct page_entry *found, size_t count);
 /* What a call sent at `sent` found. Gives the name's entry, which is newer if one was known. */
 struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_entry *found,
                         uint64_t sent);

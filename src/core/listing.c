@@ -164,6 +164,12 @@ void listing_allow_pages(struct core *core, struct listing *listing, unsigned pa
     continue_fetch(core, listing);
 }
 
+void listing_want_attrs(struct listing *listing)
+{
+    if (listing->fetching)
+        listing->fetch->want_attrs = true;
+}
+
 bool listing_is_busy(const struct listing *listing)
 {
     return listing && listing->fetching && listing->passes > 0;
@@ -295,6 +301,8 @@ static uint32_t add_entries(struct core *core, struct listing *listing, const st
     for (size_t i = 0; i < page->count; i++) {
         const struct page_entry *found = &page->entries[i];
 
+        if (i % LEARNT_TOGETHER == 0)
+            dir_prepare_to_learn(core, dir, found, page->count - i);
         if (name_is_hidden(core, found->name)) {
             orphan_reap(core, dir, found->name, listing->fetch->credentials);
             continue;

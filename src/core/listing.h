@@ -46,6 +46,8 @@ struct listing *listing_start(struct core *core, struct dir *dir, struct credent
                               bool want_attrs, bool background);
 /* A fetch that no pass reads pauses after one page. This lets it have more. */
 void listing_allow_pages(struct core *core, struct listing *listing, unsigned pages);
+/* The pages that are not yet asked for will bring attributes. */
+void listing_want_attrs(struct listing *listing);
 /* Whether a fetch that passes depend on is under way. */
 bool listing_is_busy(const struct listing *listing);
 bool listing_awaits_first_page(const struct listing *listing);
