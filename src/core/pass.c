@@ -168,6 +168,7 @@ static void begin_pass(struct request *request, struct dir *dir)
     open_dir->opened = 0;
     open_dir->began = began;
     open_dir->reader = process ? process->id : 0;
+    stat_run_note_pass(core, process, dir);
     walk_visit(core, process, dir, request->state.since);
 }
 
@@ -281,6 +282,8 @@ static int read_listing(struct request *request, struct dir *dir)
     uint64_t now = core_tick(core), offset = request->offset;
     bool added = false;
 
+    if (wants_attrs)
+        listing_want_attrs(listing);
     if (listing->count == 0 && (listing->fetching || listing->error))
         return listing->fetching ? request_park(request, &dir->waiters) : listing->error;
     dir->last_read = open_dir->last_read = now;

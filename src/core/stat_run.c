@@ -150,6 +150,19 @@ int stat_run_miss(struct request *request, struct dir *dir, const struct entry *
     return request_park(request, &dir->waiters);
 }
 
+/*
+ * Whoever has just peeked into a directory and now reads it in earnest has business with its files.
+ * A name that the kernel gets without attributes costs a lookup later, and a stat all the same.
+ */
+void stat_run_note_pass(struct core *core, struct process *process, const struct dir *dir)
+{
+    uint64_t now = core_tick(core);
+
+    if (process && !core->backend->cheap_attrs && dir->visit.process == process->id &&
+        !dir->visit.finished && dir->last_read + SECOND > now)
+        process->wants_attrs_until = now + INTEREST_TIME;
+}
+
 bool stat_run_read_ahead(struct request *request, struct dir *dir, const struct entry *entry,
                          uint64_t began)
 {

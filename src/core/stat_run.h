@@ -1,7 +1,7 @@
 /* Turns a run of lookups or stats in one directory into listing calls. */
 #pragma once
 
-#include "request.h"
+#include "process.h"
 
 /*
  * The request needs the backend for a name that exists. Gives WAIT if a page that should answer it
@@ -12,7 +12,8 @@ int stat_run_miss(struct request *request, struct dir *dir, const struct entry *
 int stat_run_unknown(struct request *request, struct dir *dir);
 /* A lookup has found a name that the cache did not have. */
 void stat_run_count(struct request *request, struct dir *dir);
-/* Whether a pass that began at `began` should wait for this entry's attributes, which are coming.
- */
+/* The process is about to begin a pass. */
+void stat_run_note_pass(struct core *core, struct process *process, const struct dir *dir);
+/* Whether a pass that began at `began` should wait for attributes that are on their way. */
 bool stat_run_read_ahead(struct request *request, struct dir *dir, const struct entry *entry,
                          uint64_t began);

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from lab import Background, Directory, listing, make_files, make_tree, run
+from lab.control import status
 
 pytestmark = pytest.mark.backends("nfs")
 # Long enough that nothing expires while a loaded machine runs a test.
@@ -222,3 +223,15 @@ def test_a_listing_of_names_does_not_stat_every_entry(lab, share):
 
     assert stats_during("ls", "-f", mount / "d") < 500
     assert stats_during("ls", "-fl", mount / "d") > 4500
+
+
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("is_still", [True, False])
+def test_rm_r_of_a_local_source_does_not_look_up_every_file(lab, share, is_still):
+    make_files(share / "d", 5000)
+    if is_still:
+        share.settle()
+    mount = share.mount(PATIENT)
+    run("rm", "-r", mount / "d")
+    assert listing(share) == []
+    assert status(lab, mount)["requests"]["lookup"]["count"] < 50
