@@ -60,6 +60,8 @@ void loop_post(struct loop *loop, struct task *task);
 
 /* Polls instead of sleeping for this long, because waking a thread costs more than a request. */
 void loop_stay_awake(struct loop *loop, uint64_t duration);
+/* Ends that early. */
+void loop_allow_sleep(struct loop *loop);
 
 /*
  * Waits at most `limit` for something to do, and does it. A simulated loop runs its tasks if it

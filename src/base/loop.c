@@ -200,6 +200,11 @@ void loop_stay_awake(struct loop *loop, uint64_t duration)
     loop->awake_until = max_u64(loop->awake_until, loop_now(loop) + duration);
 }
 
+void loop_allow_sleep(struct loop *loop)
+{
+    loop->awake_until = 0;
+}
+
 static bool run_tasks(struct loop *loop)
 {
     bool ran = false;

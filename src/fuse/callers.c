@@ -2,6 +2,10 @@
  * Groups and capabilities are read anew for each request, since a process may change them at any
  * time. What is kept is the open status file of a few recent threads. Such a descriptor stays with
  * its thread and fails once that has gone, so a reused id never inherits anything.
+ *
+ * The one exception is a streak: a thread's successful removals in one directory share a reading
+ * for a millisecond. That needs a thread which has no group to lose or no right to change its
+ * groups, so the reading can give it nothing that it gave up.
  */
 #include "callers.h"
 
@@ -19,13 +23,21 @@
 
 #define RECENT_THREADS 16
 #define STATUS_SIZE_MAX ((size_t)1 << 20) /* holds 65,536 groups */
+#define STREAK_TIME MILLISECOND
 #define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
+
+struct streak {
+    const struct node *dir; /* only ever compared */
+    uint64_t until;
+    struct caller caller; /* without credentials when there is no streak */
+};
 
 struct recent_thread {
     pid_t id; /* 0 when the slot is free */
     int status_fd;
     uint64_t start_time; /* of its process; 0 until it is needed */
     uint64_t last_use;
+    struct streak streak;
 };
 
 struct callers {
@@ -46,8 +58,15 @@ struct callers *callers_new(int proc_fd)
     return callers;
 }
 
+static void end_streak(struct recent_thread *slot)
+{
+    credentials_unref(slot->streak.caller.credentials);
+    slot->streak = (struct streak){0};
+}
+
 static void free_slot(struct recent_thread *slot)
 {
+    end_streak(slot);
     if (slot->id)
         close(slot->status_fd);
     *slot = (struct recent_thread){0};
@@ -103,6 +122,7 @@ static struct recent_thread *look_at(struct callers *callers, pid_t thread)
         return NULL;
 
     struct recent_thread *slot = slot_for(callers, thread);
+    end_streak(slot);
     if (slot->id != thread || !read_status(callers, slot->status_fd)) {
         char path[32];
 
@@ -158,8 +178,9 @@ static struct credentials *with_groups(const struct callers *callers, const stru
     return credentials_new(sender->uid, sender->gid, groups, count);
 }
 
-void callers_identify(struct callers *callers, const struct sender *sender, bool with_start_time,
-                      struct caller *caller)
+/* Gives the thread's slot, or NULL if the caller cannot be named. */
+static struct recent_thread *identify(struct callers *callers, const struct sender *sender,
+                                      struct caller *caller)
 {
     struct recent_thread *slot = look_at(callers, sender->thread);
 
@@ -169,7 +190,7 @@ void callers_identify(struct callers *callers, const struct sender *sender, bool
             .credentials = credentials_new(sender->uid, sender->gid, &sender->gid, 0),
             .overrides_modes = true,
         };
-        return;
+        return NULL;
     }
     *caller = (struct caller){
         .pid = (pid_t)status_number(callers, "\nTgid:", 10),
@@ -177,9 +198,57 @@ void callers_identify(struct callers *callers, const struct sender *sender, bool
         .overrides_modes = status_number(callers, "\nCapEff:", 16) &
                            (CAP_TO_MASK(CAP_DAC_OVERRIDE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH)),
     };
-    if (with_start_time && !slot->start_time)
-        slot->start_time = proc_start_time(callers->proc_fd, caller->pid);
     caller->start_time = slot->start_time;
+    return slot;
+}
+
+void callers_identify(struct callers *callers, const struct sender *sender, struct caller *caller)
+{
+    identify(callers, sender, caller);
+}
+
+/* The status must be the caller's. */
+static bool may_begin_streak(const struct callers *callers, const struct caller *caller)
+{
+    const struct credentials *credentials = caller->credentials;
+    bool has_no_group_to_lose =
+        credentials->group_count == 0 ||
+        (credentials->group_count == 1 && credentials->groups[0] == credentials->gid);
+
+    /* One that takes up a capability must be checked as one that overrides modes. */
+    return status_number(callers, "\nCapPrm:", 16) == 0 ||
+           (has_no_group_to_lose && caller->overrides_modes);
+}
+
+void callers_identify_remover(struct callers *callers, const struct sender *sender,
+                              const struct node *dir, uint64_t now, struct caller *caller)
+{
+    struct recent_thread *slot = slot_for(callers, sender->thread);
+    const struct credentials *known = slot->streak.caller.credentials;
+
+    if (slot->id == sender->thread && known && known->uid == sender->uid &&
+        known->gid == sender->gid && slot->streak.dir == dir && now < slot->streak.until) {
+        *caller = slot->streak.caller;
+        credentials_ref(caller->credentials);
+        return;
+    }
+    slot = identify(callers, sender, caller);
+    if (!slot)
+        return;
+    if (!slot->start_time)
+        caller->start_time = slot->start_time = proc_start_time(callers->proc_fd, caller->pid);
+    if (may_begin_streak(callers, caller)) {
+        slot->streak = (struct streak){dir, now + STREAK_TIME, *caller};
+        credentials_ref(caller->credentials);
+    }
+}
+
+void callers_removal_failed(struct callers *callers, pid_t thread)
+{
+    struct recent_thread *slot = slot_for(callers, thread);
+
+    if (slot->id == thread)
+        end_streak(slot);
 }
 
 /* `text` is a system call's number, and then its arguments. */

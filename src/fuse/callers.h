@@ -22,9 +22,13 @@ enum fate {
 struct callers *callers_new(int proc_fd);
 void callers_free(struct callers *callers);
 
-/* Never ask for the start time of a process that may be closing its files in an exec. */
-void callers_identify(struct callers *callers, const struct sender *sender, bool with_start_time,
-                      struct caller *caller);
+/* Does not read the start time, which would wait for a process that closes its files in an exec. */
+void callers_identify(struct callers *callers, const struct sender *sender, struct caller *caller);
+/* For a removal in `dir`. Reads the start time too. */
+void callers_identify_remover(struct callers *callers, const struct sender *sender,
+                              const struct node *dir, uint64_t now, struct caller *caller);
+/* The thread may try again with other groups. */
+void callers_removal_failed(struct callers *callers, pid_t thread);
 /* Whether the name that the thread looks up is the one that its open(2) would create. */
 bool callers_is_creating(struct callers *callers, pid_t thread);
 enum fate callers_fate(struct callers *callers, pid_t thread);

@@ -190,6 +190,11 @@ static void exchange_free(struct exchange *exchange)
     free(exchange);
 }
 
+static bool removes(const struct request *request)
+{
+    return request->kind == REQUEST_UNLINK || request->kind == REQUEST_RMDIR;
+}
+
 static void finish(struct request *request, int error)
 {
     struct exchange *exchange = exchange_of(request);
@@ -198,13 +203,15 @@ static void finish(struct request *request, int error)
 
     if (frontend->submitting == exchange)
         frontend->submitting = NULL;
+    if (error && removes(request))
+        callers_removal_failed(frontend->callers, request->thread);
     if (exchange->req) {
         if (error)
             reply_error(exchange->req, error);
         else
             delivered = reply_result(exchange) == 0;
         mark_answered(exchange);
-        session_note_reply(frontend);
+        session_note_reply(frontend, exchange->listing_size);
     }
     /* Once closed, the core lets go of everything by itself. */
     if (delivered || frontend->closed || (error && !exchange->listed_count)) {
@@ -219,13 +226,17 @@ static void finish(struct request *request, int error)
 static void identify(struct request *request, struct caller *caller)
 {
     struct exchange *exchange = exchange_of(request);
-    bool removes = request->kind == REQUEST_UNLINK || request->kind == REQUEST_RMDIR;
+    struct frontend *frontend = exchange->frontend;
     struct sender sender = exchange->sender;
 
     /* A thread that has had its answer may be doing anything by now. */
     if (!exchange->req)
         sender.thread = 0;
-    callers_identify(exchange->frontend->callers, &sender, removes, caller);
+    if (removes(request))
+        callers_identify_remover(frontend->callers, &sender, request->node,
+                                 loop_now(frontend->loop), caller);
+    else
+        callers_identify(frontend->callers, &sender, caller);
 }
 
 static bool is_creating(struct request *request)

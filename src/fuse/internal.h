@@ -95,7 +95,7 @@ static inline struct node *node_of_id(const struct frontend *frontend, fuse_ino_
 /* Hands over the buffer of the message that is being dispatched. */
 void *session_take_buffer(struct frontend *frontend);
 void session_return_buffer(struct frontend *frontend, void *buffer);
-void session_note_reply(struct frontend *frontend);
+void session_note_reply(struct frontend *frontend, size_t listing_size);
 
 /* handlers.c */
 struct fuse_lowlevel_ops handlers_for(const struct frontend_config *config);

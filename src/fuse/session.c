@@ -15,6 +15,9 @@
 /* A request this soon after the last reply means that another will follow as soon. */
 #define BACK_TO_BACK (250 * MICROSECOND)
 #define STAY_AWAKE (100 * MICROSECOND)
+/* A larger reply keeps its reader busy for longer than that, and polling would only take its CPU.
+ */
+#define QUICK_LISTING_SIZE 8192
 
 void *session_take_buffer(struct frontend *frontend)
 {
@@ -33,10 +36,10 @@ void session_return_buffer(struct frontend *frontend, void *buffer)
         free(buffer);
 }
 
-void session_note_reply(struct frontend *frontend)
+void session_note_reply(struct frontend *frontend, size_t listing_size)
 {
     frontend->last_activity = loop_now(frontend->loop);
-    if (frontend->busy)
+    if (frontend->busy && listing_size <= QUICK_LISTING_SIZE)
         loop_stay_awake(frontend->loop, STAY_AWAKE);
 }
 
@@ -55,6 +58,8 @@ static bool serve_one(struct frontend *frontend)
         return false;
     }
     frontend->busy = loop_now(frontend->loop) - frontend->last_activity < BACK_TO_BACK;
+    /* What was polled for has come. If it must wait for the server, polling on is in vain. */
+    loop_allow_sleep(frontend->loop);
     if (frontend->closed)
         wire_refuse(&frontend->wire, frontend->buffer, size);
     else

@@ -258,6 +258,27 @@ def test_squashed_root_gains_nothing_from_a_users_cache(share):
     assert (share / "tmp/f").stat().st_uid in NOBODY
 
 
+@pytest.mark.backends("local")
+def test_a_change_of_groups_holds_for_the_very_next_removal(share, acls):
+    names = make_files(make_directory(share / "d", 0o777), 400)
+    run("setfacl", "-m", f"g:{TEAM}:r-x", share / "d")
+    mount = share.mount()
+
+    def unlink_with(groups, name):
+        os.seteuid(0)
+        os.setgroups(groups)
+        os.seteuid(ALICE.uid)
+        return error_of(os.unlink, mount / "d" / name)
+
+    def take_turns():
+        os.setegid(ALICE.gid)
+        run("ls", "-l", mount / "d")
+        return [unlink_with([TEAM] * (number % 2), name) for number, name in enumerate(names)]
+
+    assert run_as(None, take_turns) == [None, errno.EACCES] * 200
+    assert listing(share / "d") == names[1::2]
+
+
 def test_the_sticky_bit_holds_in_a_bulk_delete(share):
     names = make_files(make_directory(share / "tmp", 0o1777), 40)
     for name in names:
