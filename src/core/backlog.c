@@ -3,7 +3,8 @@
  * directory's is sent when the last removal in it is done.
  *
  * The window grows while removals take little longer than one alone does, and shrinks when they
- * queue, so that they do not slow down whatever shares the link or the server.
+ * queue, so that they do not slow down whatever shares the link or the server. While nothing else
+ * uses the mount they may queue a little more, which lets a server that is short of CPU batch them.
  */
 #include "backlog.h"
 
@@ -14,6 +15,8 @@
 #define WINDOW_LEAST 32
 #define WINDOW_FIRST 64
 #define QUEUEING_ALLOWED (2 * MILLISECOND)
+#define QUEUEING_ALLOWED_ALONE (10 * MILLISECOND)
+#define ALONE_AFTER (100 * MILLISECOND)
 #define QUIET_TIME (500 * MILLISECOND)
 #define REMAINING_LOGGED 100
 #define ATTEMPTS 4
@@ -100,7 +103,9 @@ static void adapt_window(struct core *core, uint64_t latency)
         return;
 
     uint64_t mean = backlog->round_latency / backlog->round_count;
-    uint64_t target = backlog->least_latency * 5 / 4 + QUEUEING_ALLOWED;
+    bool is_alone = core_tick(core) > core->last_awaited_call + ALONE_AFTER + 2 * mean;
+    uint64_t target =
+        backlog->least_latency * 5 / 4 + (is_alone ? QUEUEING_ALLOWED_ALONE : QUEUEING_ALLOWED);
     if (mean > target * 5 / 4) {
         /* If the smallest window is this slow, the delay is not of our making. */
         if (backlog->window <= WINDOW_LEAST)

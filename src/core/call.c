@@ -259,6 +259,8 @@ void call_send(struct call *call)
 
     call->op.done = op_done;
     call->sent = core_tick(core);
+    if (!call->op.background)
+        core->last_awaited_call = call->sent;
     list_append(&core->calls, &call->all_link);
     if (call->op.kind == OP_LOOKUP || call->op.kind == OP_LIST)
         list_append(&dir_of(core, call->target)->reads, &call->read_link);

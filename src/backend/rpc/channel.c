@@ -20,6 +20,9 @@
 #define BACKOFF_MAX (5 * SECOND)
 /* How many times longer a call may take while the server works through other old calls. */
 #define BACKLOG_ALLOWANCE 20
+#define GATHER_FROM_LOAD 32
+#define GATHER_CALLS 16
+#define GATHER_TIME MILLISECOND
 
 static uint64_t timeout_of(const struct channel *channel)
 {
@@ -93,6 +96,25 @@ static void start_watchdog(struct channel *channel)
                          max_u64(min_u64(timeout_of(channel) / 4, SECOND), 10 * MILLISECOND));
 }
 
+/*
+ * One packet with many calls costs both ends far less than a packet for each. Only calls that
+ * nobody waits for are held, and only behind many others.
+ */
+static bool gather(struct channel *channel, const struct rpc_call *call)
+{
+    if (call->lane != LANE_BACKGROUND || channel->load < GATHER_FROM_LOAD ||
+        ++channel->gathered >= GATHER_CALLS)
+        return false;
+    if (!timer_is_running(&channel->gathering))
+        loop_start_timer(channel->client->loop, &channel->gathering, GATHER_TIME);
+    return true;
+}
+
+static void gathering_over(struct timer *timer)
+{
+    channel_wake(container_of(timer, struct channel, gathering));
+}
+
 void channel_submit(struct channel *channel, struct rpc_call *call)
 {
     call->channel = channel;
@@ -101,7 +123,8 @@ void channel_submit(struct channel *channel, struct rpc_call *call)
         channel->heard_at = call->submitted_at;
     list_append(&channel->waiting, &call->link);
     start_watchdog(channel);
-    channel_wake(channel);
+    if (!gather(channel, call))
+        channel_wake(channel);
 }
 
 static void send_probe(struct rpc_call *probe)
@@ -329,6 +352,8 @@ static void flush(struct task *task)
     struct channel *channel = container_of(task, struct channel, flush);
     struct rpc_client *client = channel->client;
 
+    channel->gathered = 0;
+    loop_stop_timer(client->loop, &channel->gathering);
     if (channel->misdirected) {
         channel_failed(channel, FAILURE_NOT_REGISTERED);
     } else if (channel->connection) {
@@ -480,6 +505,7 @@ void channel_init(struct channel *channel, struct rpc_client *client)
     list_init(&channel->unsendable);
     channel->flush.run = flush;
     channel->watchdog.expired = watchdog_tick;
+    channel->gathering.expired = gathering_over;
     channel->backoff.expired = backoff_over;
     channel->probe =
         (struct rpc_call){.send = send_probe, .done = probe_done, .client = client, .hard = true};
@@ -491,5 +517,6 @@ void channel_shut_down(struct channel *channel)
     fail_waiting(channel, -ESHUTDOWN);
     loop_stop_timer(channel->client->loop, &channel->watchdog);
     loop_stop_timer(channel->client->loop, &channel->backoff);
+    loop_stop_timer(channel->client->loop, &channel->gathering);
     list_remove(&channel->flush.link);
 }

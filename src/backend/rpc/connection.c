@@ -199,7 +199,7 @@ static void socket_ready(struct watch *watch, uint32_t events)
     }
     if (error)
         channel_failed(channel, error);
-    else
+    else if (!timer_is_running(&channel->gathering) || (events & EPOLLOUT))
         channel_wake(channel);
 }
 

@@ -48,7 +48,8 @@ struct channel {
     bool misdirected; /* something else answers at this port */
 
     struct task flush;
-    struct timer watchdog, backoff;
+    struct timer watchdog, backoff, gathering;
+    unsigned gathered;
     struct rpc_call probe; /* a NULL call; its `channel` is set while it is submitted */
 
     bool troubled;     /* the server counts as down until it answers here */

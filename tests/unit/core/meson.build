@@ -32,6 +32,7 @@ foreach topic : [
   'rights',
   'sharing',
   'walks',
+  'window',
 ]
   test(
     'core_' + topic,
