@@ -84,12 +84,17 @@ static struct stale_retry *oldest(struct core *core)
 }
 
 static void follow_lookup(struct core *core, struct stale_retry *retry,
-                          const struct request *lookup)
+                          const struct request *lookup, int error)
 {
     const struct node *node = lookup->found.node;
 
     if (!is_on_path(retry, lookup)) {
         retry->is_past_file = true;
+        return;
+    }
+    /* The call may end here, and the next may reach the stale node by another cached name. */
+    if (error != 0) {
+        retry->found = NULL;
         return;
     }
     forget_name(core, retry);
@@ -114,8 +119,7 @@ void stale_track(struct request *request, int error)
         retry->kind = kind;
         retry->found = kind == REQUEST_LINK ? request->other : request->node;
     } else if (retry && kind == REQUEST_LOOKUP) {
-        if (error == 0)
-            follow_lookup(core, retry, request);
+        follow_lookup(core, retry, request, error);
     } else if (retry && kind != REQUEST_GETATTR && kind != REQUEST_GETXATTR &&
                kind != REQUEST_READLINK) {
         clear(core, retry);

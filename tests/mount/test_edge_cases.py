@@ -62,6 +62,19 @@ def test_an_open_checks_its_name_after_a_stat_that_was_tried_twice(share):
     assert (mount / "f").read_text() == "third"
 
 
+def test_an_open_checks_its_name_after_another_link_was_not_found(share):
+    (share / "f").write_text("precious")
+    os.link(share / "f", share / "backup")
+    mount = share.mount()
+    (mount / "f").stat(), (mount / "backup").stat()
+    (share / "backup").rename(share / "backup.old")
+    (share / "next").write_text("new")
+    (share / "next").rename(share / "f")
+    assert error_of(open, mount / "backup") == errno.ENOENT
+    (mount / "f").write_text("mine")
+    assert snapshot(share) == {"f": b"mine", "backup.old": b"precious"}
+
+
 @pytest.mark.backends("local")
 def test_a_second_link_in_a_closed_directory_does_not_get_round_an_acl(share):
     (share / "guarded").mkdir()
