@@ -101,8 +101,30 @@ static void follow_lookup(struct core *core, struct stale_retry *retry,
     retry->dir = node_ref(lookup->node);
     retry->name = xstrdup(lookup->name);
     retry->found = node;
+    retry->has_attrs = false;
     retry->has_file = !node_is_dir(node) && !S_ISLNK(node->attr.mode);
     retry->at = core_tick(core);
+}
+
+/*
+ * The ESTALE was for a stat, or for the permission check of a call that is still to come. Either
+ * asks for the attributes once more, if the kernel may not keep them. So a further request for them
+ * begins a new call, which may have come by another of the file's names.
+ */
+static void watch_for_next_call(struct core *core, struct stale_retry *retry,
+                                struct request *request)
+{
+    bool is_getattr = request->kind == REQUEST_GETATTR;
+    const struct node *node = is_getattr ? request->node : request->found.node;
+
+    if (retry->kind != REQUEST_GETATTR || node != retry->found ||
+        !(node->flags & NODE_HAS_OTHER_NAMES))
+        return;
+    request->found.attr_lifetime = 0;
+    if (is_getattr && retry->has_attrs)
+        clear(core, retry);
+    else if (is_getattr)
+        retry->has_attrs = true;
 }
 
 void stale_track(struct request *request, int error)
@@ -120,8 +142,11 @@ void stale_track(struct request *request, int error)
         retry->found = kind == REQUEST_LINK ? request->other : request->node;
     } else if (retry && kind == REQUEST_LOOKUP) {
         follow_lookup(core, retry, request, error);
-    } else if (retry && kind != REQUEST_GETATTR && kind != REQUEST_GETXATTR &&
-               kind != REQUEST_READLINK) {
+        if (error == 0)
+            watch_for_next_call(core, retry, request);
+    } else if (retry && kind == REQUEST_GETATTR) {
+        watch_for_next_call(core, retry, request);
+    } else if (retry && kind != REQUEST_GETXATTR && kind != REQUEST_READLINK) {
         clear(core, retry);
     }
 }

@@ -24,6 +24,7 @@ struct stale_retry {
     uint64_t at; /* its latest step */
     enum request_kind kind;
     bool has_file, is_past_file; /* its lookups have reached a last name, or gone on to others */
+    bool has_attrs;              /* it has asked for the attributes of what it found */
     struct node *dir;            /* the last lookup that it made since */
     char *name;
     const struct node *found; /* by that lookup, or else the stale one; only ever compared */

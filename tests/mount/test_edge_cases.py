@@ -75,6 +75,20 @@ def test_an_open_checks_its_name_after_another_link_was_not_found(share):
     assert snapshot(share) == {"f": b"mine", "backup.old": b"precious"}
 
 
+@pytest.mark.parametrize("order", [("f", "backup"), ("backup", "f")])
+def test_an_open_checks_its_name_after_a_stat_of_another_link(share, order):
+    (share / "f").write_text("precious")
+    os.link(share / "f", share / "backup")
+    mount = share.mount("acregmin=0,acregmax=0")
+    for name in order:
+        (mount / name).stat()
+    (share / "next").write_text("new")
+    (share / "next").rename(share / "f")
+    (mount / "backup").stat()
+    (mount / "f").write_text("mine")
+    assert snapshot(share) == {"f": b"mine", "backup": b"precious"}
+
+
 @pytest.mark.backends("local")
 def test_a_second_link_in_a_closed_directory_does_not_get_round_an_acl(share):
     (share / "guarded").mkdir()
