@@ -102,7 +102,8 @@ static void follow_lookup(struct core *core, struct stale_retry *retry,
     retry->name = xstrdup(lookup->name);
     retry->found = node;
     retry->has_attrs = false;
-    retry->has_file = !node_is_dir(node) && !S_ISLNK(node->attr.mode);
+    /* A path goes on through a symbolic link, unless that is what is being linked. */
+    retry->has_file = !node_is_dir(node) && (!S_ISLNK(node->attr.mode) || node == retry->linked);
     retry->at = core_tick(core);
 }
 
@@ -139,7 +140,8 @@ void stale_track(struct request *request, int error)
         retry->thread = request->thread;
         retry->at = core_tick(core);
         retry->kind = kind;
-        retry->found = kind == REQUEST_LINK ? request->other : request->node;
+        retry->linked = kind == REQUEST_LINK ? request->other : NULL;
+        retry->found = retry->linked ? retry->linked : request->node;
     } else if (retry && kind == REQUEST_LOOKUP) {
         follow_lookup(core, retry, request, error);
         if (error == 0)

@@ -27,7 +27,8 @@ struct stale_retry {
     bool has_attrs;              /* it has asked for the attributes of what it found */
     struct node *dir;            /* the last lookup that it made since */
     char *name;
-    const struct node *found; /* by that lookup, or else the stale one; only ever compared */
+    const struct node *found;  /* by that lookup, or else the stale one; only ever compared */
+    const struct node *linked; /* what a LINK was refused for; likewise */
 };
 
 struct core {

@@ -89,6 +89,16 @@ def test_an_open_checks_its_name_after_a_stat_of_another_link(share, order):
     assert snapshot(share) == {"f": b"mine", "backup": b"precious"}
 
 
+def test_a_symlink_with_several_names_can_be_linked_into_another_directory(share):
+    for name in ("first", "second", "third"):
+        (share / name).mkdir()
+    (share / "first/s").symlink_to("target")
+    mount = share.mount()
+    run("ln", "-P", mount / "first/s", mount / "second/s")
+    run("ln", "-P", mount / "second/s", mount / "third/s")
+    assert (share / "third/s").lstat().st_nlink == 3
+
+
 @pytest.mark.backends("local")
 def test_a_second_link_in_a_closed_directory_does_not_get_round_an_acl(share):
     (share / "guarded").mkdir()
