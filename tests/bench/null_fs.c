@@ -26,9 +26,13 @@
 #define DIRECTORY (FUSE_ROOT_ID + 1)
 #define FIRST_FILE (DIRECTORY + 1)
 #define LIFETIME_SECONDS 60.0
+/* These three are as in src/fuse/session.c. */
 #define POLL_NANOSECONDS 100000
+#define BACK_TO_BACK_NANOSECONDS 250000
+#define QUICK_LISTING_SIZE 8192
 
 static unsigned long files, removed;
+static size_t listing_size; /* of the last reply */
 
 static struct fuse_entry_param entry_of(fuse_ino_t inode)
 {
@@ -97,6 +101,7 @@ static void on_readdirplus(fuse_req_t request, fuse_ino_t inode, size_t room, of
             break;
         used += size;
     }
+    listing_size = used;
     fuse_reply_buf(request, reply, used);
 }
 
@@ -131,14 +136,18 @@ static void serve(struct fuse_session *session)
     struct fuse_buf buffer = {0};
     if (fcntl(kernel.fd, F_SETFL, O_NONBLOCK) < 0)
         err(1, "O_NONBLOCK");
-    for (long long last_request = 0; !fuse_session_exited(session);) {
+    for (long long last_reply = 0, poll_until = 0; !fuse_session_exited(session);) {
         int size = fuse_session_receive_buf(session, &buffer);
         if (size > 0) {
+            bool is_busy = now() - last_reply < BACK_TO_BACK_NANOSECONDS;
+            listing_size = 0;
             fuse_session_process_buf(session, &buffer);
-            last_request = now();
+            last_reply = now();
+            poll_until =
+                is_busy && listing_size <= QUICK_LISTING_SIZE ? last_reply + POLL_NANOSECONDS : 0;
         } else if (size != -EAGAIN && size != -EINTR) {
             break;
-        } else if (now() - last_request > POLL_NANOSECONDS) {
+        } else if (now() > poll_until) {
             poll(&kernel, 1, -1);
         } else {
             sched_yield();
