@@ -89,6 +89,27 @@ def test_an_open_checks_its_name_after_a_stat_of_another_link(share, order):
     assert snapshot(share) == {"f": b"mine", "backup": b"precious"}
 
 
+@pytest.mark.backends("local")
+def test_a_call_succeeds_when_its_permission_check_finds_another_link_replaced(share):
+    changes = [
+        lambda path: path.write_text("mine"),
+        lambda path: os.truncate(path, 1),
+        os.utime,
+    ]
+    share.path.chmod(0o777)
+    mount = share.mount("acregmin=0,acregmax=0")
+    for number, change in enumerate(changes):
+        kept, replaced = f"kept{number}", f"replaced{number}"
+        (share / kept).write_text("old")
+        (share / kept).chmod(0o666)
+        os.link(share / kept, share / replaced)
+        (mount / kept).stat(), (mount / replaced).stat()
+        (share / "next").write_text("new")
+        (share / "next").rename(share / replaced)
+        run_as(ALICE, change, mount / kept)
+        assert (share / replaced).read_text() == "new"
+
+
 def test_a_symlink_with_several_names_can_be_linked_into_another_directory(share):
     for name in ("first", "second", "third"):
         (share / name).mkdir()
