@@ -247,6 +247,7 @@ static bool add_name(struct request *request, struct entry *entry, uint32_t slot
 
     if (node) {
         node_describe_by_name(core, node, now, &listed.found);
+        listed.found.attr_lifetime = 0;
     } else {
         listed.found.attr.inode = entry->inode;
         listed.found.attr.mode = DTTOIF(entry->type);
@@ -254,7 +255,8 @@ static bool add_name(struct request *request, struct entry *entry, uint32_t slot
     if (node && request->dir->may_search && node != core->root && !(node->flags & NODE_GONE) &&
         !(entry->flags & ENTRY_SUSPECT)) {
         listed.found.node = node;
-        listed.found.attr_lifetime = pass_attr_lifetime(core, node, request->dir->began, now);
+        if (!stale_forbids_caching(core, node, now))
+            listed.found.attr_lifetime = pass_attr_lifetime(core, node, request->dir->began, now);
         if (!core->backend->ignores_case)
             listed.found.name_lifetime = dir_name_lifetime(core, dir, entry, now);
     }

@@ -104,7 +104,19 @@ static void follow_lookup(struct core *core, struct stale_retry *retry,
     retry->has_attrs = false;
     /* A path goes on through a symbolic link, unless that is what is being linked. */
     retry->has_file = !node_is_dir(node) && (!S_ISLNK(node->attr.mode) || node == retry->linked);
-    retry->at = core_tick(core);
+    retry->at = core->last_retry_step = core_tick(core);
+}
+
+bool stale_forbids_caching(const struct core *core, const struct node *node, uint64_t now)
+{
+    if (!(node->flags & NODE_HAS_OTHER_NAMES) || core->last_retry_step + KERNEL_LAG <= now)
+        return false;
+    for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++) {
+        const struct stale_retry *retry = &core->stale_retries[i];
+        if (retry->kind == REQUEST_GETATTR && retry->found == node && retry->at + KERNEL_LAG > now)
+            return true;
+    }
+    return false;
 }
 
 /*
@@ -113,18 +125,14 @@ static void follow_lookup(struct core *core, struct stale_retry *retry,
  * begins a new call, which may have come by another of the file's names.
  */
 static void watch_for_next_call(struct core *core, struct stale_retry *retry,
-                                struct request *request)
+                                const struct node *node)
 {
-    bool is_getattr = request->kind == REQUEST_GETATTR;
-    const struct node *node = is_getattr ? request->node : request->found.node;
-
     if (retry->kind != REQUEST_GETATTR || node != retry->found ||
         !(node->flags & NODE_HAS_OTHER_NAMES))
         return;
-    request->found.attr_lifetime = 0;
-    if (is_getattr && retry->has_attrs)
+    if (retry->has_attrs)
         clear(core, retry);
-    else if (is_getattr)
+    else
         retry->has_attrs = true;
 }
 
@@ -138,17 +146,19 @@ void stale_track(struct request *request, int error)
         retry = retry ? retry : oldest(core);
         clear(core, retry);
         retry->thread = request->thread;
-        retry->at = core_tick(core);
+        retry->at = core->last_retry_step = core_tick(core);
         retry->kind = kind;
         retry->linked = kind == REQUEST_LINK ? request->other : NULL;
         retry->found = retry->linked ? retry->linked : request->node;
     } else if (retry && kind == REQUEST_LOOKUP) {
         follow_lookup(core, retry, request, error);
-        if (error == 0)
-            watch_for_next_call(core, retry, request);
     } else if (retry && kind == REQUEST_GETATTR) {
-        watch_for_next_call(core, retry, request);
+        watch_for_next_call(core, retry, request->node);
     } else if (retry && kind != REQUEST_GETXATTR && kind != REQUEST_READLINK) {
         clear(core, retry);
     }
+
+    const struct node *described = request->found.node ? request->found.node : request->node;
+    if (request->found.attr_lifetime > 0 && stale_forbids_caching(core, described, core_tick(core)))
+        request->found.attr_lifetime = 0;
 }

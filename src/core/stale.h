@@ -17,6 +17,9 @@ bool stale_is_second_try(struct request *request, const struct node *node);
 /* Whether the kernel may have reached the request's node by a name that we know to be gone. */
 bool stale_may_use_dead_name(struct request *request);
 
+/* Whether the kernel must keep asking for the node's attributes, to show where a retry ends. */
+bool stale_forbids_caching(const struct core *core, const struct node *node, uint64_t now);
+
 /* Every request that acts for a caller ends here. */
 void stale_track(struct request *request, int error);
 void stale_forget_all(struct core *core);

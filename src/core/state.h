@@ -49,6 +49,7 @@ struct core {
     struct list requests, runnable;
     struct task run_requests;
     struct stale_retry stale_retries[128];
+    uint64_t last_retry_step;
 
     struct list calls, calls_behind_renames;
     unsigned renames_in_flight, changes_in_flight;

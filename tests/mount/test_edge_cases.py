@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import signal
+import time
 
 import pytest
 
@@ -87,6 +88,22 @@ def test_an_open_checks_its_name_after_a_stat_of_another_link(share, order):
     (mount / "backup").stat()
     (mount / "f").write_text("mine")
     assert snapshot(share) == {"f": b"mine", "backup": b"precious"}
+
+
+@pytest.mark.parametrize("look", ["stat", "ls -l"])
+def test_an_open_checks_its_name_whoever_else_has_looked_at_another_link(share, look):
+    (share / "f").write_text("precious")
+    (share / "old").mkdir()
+    os.link(share / "f", share / "old/f")
+    mount = share.mount("acregmin=1,acregmax=1")
+    (mount / "old/f").stat(), (mount / "f").stat()
+    (share / "next").write_text("new")
+    (share / "next").rename(share / "f")
+    time.sleep(1.1)
+    (mount / "old/f").stat()
+    run(*look.split(), mount / ("old/f" if look == "stat" else "old"))
+    (mount / "f").write_text("mine")
+    assert [(share / name).read_text() for name in ("f", "old/f")] == ["mine", "precious"]
 
 
 @pytest.mark.backends("local")
