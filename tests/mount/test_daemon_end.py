@@ -11,6 +11,7 @@ import pytest
 from mounted import unmount_and_wait
 
 from lab import ALICE, Background, make_files, namespaces, run, run_as, wait_until
+from lab.control import status
 
 BULK = 16  # removals that wait for the source, before any is answered early
 SIGNAL_BURST = 1  # seconds in which further signals are part of the first
@@ -157,6 +158,20 @@ def test_a_signal_unmounts_after_a_directory_above_was_renamed(lab, share, user)
     os.rename(parent / "old", parent / "new")
     assert mount.kill(signal.SIGTERM) == 0
     assert namespaces.fuse_mounts() == []
+
+
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("how", ["unmount", "signal"])
+def test_a_status_of_a_hung_source_does_not_keep_the_daemon(lab, share, how):
+    source = share.mount()
+    mount = lab.mount(source.path)
+    source.process.send_signal(signal.SIGSTOP)
+    try:
+        assert status(lab, mount)["state"] == "server-down"
+        end(mount, how)
+        assert mount.wait() == 0
+    finally:
+        source.process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.backends("nfs")
