@@ -311,11 +311,19 @@ static void on_client_ready(struct watch *watch, uint32_t events)
         close_client(client);
 }
 
+/* A sync that ended with the backlog, or a status just now decided, has its answer queued. */
+static void dismiss_client(struct client *client)
+{
+    if (client->output_size > 0)
+        send_output(client);
+    close_client(client);
+}
+
 static void drop_oldest_idle_client(struct control *control)
 {
     list_for_each (client, &control->clients, struct client, link) {
         if (client->phase != CLIENT_WAITING) {
-            close_client(client);
+            dismiss_client(client);
             return;
         }
     }
@@ -341,21 +349,42 @@ static void add_client(struct control *control, int fd)
     control->client_count++;
 }
 
+/* A probe's verdict soon makes room. A client dropped before it would blame the daemon. */
+static bool must_wait_for_room(struct control *control)
+{
+    if (control->client_count < CLIENTS_MAX)
+        return false;
+    list_for_each (client, &control->clients, struct client, link)
+        if (client->phase == CLIENT_PROBING)
+            return true;
+    return false;
+}
+
+static void pause_accepting(struct control *control)
+{
+    loop_unwatch(control->loop, &control->listener);
+    loop_start_timer(control->loop, &control->pause, ACCEPT_PAUSE);
+}
+
 /* One connection for each turn of the loop, so a flood of them cannot starve the mount. */
 static void on_connection(struct watch *watch, uint32_t events)
 {
     struct control *control = container_of(watch, struct control, listener);
-    int fd = accept4(control->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
     (void)events;
+    if (must_wait_for_room(control)) {
+        pause_accepting(control);
+        return;
+    }
+
+    int fd = accept4(control->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd >= 0 && peer_is_trusted(fd, getuid())) {
         add_client(control, fd);
     } else if (fd >= 0) {
         close(fd);
     } else if (errno != EAGAIN) {
         /* Out of descriptors: the socket stays readable, and the loop would spin. */
-        loop_unwatch(control->loop, watch);
-        loop_start_timer(control->loop, &control->pause, ACCEPT_PAUSE);
+        pause_accepting(control);
     }
 }
 
@@ -453,12 +482,8 @@ void control_free(struct control *control)
     if (!control)
         return;
     control_unmounted(control);
-    list_for_each (client, &control->clients, struct client, link) {
-        /* A sync that ended with the backlog has its answer queued. */
-        if (client->output_size > 0)
-            send_output(client);
-        close_client(client);
-    }
+    list_for_each (client, &control->clients, struct client, link)
+        dismiss_client(client);
     probe_free(control->probe);
     free(control);
 }

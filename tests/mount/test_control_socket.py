@@ -125,6 +125,19 @@ def test_waiting_clients_leave_room_for_status(lab, share, mount):
     briskctl(lab, "sync", mount)
 
 
+@pytest.mark.backends("nfs3")
+def test_a_crowd_that_waits_for_a_hung_server_is_all_answered(lab, mount, link):
+    name = socket_name(lab, mount)
+    with link.stalled(), contextlib.ExitStack() as stack:
+        clients = []
+        for _ in range(40):
+            clients.append(stack.enter_context(connect(name)))
+            clients[-1].sendall(b'{"protocol":1,"command":"status","probe_ms":10000}\n')
+        for client in clients:
+            reply = client.makefile().readline()
+            assert reply and not json.loads(reply)["status"]["server"]["reachable"]
+
+
 @pytest.fixture
 def ask_scripted_daemon(lab, mount):
     """Runs briskctl on a mount whose daemon gives one fixed answer."""
