@@ -16,7 +16,7 @@ struct probe {
     struct credentials *credentials;
     struct op op;
     uint64_t overdue_at;
-    bool in_flight, root_is_stale;
+    bool in_flight, root_had_links, root_is_stale;
 };
 
 struct probe *probe_new(struct loop *loop, struct core *core, struct backend *backend)
@@ -27,6 +27,7 @@ struct probe *probe_new(struct loop *loop, struct core *core, struct backend *ba
     probe->loop = loop;
     probe->core = core;
     probe->backend = backend;
+    probe->root_had_links = backend->root_attr.nlink > 0;
     probe->credentials = credentials_new(geteuid(), gid, &gid, 0);
     return probe;
 }
@@ -42,13 +43,19 @@ void probe_free(struct probe *probe)
     free(probe);
 }
 
+/* A removed local directory still has attributes. Some file systems never count a link. */
+static bool shows_removal(const struct probe *probe)
+{
+    return probe->op.error == 0 && probe->op.attr.nlink == 0 && probe->root_had_links;
+}
+
 static void answered(struct op *op)
 {
     struct probe *probe = container_of(op, struct probe, op);
 
     probe->in_flight = false;
     /* Any other error is an answer too: a server may well refuse a squashed root. */
-    probe->root_is_stale = op->error == -ESTALE;
+    probe->root_is_stale = op->error == -ESTALE || shows_removal(probe);
     if (!probe->core)
         probe_free(probe);
 }

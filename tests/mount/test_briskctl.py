@@ -144,6 +144,15 @@ def test_a_mount_whose_directory_is_gone_from_the_server_is_unhealthy(lab, share
     assert status(lab, mount)["state"] == "server-down"
 
 
+def test_a_mount_whose_local_source_is_gone_is_unhealthy(lab):
+    source = lab.directory() / "d"
+    source.mkdir()
+    mount = lab.mount(source)
+    assert status(lab, mount)["healthy"]
+    source.rmdir()
+    assert status(lab, mount)["state"] == "server-down"
+
+
 @pytest.mark.slow
 @pytest.mark.backends("nfs3")
 def test_a_lookup_that_hangs_widens_the_sync(lab, mount, link):
