@@ -164,12 +164,25 @@ static int check_vacant(const struct plan *plan, struct complaint *complaint)
     return 0;
 }
 
+/* A live mount on the mount point may be what hides the source, as with d/sub on d. */
+static int complain_of_missing_source(struct plan *plan, struct complaint *complaint)
+{
+    AUTO_FREE char *mounted = NULL;
+    struct mount_numbers numbers;
+
+    if (!mount_table_find(plan->mount_point, &numbers, &mounted) || is_dead(plan->mount_point))
+        return complain_of_directory("source", plan->source.path, ENOENT, complaint);
+    for (char *last; (last = strrchr(plan->shown_source, '/')) && last[1] == '\0';)
+        *last = '\0';
+    return complain_of_occupant(plan, mounted, numbers.device, complaint);
+}
+
 static int prepare_local(struct plan *plan, struct complaint *complaint)
 {
     /* The source may lie under the dead mount, so only its plain absence can be told first. */
     AUTO_FREE char *seen = canonical_path(plan->source.path);
     if (!seen && errno == ENOENT)
-        return complain_of_directory("source", plan->source.path, errno, complaint);
+        return complain_of_missing_source(plan, complaint);
 
     int error = plan_clear_dead_mounts(plan, complaint);
     if (error)

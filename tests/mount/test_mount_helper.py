@@ -70,6 +70,19 @@ def test_mount_all_twice(lab, share, fstab):
     unmount_and_wait(at)
 
 
+@pytest.mark.parametrize("source", ["sub", "sub/"])
+def test_a_source_that_its_own_mount_hides_counts_as_mounted(lab, fstab, helper, source):
+    at = lab.directory()
+    (at / "sub").mkdir()
+    fstab(f"{at}/{source}", at, "defaults")
+    run("mount", at)
+    again, other = run("mount", at, check=False), run(helper, at / "other", at, check=False)
+    assert namespaces.fuse_mounts() == [at]
+    unmount_and_wait(at)
+    assert again.returncode == 0 and "keeps its options" in again.stderr
+    assert other.returncode == 32 and "unmount it first" in other.stderr
+
+
 @pytest.mark.backends("local", "nfs3")
 def test_a_network_line_without_netdev_gets_a_warning(lab, share, fstab):
     at = lab.directory()
