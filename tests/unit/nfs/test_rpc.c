@@ -137,6 +137,50 @@ static void transfer_sizes_respect_the_option_and_the_server(void **state)
     assert_int_equal(nfs_transfer_size(65536, 10000), 8192);
 }
 
+static unsigned flushes;
+
+static void count_flush(struct task *task)
+{
+    container_of(task, struct channel, flush)->gathered = 0;
+    flushes++;
+}
+
+static void ignore_outcome(struct rpc_call *call, int error, void *reply)
+{
+    (void)call, (void)error, (void)reply;
+}
+
+/* How often 60 calls that come back to back are sent off: at once, and within a millisecond. */
+static void check_flushes(enum rpc_lane lane, unsigned at_once, unsigned later)
+{
+    struct loop *loop = loop_new_simulated();
+    struct nfs_config config = {.host = "127.0.0.1"};
+    struct rpc_call calls[60] = {0};
+    struct rpc_client *client;
+    struct complaint complaint;
+
+    assert_int_equal(rpc_client_new(loop, &config, NFS_PROGRAM, NFS_V3, 1, &client, &complaint), 0);
+    client->channels[lane].flush.run = count_flush;
+    flushes = 0;
+    for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
+        calls[i] = (struct rpc_call){.done = ignore_outcome, .lane = lane};
+        rpc_submit(client, &calls[i]);
+        loop_run_once(loop, 0);
+    }
+    assert_int_equal(flushes, at_once);
+    loop_run_once(loop, MILLISECOND);
+    assert_int_equal(flushes, at_once + later);
+    rpc_client_free(client);
+    loop_free(loop);
+}
+
+static void only_background_calls_behind_many_others_are_gathered(void **state)
+{
+    (void)state;
+    check_flushes(LANE_METADATA, 60, 0);
+    check_flushes(LANE_BACKGROUND, 31 + 1, 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -147,6 +191,7 @@ int main(void)
         cmocka_unit_test(the_right_to_execute_opens_for_execve_only),
         cmocka_unit_test(a_page_skips_dots_and_refuses_impossible_names),
         cmocka_unit_test(transfer_sizes_respect_the_option_and_the_server),
+        cmocka_unit_test(only_background_calls_behind_many_others_are_gathered),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
