@@ -16,10 +16,11 @@ from lab.locks import is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 
-COMMIT, DELEGRETURN, OPEN, READ, READDIR, REMOVE, WRITE = 5, 8, 18, 25, 26, 28, 38
+COMMIT, DELEGRETURN, GETATTR, LOCK, OPEN = 5, 8, 9, 12, 18
+READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 READ_DELEGATION = 1
-DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 69, 10003, 10008, 10013, 10025
+IO, DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 10003, 10008, 10013, 10025
 
 
 @contextlib.contextmanager
@@ -314,6 +315,33 @@ def test_a_lock_granted_on_an_open_that_was_given_up_is_asked_for_again(
         locking.result()
         assert link.counts()["LOCK"] > 1
         assert not is_free(share.second_mount() / "f")
+
+
+@pytest.mark.parametrize("status", [DELAY, IO])
+def test_a_lock_is_not_granted_without_the_files_size(share, forger, forged, status):
+    def withhold_the_size(reply):
+        before, found, after = reply.partition(words(PUTFH, 0, LOCK, 0))
+        if not found:
+            return reply
+        forger.fail(words(GETATTR, 2), status)
+        stateid, rest = after[:16], after[16:]
+        if not rest:
+            return reply
+        return before[:24] + words(status) + before[28:] + found + stateid + words(GETATTR, status)
+
+    (share / "f").write_text("first ")
+    theirs = share.second_mount() / "f"
+    with open_file(forged / "f", "ab") as file:
+        with open_file(theirs, "ab") as other:
+            other.write(b"second ")
+        forger.edit_reply = withhold_the_size
+        if status == IO:
+            with fails_with(errno.EIO):
+                fcntl.lockf(file, LOCK_EX)
+            wait_until(lambda: is_free(theirs))
+        fcntl.lockf(file, LOCK_EX)
+        file.write(b"third")
+    assert (share / "f").read_text() == "first second third"
 
 
 def spell_owners(forger, names):

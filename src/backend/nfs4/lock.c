@@ -263,6 +263,7 @@ static bool build_lock(struct request *request, struct compound *compound)
         request->open.lock_seqid = request->holder->seqid;
         lock_add(request, compound, &(struct lock_range){lock->first, lock->last, lock->type},
                  false);
+        compound_getattr(compound, FILE_ATTRIBUTES);
         return true;
     }
     return false;
@@ -284,8 +285,40 @@ static void give_back_and_ask_again(struct request *request, struct reply *reply
     request_run(request, &lock_step);
 }
 
+/* The caller is told that it failed. What it may have held there before cannot be kept. */
+static void undo_lock(struct request *request)
+{
+    if (request->open.held_before) {
+        state_abandon(request->nfs, request->state);
+        request_end(request, 0);
+    } else {
+        request->open.lock.type = F_UNLCK;
+        request_run(request, &unlock_step);
+    }
+}
+
+static bool build_size(struct request *request, struct compound *compound)
+{
+    compound_put_handle(compound, &request->state->handle);
+    compound_getattr(compound, FILE_ATTRIBUTES);
+    return true;
+}
+
+/* With the size from before the lock, an append would overwrite what the last holder wrote. */
+static void read_size(struct request *request, struct reply *reply)
+{
+    if (request->op && request_read_attr(request, reply, &request->op->attr)) {
+        request_end(request, 0);
+        return;
+    }
+    request_answer(request, reply_error(reply));
+    undo_lock(request);
+}
+
 static void read_lock(struct request *request, struct reply *reply)
 {
+    static const struct step size_step = {
+        .build = build_size, .reply = read_size, .persistent = true};
     struct lock_holder *holder = request->holder;
 
     if (holder->name != request->open.lock_owner) {
@@ -300,18 +333,12 @@ static void read_lock(struct request *request, struct reply *reply)
         return;
     }
     record_lock(holder, &request->open.lock);
-    if (request->op) {
+    if (!request->op)
+        undo_lock(request);
+    else if (request_read_attr(request, reply, &request->op->attr))
         request_end(request, 0);
-        return;
-    }
-    /* The caller was told that it failed. What it may have held there before cannot be kept. */
-    if (request->open.held_before) {
-        state_abandon(request->nfs, request->state);
-        request_end(request, 0);
-    } else {
-        request->open.lock.type = F_UNLCK;
-        request_run(request, &unlock_step);
-    }
+    else
+        request_run(request, &size_step);
 }
 
 static const struct step lock_step = {.build = build_lock,
