@@ -5,12 +5,13 @@ import errno
 import fcntl
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
 
 import pytest
 
-from lab import ALICE, BOB, MountError, listing, make_files, wait_until
+from lab import ALICE, BOB, Background, MountError, listing, make_files, wait_until
 from lab.forger import PUTFH, SEQUENCE, Forger, opaque, words
 from lab.locks import is_free, open_file, set_lock
 
@@ -82,6 +83,38 @@ def test_open_files_and_locks_are_reclaimed_after_a_restart(share, mount, link):
         file.write(b"after")
     assert (share / "f").read_text() == "before after"
     assert is_free(other / "f")
+    assert "lost" not in mount.log()
+
+
+@pytest.mark.backends("nfs4.0")
+@pytest.mark.slow
+@pytest.mark.own_server(lease=10, grace=10)
+def test_a_write_that_meets_two_restarts_costs_no_lock(share, mount, link):
+    def write_under_a_lock():
+        with open_file(mount / "f", "wb") as file:
+            fcntl.lockf(file, LOCK_EX)
+            file.write(b"data")
+
+    def stop():
+        share.server.stop()
+        time.sleep(1)  # servers tell their lives apart by the second in which they began
+
+    # With no renewals, it is the write that finds out each time.
+    with link.hold_call("RENEW", count=None):
+        with link.hold_call("WRITE") as write:
+            writer = Background(write_under_a_lock)
+            write.wait()
+            stop()
+        with link.hold_call("LOCK") as reclaim:
+            share.server.start()
+            reclaim.wait()
+            write = link.hold_call("WRITE")
+        with write:
+            write.wait()
+            stop()
+        share.server.start()
+        writer.result()
+    assert (share / "f").read_text() == "data"
     assert "lost" not in mount.log()
 
 

@@ -83,7 +83,7 @@ struct request {
         } remove;
     };
     unsigned delays, recoveries, rejected_stateids;
-    bool checked_client;
+    uint64_t checked_generation; /* of the client id that it had the server confirm */
 
     /* request.c's and session.c's own. */
     struct list link;  /* in nfs->requests */

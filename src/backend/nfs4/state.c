@@ -252,8 +252,8 @@ bool state_recover(struct request *request, const struct reply *reply, const sta
     if (request->generation == nfs->client.generation && nfs->client.ready &&
         memcmp(&request->stateid, current, sizeof(*current)) == 0) {
         /* Without a session, it takes another call to learn whether the whole lease is gone. */
-        if (!client_has_sessions(nfs) && !request->checked_client) {
-            request->checked_client = true;
+        if (!client_has_sessions(nfs) && request->checked_generation != request->generation) {
+            request->checked_generation = request->generation;
             client_recover(nfs);
         } else {
             state_abandon(nfs, state);
