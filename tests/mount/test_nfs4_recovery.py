@@ -175,6 +175,30 @@ def forged(lab, share, forger):
     return lab.mount(share.source_through(forger), share.options)
 
 
+@pytest.mark.slow
+@pytest.mark.own_server(lease=10)
+def test_a_shorter_lease_after_a_restart_is_kept(lab, share, link, forger):
+    def renewals():
+        return link.counts()["RENEW"] + link.counts().signatures["nfs4:SEQUENCE"]
+
+    def lengthen_the_lease(reply):
+        # The last attributes: lease, whether case is ignored, largest read and largest write.
+        if reply[-24:-16] != words(10, 0):
+            return reply
+        lengthened.append(reply)
+        return reply[:-24] + words(3000) + reply[-20:]
+
+    lengthened = []
+    forger.edit_reply = lengthen_the_lease
+    mount = lab.mount(share.source_through(forger), share.options)
+    forger.edit_reply = lambda reply: reply
+    assert lengthened
+    share.server.restart()
+    (mount / "f").touch()
+    link.reset()
+    wait_until(lambda: renewals() >= 2, "renewals at the new pace")
+
+
 @pytest.mark.parametrize("status", [DELAY, GRACE])
 def test_a_call_is_repeated_while_the_server_asks_for_patience(share, forger, forged, status):
     (share / "victim").touch()

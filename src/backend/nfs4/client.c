@@ -207,10 +207,30 @@ static bool go_round_again(struct nfs4 *nfs, int error)
     return true;
 }
 
+static bool build_lease_query(struct request *request, struct compound *compound)
+{
+    compound_put_handle(compound, &request->nfs->backend.root);
+    compound_getattr(compound, ATTRIBUTE(LEASE_TIME));
+    return true;
+}
+
+static void read_lease_query(struct request *request, struct reply *reply)
+{
+    struct attributes export;
+
+    if (reply_attributes(reply, &export) && export.lease_seconds > 0)
+        client_set_lease(request->nfs, export.lease_seconds);
+    request_end(request, 0);
+}
+
 static void become_ready(struct nfs4 *nfs)
 {
+    static const struct step lease_step = {.build = build_lease_query, .reply = read_lease_query};
     struct client *client = &nfs->client;
 
+    /* A server may come back with a shorter lease. */
+    if (client->needs_reclaim && nfs->mounted && !client->leaving)
+        request_run(request_new(nfs, NULL), &lease_step);
     client->ready = true;
     client->needs_reclaim = false;
     client->failures = 0;
