@@ -21,6 +21,7 @@ COMMIT, DELEGRETURN, GETATTR, LOCK, OPEN = 5, 8, 9, 12, 18
 READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 READ_DELEGATION = 1
+ADMIN_STATE_REVOKED = 0x20
 IO, DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 10003, 10008, 10013, 10025
 
 
@@ -36,6 +37,8 @@ def assert_lock_is_lost(mount, file):
         file.write(b"late")
         os.fsync(file.fileno())
     mount.wait_for_log("lock.*lost")
+    with fails_with(errno.EIO):
+        file.truncate(1)
     with fails_with(errno.EIO):
         fcntl.lockf(file, LOCK_EX)
     fcntl.lockf(file, LOCK_UN)
@@ -259,6 +262,24 @@ def test_a_lost_session_costs_no_lock(share, link, forger, forged):
         assert link.counts()["CREATE_SESSION"] == 1
         assert not is_free(share.second_mount() / "f")
     assert (share / "f").read_text() == "data"
+
+
+@pytest.mark.backends("nfs4.1")
+def test_a_revocation_that_a_session_announces_loses_the_lock(share, forger, forged):
+    def announce(reply):
+        if words(SEQUENCE, 0) not in reply:
+            return reply
+        forger.edit_reply = lambda reply: reply
+        flags_at = reply.index(words(SEQUENCE, 0)) + 40
+        return reply[:flags_at] + words(ADMIN_STATE_REVOKED) + reply[flags_at + 4 :]
+
+    (share / "f").write_text("mine")
+    with open_file(forged / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        forger.edit_reply = announce
+        (forged / "unrelated").mkdir()
+        assert_lock_is_lost(forged, file)
+    assert (share / "f").read_text() == "mine"
 
 
 def test_short_reads_and_writes_are_completed(share, link, forger, forged):
