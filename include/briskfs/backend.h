@@ -205,7 +205,9 @@ struct op {
 
     /*
      * Only below the write buffer (buffer.h), where OP_READ and OP_WRITE may be short, OP_WRITE
-     * is stable only if asked with O_SYNC or it says so, and OP_FSYNC commits.
+     * is stable only if asked with O_SYNC or it says so, and OP_FSYNC commits. An OP_LOCK that
+     * takes a lock must return `attr` from under it, so that an append lands after the last
+     * holder's.
      */
     bool end_of_file, stable;
     uint64_t write_verifier; /* from OP_WRITE and OP_FSYNC; a new one means that writes were lost */

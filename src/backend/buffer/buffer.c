@@ -83,26 +83,6 @@ static void note_open(struct errand *errand)
     reads_forget(opener->file);
 }
 
-static void send_relayed(struct errand *errand)
-{
-    struct buffer *buffer = errand->buffer;
-
-    errand->since = tick(buffer);
-    list_remove(&errand->link);
-    list_append(&buffer->relays, &errand->link);
-    buffer->remote->submit(buffer->remote, &errand->relayed);
-}
-
-/* The lock is held whatever this says. */
-static void attr_after_lock_done(struct op *relayed)
-{
-    struct errand *errand = container_of(relayed, struct errand, relayed);
-
-    errand->op->attr = relayed->attr;
-    merge_reply(errand);
-    errand_finish(errand, 0);
-}
-
 static void relay_done(struct op *relayed)
 {
     struct errand *errand = container_of(relayed, struct errand, relayed);
@@ -124,24 +104,23 @@ static void relay_done(struct op *relayed)
         opener_free(errand->opener);
     } else if (op->kind == OP_LOCK && op->error == 0 && op->lock.type != F_UNLCK) {
         reads_forget(errand->file);
-        /* An append under the lock must land after what the last holder wrote. */
-        if (op->attr.mode == 0 && !errand->buffer->closing) {
-            errand->relayed = opener_op(errand->opener, OP_GETATTR, attr_after_lock_done);
-            send_relayed(errand);
-            return;
-        }
     }
     errand_finish(errand, op->error);
 }
 
 static void relay(struct errand *errand)
 {
+    struct buffer *buffer = errand->buffer;
+
     errand->relayed = *errand->op;
     errand->relayed.done = relay_done;
     errand->relayed.file = errand->opener ? errand->opener->remote_file : NULL;
     if (truncates(errand->op) && errand->file)
         errand->file->truncations++;
-    send_relayed(errand);
+    errand->since = tick(buffer);
+    list_remove(&errand->link);
+    list_append(&buffer->relays, &errand->link);
+    buffer->remote->submit(buffer->remote, &errand->relayed);
 }
 
 static void report_attr(const struct file *file, struct op *op)

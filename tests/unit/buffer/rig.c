@@ -123,8 +123,7 @@ void run_call(struct rig *rig, struct remote_call *call)
         memcpy(op->handle.bytes, file_handle, sizeof(file_handle));
     }
     bool is_data = op->kind == OP_WRITE || op->kind == OP_READ || op->kind == OP_FSYNC;
-    if (op->kind != OP_LIST && op->kind != OP_LOCK && op->kind != OP_CLOSE &&
-        !(is_data && rig->omits_attrs))
+    if (op->kind != OP_LIST && op->kind != OP_CLOSE && !(is_data && rig->omits_attrs))
         op->attr = current_attr(rig);
 }
 
