@@ -20,7 +20,7 @@ pytestmark = pytest.mark.backends("nfs4")
 COMMIT, DELEGRETURN, GETATTR, LOCK, OPEN = 5, 8, 9, 12, 18
 READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
-READ_DELEGATION = 1
+READ_DELEGATION, WRITE_DELEGATION = 1, 2
 ADMIN_STATE_REVOKED = 0x20
 IO, DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 10003, 10008, 10013, 10025
 
@@ -223,8 +223,9 @@ def test_a_delegation_that_comes_with_a_reclaim_is_returned(share, forger, forge
         return opens[-1]
 
     def returns_one(call):
-        granted = words(READ_DELEGATION) + call[-16:]
-        return call[:-16].endswith(words(DELEGRETURN)) and any(granted in each for each in opens)
+        grants = [words(kind) + call[-16:] for kind in (READ_DELEGATION, WRITE_DELEGATION)]
+        was_granted = any(grant in reply for grant in grants for reply in opens)
+        return was_granted and call[:-16].endswith(words(DELEGRETURN))
 
     (share / "f").touch()
     with open_file(forged / "f"):
