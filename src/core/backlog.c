@@ -4,7 +4,7 @@
  *
  * The window grows while removals take little longer than one alone does, and shrinks when they
  * queue, so that they do not slow down whatever shares the link or the server. While nothing else
- * uses the mount they may queue a little more, which lets a server that is short of CPU batch them.
+ * uses the mount they may queue for longer, which lets a server that is short of CPU batch them.
  */
 #include "backlog.h"
 
@@ -15,7 +15,8 @@
 #define WINDOW_LEAST 32
 #define WINDOW_FIRST 64
 #define QUEUEING_ALLOWED (2 * MILLISECOND)
-#define QUEUEING_ALLOWED_ALONE (10 * MILLISECOND)
+#define QUEUEING_ALONE_LEAST (10 * MILLISECOND)
+#define QUEUEING_ALONE_MOST (40 * MILLISECOND)
 #define ALONE_AFTER (100 * MILLISECOND)
 #define QUIET_TIME (500 * MILLISECOND)
 #define REMAINING_LOGGED 100
@@ -94,6 +95,13 @@ void backlog_count_removal(struct core *core, uint64_t latency)
     core->stats.removals++;
 }
 
+static uint64_t queueing_allowed(struct core *core, uint64_t latency)
+{
+    if (core_tick(core) <= core->last_awaited_call + ALONE_AFTER + 2 * latency)
+        return QUEUEING_ALLOWED;
+    return min_u64(QUEUEING_ALONE_LEAST + 3 * core->backlog->least_latency, QUEUEING_ALONE_MOST);
+}
+
 static void adapt_window(struct core *core, uint64_t latency)
 {
     struct backlog *backlog = core->backlog;
@@ -103,9 +111,7 @@ static void adapt_window(struct core *core, uint64_t latency)
         return;
 
     uint64_t mean = backlog->round_latency / backlog->round_count;
-    bool is_alone = core_tick(core) > core->last_awaited_call + ALONE_AFTER + 2 * mean;
-    uint64_t target =
-        backlog->least_latency * 5 / 4 + (is_alone ? QUEUEING_ALLOWED_ALONE : QUEUEING_ALLOWED);
+    uint64_t target = backlog->least_latency * 5 / 4 + queueing_allowed(core, mean);
     if (mean > target * 5 / 4) {
         /* If the smallest window is this slow, the delay is not of our making. */
         if (backlog->window <= WINDOW_LEAST)

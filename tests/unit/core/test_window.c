@@ -56,7 +56,7 @@ static void it_stays_near_what_the_server_needs_while_the_mount_is_in_use(void)
 static void it_lets_more_queue_while_nothing_else_uses_the_mount(void)
 {
     assert_in_range(settled_window(queue_removals, false), PEAK(2 * MILLISECOND) + 1,
-                    PEAK(10 * MILLISECOND));
+                    PEAK(40 * MILLISECOND));
 }
 
 int main(int argc, char **argv)
