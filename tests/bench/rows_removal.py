@@ -10,8 +10,8 @@ from .row import EVERY_ROUND_TRIP_MS, Comparison, faster, ratio, row
 
 SECTION = "Deleting"
 FLAT_FILES, TREE_FILES = 20_000, 10_000
-BARE_IN_FLIGHT = 256
-BARE = f"bare client, {BARE_IN_FLIGHT} in flight"
+# The deeper one is briskfs's own limit.
+BARE = {in_flight: f"bare client, {in_flight:,} in flight" for in_flight in (256, 1024)}
 LINEAR = 1.5  # the most by which the cost of an entry may grow with the size
 
 
@@ -20,16 +20,19 @@ LINEAR = 1.5  # the most by which the cost of an entry may grow with the size
     SECTION,
     "`rm -rf`, 20,000 files in one directory",
     faster("briskfs", ONE_AT_A_TIME, at_least=30),
-    faster("briskfs", BARE, at_least=0.6),
+    *(faster("briskfs", label, at_least=0.6) for label in BARE.values()),
     Comparison("RPCs a file", lambda f: f.calls("briskfs") / FLAT_FILES, at_most=1.05),
     round_trips=EVERY_ROUND_TRIP_MS,
+    repeats=7,
 )
 def remove_flat(trial):
-    ours, bare = trial.flat(FLAT_FILES), trial.flat(FLAT_FILES)
+    ours = trial.flat(FLAT_FILES)
+    theirs = {in_flight: trial.flat(FLAT_FILES) for in_flight in BARE}
     baseline = work.one_at_a_time(trial)
     yield
     work.remove(trial, "briskfs", trial.briskfs(), ours)
-    trial.bare_remove(BARE, bare, BARE_IN_FLIGHT)
+    for in_flight, tree in theirs.items():
+        trial.bare_remove(BARE[in_flight], tree, in_flight)
     baseline()
 
 
