@@ -15,8 +15,7 @@
 /* A request this soon after the last reply means that another will follow as soon. */
 #define BACK_TO_BACK (250 * MICROSECOND)
 #define STAY_AWAKE (100 * MICROSECOND)
-/* A larger reply keeps its reader busy for longer than that, and polling would only take its CPU.
- */
+/* A larger reply keeps its reader busy for longer, and polling would only take its CPU. */
 #define QUICK_LISTING_SIZE 8192
 
 void *session_take_buffer(struct frontend *frontend)
