@@ -227,11 +227,16 @@ def test_a_listing_of_names_does_not_stat_every_entry(lab, share):
 
 @pytest.mark.backends("local")
 @pytest.mark.parametrize("is_still", [True, False])
-def test_rm_r_of_a_local_source_does_not_look_up_every_file(lab, share, is_still):
+def test_a_deleter_that_peeks_first_does_not_look_up_every_file(lab, share, is_still):
+    """As rm of coreutils 9.1 does. That of 9.7 does not peek."""
     make_files(share / "d", 5000)
     if is_still:
         share.settle()
     mount = share.mount(PATIENT)
-    run("rm", "-r", mount / "d")
+    with Directory(mount / "d") as directory:
+        directory.batch()
+    for name in os.listdir(mount / "d"):
+        os.unlink(mount / "d" / name)
+    os.rmdir(mount / "d")
     assert listing(share) == []
     assert status(lab, mount)["requests"]["lookup"]["count"] < 50
