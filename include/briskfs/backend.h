@@ -39,6 +39,13 @@ struct attr {
     uint32_t rdev; /* in the 32-bit form of makedev() */
 };
 
+/* What moves with every change to a directory: `change` if it is not 0, and otherwise the times. */
+struct stamp {
+    bool known;
+    uint64_t change;
+    struct file_time mtime, ctime;
+};
+
 /* Immutable. A backend that needs one after `done` takes a reference, on the loop's thread. */
 struct credentials {
     unsigned references;
@@ -199,6 +206,11 @@ struct op {
     bool resent; /* an earlier copy may have run */
     struct handle handle;
     struct attr attr, dir_attr, other_dir_attr;
+    /*
+     * From a change that succeeded: the stamps of its directories just before it. One is given only
+     * if, by the server's account, this change alone led from it to `dir_attr` or `other_dir_attr`.
+     */
+    struct stamp dir_before, other_dir_before;
     unsigned rights; /* enum right */
     void *data;      /* from malloc(); the submitter frees it */
     size_t count;

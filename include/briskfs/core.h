@@ -27,7 +27,12 @@ struct core_config {
     enum lookup_cache lookup_cache;
     bool close_to_open;
     bool pipelined_deletes;
+    bool prefetch; /* anything may be read before it is asked for */
     bool read_only;
+    /* permissions=server: the mount has no `default_permissions`, so the kernel checks nothing. */
+    bool server_permissions;
+    bool serves_one_user;
+    bool protected_hardlinks; /* the sysctl, which LINK applies itself with `server_permissions` */
     uint64_t cache_size;
     unsigned max_inflight;
 };
@@ -237,6 +242,9 @@ struct core_stats {
     uint64_t removals, early_removals, backlog, delete_window, removals_per_second;
     uint64_t late_failures, unreported_failures;
     uint64_t open_files, stand_ins;
+    bool server_permissions;
+    /* The backend gave a user's new file another owner, and the kernel goes by owners. */
+    bool needs_server_permissions;
     struct latency requests[REQUEST_KIND_COUNT];
     struct latency ops[OP_KIND_COUNT];
 };

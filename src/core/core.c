@@ -17,6 +17,8 @@ struct core_config core_default_config(void)
         .lookup_cache = LOOKUP_CACHE_ALL,
         .close_to_open = true,
         .pipelined_deletes = true,
+        .prefetch = true,
+        .protected_hardlinks = true,
         .cache_size = UINT64_C(512) << 20,
         .max_inflight = 1024,
     };
@@ -31,6 +33,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
     core->backend = backend;
     core->host = host;
     core->config = *config;
+    core->stats.server_permissions = config->server_permissions;
     list_init(&core->dirs);
     list_init(&core->calls);
     list_init(&core->calls_behind_renames);
