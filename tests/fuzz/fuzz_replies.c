@@ -34,6 +34,10 @@ static void note_done(struct op *op)
 static void check_results(const struct op *op)
 {
     require(op->error <= 0 && op->attr.size <= INT64_MAX && op->handle.length <= HANDLE_MAX);
+    if (op->dir_before.known)
+        require(!op->error && !op->resent && op->dir_attr.mode);
+    if (op->other_dir_before.known)
+        require(!op->error && !op->resent && op->other_dir_attr.mode);
     if (op->error)
         return;
     if (op->kind <= OP_SYMLINK)

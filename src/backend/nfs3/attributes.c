@@ -53,6 +53,17 @@ bool attr_from_post_op(struct attr *attr, const post_op_attr *wire)
     return wire->attributes_follow && attr_from_wire(attr, &wire->post_op_attr_u.attributes);
 }
 
+void directory_from_wcc(struct stamp *before, struct attr *after, const wcc_data *wire)
+{
+    const wcc_attr *earlier = &wire->before.pre_op_attr_u.attributes;
+
+    *before = (struct stamp){0};
+    if (attr_from_post_op(after, &wire->after) && wire->before.attributes_follow)
+        *before = (struct stamp){.known = true,
+                                 .mtime = time_from_wire(earlier->mtime),
+                                 .ctime = time_from_wire(earlier->ctime)};
+}
+
 static time_how how_to_set(unsigned set, unsigned given, unsigned now)
 {
     if (set & now)

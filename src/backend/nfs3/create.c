@@ -22,11 +22,13 @@ static void take_created(struct op *op, int error, const CREATE3res *result)
 {
     const CREATE3resok *ok = &result->CREATE3res_u.resok;
 
-    attr_from_post_op(&op->dir_attr,
-                      error ? &result->CREATE3res_u.resfail.dir_wcc.after : &ok->dir_wcc.after);
+    directory_from_wcc(&op->dir_before, &op->dir_attr,
+                       error ? &result->CREATE3res_u.resfail.dir_wcc : &ok->dir_wcc);
     if (!error && ok->obj.handle_follows &&
         handle_from_wire(&op->handle, &ok->obj.post_op_fh3_u.handle))
         attr_from_post_op(&op->attr, &ok->obj_attributes);
+    else
+        op->dir_before.known = false; /* a LOOKUP may follow, and bring later attributes */
 }
 
 static void finish_creation(struct request *request, int error)
@@ -210,7 +212,7 @@ static void link_reply(struct request *request, int error, void *reply)
     struct op *op = request->op;
 
     attr_from_post_op(&op->attr, &result->file_attributes);
-    attr_from_post_op(&op->dir_attr, &result->linkdir_wcc.after);
+    directory_from_wcc(&op->dir_before, &op->dir_attr, &result->linkdir_wcc);
     if (error == -EEXIST && op->resent)
         nfs3_step(request, &find_existing);
     else

@@ -104,6 +104,8 @@ struct backend_file *nfs3_file_new(const struct request *request);
 /* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
 bool attr_from_wire(struct attr *attr, const fattr3 *wire);
 bool attr_from_post_op(struct attr *attr, const post_op_attr *wire);
+/* What a reply says of a directory that the call changed. `before` is known only with `after`. */
+void directory_from_wcc(struct stamp *before, struct attr *after, const wcc_data *wire);
 
 static inline nfs_fh3 wire_handle(const uint8_t *bytes, size_t length)
 {

@@ -85,9 +85,10 @@ static void send_removal(struct request *request)
 static void removal_reply(struct request *request, int error, void *reply)
 {
     const REMOVE3res *result = reply;
+    struct op *op = request->op;
 
-    request->op->dir_attr = (struct attr){0};
-    attr_from_post_op(&request->op->dir_attr, &result->REMOVE3res_u.resok.dir_wcc.after);
+    op->dir_attr = (struct attr){0};
+    directory_from_wcc(&op->dir_before, &op->dir_attr, &result->REMOVE3res_u.resok.dir_wcc);
     /* Some servers use EEXIST for a directory that is not empty. */
     finish_removal(request, error == -EEXIST ? -ENOTEMPTY : error);
 }
@@ -181,8 +182,8 @@ static void rename_reply(struct request *request, int error, void *reply)
     struct op *op = request->op;
 
     op->dir_attr = (struct attr){0};
-    attr_from_post_op(&op->dir_attr, &result->fromdir_wcc.after);
-    attr_from_post_op(&op->other_dir_attr, &result->todir_wcc.after);
+    directory_from_wcc(&op->dir_before, &op->dir_attr, &result->fromdir_wcc);
+    directory_from_wcc(&op->other_dir_before, &op->other_dir_attr, &result->todir_wcc);
     /* The first copy may have been slow rather than lost. */
     if (error == -ENOENT && request->attempts > 0)
         nfs3_step(request, &check_destination);

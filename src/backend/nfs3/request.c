@@ -11,6 +11,7 @@ void nfs3_finish(struct request *request, int error)
     op->resent |= request->call.resent;
     free(request);
     op->error = error;
+    nfs_drop_doubtful_stamps(op);
     op->done(op);
 }
 

@@ -306,3 +306,12 @@ fattr4 attributes_expected(struct compound *compound, const struct expectation *
         write_time(&writer, expected->mtime);
     return finish_writing(&writer);
 }
+
+/* Many servers never set `atomic`, so it is not asked for. */
+struct stamp stamp_before(const change_info4 *change, const struct attr *after)
+{
+    /* A counter of 0 stands for none. */
+    if (!after->mode || change->before == 0 || change->after == 0 || change->after != after->change)
+        return (struct stamp){0};
+    return (struct stamp){.known = true, .change = change->before};
+}

@@ -51,3 +51,6 @@ fattr4 attributes_of_directory(struct compound *compound);
 /* `inode`, if given, is used in place of the handle. */
 fattr4 attributes_expected(struct compound *compound, const struct expectation *expected,
                            bool identity_only, const uint64_t *inode);
+
+/* A directory's stamp before a change. It is known only if that change led to `after`. */
+struct stamp stamp_before(const change_info4 *change, const struct attr *after);

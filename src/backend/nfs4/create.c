@@ -101,8 +101,9 @@ static void read_create(struct request *request, struct reply *reply)
 {
     struct op *op = request->op;
     struct open_state *state = request->state;
+    const OPEN4resok *opened = open_read(request, reply);
 
-    if (!open_read(request, reply)) {
+    if (!opened) {
         read_refusal(request, reply);
         return;
     }
@@ -117,7 +118,7 @@ static void read_create(struct request *request, struct reply *reply)
 
     bool described = request_read_attr(request, reply, &op->attr);
 
-    request_read_attr(request, reply, &op->dir_attr);
+    request_read_directory(request, reply, &opened->cinfo, &op->dir_before, &op->dir_attr);
     if (!described || request->open.unconfirmed || request->open.exclusive)
         request_run(request, &settle_step);
     else

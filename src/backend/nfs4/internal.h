@@ -187,6 +187,9 @@ void request_submit(struct request *request);
 void request_take_owners(struct request *request, const struct attributes *from, struct attr *attr);
 /* Fills in `attr` from the next GETATTR, likewise. False if there is none that will do. */
 bool request_read_attr(struct request *request, struct reply *reply, struct attr *attr);
+/* The same for a directory that the call has changed, with its stamp before that. */
+void request_read_directory(struct request *request, struct reply *reply,
+                            const change_info4 *change, struct stamp *before, struct attr *after);
 /* Reads what compound_describe() asked for into the operation. */
 bool request_read_description(struct request *request, struct reply *reply);
 /* Ends them all with -ESHUTDOWN and without `ended`, once the RPC client is gone. */

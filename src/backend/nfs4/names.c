@@ -70,12 +70,17 @@ static bool build_make(struct request *request, struct compound *compound)
 
 static void read_make(struct request *request, struct reply *reply)
 {
-    if (!reply_next(reply, V4_CREATE)) {
+    const nfs_resop4 *result = reply_next(reply, V4_CREATE);
+    struct op *op = request->op;
+
+    if (!result) {
         request_end(request, reply_error(reply));
     } else if (!request_read_description(request, reply)) {
         start_lookup(request);
     } else {
-        request_read_attr(request, reply, &request->op->dir_attr);
+        request_read_directory(request, reply,
+                               &result->nfs_resop4_u.opcreate.CREATE4res_u.resok4.cinfo,
+                               &op->dir_before, &op->dir_attr);
         request_end(request, 0);
     }
 }
@@ -116,10 +121,13 @@ static bool build_link(struct request *request, struct compound *compound)
 static void read_link(struct request *request, struct reply *reply)
 {
     static const struct step proof_step = {.build = build_lookup, .reply = read_link_proof};
+    const nfs_resop4 *result = reply_next(reply, V4_LINK);
+    struct op *op = request->op;
 
-    if (reply_next(reply, V4_LINK)) {
-        request_read_attr(request, reply, &request->op->dir_attr);
-        request_read_attr(request, reply, &request->op->attr);
+    if (result) {
+        request_read_directory(request, reply, &result->nfs_resop4_u.oplink.LINK4res_u.resok4.cinfo,
+                               &op->dir_before, &op->dir_attr);
+        request_read_attr(request, reply, &op->attr);
         request_end(request, 0);
     } else if (reply->status == NFS4ERR_EXIST && request->resent) {
         request_run(request, &proof_step);
@@ -195,8 +203,13 @@ static bool build_remove(struct request *request, struct compound *compound)
 
 static void read_remove(struct request *request, struct reply *reply)
 {
-    if (reply_next(reply, V4_REMOVE)) {
-        request_read_attr(request, reply, &request->op->dir_attr);
+    const nfs_resop4 *result = reply_next(reply, V4_REMOVE);
+    struct op *op = request->op;
+
+    if (result) {
+        request_read_directory(request, reply,
+                               &result->nfs_resop4_u.opremove.REMOVE4res_u.resok4.cinfo,
+                               &op->dir_before, &op->dir_attr);
         request_end(request, 0);
     } else if (reply->status == NFS4ERR_NOENT && request->resent) {
         request_end(request, 0);
@@ -266,11 +279,15 @@ static bool build_rename(struct request *request, struct compound *compound)
 static void read_rename(struct request *request, struct reply *reply)
 {
     static const struct step proof_step = {.build = build_rename_proof, .reply = read_rename_proof};
+    const nfs_resop4 *result = reply_next(reply, V4_RENAME);
     struct op *op = request->op;
 
-    if (reply_next(reply, V4_RENAME)) {
-        request_read_attr(request, reply, &op->other_dir_attr);
-        request_read_attr(request, reply, &op->dir_attr);
+    if (result) {
+        const RENAME4resok *ok = &result->nfs_resop4_u.oprename.RENAME4res_u.resok4;
+
+        request_read_directory(request, reply, &ok->target_cinfo, &op->other_dir_before,
+                               &op->other_dir_attr);
+        request_read_directory(request, reply, &ok->source_cinfo, &op->dir_before, &op->dir_attr);
         renamed(request);
     } else if (is_conditional(request) &&
                (reply->status == NFS4ERR_NOENT || reply->failed == V4_VERIFY)) {

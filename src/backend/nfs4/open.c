@@ -36,12 +36,12 @@ OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t
     return open;
 }
 
-bool open_read(struct request *request, struct reply *reply)
+const OPEN4resok *open_read(struct request *request, struct reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_OPEN);
 
     if (!result)
-        return false;
+        return NULL;
 
     const OPEN4resok *ok = &result->nfs_resop4_u.opopen.OPEN4res_u.resok4;
 
@@ -54,7 +54,7 @@ bool open_read(struct request *request, struct reply *reply)
                               ok->delegation.delegation_type == OPEN_DELEGATE_WRITE;
     /* Both kinds begin with it. */
     request->open.delegation = ok->delegation.open_delegation4_u.read.stateid;
-    return true;
+    return ok;
 }
 
 void open_add_confirm(struct request *request, struct compound *compound)

@@ -4,6 +4,8 @@
  */
 #include "state.h"
 
+#include "rpc/common.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -57,6 +59,7 @@ void request_answer(struct request *request, int error)
     request->op = NULL;
     op->error = error;
     op->resent = request->resent;
+    nfs_drop_doubtful_stamps(op);
     op->done(op);
 }
 
@@ -404,6 +407,13 @@ bool request_read_attr(struct request *request, struct reply *reply, struct attr
     *attr = decoded.attr;
     request_take_owners(request, &decoded, attr);
     return true;
+}
+
+void request_read_directory(struct request *request, struct reply *reply,
+                            const change_info4 *change, struct stamp *before, struct attr *after)
+{
+    if (request_read_attr(request, reply, after))
+        *before = stamp_before(change, after);
 }
 
 bool request_read_description(struct request *request, struct reply *reply)

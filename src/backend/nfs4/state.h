@@ -96,8 +96,8 @@ stateid4 state_for_io(struct request *request, uint32_t access);
 uint32_t share_access_of(int flags);
 /* Adds an OPEN by the state's owner, with no claim yet. */
 OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t access);
-/* Notes the next OPEN's stateid in the request, and whether it is `unconfirmed`. */
-bool open_read(struct request *request, struct reply *reply);
+/* Notes the next OPEN's stateid in the request, and whether it is `unconfirmed`. Or NULL. */
+const OPEN4resok *open_read(struct request *request, struct reply *reply);
 void open_add_confirm(struct request *request, struct compound *compound);
 bool open_read_confirm(struct request *request, struct reply *reply);
 /* Makes the request's confirmed stateid the state's. */

@@ -136,6 +136,12 @@ bool nfs_expectation_holds(const struct expectation *expected, const struct hand
            (expected->size == attr->size && file_time_compare(expected->mtime, attr->mtime) == 0);
 }
 
+void nfs_drop_doubtful_stamps(struct op *op)
+{
+    if (op->error || op->resent)
+        op->dir_before = op->other_dir_before = (struct stamp){0};
+}
+
 size_t nfs_transfer_size(size_t option, uint64_t server_limit)
 {
     uint64_t size = RPC_PAYLOAD_MAX;

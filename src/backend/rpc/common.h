@@ -21,6 +21,9 @@ bool nfs_rights_allow_open(unsigned rights, int flags);
 /* Whether the file found under a name is the one that was expected there. */
 bool nfs_expectation_holds(const struct expectation *expected, const struct handle *handle,
                            const struct attr *attr);
+/* For an operation that is over. After a re-send, the reply may not be that of the copy that ran.
+ */
+void nfs_drop_doubtful_stamps(struct op *op);
 /* The size for reads or writes, from the option and the server's limit; either may be 0. */
 size_t nfs_transfer_size(size_t option, uint64_t server_limit);
 

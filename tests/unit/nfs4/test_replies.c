@@ -73,6 +73,19 @@ static void a_reply_must_end_at_its_first_failure(void **state)
     assert_false(reply_init(&reply, &result));
 }
 
+static void a_stamp_is_given_only_if_the_change_led_to_the_attributes(void **state)
+{
+    const struct attr after = {.mode = S_IFDIR, .change = 8}, uncounted = {.mode = S_IFDIR};
+    struct stamp stamp = stamp_before(&(change_info4){.before = 5, .after = 8}, &after);
+
+    (void)state;
+    assert_true(stamp.known);
+    assert_int_equal(stamp.change, 5);
+    assert_false(stamp_before(&(change_info4){true, 5, 7}, &after).known);
+    assert_false(stamp_before(&(change_info4){true, 0, 8}, &after).known);
+    assert_false(stamp_before(&(change_info4){true, 5, 0}, &uncounted).known);
+}
+
 static void ignore_answer(void *context)
 {
     (void)context;
@@ -107,6 +120,7 @@ int main(void)
         cmocka_unit_test(attributes_are_read_in_order_and_only_if_whole),
         cmocka_unit_test(impossible_attributes_are_refused),
         cmocka_unit_test(a_reply_must_end_at_its_first_failure),
+        cmocka_unit_test(a_stamp_is_given_only_if_the_change_led_to_the_attributes),
         cmocka_unit_test(no_odd_owner_becomes_root),
     };
 
