@@ -9,7 +9,8 @@
 #include "briskfs/loop.h"
 
 struct buffer_config {
-    bool sync_writes; /* answer a write only once it is stable */
+    bool sync_writes;   /* answer a write only once it is stable */
+    bool no_read_ahead; /* read nothing that was not asked for */
 };
 
 /* The result owns `remote`. */

@@ -28,7 +28,8 @@ struct nfs_config {
     unsigned nconnect;   /* connections for file data; metadata has its own */
     bool no_rdirplus;
     bool no_close_to_open;
-    bool sync_writes; /* sync or noac */
+    bool sync_writes;   /* sync or noac */
+    bool no_read_ahead; /* prefetch=off */
 };
 
 /*

@@ -64,6 +64,8 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
     if (!libnfs_decoders_are_checked())
         log_warning("this libnfs was linked with -Bsymbolic, so a malformed reply can crash the "
                     "daemon; use a libnfs that was not");
-    *backend = buffer_backend_new(loop, remote, &(struct buffer_config){config->sync_writes});
+    *backend = buffer_backend_new(loop, remote,
+                                  &(struct buffer_config){.sync_writes = config->sync_writes,
+                                                          .no_read_ahead = config->no_read_ahead});
     return 0;
 }

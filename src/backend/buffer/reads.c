@@ -173,12 +173,13 @@ bool reads_fetch_ahead(struct opener *opener)
 
 static void follow_reader(struct opener *opener, uint64_t offset, size_t size)
 {
+    bool allowed = !opener->file->buffer->config.no_read_ahead && !(opener->flags & O_DIRECT);
+
     if (offset + DISORDER_MAX < opener->read_end || offset > opener->read_end + DISORDER_MAX) {
         forget_blocks(opener);
         opener->read_end = offset;
     }
-    opener->reads_ahead =
-        opener->read_run > 0 && opener->read_run + size >= RUN_MIN && !(opener->flags & O_DIRECT);
+    opener->reads_ahead = allowed && opener->read_run > 0 && opener->read_run + size >= RUN_MIN;
     opener->read_run += size;
     opener->read_end = max_u64(opener->read_end, offset + size);
     loop_start_timer(opener->file->buffer->loop, &opener->read_idle, IDLE_MAX);

@@ -312,12 +312,11 @@ void pass_time(struct rig *rig, uint64_t duration)
         loop_run_once(rig->loop, end - loop_now(rig->loop));
 }
 
-void rig_configure(struct rig *rig, bool sync_writes)
+void rig_configure(struct rig *rig, struct buffer_config config)
 {
     if (rig->buffer)
         rig->buffer->destroy(rig->buffer);
-    rig->buffer = buffer_backend_new(rig->loop, &rig->remote,
-                                     &(struct buffer_config){.sync_writes = sync_writes});
+    rig->buffer = buffer_backend_new(rig->loop, &rig->remote, &config);
 }
 
 int rig_setup(void **state)
@@ -335,7 +334,7 @@ int rig_setup(void **state)
     for (uid_t uid = 0; uid < ARRAY_SIZE(users); uid++)
         users[uid] = credentials_new(uid, uid, NULL, 0);
     anybody = users[0];
-    rig_configure(rig, false);
+    rig_configure(rig, (struct buffer_config){0});
     *state = rig;
     return 0;
 }

@@ -63,7 +63,7 @@ struct user_file {
 int rig_setup(void **state);
 int rig_teardown(void **state);
 /* Replaces the buffer, to take on a new config or the remote's new limits. */
-void rig_configure(struct rig *rig, bool sync_writes);
+void rig_configure(struct rig *rig, struct buffer_config config);
 
 void image_resize(struct image *image, size_t size);
 void image_write(struct image *image, uint64_t offset, const void *source, size_t size);

@@ -46,7 +46,7 @@ static void stream(struct rig *rig, enum op_kind kind, unsigned megabits, unsign
     /* Long enough for the least latency to be measured again, twice. */
     const uint64_t size = 12 * link.bytes_per_second / STEP * STEP;
 
-    rig_configure(rig, false);
+    rig_configure(rig, (struct buffer_config){0});
     rig->keeps_no_data = true;
     rig->cached.size = kind == OP_READ ? size : 0;
     struct user_file file = open_as(rig, 1, O_RDWR);

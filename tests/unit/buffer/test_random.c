@@ -153,7 +153,7 @@ static void run_seed(unsigned seed)
     run.rig->remote.max_read = run.rig->remote.max_write = below(&run, 2) ? MIB : run.span / 20;
     run.rig->transfer_max = below(&run, 3) == 0 ? run.span / 30 : 0;
     run.rig->omits_attrs = below(&run, 3) == 0;
-    rig_configure(run.rig, false);
+    rig_configure(run.rig, (struct buffer_config){0});
     for (uid_t uid = 0; uid < OPENERS; uid++)
         run.files[uid] = open_as(run.rig, uid, O_RDWR);
     for (int step = 0; step < STEPS; step++)

@@ -67,6 +67,29 @@ static void random_reader_gets_only_what_it_asks_for(void **state)
     assert_int_equal(rig->bytes_read, 20 * STEP);
 }
 
+/* How much the remote has read once a reader has gone through half of the file in order. */
+static uint64_t cost_of_reading_half(struct rig *rig, bool no_read_ahead)
+{
+    rig_configure(rig, (struct buffer_config){.no_read_ahead = no_read_ahead});
+    rig->bytes_read = 0;
+    struct user_file file = open_as(rig, 1, O_RDONLY);
+    for (size_t at = 0; at < FILE_SIZE / 2; at += STEP) {
+        assert_reads(rig, &file, at, STEP, pattern + at, STEP);
+        serve_all(rig);
+    }
+    close_file(rig, &file);
+    return rig->bytes_read;
+}
+
+static void reading_ahead_can_be_turned_off(void **state)
+{
+    struct rig *rig = *state;
+
+    write_as_other_client(rig, 0, pattern, FILE_SIZE);
+    assert_true(cost_of_reading_half(rig, false) > FILE_SIZE / 2);
+    assert_int_equal(cost_of_reading_half(rig, true), FILE_SIZE / 2);
+}
+
 static void read_ahead_is_dropped_when_it_may_be_old(void **state)
 {
     struct rig *rig = *state;
@@ -158,6 +181,7 @@ int run_read_tests(void)
         RIG_TEST(unwritten_data_and_holes_are_read),
         RIG_TEST(sequential_reader_is_answered_from_ahead),
         RIG_TEST(random_reader_gets_only_what_it_asks_for),
+        RIG_TEST(reading_ahead_can_be_turned_off),
         RIG_TEST(read_ahead_is_dropped_when_it_may_be_old),
         RIG_TEST(end_of_file_is_not_remembered),
         RIG_TEST(short_reads_are_completed),

@@ -212,7 +212,7 @@ static void some_writes_go_straight_through(void **state)
 
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         rig->mode = S_IFREG | 0755 | cases[i].mode;
-        rig_configure(rig, cases[i].sync_writes);
+        rig_configure(rig, (struct buffer_config){.sync_writes = cases[i].sync_writes});
         struct user_file file = open_as(rig, 1, O_WRONLY | cases[i].flags);
         write_text(rig, &file, i, "x");
         assert_int_equal(rig->durable.size, i + 1);
@@ -283,7 +283,7 @@ static void destroying_it_fails_what_waits(void **state)
     perform(rig, &file, write_op(0, pattern, MIB));
     struct request *requests[] = {start(rig, &file, FLUSH), start(rig, NULL, GETATTR),
                                   start(rig, &file, read_op(2 * MIB, KIB))};
-    rig_configure(rig, false);
+    rig_configure(rig, (struct buffer_config){0});
     for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
         assert_int_equal(requests[i]->op.error, -ESHUTDOWN);
 }
