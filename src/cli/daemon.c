@@ -170,7 +170,8 @@ static int start(struct daemon *daemon, struct complaint *complaint)
         loop_run_once(daemon->loop, LOOP_FOREVER);
     if (frontend_state(daemon->frontend) != FRONTEND_SERVING)
         return complain(complaint, -EPROTO, "the kernel did not start the mount; see dmesg");
-    mount_widen_read_ahead(daemon->mount.device);
+    if (plan->options.core.prefetch)
+        mount_widen_read_ahead(daemon->mount.device);
     return 0;
 }
 

@@ -206,8 +206,12 @@ static struct core_config configure_core(const struct settings *settings, unsign
     core.cache_size = get(settings, SETTING_CACHE_SIZE, core.cache_size);
     core.max_inflight = get(settings, SETTING_MAX_INFLIGHT, core.max_inflight);
 
+    /* What is read ahead is of no use unless it may be kept. */
+    bool uncached = !core.acregmax || !core.acdirmax;
+    core.prefetch = get(settings, SETTING_PREFETCH, !uncached);
+
     /* Whoever turns caching off, or asks for synchronous changes, wants no early answers. */
-    bool strict = !core.acregmax || !core.acdirmax || (mount_flags & (MS_SYNCHRONOUS | MS_DIRSYNC));
+    bool strict = uncached || (mount_flags & (MS_SYNCHRONOUS | MS_DIRSYNC));
     core.pipelined_deletes = get(settings, SETTING_PIPELINED_DELETES, !strict);
     return core;
 }

@@ -158,6 +158,28 @@ static void test_what_turns_early_deletes_off(void **state)
     assert_true(parse("acregmin=0,acdirmin=0").core.pipelined_deletes);
 }
 
+static void test_what_turns_prefetch_off(void **state)
+{
+    static const struct {
+        const char *text;
+        bool prefetch;
+    } cases[] = {
+        {"", true},
+        {"prefetch=off", false},
+        {"noac", false},
+        {"actimeo=0", false},
+        {"acregmax=0", false},
+        {"acdirmax=0", false},
+        {"prefetch=on,noac", true},
+        {"acregmin=0,acdirmin=0,sync,dirsync", true},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        assert_int_equal(parse(cases[i].text).core.prefetch, cases[i].prefetch);
+    }
+}
+
 static void test_locks(void **state)
 {
     static const struct {
@@ -213,6 +235,8 @@ static void test_refusals(void **state)
         {"vers=4.0,minorversion=1", "contradicts"},
         {"vers=3,minorversion=1", "contradicts"},
         {"delete=fast", "delete=sync"},
+        {"prefetch=no", "prefetch=off"},
+        {"prefetch", "needs a value"},
         {"xattr", "local source"},
         {"user_id=0,remount", "unmount"},
         {"hard,colour=blue", "unknown option 'colour=blue'"},
@@ -257,6 +281,7 @@ int main(void)
         cmocka_unit_test(test_sizes),
         cmocka_unit_test(test_caching),
         cmocka_unit_test(test_what_turns_early_deletes_off),
+        cmocka_unit_test(test_what_turns_prefetch_off),
         cmocka_unit_test(test_locks),
         cmocka_unit_test(test_mount_flags),
         cmocka_unit_test(test_a_kernel_mount_line_moves_over),
