@@ -7,7 +7,8 @@
 struct frontend;
 
 struct frontend_config {
-    bool xattr; /* and POSIX ACLs */
+    bool xattr;              /* and POSIX ACLs */
+    bool server_permissions; /* as in struct core_config */
     bool local_posix_locks, local_flocks;
     bool passthrough; /* where the kernel and the backend allow it */
     bool debug;

@@ -12,9 +12,12 @@ struct mount_config {
     const char *mount_point; /* canonical */
     unsigned long flags;     /* MS_RDONLY and so on */
     bool allow_other;        /* implied for root */
+    bool server_permissions; /* leaves out `default_permissions` */
     const char *labels;      /* SELinux options, each after a comma; or NULL */
 };
 
+/* Whether the kernel will keep everybody else out of a mount that this process makes. */
+bool mount_serves_one_user(bool allow_other);
 /* Returns the mount's /dev/fuse descriptor. Ordinary users go through fusermount3. */
 int mount_attach(const struct mount_config *config, struct complaint *complaint);
 /* Lazily, so that it works while the mount is busy or dead. */

@@ -24,6 +24,7 @@ static const char help[] =
     "timeo=, bg, retry=, nconnect=, actimeo=, nolock and ro. briskfs adds:\n"
     "  delete=pipelined|sync  whether a bulk delete may be answered early (pipelined)\n"
     "  prefetch=on|off        whether anything is read before it is asked for (on)\n"
+    "  permissions=MODE       who judges access: auto, kernel or server (auto)\n"
     "  cache_size=SIZE        memory for names and attributes (512M)\n"
     "  max_inflight=N         the most deletes and read-ahead calls at once\n"
     "  shutdown_timeout=SECS  how long an ending daemon waits without progress (60)\n"

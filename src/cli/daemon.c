@@ -31,6 +31,7 @@ struct daemon {
     struct frontend *frontend;
     struct core *core;
     struct control *control;
+    bool server_permissions;
     bool mounted;
     struct mount_numbers mount; /* zeros until it is mounted */
 };
@@ -104,6 +105,15 @@ static int reach_server(struct daemon *daemon, struct complaint *complaint)
     return 0;
 }
 
+static bool takes_server_permissions(struct daemon *daemon)
+{
+    const struct options *options = &daemon->plan->options;
+
+    if (options->permissions != PERMISSIONS_AUTO)
+        return options->permissions == PERMISSIONS_SERVER;
+    return mount_serves_one_user(options->allow_other);
+}
+
 static int open_source(struct daemon *daemon, struct complaint *complaint)
 {
     const struct plan *plan = daemon->plan;
@@ -115,6 +125,7 @@ static int open_source(struct daemon *daemon, struct complaint *complaint)
     if (error)
         return error;
     loop_run_once(daemon->loop, 0);
+    daemon->server_permissions = !daemon->signals && takes_server_permissions(daemon);
     if (daemon->signals)
         return complain(complaint, -EINTR, "stopped by a signal; nothing was mounted");
     return 0;
@@ -128,6 +139,7 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
         .mount_point = plan->mount_point,
         .flags = plan->options.mount_flags,
         .allow_other = plan->options.allow_other,
+        .server_permissions = daemon->server_permissions,
         .labels = plan->options.labels[0] ? plan->options.labels : NULL,
     };
     AUTO_FREE char *earlier = NULL, *source = NULL;
@@ -149,6 +161,19 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
     return frontend_start(daemon->frontend, daemon->core, fd, complaint);
 }
 
+static void make_frontend_and_core(struct daemon *daemon)
+{
+    const struct options *options = &daemon->plan->options;
+    struct frontend_config frontend = options->frontend;
+    struct core_config core = options->core;
+
+    frontend.server_permissions = core.server_permissions = daemon->server_permissions;
+    core.serves_one_user = mount_serves_one_user(options->allow_other);
+    core.protected_hardlinks = process_has_protected_hardlinks();
+    daemon->frontend = frontend_new(daemon->loop, &frontend);
+    daemon->core = core_new(daemon->loop, daemon->backend, frontend_host(daemon->frontend), &core);
+}
+
 static int start(struct daemon *daemon, struct complaint *complaint)
 {
     const struct plan *plan = daemon->plan;
@@ -156,9 +181,7 @@ static int start(struct daemon *daemon, struct complaint *complaint)
 
     if (error || (error = open_source(daemon, complaint)))
         return error;
-    daemon->frontend = frontend_new(daemon->loop, &plan->options.frontend);
-    daemon->core = core_new(daemon->loop, daemon->backend, frontend_host(daemon->frontend),
-                            &plan->options.core);
+    make_frontend_and_core(daemon);
     if ((error = attach(daemon, complaint)))
         return error;
     daemon->control =

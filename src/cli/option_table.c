@@ -31,6 +31,10 @@ const struct option_row option_rows[] = {
     {SETS("prefetch=on", PREFETCH, true)},
     {SETS("prefetch=off", PREFETCH, false)},
     {REFUSED("prefetch=", "use prefetch=on or prefetch=off")},
+    {SETS("permissions=auto", PERMISSIONS, PERMISSIONS_AUTO)},
+    {SETS("permissions=kernel", PERMISSIONS, PERMISSIONS_KERNEL)},
+    {SETS("permissions=server", PERMISSIONS, PERMISSIONS_SERVER)},
+    {REFUSED("permissions=", "use permissions=auto, kernel or server")},
     {HONOURED("cache_size=", EFFECT_SIZE), .setting = SETTING_CACHE_SIZE, .value = 64 << 10,
      .most = UINT64_C(1) << 44},
     {NUMBER("max_inflight=", MAX_INFLIGHT, 1, 65536)},
@@ -156,7 +160,8 @@ const struct option_row option_rows[] = {
 
     /* FUSE */
     {SETS("allow_other", ALLOW_OTHER, true)},
-    {ACCEPTED("default_permissions nonempty")},
+    {SETS("default_permissions", DEFAULT_PERMISSIONS, true)},
+    {ACCEPTED("nonempty")},
     {REFUSED("allow_root", "use allow_other; permissions are checked for every user")},
     {REFUSED("auto_unmount", "it would expose the bare directory after a crash; drop it, since "
                              "mounting again clears a dead mount")},

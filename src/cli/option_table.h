@@ -38,6 +38,8 @@ enum setting {
     SETTING_LOCAL_LOCKS, /* enum local_locks */
     SETTING_PIPELINED_DELETES,
     SETTING_PREFETCH,
+    SETTING_PERMISSIONS, /* enum permissions */
+    SETTING_DEFAULT_PERMISSIONS,
     SETTING_CACHE_SIZE,
     SETTING_MAX_INFLIGHT,
     SETTING_SHUTDOWN_TIMEOUT,
@@ -55,6 +57,12 @@ enum version {
     VERSION_4,
     VERSION_4_0,
     VERSION_4_1
+};
+
+enum permissions {
+    PERMISSIONS_AUTO,
+    PERMISSIONS_KERNEL,
+    PERMISSIONS_SERVER
 };
 
 enum local_locks {

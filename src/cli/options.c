@@ -216,6 +216,28 @@ static struct core_config configure_core(const struct settings *settings, unsign
     return core;
 }
 
+static int choose_permissions(const struct settings *settings, const struct source *source,
+                              struct options *options, struct complaint *complaint)
+{
+    enum permissions asked = get(settings, SETTING_PERMISSIONS, PERMISSIONS_AUTO);
+    bool devices = !(options->mount_flags & MS_NODEV);
+    bool mode_bits = get(settings, SETTING_DEFAULT_PERMISSIONS, false);
+
+    /* The kernel opens a device without asking the daemon. */
+    if (asked == PERMISSIONS_SERVER && devices)
+        return complain(complaint, -EINVAL,
+                        "option 'dev' with permissions=server would let anybody open a device; "
+                        "drop it, or use permissions=kernel");
+    if (asked == PERMISSIONS_SERVER && mode_bits)
+        return complain(complaint, -EINVAL,
+                        "option 'default_permissions' contradicts permissions=server; "
+                        "drop it, or use permissions=kernel");
+    options->permissions = asked == PERMISSIONS_AUTO && (devices || mode_bits || !source->host)
+                               ? PERMISSIONS_KERNEL
+                               : asked;
+    return 0;
+}
+
 /* As nfs(5) rounds it. */
 static size_t transfer_size(uint64_t asked)
 {
@@ -282,7 +304,7 @@ int options_parse(const char *text, const struct source *source, struct options 
 
     *options = (struct options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
     int error = read_options(text, &settings, options, complaint);
-    if (error)
+    if (error || (error = choose_permissions(&settings, source, options, complaint)))
         return error;
 
     uint64_t local_locks = get(&settings, SETTING_NOLOCK, false)

@@ -13,6 +13,8 @@ struct options {
     struct core_config core;
     struct nfs_config nfs; /* borrows the source's strings */
     struct frontend_config frontend;
+    /* `auto` is left only where the words do not decide. The daemon tells the parts its choice. */
+    enum permissions permissions;
     unsigned long mount_flags;
     bool allow_other, background, netdev;
     uint64_t retry; /* for how long; RETRY_UNSET if it was not given */

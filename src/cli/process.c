@@ -117,6 +117,19 @@ void process_detach(void)
     parent_fd = -1;
 }
 
+bool process_has_protected_hardlinks(void)
+{
+    int fd = open("/proc/sys/fs/protected_hardlinks", O_RDONLY | O_CLOEXEC);
+    char digit;
+
+    if (fd < 0)
+        return true;
+
+    bool off = read(fd, &digit, 1) == 1 && digit == '0';
+    close(fd);
+    return !off;
+}
+
 static void raise_limit(int resource)
 {
     struct rlimit limit;

@@ -15,5 +15,8 @@ bool process_fork(bool *succeeded);
 /* Lets the waiting parent go. Does nothing if there is none. */
 void process_detach(void);
 
+/* The sysctl fs.protected_hardlinks. True, the safe side, if it cannot be read. */
+bool process_has_protected_hardlinks(void);
+
 /* Before any thread starts. Returns a signalfd for the signals that ask a daemon to end. */
 int process_prepare_to_serve(struct complaint *complaint);

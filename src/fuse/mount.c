@@ -31,6 +31,11 @@ static int complain_of_device(struct complaint *complaint, int error)
                             : "let this user read and write it (its usual mode is 0666)");
 }
 
+static const char *permissions_option(const struct mount_config *config)
+{
+    return config->server_permissions ? "" : ",default_permissions";
+}
+
 static int attach_as_root(const struct mount_config *config, struct complaint *complaint)
 {
     int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
@@ -39,8 +44,8 @@ static int attach_as_root(const struct mount_config *config, struct complaint *c
         return complain_of_device(complaint, errno);
 
     AUTO_FREE char *options =
-        xasprintf("fd=%d,rootmode=%o,user_id=%u,group_id=%u,default_permissions,allow_other%s", fd,
-                  S_IFDIR, getuid(), getgid(), config->labels ? config->labels : "");
+        xasprintf("fd=%d,rootmode=%o,user_id=%u,group_id=%u%s,allow_other%s", fd, S_IFDIR, getuid(),
+                  getgid(), permissions_option(config), config->labels ? config->labels : "");
     if (mount(config->source, config->mount_point, MOUNT_TYPE, config->flags, options) == 0)
         return fd;
 
@@ -128,7 +133,7 @@ static char *fusermount_options(const struct mount_config *config)
     *end = '\0';
     /* The flags that it does not know only concern access times, which the source keeps. */
     return xasprintf(
-        "subtype=briskfs,default_permissions,fsname=%s%s%s%s%s%s%s", source,
+        "subtype=briskfs%s,fsname=%s%s%s%s%s%s%s", permissions_option(config), source,
         config->allow_other ? ",allow_other" : "", config->flags & MS_RDONLY ? ",ro" : "",
         config->flags & MS_NOEXEC ? ",noexec" : "", config->flags & MS_NOATIME ? ",noatime" : "",
         config->flags & MS_SYNCHRONOUS ? ",sync" : "",
@@ -174,6 +179,11 @@ static int attach_as_user(const struct mount_config *config, struct complaint *c
     close(channel[0]);
     close(channel[1]);
     return result;
+}
+
+bool mount_serves_one_user(bool allow_other)
+{
+    return geteuid() != 0 && !allow_other;
 }
 
 int mount_attach(const struct mount_config *config, struct complaint *complaint)

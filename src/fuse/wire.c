@@ -79,7 +79,10 @@ static uint64_t wanted_flags(const struct frontend_config *config)
     if (!config->local_flocks)
         flags |= FUSE_FLOCK_LOCKS;
     if (config->xattr)
-        flags |= FUSE_POSIX_ACL | FUSE_DONT_MASK;
+        flags |= FUSE_DONT_MASK;
+    /* It turns `default_permissions` on. Without it, ACLs pass as plain extended attributes. */
+    if (config->xattr && !config->server_permissions)
+        flags |= FUSE_POSIX_ACL;
     if (config->passthrough)
         flags |= INIT_PASSTHROUGH;
     return flags;

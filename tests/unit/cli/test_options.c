@@ -180,6 +180,29 @@ static void test_what_turns_prefetch_off(void **state)
     }
 }
 
+static void test_permissions(void **state)
+{
+    static const struct {
+        const struct source *source;
+        const char *text;
+        enum permissions permissions;
+    } cases[] = {
+        {&remote, "", PERMISSIONS_AUTO},
+        {&remote, "permissions=server,permissions=auto", PERMISSIONS_AUTO},
+        {&remote, "permissions=kernel,dev,default_permissions", PERMISSIONS_KERNEL},
+        {&remote, "permissions=server,dev,nodev,suid", PERMISSIONS_SERVER},
+        {&remote, "dev", PERMISSIONS_KERNEL},
+        {&remote, "default_permissions,permissions=auto", PERMISSIONS_KERNEL},
+        {&local, "", PERMISSIONS_KERNEL},
+        {&local, "permissions=server", PERMISSIONS_SERVER},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
+        assert_int_equal(parse_for(cases[i].source, cases[i].text).permissions,
+                         cases[i].permissions);
+}
+
 static void test_locks(void **state)
 {
     static const struct {
@@ -237,6 +260,10 @@ static void test_refusals(void **state)
         {"delete=fast", "delete=sync"},
         {"prefetch=no", "prefetch=off"},
         {"prefetch", "needs a value"},
+        {"permissions=none", "auto, kernel or server"},
+        {"dev,permissions=server", "'dev'"},
+        {"permissions=server,dev,sloppy", "permissions=kernel"},
+        {"permissions=server,default_permissions", "'default_permissions'"},
         {"xattr", "local source"},
         {"user_id=0,remount", "unmount"},
         {"hard,colour=blue", "unknown option 'colour=blue'"},
@@ -282,6 +309,7 @@ int main(void)
         cmocka_unit_test(test_caching),
         cmocka_unit_test(test_what_turns_early_deletes_off),
         cmocka_unit_test(test_what_turns_prefetch_off),
+        cmocka_unit_test(test_permissions),
         cmocka_unit_test(test_locks),
         cmocka_unit_test(test_mount_flags),
         cmocka_unit_test(test_a_kernel_mount_line_moves_over),
