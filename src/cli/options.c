@@ -285,6 +285,7 @@ static int configure_nfs(const struct settings *settings, const struct source *s
         .wsize = transfer_size(get(settings, SETTING_WSIZE, 0)),
         .nconnect = get(settings, SETTING_NCONNECT, 1),
         .no_rdirplus = get(settings, SETTING_NO_RDIRPLUS, false),
+        .no_read_ahead = !options->core.prefetch,
         .no_close_to_open = get(settings, SETTING_NOCTO, false),
         .sync_writes = (options->mount_flags & MS_SYNCHRONOUS) ||
                        get(settings, SETTING_NOAC, false) ||

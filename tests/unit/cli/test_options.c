@@ -177,6 +177,7 @@ static void test_what_turns_prefetch_off(void **state)
     (void)state;
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         assert_int_equal(parse(cases[i].text).core.prefetch, cases[i].prefetch);
+        assert_int_equal(parse(cases[i].text).nfs.no_read_ahead, !cases[i].prefetch);
     }
 }
 
