@@ -16,11 +16,12 @@ from .ganesha import Ganesha
 from .lab import BACKENDS, Lab, Share
 from .link import Link
 from .mount import Mount, MountError
-from .processes import ALICE, BOB, Background, User, run, run_as, wait_until
+from .processes import ALICE, ANONYMOUS, BOB, Background, User, run, run_as, wait_until
 from .server import Export, Server
 
 __all__ = [
     "ALICE",
+    "ANONYMOUS",
     "BACKENDS",
     "BOB",
     "Background",

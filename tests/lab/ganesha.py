@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from . import namespaces
-from .processes import run, wait_until
+from .processes import ANONYMOUS, User, run, wait_until
 from .server import EXPORTS, MOUNT_PORT, NFS_PORT, Server
 from .server import make_export_directories, mount_ext4, mount_tmpfs
 
@@ -29,7 +29,7 @@ EXPORT = """
 EXPORT {{
     Export_Id = {number}; Path = "{path}"; Pseudo = "{path}"; Filesystem_Id = {number}.1;
     SecType = sys; Protocols = {versions}; Transports = TCP; Access_Type = {access};
-    Squash = {squash}; Anonymous_Uid = 65534; Anonymous_Gid = 65534;
+    Squash = {squash}; Anonymous_Uid = {anonymous.uid}; Anonymous_Gid = {anonymous.gid};
     PrivilegedPort = {privileged}; Attr_Expiration_Time = {attribute_lifetime};
     FSAL {{ Name = VFS; }}
 }}
@@ -38,6 +38,12 @@ EXPORT {{
 
 def _major_version():
     return int(re.search(r"Release = V(\d+)", run("ganesha.nfsd", "-v").stdout)[1])
+
+
+def _squash(export):
+    if export.all_squash:
+        return "All_Squash"
+    return "Root_Squash" if export.root_squash else "No_Root_Squash"
 
 
 def _isolate():
@@ -84,7 +90,8 @@ class Ganesha(Server):
                 path=self.path_of(name),
                 versions=", ".join(map(str, export.versions)),
                 access="RO" if export.read_only else "RW",
-                squash="Root_Squash" if export.root_squash else "No_Root_Squash",
+                squash=_squash(export),
+                anonymous=ANONYMOUS if export.all_squash else User(65534, 65534),
                 privileged=str(export.privileged_ports_only).lower(),
                 attribute_lifetime=60 if cache else 0,
             )

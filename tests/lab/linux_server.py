@@ -14,6 +14,7 @@ import pytest
 
 from . import guest_kernel, namespaces
 from .guest import GUEST_ADDRESS, Guest
+from .processes import ANONYMOUS
 from .server import EXPORTS, MOUNT_PORT, Server
 
 SERVER_PACKAGE = "nfs-kernel-server"
@@ -139,6 +140,8 @@ def _export_line(number, name, export):
         "root_squash" if export.root_squash else "no_root_squash",
         "secure" if export.privileged_ports_only else "insecure",
     ]
+    if export.all_squash:
+        options.append(f"all_squash,anonuid={ANONYMOUS.uid},anongid={ANONYMOUS.gid}")
     return f"/exports/{name} *({','.join(options)})"
 
 

@@ -1,5 +1,6 @@
 """One briskfs daemon, run in the foreground so that its log and exit status can be seen."""
 
+import contextlib
 import os
 import re
 import signal
@@ -18,15 +19,45 @@ class MountError(Exception):
         self.status, self.log = status, log
 
 
-class Mount:
-    """`mount / "name"` is a path inside it. A `prefix` such as prlimit must exec the daemon."""
+def _in_container(user):
+    """A prefix that gives the daemon its own /proc. Its mount still propagates to us."""
+    prefix = ["unshare", "--mount-proc", "--propagation=unchanged"]
+    if user:
+        groups = f"--groups={','.join(map(str, user.groups))}" if user.groups else "--clear-groups"
+        prefix += ["setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", groups]
+    return prefix
 
-    def __init__(self, program, source, path, log_file, options="", user=None, prefix=(), env=None):
+
+class Mount:
+    """`mount / "name"` is a path inside it. A `prefix` such as prlimit must exec the daemon.
+
+    A `contained` daemon has a PID namespace of its own, so every caller reaches it with process
+    id 0. It is still our child, and `pid` is its id as we see it.
+    """
+
+    def __init__(
+        self,
+        program,
+        source,
+        path,
+        log_file,
+        options="",
+        user=None,
+        prefix=(),
+        env=None,
+        contained=False,
+    ):
+        self.options, self.contained, self._init = options, contained, None
         self.source, self.path, self.link = str(source), Path(path), None
         self.status_was_seen = False
         self._log_file = log_file
         self._depth = self._mounts_here() + 1
-        with open(log_file, "ab") as log:
+        with open(log_file, "ab") as log, contextlib.ExitStack() as stack:
+            if contained:
+                stack.enter_context(namespaces.new_pid_namespace())
+                # The first process is deaf to signals that it does not handle, even to abort().
+                self._init = subprocess.Popen(["sleep", "inf"], cwd="/", start_new_session=True)
+                prefix, user = [*_in_container(user), *prefix], None
             self.process = subprocess.Popen(
                 [*prefix, program, source, path, "-f", *(["-o", options] if options else [])],
                 stdin=subprocess.DEVNULL,
@@ -109,6 +140,9 @@ class Mount:
         if self.is_mounted():
             namespaces.unmount(self.path, namespaces.MNT_FORCE | namespaces.MNT_DETACH)
         status = self.wait()
+        if self._init:
+            self._init.kill()
+            self._init.wait()
         crashed = -status in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
         if crashed or (status != 0 and not expected):
             problems.append(f"the daemon of {self.path} exited {status}:\n{self.log()[-4000:]}")

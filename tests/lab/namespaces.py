@@ -120,6 +120,17 @@ def set_deadline(seconds):
     (root() / "deadline.new").rename(root() / "deadline")
 
 
+@contextlib.contextmanager
+def new_pid_namespace():
+    """The processes that this thread starts within the block share a new PID namespace."""
+    with open("/proc/self/ns/pid") as ours:
+        checked(libc.unshare(CLONE_NEWPID))
+        try:
+            yield
+        finally:
+            checked(libc.setns(ours.fileno(), CLONE_NEWPID))
+
+
 def bring_up_loopback():
     set_flags, up = 0x8914, 1
     with socket.socket() as handle:

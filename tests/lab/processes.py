@@ -26,6 +26,7 @@ class User:
 
 ALICE = User(61001, 61001)
 BOB = User(61002, 61002)
+ANONYMOUS = User(61099, 61099)  # whom the all_squash export takes everybody for
 
 
 def wait_until(condition, what="the condition", timeout=PATIENCE):

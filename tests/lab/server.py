@@ -12,6 +12,7 @@ NFS_PORT, MOUNT_PORT, PORTMAP_PORT = 2049, 20048, 111
 @dataclass(frozen=True)
 class Export:
     root_squash: bool = False
+    all_squash: bool = False  # to processes.ANONYMOUS
     read_only: bool = False
     privileged_ports_only: bool = False
     size: str = "75%"  # of its tmpfs
@@ -21,6 +22,7 @@ class Export:
 EXPORTS = {
     "plain": Export(),
     "root_squash": Export(root_squash=True),
+    "all_squash": Export(all_squash=True),
     "read_only": Export(read_only=True),
     "privileged": Export(privileged_ports_only=True),
     "small": Export(size="4m"),

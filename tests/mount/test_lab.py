@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from lab import Background, make_files, namespaces, run, wait_until
+from lab import ALICE, ANONYMOUS, Background, make_files, namespaces, run, run_as, wait_until
 from lab.files import error_of
 
 pytestmark = pytest.mark.backends("nfs3", "nfs4.0")
@@ -57,9 +57,30 @@ def test_a_server_serves_the_same_files_after_a_restart(share):
     assert nfs_ls(share) == names
 
 
+@pytest.mark.export("all_squash")
+def test_one_export_takes_everybody_for_the_anonymous_user(share):
+    share.path.chmod(0o777)
+    run_as(ALICE, os.mkdir, share.mount() / "d")
+    status = (share / "d").stat()
+    assert (status.st_uid, status.st_gid) == (ANONYMOUS.uid, ANONYMOUS.gid)
+
+
 @once
-def test_a_crash_is_noticed(lab, share):
-    share.mount(prefix=["prlimit", "--core=0"]).kill(signal.SIGABRT)
+@pytest.mark.parametrize("user", [None, ALICE], ids=["root", "alice"])
+def test_a_contained_daemon_serves_us_without_seeing_us(share, user):
+    share.path.chmod(0o777)
+    mount = share.mount(user=user, contained=True)
+    run_as(user, os.mkdir, mount / "d")
+    assert (share / "d").is_dir()
+    assert os.readlink(f"/proc/{mount.pid}/ns/pid") != os.readlink("/proc/self/ns/pid")
+    assert os.readlink(f"/proc/{mount.pid}/root/proc/2/exe").endswith("briskfs")
+    assert mount.kill(signal.SIGTERM) == 0 and not mount.is_mounted()
+
+
+@once
+@pytest.mark.parametrize("contained", [False, True])
+def test_a_crash_is_noticed(lab, share, contained):
+    share.mount(prefix=["prlimit", "--core=0"], contained=contained).kill(signal.SIGABRT)
     assert "exited -6" in "".join(lab.clean_up())
 
 

@@ -129,8 +129,7 @@ def test_the_count_belongs_to_a_process_and_its_threads(share, names, mount, lin
 
 @nfs_only
 def test_a_caller_that_the_daemon_cannot_see_always_waits(share, names, link):
-    own_pids = ["unshare", "--pid", "--kill-child", "--mount-proc", "--propagation=unchanged"]
-    mount = share.mount(prefix=own_pids)
+    mount = share.mount(contained=True)
     assert_waits_for(link.hold_call("removal", name=names[-1]), unlink_all, mount / "d", names)
 
 
