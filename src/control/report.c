@@ -60,6 +60,11 @@ void report_status(json_object *status, struct core *core, const struct backend_
     add_count(group, "reconnects", link->reconnects);
     add_count(group, "calls", link->calls);
 
+    group = add_object(status, "permissions");
+    add_text(group, "mode", stats->server_permissions ? "server" : "kernel");
+    if (stats->needs_server_permissions)
+        add_text(group, "remedy", "mount with permissions=server");
+
     group = add_object(status, "cache");
     add_count(group, "bytes", stats->cache_bytes);
     add_count(group, "limit_bytes", stats->cache_limit);

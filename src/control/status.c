@@ -127,6 +127,18 @@ static void print_server(json_object *server)
            1000 * get_seconds(server, "round_trip_seconds"), get_count(server, "reconnects"));
 }
 
+static void print_permissions(json_object *permissions)
+{
+    AUTO_FREE char *mode = escape_bytes(get_text(permissions, "mode"));
+    AUTO_FREE char *remedy = escape_bytes(get_text(permissions, "remedy"));
+
+    if (*mode)
+        printf("  access    permissions=%s\n", mode);
+    if (*remedy)
+        printf("  the server gives users' new files another owner, which locks them out; %s\n",
+               remedy);
+}
+
 static void print_cache(json_object *cache)
 {
     AUTO_FREE char *used = format_size(get_count(cache, "bytes"));
@@ -162,6 +174,7 @@ static void print_report(const struct status *status)
     AUTO_FREE char *version = escape_bytes(get_text(group(status, "daemon"), "version"));
 
     print_server(group(status, "server"));
+    print_permissions(group(status, "permissions"));
     print_cache(group(status, "cache"));
     printf("  listings  %" PRIu64 " fetched, %" PRIu64 " readers shared a fetch, %" PRIu64
            " read ahead\n",
