@@ -4,6 +4,7 @@
  */
 #include "daemon.h"
 
+#include "access_probe.h"
 #include "briskfs/control.h"
 #include "briskfs/local.h"
 #include "process.h"
@@ -19,6 +20,7 @@
 #define RETRY_IN_BACKGROUND (SECOND * 60 * 10000) /* nfs(5) */
 #define RETRY_PAUSE_MAX (10 * SECOND)
 #define SIGNAL_BURST SECOND
+#define ACCESS_PROBE_PATIENCE (3 * SECOND)
 
 struct daemon {
     const struct plan *plan;
@@ -105,13 +107,30 @@ static int reach_server(struct daemon *daemon, struct complaint *complaint)
     return 0;
 }
 
+static bool server_exceeds_modes(struct daemon *daemon)
+{
+    struct access_probe *probe = access_probe_start(daemon->backend);
+    uint64_t now, end = loop_now(daemon->loop) + ACCESS_PROBE_PATIENCE;
+    enum access_finding finding;
+
+    while ((finding = access_probe_finding(probe)) == ACCESS_STILL_ASKING && !daemon->signals &&
+           (now = loop_now(daemon->loop)) < end)
+        loop_run_once(daemon->loop, end - now);
+    access_probe_free(probe);
+    if (finding == ACCESS_STILL_ASKING && !daemon->signals)
+        log_notice("%s was too slow to show whether it squashes users, so the mode bits count; "
+                   "if it does, mount with permissions=server",
+                   daemon->plan->shown_source);
+    return finding == ACCESS_EXCEEDS_MODES;
+}
+
 static bool takes_server_permissions(struct daemon *daemon)
 {
     const struct options *options = &daemon->plan->options;
 
     if (options->permissions != PERMISSIONS_AUTO)
         return options->permissions == PERMISSIONS_SERVER;
-    return mount_serves_one_user(options->allow_other);
+    return mount_serves_one_user(options->allow_other) || server_exceeds_modes(daemon);
 }
 
 static int open_source(struct daemon *daemon, struct complaint *complaint)
