@@ -46,6 +46,7 @@ struct local {
     struct loop *loop;
     struct pool *lanes[LANE_COUNT];
     uint64_t jobs;
+    bool has_stuck_workers; /* they may still wake, so nothing that they can reach is freed */
 
     struct place root;
     atomic_bool root_is_lost; /* its file system failed the last look that asked it */
@@ -102,7 +103,10 @@ struct backend_file {
 struct call {
     struct job job;
     struct local *local;
-    struct op *op;
+    struct op *submitted; /* the loop's own */
+    struct op op;         /* a copy, which points into the rest */
+    struct statvfs statfs;
+    char bytes[];
 };
 
 static inline int result_of(long status)
@@ -117,6 +121,13 @@ static inline struct file_time file_time_of(struct statx_timestamp time)
 
 /* local.c */
 void call_dispatch(struct call *call);
+
+/* call.c, on the loop */
+struct call *local_call_new(struct local *local, struct op *submitted);
+/* Completes the operation with the copy's results, and frees the call. */
+void local_call_complete(struct call *call);
+/* Completes it with -ESHUTDOWN, and leaves the call to the worker that is stuck in it. */
+void local_call_abandon(struct call *call);
 
 /* identity.c */
 int identity_setup(struct local *local);

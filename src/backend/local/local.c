@@ -97,7 +97,7 @@ static int perform(struct worker *worker, struct op *op)
 
 static void run_call(struct job *job, struct worker *worker)
 {
-    struct op *op = container_of(job, struct call, job)->op;
+    struct op *op = &container_of(job, struct call, job)->op;
 
     op->error = perform(worker, op);
 }
@@ -105,6 +105,8 @@ static void run_call(struct job *job, struct worker *worker)
 /* The descriptor is still open only when the lanes have stopped. */
 static void free_file(struct local *local, struct backend_file *file)
 {
+    if (local->has_stuck_workers)
+        return;
     if (file->fd >= 0) {
         locks_drop(local, file);
         close(file->fd);
@@ -117,7 +119,12 @@ static void free_file(struct local *local, struct backend_file *file)
 static void finish_call(struct job *job)
 {
     struct call *call = container_of(job, struct call, job);
-    struct op *op = call->op;
+    struct op *op = &call->op;
+
+    if (job->abandoned) {
+        local_call_abandon(call);
+        return;
+    }
     struct backend_file *file = op->file;
 
     if (job->cancelled)
@@ -135,8 +142,7 @@ static void finish_call(struct job *job)
         if (op->kind == OP_CLOSE)
             free_file(call->local, file);
     }
-    free(call);
-    op->done(op);
+    local_call_complete(call);
 }
 
 static enum lane lane_of(const struct op *op)
@@ -153,7 +159,7 @@ static enum lane lane_of(const struct op *op)
 
 void call_dispatch(struct call *call)
 {
-    struct op *op = call->op;
+    struct op *op = &call->op;
     struct pool *pool = call->local->lanes[lane_of(op)];
     bool on_file = routes[op->kind].on_file;
 
@@ -168,13 +174,10 @@ void call_dispatch(struct call *call)
 static void submit(struct backend *backend, struct op *op)
 {
     struct local *local = container_of(backend, struct local, backend);
-    struct call *call = xmalloc(sizeof(*call));
+    struct call *call = local_call_new(local, op);
 
-    *call = (struct call){
-        .job = {.run = run_call, .finish = finish_call, .background = op->background},
-        .local = local,
-        .op = op,
-    };
+    call->job.run = run_call;
+    call->job.finish = finish_call;
     if (op->kind == OP_LOCK && !op->file->has_locked)
         op->file->has_locked = true;
     local->jobs++;
@@ -204,7 +207,7 @@ static void destroy(struct backend *backend)
     struct local *local = container_of(backend, struct local, backend);
 
     for (int lane = 0; lane < LANE_COUNT && local->lanes[lane]; lane++)
-        pool_stop(local->lanes[lane]);
+        local->has_stuck_workers |= !pool_stop(local->lanes[lane]);
     /* A completion may submit more, to any lane. */
     for (bool any = true; any;) {
         any = false;
@@ -213,6 +216,10 @@ static void destroy(struct backend *backend)
     }
     for (int lane = 0; lane < LANE_COUNT; lane++)
         pool_free(local->lanes[lane]);
+    if (local->has_stuck_workers) {
+        log_warning("a call to the source is stuck; ending without its answer");
+        return;
+    }
     list_for_each (file, &local->open_files, struct backend_file, link)
         free_file(local, file);
     place_leave(&local->root);

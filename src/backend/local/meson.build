@@ -3,6 +3,7 @@ local_backend = declare_dependency(
     'local',
     files(
       'attributes.c',
+      'call.c',
       'files.c',
       'identity.c',
       'listing.c',

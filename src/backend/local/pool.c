@@ -12,18 +12,23 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <time.h>
 #include <unistd.h>
 
 #define POLL_TIME (100 * MICROSECOND)
 #define REVIEW_INTERVAL (2 * MILLISECOND)
 /* A thread that finishes fewer jobs than this between reviews is mostly waiting for a device. */
 #define BRISK_JOBS_PER_REVIEW 8
+/* A job that is still running this long after the pool was stopped counts as stuck. */
+#define STOP_PATIENCE (500 * MILLISECOND)
 
 struct thread {
     struct pool *pool;
     pthread_t id;
     pthread_cond_t wake;
     struct list sleep_link;
+    struct job *job; /* the one that it is running */
+    bool abandoned;
 };
 
 struct pool {
@@ -38,8 +43,10 @@ struct pool {
     struct task deliver_task;
     struct watch doorbell; /* not loop_post(), which could not be taken back at the end */
     struct timer review;
+    bool has_stuck_threads;
 
     pthread_mutex_t lock;
+    pthread_cond_t job_over; /* signalled only while stopping */
     struct list urgent, background, finished;
     struct list sleepers; /* the latest first, since its caches are warm */
     unsigned urgent_count;
@@ -48,6 +55,18 @@ struct pool {
     bool polling, stopping;
     atomic_uint submissions;
 };
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+
+static bool any_thread_is_stuck;
+
+/* The leak check at exit first stops every thread, and would wait for ever for a stuck one. */
+int __lsan_is_turned_off(void)
+{
+    return any_thread_is_stuck;
+}
+#endif
 
 static struct job *take_job(struct pool *pool)
 {
@@ -105,9 +124,15 @@ static void *work(void *argument)
     pthread_mutex_lock(&pool->lock);
     for (struct job *job; (job = wait_for_job(thread));) {
         pool->seekers--;
+        thread->job = job;
         pthread_mutex_unlock(&pool->lock);
         job->run(job, worker);
         pthread_mutex_lock(&pool->lock);
+        if (thread->abandoned)
+            break;
+        thread->job = NULL;
+        if (pool->stopping)
+            pthread_cond_signal(&pool->job_over);
         pool->seekers++;
         pool->background_running -= job->background;
         pool->background_finished += job->background;
@@ -281,6 +306,7 @@ struct pool *pool_new(struct loop *loop, const struct pool_config *config)
     list_init(&pool->finished);
     list_init(&pool->sleepers);
     pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->job_over, NULL);
 
     /* One thread from the start, so that every job is sure to run. */
     int error = loop_watch(loop, &pool->doorbell, fd, EPOLLIN);
@@ -295,15 +321,48 @@ struct pool *pool_new(struct loop *loop, const struct pool_config *config)
     return NULL;
 }
 
-void pool_stop(struct pool *pool)
+/* With the lock, which is let go while it waits. */
+static void abandon_if_stuck(struct thread *thread, const struct timespec *deadline)
 {
+    struct pool *pool = thread->pool;
+
+    while (thread->job &&
+           pthread_cond_clockwait(&pool->job_over, &pool->lock, CLOCK_MONOTONIC, deadline) == 0)
+        continue;
+    if (!thread->job || !thread->job->may_be_abandoned)
+        return;
+    thread->abandoned = thread->job->abandoned = pool->has_stuck_threads = true;
+    list_append(&pool->ready, &thread->job->link);
+#ifdef __SANITIZE_ADDRESS__
+    any_thread_is_stuck = true;
+#endif
+}
+
+static struct timespec monotonic_time_in(uint64_t delay)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    delay += now.tv_nsec;
+    return (struct timespec){now.tv_sec + (time_t)(delay / SECOND), (long)(delay % SECOND)};
+}
+
+bool pool_stop(struct pool *pool)
+{
+    struct timespec deadline = monotonic_time_in(STOP_PATIENCE);
+
     pthread_mutex_lock(&pool->lock);
     pool->stopping = true;
     for (struct thread *sleeper; (sleeper = rouse_sleeper(pool));)
         pthread_cond_signal(&sleeper->wake);
+    for (unsigned i = 0; i < pool->thread_count; i++)
+        abandon_if_stuck(&pool->threads[i], &deadline);
     pthread_mutex_unlock(&pool->lock);
     for (unsigned i = 0; i < pool->thread_count; i++) {
-        pthread_join(pool->threads[i].id, NULL);
+        if (pool->threads[i].abandoned)
+            pthread_detach(pool->threads[i].id);
+        else
+            pthread_join(pool->threads[i].id, NULL);
         pthread_cond_destroy(&pool->threads[i].wake);
     }
     list_splice(&pool->urgent, &pool->background);
@@ -311,6 +370,7 @@ void pool_stop(struct pool *pool)
         job->cancelled = true;
     list_splice(&pool->ready, &pool->finished);
     list_splice(&pool->ready, &pool->urgent);
+    return !pool->has_stuck_threads;
 }
 
 void pool_free(struct pool *pool)
@@ -321,6 +381,9 @@ void pool_free(struct pool *pool)
     list_remove(&pool->deliver_task.link);
     loop_unwatch(pool->loop, &pool->doorbell);
     close(pool->doorbell.fd);
+    if (pool->has_stuck_threads)
+        return;
+    pthread_cond_destroy(&pool->job_over);
     pthread_mutex_destroy(&pool->lock);
     free(pool->threads);
     free(pool);

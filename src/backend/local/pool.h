@@ -13,7 +13,9 @@ struct job {
     void (*run)(struct job *job, struct worker *worker); /* on a thread of the pool */
     void (*finish)(struct job *job);                     /* then on the loop */
     bool background;
-    bool cancelled; /* it never ran */
+    bool may_be_abandoned; /* `run` uses nothing that `finish` would give back to its owner */
+    bool cancelled;        /* it never ran */
+    bool abandoned;        /* it is still running: `finish` must leave alone all that `run` uses */
     struct list link;
 };
 
@@ -31,9 +33,12 @@ void pool_submit(struct pool *pool, struct job *job);
 void pool_skip(struct pool *pool, struct job *job);
 /* How long it has had jobs and finished none. */
 uint64_t pool_silence(const struct pool *pool);
-/* Waits for the jobs that are running. From then on, jobs are cancelled. */
-void pool_stop(struct pool *pool);
+/*
+ * Waits for the jobs that are running, but only a moment for those that may be abandoned. False if
+ * it has abandoned any: their threads go on using `context`. From then on, jobs are cancelled.
+ */
+bool pool_stop(struct pool *pool);
 /* Finishes the jobs that are over, and says whether there were any. */
 bool pool_deliver(struct pool *pool);
-/* It must have been stopped, and have nothing left to deliver. */
+/* It must have been stopped, and have nothing left to deliver. Stuck threads keep its memory. */
 void pool_free(struct pool *pool);

@@ -81,8 +81,8 @@ void write_out_note(struct backend_file *file, uint64_t offset, size_t count)
 
 bool write_out_holds(struct call *call)
 {
-    struct write_out *run = &call->op->file->write_out;
-    enum op_kind kind = call->op->kind;
+    struct write_out *run = &call->op.file->write_out;
+    enum op_kind kind = call->op.kind;
     /* These report the error that a running step may take, and one of them ends the file. */
     bool takes_over = kind == OP_FSYNC || kind == OP_CLOSE;
 
