@@ -17,7 +17,5 @@ struct control *control_new(struct loop *loop, struct core *core, struct backend
  * and keeps those that wait for the backlog. May be called more than once.
  */
 void control_unmounted(struct control *control);
-/* Whether the backend still has a call that a status made. The core does not know of it. */
-bool control_is_probing(const struct control *control);
 /* Call it just before core_free(): the umount helper takes it as the daemon's end. */
 void control_free(struct control *control);

@@ -316,11 +316,11 @@ static bool run(const struct plan *plan)
         serve(&daemon);
         bool finished = finish_backlog(&daemon);
         succeeded = !core_log_unfinished(daemon.core) && finished;
-        if (!finished || (!plan->source.host && control_is_probing(daemon.control))) {
-            /* Destroying the backend would wait for the very calls that are stuck. */
+        if (!finished) {
+            /* Destroying the backend would wait for a write that is stuck. */
             frontend_stop(daemon.frontend);
             control_free(daemon.control);
-            _exit(succeeded ? EXIT_SUCCESS : EXIT_FAILURE);
+            _exit(EXIT_FAILURE);
         }
     } else if (daemon.mounted && !is_attached(&daemon)) {
         log_notice("%s was unmounted before it was ready", plan->mount_point);

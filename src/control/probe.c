@@ -81,11 +81,6 @@ void probe_start(struct probe *probe)
     backend->submit(backend, &probe->op);
 }
 
-bool probe_is_in_flight(const struct probe *probe)
-{
-    return probe->in_flight;
-}
-
 static bool is_overdue(const struct probe *probe)
 {
     return probe->in_flight && loop_now(probe->loop) >= probe->overdue_at;

@@ -10,7 +10,6 @@ void probe_free(struct probe *probe);
 
 /* Asks for the root's attributes, unless the last such call is still unanswered. */
 void probe_start(struct probe *probe);
-bool probe_is_in_flight(const struct probe *probe);
 /* Whether waiting longer may still change the verdict. */
 bool probe_is_undecided(const struct probe *probe);
 /* The backend's own status. It is not `reachable` if the probe is overdue or found no root. */

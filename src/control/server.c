@@ -472,11 +472,6 @@ void control_unmounted(struct control *control)
     control->fd = -1;
 }
 
-bool control_is_probing(const struct control *control)
-{
-    return probe_is_in_flight(control->probe);
-}
-
 void control_free(struct control *control)
 {
     if (!control)
