@@ -1,7 +1,7 @@
 /* A client's connection to a mount's daemon, which root must not trust: any user can run one. */
 #pragma once
 
-#include "mounts.h"
+#include "briskfs/mount.h"
 #include "protocol.h"
 
 struct connection;

@@ -1,7 +1,7 @@
 /* Finds the briskfs mount that holds a path, without ever hanging on that mount. */
 #pragma once
 
-#include "mounts.h"
+#include "briskfs/mount.h"
 
 enum depth {
     TO_MOUNT, /* takes the part inside the mount as it is written, and never touches the mount */

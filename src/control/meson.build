@@ -1,7 +1,7 @@
 control_deps = [base, mount_table, dependency('json-c', include_type: 'system')]
 control_shared = static_library(
   'control-shared',
-  files('mounts.c', 'protocol.c'),
+  files('protocol.c'),
   dependencies: control_deps,
 )
 

@@ -6,7 +6,7 @@
  */
 #include "briskfs/control.h"
 
-#include "mounts.h"
+#include "briskfs/mount.h"
 #include "probe.h"
 #include "report.h"
 
