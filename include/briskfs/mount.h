@@ -23,6 +23,11 @@ bool mount_serves_one_user(bool allow_other);
 int mount_attach(const struct mount_config *config, struct complaint *complaint);
 /* Lazily, so that it works while the mount is busy or dead. */
 int mount_detach(const char *mount_point, struct complaint *complaint);
+/*
+ * Detaches every mount of one file system in this namespace, binds too, and logs those that must
+ * stay. `fd` is its /dev/fuse descriptor, which need not be served meanwhile.
+ */
+void mount_detach_all(dev_t device, int fd);
 /* Lets the kernel read ahead by whole requests, where this process may say so. */
 void mount_widen_read_ahead(dev_t device);
 

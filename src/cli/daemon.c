@@ -36,6 +36,7 @@ struct daemon {
     bool server_permissions;
     bool mounted;
     struct mount_numbers mount; /* zeros until it is mounted */
+    int fuse_fd;                /* the frontend's */
 };
 
 /*
@@ -176,6 +177,7 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
     if (fd < 0)
         return fd;
     daemon->mounted = true;
+    daemon->fuse_fd = fd;
     mount_table_find(plan->mount_point, &daemon->mount, &source);
     return frontend_start(daemon->frontend, daemon->core, fd, complaint);
 }
@@ -247,7 +249,7 @@ static void serve(struct daemon *daemon)
 
     control_unmounted(daemon->control);
     if (frontend_state(daemon->frontend) == FRONTEND_SERVING)
-        detach(daemon);
+        mount_detach_all(daemon->mount.device, daemon->fuse_fd);
     frontend_close(daemon->frontend);
 }
 

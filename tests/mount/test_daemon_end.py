@@ -15,6 +15,7 @@ from lab.control import status
 
 BULK = 16  # removals that wait for the source, before any is answered early
 SIGNAL_BURST = 1  # seconds in which further signals are part of the first
+MS_PRIVATE = 1 << 18
 
 
 def unlink_all(directory):
@@ -193,6 +194,111 @@ def test_a_signal_leaves_a_newer_mount_on_the_same_point_alone(share, mount):
     assert mount.kill(signal.SIGTERM) == 0
     os.close(keeps_it_alive)
     assert os.listdir(newer) == ["file"]
+
+
+def bind(source, target):
+    namespaces.mount(source, target, flags=namespaces.MS_BIND)
+
+
+def mounted_on(path):
+    return [kind for point, kind in namespaces.mounts() if point == path]
+
+
+@pytest.mark.backends("local", "nfs3")
+@pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])
+def test_a_signal_takes_every_bind_mount(lab, share, shared):
+    parent = lab.directory()
+    namespaces.mount_tmpfs(parent)
+    namespaces.mount("none", parent, flags=namespaces.MS_SHARED if shared else MS_PRIVATE)
+    for name in (parent / "m", parent / "whole", parent / "part", share / "a", share / "b"):
+        name.mkdir()
+    for name in (parent / "file", share / "file"):
+        name.touch()
+    mount = share.mount("actimeo=0", at=parent / "m")
+    bind(mount / "a", mount / "b")
+    bind(mount, parent / "whole")
+    bind(mount / "a", parent / "part")
+    bind(mount / "file", parent / "file")
+    bind(mount, mount)
+    bind(mount, mount)
+    assert mount.kill(signal.SIGTERM) == 0
+    assert namespaces.fuse_mounts() == [] and mounted_on(parent) == ["tmpfs"]
+    assert "unmount" not in mount.log()
+
+
+@pytest.mark.backends("local")
+def test_a_signal_takes_the_binds_of_a_users_mount(lab, share):
+    mount, elsewhere = share.mount(user=ALICE), lab.directory()
+    bind(mount, elsewhere)
+    bind(mount, mount)
+    assert mount.kill(signal.SIGTERM) == 0
+    assert namespaces.fuse_mounts() == []
+
+
+@pytest.mark.backends("local")
+def test_a_bind_that_a_user_cannot_unmount_does_not_keep_the_others(lab, share):
+    mount, private, last = share.mount(user=ALICE), lab.directory(), lab.directory()
+    (private / "m").mkdir()
+    private.chmod(0o700)
+    bind(mount, private / "m")
+    bind(mount, last)
+    assert mount.kill(signal.SIGTERM) == 0
+    assert namespaces.fuse_mounts() == [private / "m"] and "as root" in mount.log()
+    namespaces.unmount(private / "m")
+
+
+def test_a_signal_takes_the_binds_of_a_mount_in_place(lab):
+    source = lab.directory()
+    namespaces.mount_tmpfs(source)
+    (source / "file").touch()
+    mount = lab.mount(source, at=source)
+    bind(mount, mount)
+    assert mount.kill(signal.SIGTERM) == 0
+    assert mounted_on(source) == ["tmpfs"] and os.listdir(source) == ["file"]
+
+
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("cover", ["on top", "above", "between"])
+def test_a_signal_leaves_what_covers_a_bind_mount(lab, mount, cover):
+    namespaces.mount("none", mount, flags=MS_PRIVATE)
+    parent = lab.directory()
+    covered = parent / "m"
+    covered.mkdir()
+    bind(mount, covered)
+    if cover == "above":
+        namespaces.mount_tmpfs(parent)
+        covered.mkdir()
+    namespaces.mount_tmpfs(covered)
+    (covered / "theirs").touch()
+    if cover == "between":
+        bind(mount, covered)
+    assert mount.kill(signal.SIGTERM) == 0
+    assert os.listdir(covered) == ["theirs"] and namespaces.fuse_mounts() == [covered]
+    assert f"a dead mount stays on {covered}" in mount.log()
+    namespaces.unmount(parent if cover == "above" else covered, namespaces.MNT_DETACH)
+    namespaces.unmount(covered)
+
+
+@pytest.mark.backends("local")
+def test_a_signal_takes_a_bind_that_outlived_the_mount(lab, share, mount):
+    elsewhere = lab.directory()
+    bind(mount, elsewhere)
+    namespaces.unmount(mount.path)
+    newer = share.mount(at=mount.path)
+    assert mount.kill(signal.SIGTERM) == 0
+    assert namespaces.fuse_mounts() == [newer.path] and os.listdir(newer) == []
+
+
+@pytest.mark.backends("local")
+def test_a_signal_leaves_a_mount_that_came_after_its_numbers_were_freed(share, mount):
+    mount.process.send_signal(signal.SIGSTOP)
+    try:
+        mount.process.send_signal(signal.SIGTERM)
+        namespaces.unmount(mount.path)
+        newer = share.mount(at=mount.path)
+    finally:
+        mount.process.send_signal(signal.SIGCONT)
+    assert mount.wait() == 0 and newer.is_mounted()
 
 
 @pytest.mark.parametrize("user", [None, ALICE], ids=["root", "user"])
