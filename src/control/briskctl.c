@@ -42,7 +42,7 @@ static const char usage[] =
     "\n"
     "Commands:\n"
     "  status    server, cache, delete backlog and recent failures\n"
-    "  sync      wait for the deletes below PATH, and name those that failed\n"
+    "  sync      wait for the deletes and writes below PATH, and name those that failed\n"
     "  refresh   forget what is cached below PATH\n"
     "  metrics   print counters and histograms for Prometheus\n"
     "\n"
@@ -52,7 +52,7 @@ static const char usage[] =
     "  -h, --help             print this help\n"
     "  -V, --version          print the version\n"
     "\n"
-    "Exit status: 0 all is well, 1 a mount is unhealthy or a delete failed,\n"
+    "Exit status: 0 all is well, 1 a mount is unhealthy or a delete or write failed,\n"
     "2 wrong usage, no such mount or not allowed, 3 sync or refresh timed out.\n";
 
 static bool parse_timeout(const char *text, uint64_t *timeout)
