@@ -15,7 +15,7 @@ static void finish_op(struct buffer *buffer, struct op *op, int error)
     loop_defer(buffer->loop, &buffer->pump);
 }
 
-void errand_finish(struct errand *errand, int error)
+static void errand_finish(struct errand *errand, int error)
 {
     finish_op(errand->buffer, errand->op, error);
     list_remove(&errand->link);
@@ -174,6 +174,14 @@ static bool advance_write(struct errand *errand)
     return true;
 }
 
+static void advance_read(struct errand *errand)
+{
+    int error;
+
+    if (reads_advance(errand, &error))
+        errand_finish(errand, error);
+}
+
 static bool may_write(const struct opener *opener)
 {
     return (opener->flags & O_ACCMODE) != O_RDONLY || opener->has_written;
@@ -221,7 +229,7 @@ static void advance_errands(struct file *file)
     list_for_each (errand, &file->errands, struct errand, link) {
         switch (errand->op->kind) {
         case OP_READ:
-            reads_advance(errand);
+            advance_read(errand);
             break;
         case OP_WRITE:
             if (errand->taken_on || !writes_blocked)

@@ -102,9 +102,6 @@ static inline uint64_t tick(struct buffer *buffer)
     return ++buffer->clock;
 }
 
-/* buffer.c */
-void errand_finish(struct errand *errand, int error);
-
 /* files.c */
 struct file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length);
 void file_wake(struct file *file);
@@ -133,8 +130,8 @@ void writes_discard(struct file *file);
 
 /* reads.c */
 void reads_init(struct opener *opener);
-/* May finish the errand. */
-void reads_advance(struct errand *errand);
+/* True once the read is over, with `error` as its result. */
+bool reads_advance(struct errand *errand, int *error);
 void reads_release(struct errand *errand);
 /* Says whether there is more to fetch once the window opens. */
 bool reads_fetch_ahead(struct opener *opener);

@@ -259,26 +259,26 @@ static int assemble(struct errand *errand)
     return 0;
 }
 
-void reads_advance(struct errand *errand)
+bool reads_advance(struct errand *errand, int *error)
 {
     struct file *file = errand->file;
     struct op *op = errand->op;
 
+    *error = 0;
     if (!errand->taken_on) {
-        if (writes_answer_read(file, op)) {
-            errand_finish(errand, 0);
-            return;
-        }
+        if (writes_answer_read(file, op))
+            return true;
         if (writes_overlap(file, op->offset, op->size) && !writes_settle(file, errand->since))
-            return;
+            return false;
         errand->taken_on = true;
         errand->size_at_least = list_is_empty(&file->extents) ? 0 : file->size;
         choose_blocks(errand);
     }
     for (size_t i = 0; i < errand->block_count; i++)
         if (errand->blocks[i]->in_flight)
-            return;
-    errand_finish(errand, assemble(errand));
+            return false;
+    *error = assemble(errand);
+    return true;
 }
 
 void reads_release(struct errand *errand)
