@@ -1,5 +1,4 @@
-/* Open files. Each has one descriptor, and they never take those that other operations need. */
-#include "briskfs/log.h"
+/* Open files. Each has one descriptor, from the budget in descriptors.c. */
 #include "internal.h"
 
 #include <stdlib.h>
@@ -11,17 +10,6 @@
 /* Copying this much from the page cache takes about as long as waking a thread. */
 #define READ_AT_ONCE_MAX ((size_t)128 * 1024)
 
-int descriptor_reserve(struct local *local)
-{
-    if (atomic_fetch_sub(&local->spare_descriptors, 1) > 0)
-        return 0;
-    local->spare_descriptors++;
-    if (!atomic_exchange(&local->warned_of_descriptors, true))
-        log_warning("too many files are open through the mount; raise the daemon's limit on open "
-                    "files (ulimit -Hn, or LimitNOFILE=)");
-    return -ENFILE;
-}
-
 /* Takes a reserved descriptor, or the error that came in its place. */
 static int finish_open(struct worker *worker, struct op *op, int fd, enum freshness freshness)
 {
@@ -29,7 +17,7 @@ static int finish_open(struct worker *worker, struct op *op, int fd, enum freshn
     int error = fd < 0 ? fd : place_describe(worker, &opened, freshness);
 
     if (error) {
-        worker->local->spare_descriptors++;
+        descriptor_return(worker->local);
         return error;
     }
     struct backend_file *file = xzalloc(sizeof(*file));

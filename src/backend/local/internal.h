@@ -2,6 +2,7 @@
 #pragma once
 
 #include "briskfs/backend.h"
+#include "briskfs/log.h"
 #include "briskfs/table.h"
 #include "pool.h"
 
@@ -177,8 +178,13 @@ mode_t creation_mode(const struct op *op, const struct place *dir);
 /* attributes.c */
 bool caller_may(int fd, int access_mode);
 
-/* files.c */
+/* descriptors.c */
+/* Sets the budget: all that the daemon may open, less `reserved`. */
+int descriptors_count(struct local *local, long reserved, struct complaint *complaint);
 int descriptor_reserve(struct local *local);
+void descriptor_return(struct local *local);
+
+/* files.c */
 /* On the loop: does the operation if that cannot block, and says whether it did. */
 bool file_try_at_once(struct op *op);
 

@@ -11,7 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #define METADATA_THREADS 12
@@ -111,7 +110,7 @@ static void free_file(struct local *local, struct backend_file *file)
         locks_drop(local, file);
         close(file->fd);
     }
-    local->spare_descriptors++;
+    descriptor_return(local);
     list_remove(&file->link);
     free(file);
 }
@@ -303,21 +302,6 @@ static int note_mount_point(struct local *local, const char *path, struct compla
     return 0;
 }
 
-/* The daemon holds a descriptor for every user's open files, so it takes all that it may. */
-static int count_descriptors(struct local *local, struct complaint *complaint)
-{
-    struct rlimit limit = {0};
-
-    getrlimit(RLIMIT_NOFILE, &limit);
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
-        limit.rlim_cur = limit.rlim_max;
-    local->spare_descriptors = (long)min_u64(limit.rlim_cur, INT_MAX) - RESERVED_DESCRIPTORS;
-    if (local->spare_descriptors > 0)
-        return 0;
-    return complain(complaint, -EMFILE,
-                    "the limit on open files is too low; raise it to 256 or more (ulimit -n)");
-}
-
 static int start_lanes(struct local *local, struct complaint *complaint)
 {
     int error = identity_setup(local);
@@ -345,7 +329,7 @@ int local_backend_open(struct loop *loop, const struct local_config *config,
     local->loop = loop;
     local->covered_fd = -1;
     list_init(&local->open_files);
-    int error = count_descriptors(local, complaint);
+    int error = descriptors_count(local, RESERVED_DESCRIPTORS, complaint);
     if (error == 0)
         error = open_source(local, config->path, complaint);
     if (error == 0)

@@ -59,7 +59,7 @@ static struct holder *add_holder(struct worker *worker, const struct op *op)
         return NULL;
     int fd = open_description(worker, op);
     if (fd < 0) {
-        local->spare_descriptors++;
+        descriptor_return(local);
         return NULL;
     }
     struct holder *holder = xzalloc(sizeof(*holder));
@@ -76,7 +76,7 @@ static void drop_holder(struct local *local, struct holder *holder)
     table_trim(&local->lock_holders);
     list_remove(&holder->file_link);
     close(holder->fd);
-    local->spare_descriptors++;
+    descriptor_return(local);
     free(holder);
 }
 

@@ -4,6 +4,7 @@ local_backend = declare_dependency(
     files(
       'attributes.c',
       'call.c',
+      'descriptors.c',
       'files.c',
       'identity.c',
       'listing.c',
