@@ -9,6 +9,7 @@
 #include "rpc/internal.h"
 
 #include <errno.h>
+#include <sys/epoll.h>
 
 #define DEFAULT_TIMEOUT (60 * SECOND)
 #define TIMEOUT_MAX (600 * SECOND)
@@ -84,7 +85,7 @@ static void requeue(struct channel *channel, struct rpc_call *call)
     list_insert_after(&channel->waiting, &call->link);
 }
 
-void channel_wake(struct channel *channel)
+static void channel_wake(struct channel *channel)
 {
     loop_defer(channel->client->loop, &channel->flush);
 }
@@ -172,7 +173,7 @@ static void clear_troubled(struct channel *channel)
     }
 }
 
-void channel_answered(struct channel *channel, struct rpc_call *call, int error, void *reply)
+static void channel_answered(struct channel *channel, struct rpc_call *call, int error, void *reply)
 {
     uint64_t now = loop_now(channel->client->loop);
 
@@ -194,7 +195,7 @@ void channel_answered(struct channel *channel, struct rpc_call *call, int error,
     finish(channel, call, error, reply);
 }
 
-void channel_connected(struct channel *channel)
+static void channel_connected(struct channel *channel)
 {
     struct rpc_client *client = channel->client;
 
@@ -249,7 +250,7 @@ static void fail_at_start_up(struct channel *channel, int failure)
     }
 }
 
-void channel_failed(struct channel *channel, int failure)
+static void channel_failed(struct channel *channel, int failure)
 {
     struct rpc_client *client = channel->client;
     struct list culprits;
@@ -278,9 +279,23 @@ void channel_failed(struct channel *channel, int failure)
     fail_all(channel, &culprits, -EIO);
 }
 
+static void channel_served(struct channel *channel, uint32_t events, bool heard)
+{
+    if (heard && !channel->misdirected)
+        channel->heard_at = loop_now(channel->client->loop);
+    if (!timer_is_running(&channel->gathering) || (events & EPOLLOUT))
+        channel_wake(channel);
+}
+
 static void open_connection(struct channel *channel)
 {
-    int error = connection_new(channel, &channel->connection);
+    static const struct connection_events events = {
+        .connected = channel_connected,
+        .answered = channel_answered,
+        .served = channel_served,
+        .failed = channel_failed,
+    };
+    int error = connection_new(channel, &events, &channel->connection);
 
     channel->connected_at = loop_now(channel->client->loop);
     if (error)

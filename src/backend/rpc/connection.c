@@ -59,13 +59,13 @@ static void take_reply(struct rpc_context *context, int status, void *reply, voi
             return;
         /* The ticket stays, because libnfs may yet write to its buffer. */
         connection_abandon(connection, call);
-        channel_answered(connection->channel, call, error, NULL);
+        connection->events->answered(connection->channel, call, error, NULL);
         return;
     }
     if (call) {
         call->ticket = NULL;
         libnfs_complete_reply(reply, ticket->buffer);
-        channel_answered(connection->channel, call, 0, reply);
+        connection->events->answered(connection->channel, call, 0, reply);
     } else {
         connection->abandoned--;
     }
@@ -182,25 +182,24 @@ static void socket_ready(struct watch *watch, uint32_t events)
 {
     struct connection *connection = container_of(watch, struct connection, watch);
     struct channel *channel = connection->channel;
+    bool readable = connection->established && (events & EPOLLIN);
     int error = 0;
 
     /* Replies that came before a hang-up still count. */
-    if (connection->established && (events & EPOLLIN)) {
+    if (readable) {
         error = service(connection, POLLIN);
-        if (!error && !channel->misdirected)
-            channel->heard_at = loop_now(channel->client->loop);
     } else if (events & (EPOLLERR | EPOLLHUP)) {
         error = socket_error(watch->fd);
     } else if (!connection->established) {
         error = service(connection, POLLOUT);
         connection->established = !error;
         if (!error)
-            channel_connected(channel);
+            connection->events->connected(channel);
     }
     if (error)
-        channel_failed(channel, error);
-    else if (!timer_is_running(&channel->gathering) || (events & EPOLLOUT))
-        channel_wake(channel);
+        connection->events->failed(channel, error);
+    else
+        connection->events->served(channel, events, readable);
 }
 
 static void ignore_outcome(struct rpc_context *context, int status, void *data, void *private_data)
@@ -267,7 +266,8 @@ static int set_up_socket(struct connection *connection, struct rpc_client *clien
     return watch_socket(connection);
 }
 
-int connection_new(struct channel *channel, struct connection **result)
+int connection_new(struct channel *channel, const struct connection_events *events,
+                   struct connection **result)
 {
     struct rpc_context *context = libnfs_context_new();
 
@@ -276,6 +276,7 @@ int connection_new(struct channel *channel, struct connection **result)
 
     struct connection *connection = xzalloc(sizeof(*connection));
     connection->channel = channel;
+    connection->events = events;
     connection->context = context;
     connection->watch.ready = socket_ready;
     list_init(&connection->tickets);

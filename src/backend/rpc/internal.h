@@ -24,8 +24,19 @@ struct identity {
     uint32_t groups[AUTH_GROUPS_MAX];
 };
 
+/* What a connection tells the channel that it carries. None comes from inside connection_new(). */
+struct connection_events {
+    void (*connected)(struct channel *channel);
+    /* The reply to a call. This one comes from inside libnfs, and must not free the connection. */
+    void (*answered)(struct channel *channel, struct rpc_call *call, int error, void *reply);
+    /* The socket has been served. `events` is what it was ready for, `heard` if it was read. */
+    void (*served)(struct channel *channel, uint32_t events, bool heard);
+    void (*failed)(struct channel *channel, int failure);
+};
+
 struct connection {
     struct channel *channel;
+    const struct connection_events *events;
     struct rpc_context *context;
     struct watch watch;
     bool established;
@@ -106,8 +117,9 @@ static inline const struct address *client_address(const struct rpc_client *clie
     return &client->addresses[client->address_index];
 }
 
-/* connection.c. The outcome is channel_connected() or channel_failed(), unless this fails. */
-int connection_new(struct channel *channel, struct connection **connection);
+/* connection.c. The outcome is `connected` or `failed`, unless this fails. */
+int connection_new(struct channel *channel, const struct connection_events *events,
+                   struct connection **connection);
 /* Calls that are in flight lose their tickets, and hear nothing. */
 void connection_free(struct connection *connection);
 /* Gives the call a ticket. False if its arguments cannot be encoded. */
@@ -126,10 +138,6 @@ bool connection_is_draining(struct connection *connection);
 void channel_init(struct channel *channel, struct rpc_client *client);
 void channel_shut_down(struct channel *channel);
 void channel_submit(struct channel *channel, struct rpc_call *call);
-void channel_wake(struct channel *channel);
-void channel_connected(struct channel *channel);
-void channel_failed(struct channel *channel, int failure);
-void channel_answered(struct channel *channel, struct rpc_call *call, int error, void *reply);
 void channel_port_known(struct channel *channel, int failure);
 
 /* portmap.c. Ends in channel_port_known() for each channel that `wants_port`. */
