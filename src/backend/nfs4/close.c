@@ -74,11 +74,19 @@ void close_send_delegation(struct request *request, const stateid4 *delegation)
     request_run(request, &step);
 }
 
+void close_add(struct request *request, struct compound *compound, const struct handle *handle)
+{
+    compound_put_handle(compound, handle);
+    *compound_add(compound, V4_CLOSE, opclose) =
+        (CLOSE4args){request->state->owner.seqid, request->stateid};
+    request->open_seqid = &request->state->owner.seqid;
+}
+
 static bool build_close(struct request *request, struct compound *compound)
 {
     if (end_if_void(request))
         return false;
-    open_add_close(request, compound, &request->state->handle);
+    close_add(request, compound, &request->state->handle);
     return true;
 }
 

@@ -1,67 +1,14 @@
-/*
- * Byte-range locks, and flock() as a lock on the whole file. Each holder's ranges mirror what the
- * server has granted, so that they can be reclaimed, and so that the unlock which comes with every
- * close costs nothing when there is nothing to release.
- */
+/* Takes, tests and releases byte-range locks. flock() is a lock on the whole file. */
 #include "state.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 
 #define RANGES_MAX 16384 /* of one holder */
 
 static const struct step lock_step, unlock_step;
 
 static void locks_release_file(struct request *request);
-
-static bool overlaps(const struct lock_range *range, const struct file_lock *lock)
-{
-    return range->first <= lock->last && lock->first <= range->last;
-}
-
-static bool holds_any_of(const struct lock_holder *holder, const struct file_lock *lock)
-{
-    for (size_t i = 0; i < holder->range_count; i++) {
-        if (overlaps(&holder->ranges[i], lock))
-            return true;
-    }
-    return false;
-}
-
-/* As fcntl(2) does: the lock replaces what it overlaps, and joins neighbours of its type. */
-static void record_lock(struct lock_holder *holder, const struct file_lock *lock)
-{
-    struct lock_range *ranges = xreallocarray(NULL, holder->range_count + 2, sizeof(*ranges));
-    struct lock_range added = {lock->first, lock->last, lock->type};
-    size_t count = 0;
-
-    for (size_t i = 0; i < holder->range_count; i++) {
-        struct lock_range old = holder->ranges[i];
-
-        if (old.type == lock->type && old.first <= lock->last + 1 && lock->first <= old.last + 1) {
-            added.first = min_u64(added.first, old.first);
-            added.last = max_u64(added.last, old.last);
-        } else if (!overlaps(&old, lock)) {
-            ranges[count++] = old;
-        } else {
-            if (old.first < lock->first)
-                ranges[count++] = (struct lock_range){old.first, lock->first - 1, old.type};
-            if (old.last > lock->last)
-                ranges[count++] = (struct lock_range){lock->last + 1, old.last, old.type};
-        }
-    }
-    if (lock->type != F_UNLCK)
-        ranges[count++] = added;
-    free(holder->ranges);
-    holder->ranges = ranges;
-    holder->range_count = count;
-}
-
-static lock_owner4 wire_owner(const struct nfs4 *nfs, const uint64_t *name)
-{
-    return (lock_owner4){nfs->client.id, {sizeof(*name), (char *)name}};
-}
 
 static uint64_t wire_length(uint64_t first, uint64_t last)
 {
@@ -71,103 +18,6 @@ static uint64_t wire_length(uint64_t first, uint64_t last)
 static nfs_lock_type4 wire_type(int type)
 {
     return type == F_RDLCK ? READ_LT : WRITE_LT;
-}
-
-void holder_rename(struct nfs4 *nfs, struct lock_holder *holder)
-{
-    holder->name = ++nfs->last_owner_name;
-    holder->seqid = 0;
-    holder->known = false;
-}
-
-static struct lock_holder *find_holder(const struct nfs4 *nfs, const struct op *op)
-{
-    const struct handle *handle = &op->file->state->handle;
-    struct open_state *state = NULL;
-
-    while ((state = state_next_of(nfs, handle->bytes, handle->length, state))) {
-        list_for_each (holder, &state->holders, struct lock_holder, link) {
-            if (holder->owner == op->lock.owner && holder->is_flock == op->lock.is_flock &&
-                !state->lost)
-                return holder;
-        }
-    }
-    return NULL;
-}
-
-static struct lock_holder *new_holder(struct nfs4 *nfs, const struct op *op)
-{
-    struct lock_holder *holder = xzalloc(sizeof(*holder));
-
-    holder->state = state_ref(op->file->state);
-    holder->owner = op->lock.owner;
-    holder->is_flock = op->lock.is_flock;
-    holder_rename(nfs, holder);
-    list_append(&holder->state->holders, &holder->link);
-    return holder;
-}
-
-static bool build_release(struct request *request, struct compound *compound)
-{
-    lock_owner4 owner = wire_owner(request->nfs, &request->lock_owner);
-
-    if (request->generation != request->nfs->client.generation) {
-        request_end(request, 0);
-        return false;
-    }
-    /* It needs no PUTFH, and after one nfs-ganesha 4.3 drops a reference and soon crashes. */
-    client_release_lock_owner(request->nfs, compound, &owner, &request->stateid);
-    return true;
-}
-
-static void free_if_unused(struct nfs4 *nfs, struct lock_holder *holder)
-{
-    static const struct step release_step = {.build = build_release,
-                                             .reply = request_end_regardless};
-
-    if (holder->requests > 0 || holder->range_count > 0)
-        return;
-    if (holder->known) {
-        struct request *request = state_request_new(nfs, holder->state);
-
-        request->lock_owner = holder->name;
-        request->stateid = holder->stateid;
-        request->generation = nfs->client.generation;
-        request_run(request, &release_step);
-    }
-    list_remove(&holder->link);
-    state_unref(nfs, holder->state);
-    free(holder->ranges);
-    free(holder);
-}
-
-bool locks_forget(struct nfs4 *nfs, struct open_state *state)
-{
-    bool had_any = false;
-
-    list_for_each (holder, &state->holders, struct lock_holder, link) {
-        had_any |= holder->range_count > 0;
-        holder->range_count = 0;
-        holder_rename(nfs, holder);
-        free_if_unused(nfs, holder);
-    }
-    return had_any;
-}
-
-static void join_holder(struct request *request, struct lock_holder *holder)
-{
-    request->holder = holder;
-    request->state = state_ref(holder->state);
-    holder->requests++;
-}
-
-static void leave_holder(struct request *request)
-{
-    if (!request->holder)
-        return;
-    request->holder->requests--;
-    free_if_unused(request->nfs, request->holder);
-    request->holder = NULL;
 }
 
 void lock_add(struct request *request, struct compound *compound, const struct lock_range *range,
@@ -192,7 +42,7 @@ void lock_add(struct request *request, struct compound *compound, const struct l
     } else {
         lock->locker.locker4_u.open_owner =
             (open_to_lock_owner4){state->owner.seqid, state->stateid, holder->seqid,
-                                  wire_owner(request->nfs, &holder->name)};
+                                  holder_wire_owner(request->nfs, &holder->name)};
         request->open_seqid = &state->owner.seqid;
     }
 }
@@ -332,7 +182,7 @@ static void read_lock(struct request *request, struct reply *reply)
         request_end(request, lock_error(request, reply));
         return;
     }
-    record_lock(holder, &request->open.lock);
+    holder_record(holder, &request->open.lock);
     if (!request->op)
         undo_lock(request);
     else if (request_read_attr(request, reply, &request->op->attr))
@@ -354,7 +204,7 @@ static void unlocked(struct request *request, int error)
         request_end(request, error);
         return;
     }
-    leave_holder(request);
+    holder_leave(request);
     state_leave(request);
     locks_release_file(request);
 }
@@ -364,7 +214,7 @@ static bool build_unlock(struct request *request, struct compound *compound)
     struct lock_holder *holder = request->holder;
     const struct file_lock *lock = &request->open.lock;
 
-    if (!holds_any_of(holder, lock)) {
+    if (!holder_has_any_of(holder, lock)) {
         unlocked(request, 0);
         return false;
     }
@@ -386,7 +236,7 @@ static void read_unlock(struct request *request, struct reply *reply)
         return;
     if (result)
         holder->stateid = result->nfs_resop4_u.oplocku.LOCKU4res_u.lock_stateid;
-    record_lock(holder, &request->open.lock);
+    holder_record(holder, &request->open.lock);
     unlocked(request, result || reply->status == NFS4ERR_STALE ? 0 : lock_error(request, reply));
 }
 
@@ -401,13 +251,13 @@ static void send_lock(struct request *request)
 {
     const struct file_lock *lock = &request->open.lock;
 
-    request->open.held_before = holds_any_of(request->holder, lock);
+    request->open.held_before = holder_has_any_of(request->holder, lock);
     request_run(request, lock->type == F_UNLCK ? &unlock_step : &lock_step);
 }
 
 static void queue_for(struct request *request, struct lock_holder *holder)
 {
-    join_holder(request, holder);
+    holder_join(request, holder);
     if (request->open.lock.type == F_UNLCK)
         request->step = &unlock_step; /* persistent, also while it waits */
     state_take_turn(request, send_lock);
@@ -416,13 +266,13 @@ static void queue_for(struct request *request, struct lock_holder *holder)
 static void lock_ended(struct request *request, int error)
 {
     (void)error;
-    leave_holder(request);
+    holder_leave(request);
 }
 
 void start_lock(struct request *request)
 {
     const struct op *op = request->op;
-    struct lock_holder *holder = find_holder(request->nfs, op);
+    struct lock_holder *holder = holder_find(request->nfs, op);
 
     if (op->lock.type != F_UNLCK) {
         if (op->file->state->lost) {
@@ -430,7 +280,7 @@ void start_lock(struct request *request)
             return;
         }
         if (!holder)
-            holder = new_holder(request->nfs, op);
+            holder = holder_new(request->nfs, op);
         holder->file = op->file;
     } else if (!holder) {
         request_end(request, 0);
@@ -464,7 +314,7 @@ static void locks_release_file(struct request *request)
 static void close_ended(struct request *request, int error)
 {
     (void)error;
-    leave_holder(request);
+    holder_leave(request);
     file_free(request->nfs, request->open.closing);
 }
 
@@ -481,12 +331,12 @@ static bool build_test(struct request *request, struct compound *compound)
 {
     static const uint64_t nobody = 0;
     const struct op *op = request->op;
-    const struct lock_holder *holder = find_holder(request->nfs, op);
+    const struct lock_holder *holder = holder_find(request->nfs, op);
 
     compound_put_handle(compound, &op->file->state->handle);
     *compound_add(compound, V4_LOCKT, oplockt) = (LOCKT4args){
         wire_type(op->lock.type), op->lock.first, wire_length(op->lock.first, op->lock.last),
-        wire_owner(request->nfs, holder ? &holder->name : &nobody)};
+        holder_wire_owner(request->nfs, holder ? &holder->name : &nobody)};
     return true;
 }
 

@@ -4,6 +4,7 @@ nfs4_sources = files(
   'close.c',
   'compound.c',
   'create.c',
+  'holder.c',
   'io.c',
   'list.c',
   'lock.c',

@@ -86,14 +86,6 @@ void open_record(struct request *request)
     request->state->access |= request->open.access;
 }
 
-void open_add_close(struct request *request, struct compound *compound, const struct handle *handle)
-{
-    compound_put_handle(compound, handle);
-    *compound_add(compound, V4_CLOSE, opclose) =
-        (CLOSE4args){request->state->owner.seqid, request->stateid};
-    request->open_seqid = &request->state->owner.seqid;
-}
-
 /* Between two steps, the server may have lost what the first one got. */
 static bool restart_if_void(struct request *request)
 {
@@ -107,7 +99,7 @@ static bool build_close_stray(struct request *request, struct compound *compound
 {
     if (restart_if_void(request))
         return false;
-    open_add_close(request, compound, &request->open.found);
+    close_add(request, compound, &request->open.found);
     return true;
 }
 

@@ -163,7 +163,7 @@ void state_drop(struct nfs4 *nfs, struct open_state *state)
     state->access = 0;
     state->stateid = (stateid4){0};
     state_replace_owner(nfs, state);
-    if (!locks_forget(nfs, state))
+    if (!holders_forget(nfs, state))
         return;
     state->lost = true;
     if (!nfs->client.leaving)

@@ -104,10 +104,10 @@ bool open_read_confirm(struct request *request, struct reply *reply);
 void open_record(struct request *request);
 /* With the turn: tries to open for `request->open.access` too, then calls `request->open.then`. */
 void open_widen(struct request *request);
-void open_add_close(struct request *request, struct compound *compound,
-                    const struct handle *handle);
 
 /* close.c */
+/* Adds a CLOSE of the request's stateid. */
+void close_add(struct request *request, struct compound *compound, const struct handle *handle);
 /* Releases all that a holder of an abandoned state may still have. */
 void close_send_unlock(struct request *request, const struct lock_holder *holder);
 void close_send_delegation(struct request *request, const stateid4 *delegation);
@@ -119,10 +119,22 @@ void close_send(struct request *request);
 void lock_add(struct request *request, struct compound *compound, const struct lock_range *range,
               bool reclaim);
 bool lock_read(struct request *request, struct reply *reply);
+
+/* holder.c */
+/* The holder of the operation's lock owner on its file, or NULL. */
+struct lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op);
+struct lock_holder *holder_new(struct nfs4 *nfs, const struct op *op);
+/* The request works on the holder and its state, and keeps it alive until holder_leave(). */
+void holder_join(struct request *request, struct lock_holder *holder);
+void holder_leave(struct request *request);
+bool holder_has_any_of(const struct lock_holder *holder, const struct file_lock *lock);
+void holder_record(struct lock_holder *holder, const struct file_lock *lock);
+/* The result points at `name`. */
+lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name);
 /* Makes it a lock-owner that the server has never heard of. */
 void holder_rename(struct nfs4 *nfs, struct lock_holder *holder);
 /* Forgets the state's locks, without a word to the server. True if it had any. */
-bool locks_forget(struct nfs4 *nfs, struct open_state *state);
+bool holders_forget(struct nfs4 *nfs, struct open_state *state);
 
 /* reclaim.c */
 /* For a new client id. `possible` is false if we gave the state up ourselves. */
