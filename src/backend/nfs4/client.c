@@ -3,7 +3,7 @@
  * ourselves, reclaim if the server has lost our state, and let the waiting requests go. Only one
  * runs at a time; a call for another meanwhile makes it go round again.
  */
-#include "state.h"
+#include "internal.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -36,7 +36,7 @@ static void note_id(struct nfs4 *nfs, clientid4 id, bool is_new)
     client->id = id;
     client->generation++;
     client->needs_reclaim = true;
-    reclaim_prepare(nfs, !client->starting_over);
+    client->hooks.state_lost(nfs, !client->starting_over);
     client->id_is_void = client->starting_over = false;
 }
 
@@ -265,7 +265,7 @@ static void identified(struct request *request, int error)
     if (go_round_again(nfs, error))
         return;
     if (nfs->client.needs_reclaim)
-        reclaim_run(nfs);
+        nfs->client.hooks.reclaim(nfs);
     else
         become_ready(nfs);
 }
@@ -351,7 +351,7 @@ void client_set_lease(struct nfs4 *nfs, uint32_t seconds)
     loop_start_timer(nfs->loop, &client->renewal, client->lease / 3);
 }
 
-void client_init(struct nfs4 *nfs)
+void client_init(struct nfs4 *nfs, const struct client_hooks *hooks)
 {
     struct client *client = &nfs->client;
     char host[256] = "";
@@ -361,6 +361,7 @@ void client_init(struct nfs4 *nfs)
     gethostname(host, sizeof(host) - 1);
     /* Two mounts under one name would take each other's state for that of an earlier boot. */
     client->name = xasprintf("briskfs %s %d %016" PRIx64, host, getpid(), client->verifier);
+    client->hooks = *hooks;
     client->renewal.expired = renewal_due;
     client->retry.expired = retry_identifying;
     list_init(&client->waiting);

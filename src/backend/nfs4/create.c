@@ -142,7 +142,7 @@ void start_create(struct request *request)
     const struct op *op = request->op;
     uint64_t unique[2] = {nfs->client.verifier, ++nfs->last_owner_name};
 
-    request->state = state_new(nfs, op->credentials);
+    state_enter(request, state_new(nfs, op->credentials));
     request->state->gid = op->target.gid;
     state_set_name(request->state, &op->target, op->name);
     request->open.access = share_access_of(op->kind == OP_CREATE ? op->flags : O_WRONLY);

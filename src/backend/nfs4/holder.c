@@ -140,7 +140,7 @@ bool holders_forget(struct nfs4 *nfs, struct open_state *state)
 void holder_join(struct request *request, struct lock_holder *holder)
 {
     request->holder = holder;
-    request->state = state_ref(holder->state);
+    state_enter(request, state_ref(holder->state));
     holder->requests++;
 }
 

@@ -34,6 +34,8 @@ struct request {
     const struct step *step;
     /* Optional. Called once at the end, before the operation is answered. */
     void (*ended)(struct request *request, int error);
+    /* Optional. Called after that, to give back what the request holds. */
+    void (*release)(struct request *request);
     bool recovery; /* runs while the client is not ready */
     bool resent;   /* a copy of some step may have run unseen */
 
@@ -108,7 +110,16 @@ struct open_owner {
 
 #define SPARE_OWNERS_MAX 256
 
+/* How the client id's fate reaches the open files and locks that rest on it. */
+struct client_hooks {
+    /* There is a new id. `reclaimable` is false if we gave the old one's state up ourselves. */
+    void (*state_lost)(struct nfs4 *nfs, bool reclaimable);
+    /* The server now takes reclaims. Requests wait until client_reclaimed() is called. */
+    void (*reclaim)(struct nfs4 *nfs);
+};
+
 struct client {
+    struct client_hooks hooks;
     unsigned minor_version;
     char *name;
     uint64_t verifier; /* a new one tells the server to drop all our state */
@@ -196,7 +207,7 @@ bool request_read_description(struct request *request, struct reply *reply);
 void requests_abandon(struct nfs4 *nfs);
 
 /* client.c */
-void client_init(struct nfs4 *nfs);
+void client_init(struct nfs4 *nfs, const struct client_hooks *hooks);
 /* Tries the minor version, and sets `ready` or `error` in the end. */
 void client_start(struct nfs4 *nfs, unsigned minor_version);
 /* Has the server confirm our id, and reclaims if it had lost it. Requests wait meanwhile. */

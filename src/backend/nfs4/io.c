@@ -23,7 +23,7 @@ static void fail_io(struct request *request, struct reply *reply)
 
 static void start_io(struct request *request, const struct step *step)
 {
-    request->state = state_ref(request->op->file->state);
+    state_enter(request, state_ref(request->op->file->state));
     request_run(request, step);
 }
 

@@ -275,7 +275,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
     list_init(&nfs->to_reclaim);
     list_init(&nfs->awaiting_owners);
     sessions_init(nfs);
-    client_init(nfs);
+    client_init(nfs, &(struct client_hooks){reclaim_prepare, reclaim_run});
 
     error = introduce_client(nfs, complaint);
     if (!error)

@@ -135,7 +135,7 @@ void start_setattr(struct request *request)
     request->setattr.by_name = request->nfs->owners_by_name;
     if (op->set & SET_SIZE) {
         if (op->file && (op->set & SET_THROUGH_FILE))
-            request->state = state_ref(op->file->state);
+            state_enter(request, state_ref(op->file->state));
         /* O_TRUNC comes straight after the open, which has told us. */
         if (op->file && op->file->untouched)
             request->setattr.before = op->file->when_opened;

@@ -282,7 +282,7 @@ void start_open(struct request *request)
 {
     struct op *op = request->op;
 
-    request->state = find_or_make_state(request->nfs, op);
+    state_enter(request, find_or_make_state(request->nfs, op));
     state_set_name(request->state, &op->other, op->name);
     request->open.access = share_access_of(op->flags);
     request->open.then = check_rights;

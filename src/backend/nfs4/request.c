@@ -92,7 +92,8 @@ static void conclude(struct request *request)
 {
     if (request->ended)
         request->ended(request, request->error);
-    state_leave(request);
+    if (request->release)
+        request->release(request);
     map_owners_and_answer(request);
 }
 

@@ -120,10 +120,16 @@ struct request *state_request_new(struct nfs4 *nfs, struct open_state *state)
 {
     struct request *request = request_new(nfs, NULL);
 
-    request->state = state_ref(state);
+    state_enter(request, state_ref(state));
     request->call.credentials = credentials_ref(state->credentials);
     request->call.relevant_gids[request->call.relevant_gid_count++] = state->gid;
     return request;
+}
+
+void state_enter(struct request *request, struct open_state *state)
+{
+    request->state = state;
+    request->release = state_leave;
 }
 
 void state_take_turn(struct request *request, void (*resume)(struct request *request))

@@ -71,6 +71,8 @@ struct open_state *state_ref(struct open_state *state);
 void state_unref(struct nfs4 *nfs, struct open_state *state);
 /* For work of the backend's own on a state, in the name of its user. */
 struct request *state_request_new(struct nfs4 *nfs, struct open_state *state);
+/* Hands the caller's reference to the request, which leaves the state when it ends. */
+void state_enter(struct request *request, struct open_state *state);
 void state_take_turn(struct request *request, void (*resume)(struct request *request));
 /* Gives up the request's turn and its reference, if it has them. */
 void state_leave(struct request *request);
