@@ -5,7 +5,7 @@
 #include "briskfs/log.h"
 #include "briskfs/loop.h"
 
-enum port_choice {
+enum nfs_port_choice {
     PORT_RESERVED_IF_ALLOWED,
     PORT_RESERVED, /* resvport */
     PORT_ANY,      /* noresvport */
@@ -19,7 +19,7 @@ struct nfs_config {
     int version;               /* 3, 4, or 0 for the best */
     int minor_version;         /* -1 for the best */
     uint16_t port, mount_port; /* 0: ask the portmapper, or use 2049 for version 4 */
-    enum port_choice source_port;
+    enum nfs_port_choice source_port;
     bool soft;
     int soft_error;   /* -EIO, or -ETIMEDOUT for softerr */
     uint64_t timeout; /* timeo */

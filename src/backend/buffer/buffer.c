@@ -15,7 +15,7 @@ static void finish_op(struct buffer *buffer, struct op *op, int error)
     loop_defer(buffer->loop, &buffer->pump);
 }
 
-static void errand_finish(struct errand *errand, int error)
+static void errand_finish(struct buffer_errand *errand, int error)
 {
     finish_op(errand->buffer, errand->op, error);
     list_remove(&errand->link);
@@ -30,16 +30,17 @@ static bool truncates(const struct op *op)
     return op->kind == OP_SETATTR && (op->set & SET_SIZE);
 }
 
-static void merge_attr(struct errand *errand, const uint8_t *handle, size_t length,
+static void merge_attr(struct buffer_errand *errand, const uint8_t *handle, size_t length,
                        struct attr *attr)
 {
-    struct file *file = S_ISREG(attr->mode) ? file_find(errand->buffer, handle, length) : NULL;
+    struct buffer_file *file =
+        S_ISREG(attr->mode) ? file_find(errand->buffer, handle, length) : NULL;
 
     if (file)
         file_merge_attr(file, attr, errand->since);
 }
 
-static void merge_reply(struct errand *errand)
+static void merge_reply(struct buffer_errand *errand)
 {
     struct op *op = errand->op;
     const struct object *subject = op->kind == OP_LINK ? &op->other : &op->target;
@@ -54,9 +55,9 @@ static void merge_reply(struct errand *errand)
     }
 }
 
-static void note_truncation(struct errand *errand)
+static void note_truncation(struct buffer_errand *errand)
 {
-    struct file *file = errand->file;
+    struct buffer_file *file = errand->file;
 
     file->truncations--;
     reads_forget(file);
@@ -69,7 +70,7 @@ static void note_truncation(struct errand *errand)
     errand->since = tick(errand->buffer);
 }
 
-static void note_open(struct errand *errand)
+static void note_open(struct buffer_errand *errand)
 {
     struct op *op = errand->op;
     struct handle handle = op->handle;
@@ -78,14 +79,14 @@ static void note_open(struct errand *errand)
         handle.length = op->target.handle_length;
         memcpy(handle.bytes, op->target.handle, handle.length);
     }
-    struct opener *opener = opener_new(errand->buffer, &errand->relayed, &handle);
+    struct buffer_opener *opener = opener_new(errand->buffer, &errand->relayed, &handle);
     op->file = (struct backend_file *)opener;
     reads_forget(opener->file);
 }
 
 static void relay_done(struct op *relayed)
 {
-    struct errand *errand = container_of(relayed, struct errand, relayed);
+    struct buffer_errand *errand = container_of(relayed, struct buffer_errand, relayed);
     struct op *op = errand->op;
     void (*done)(struct op *) = op->done;
     struct backend_file *own_file = op->file;
@@ -108,7 +109,7 @@ static void relay_done(struct op *relayed)
     errand_finish(errand, op->error);
 }
 
-static void relay(struct errand *errand)
+static void relay(struct buffer_errand *errand)
 {
     struct buffer *buffer = errand->buffer;
 
@@ -123,7 +124,7 @@ static void relay(struct errand *errand)
     buffer->remote->submit(buffer->remote, &errand->relayed);
 }
 
-static void report_attr(const struct file *file, struct op *op)
+static void report_attr(const struct buffer_file *file, struct op *op)
 {
     if (!file->attr_covers_writes)
         return;
@@ -132,7 +133,7 @@ static void report_attr(const struct file *file, struct op *op)
 }
 
 /* The server clears setuid bits as it writes. After an error, each write gets its own answer. */
-static bool writes_through(const struct errand *errand)
+static bool writes_through(const struct buffer_errand *errand)
 {
     const struct op *op = errand->op;
 
@@ -142,10 +143,10 @@ static bool writes_through(const struct errand *errand)
 }
 
 /* False while the data has not been taken, so that later writes keep their order. */
-static bool advance_write(struct errand *errand)
+static bool advance_write(struct buffer_errand *errand)
 {
-    struct file *file = errand->file;
-    struct opener *opener = errand->opener;
+    struct buffer_file *file = errand->file;
+    struct buffer_opener *opener = errand->opener;
     struct op *op = errand->op;
 
     if (!errand->taken_on) {
@@ -174,7 +175,7 @@ static bool advance_write(struct errand *errand)
     return true;
 }
 
-static void advance_read(struct errand *errand)
+static void advance_read(struct buffer_errand *errand)
 {
     int error;
 
@@ -182,15 +183,15 @@ static void advance_read(struct errand *errand)
         errand_finish(errand, error);
 }
 
-static bool may_write(const struct opener *opener)
+static bool may_write(const struct buffer_opener *opener)
 {
     return (opener->flags & O_ACCMODE) != O_RDONLY || opener->has_written;
 }
 
 /* A flush leaves the error in place: it may be the close of a copy that a child inherited. */
-static void advance_flush(struct errand *errand)
+static void advance_flush(struct buffer_errand *errand)
 {
-    struct opener *opener = errand->opener;
+    struct buffer_opener *opener = errand->opener;
     bool is_fsync = errand->op->kind == OP_FSYNC;
 
     if (!is_fsync && !may_write(opener)) {
@@ -209,9 +210,9 @@ static void advance_flush(struct errand *errand)
     errand_finish(errand, error);
 }
 
-static void advance_close(struct errand *errand)
+static void advance_close(struct buffer_errand *errand)
 {
-    struct opener *opener = errand->opener;
+    struct buffer_opener *opener = errand->opener;
 
     reads_stop(opener);
     if (!may_write(opener))
@@ -222,11 +223,11 @@ static void advance_close(struct errand *errand)
         relay(errand);
 }
 
-static void advance_errands(struct file *file)
+static void advance_errands(struct buffer_file *file)
 {
     bool writes_blocked = false;
 
-    list_for_each (errand, &file->errands, struct errand, link) {
+    list_for_each (errand, &file->errands, struct buffer_errand, link) {
         switch (errand->op->kind) {
         case OP_READ:
             advance_read(errand);
@@ -263,13 +264,13 @@ static void pump(struct task *task)
     struct list served;
 
     list_init(&served);
-    list_for_each (file, &buffer->busy_files, struct file, busy_link) {
+    list_for_each (file, &buffer->busy_files, struct buffer_file, busy_link) {
         uint64_t in_flight = buffer->write_window.in_flight + buffer->read_window.in_flight;
         bool wants_window = false;
 
         advance_errands(file);
         writes_send(file);
-        list_for_each (opener, &file->openers, struct opener, link)
+        list_for_each (opener, &file->openers, struct buffer_opener, link)
             wants_window |= reads_fetch_ahead(opener);
         if (!wants_window && list_is_empty(&file->errands) && list_is_empty(&file->extents)) {
             list_remove(&file->busy_link);
@@ -285,7 +286,7 @@ static void pump(struct task *task)
 }
 
 /* The file whose data must be stable before the operation goes out. */
-static struct file *file_to_settle(struct buffer *buffer, const struct op *op)
+static struct buffer_file *file_to_settle(struct buffer *buffer, const struct op *op)
 {
     switch (op->kind) {
     case OP_SETATTR:
@@ -302,7 +303,7 @@ static struct file *file_to_settle(struct buffer *buffer, const struct op *op)
     case OP_FSYNC:
     case OP_CLOSE:
     case OP_LOCK:
-        return ((struct opener *)op->file)->file;
+        return ((struct buffer_opener *)op->file)->file;
     default:
         return NULL;
     }
@@ -320,10 +321,10 @@ static void submit(struct backend *backend, struct op *op)
         buffer->remote->submit(buffer->remote, op);
         return;
     }
-    struct errand *errand = xzalloc(sizeof(*errand));
+    struct buffer_errand *errand = xzalloc(sizeof(*errand));
     errand->buffer = buffer;
     errand->op = op;
-    errand->opener = (struct opener *)op->file;
+    errand->opener = (struct buffer_opener *)op->file;
     errand->file = file_to_settle(buffer, op);
     if (!errand->file) {
         relay(errand);
@@ -349,8 +350,8 @@ static void destroy(struct backend *backend)
 
     buffer->closing = true;
     buffer->remote->destroy(buffer->remote);
-    list_for_each (file, &buffer->busy_files, struct file, busy_link)
-        list_for_each (errand, &file->errands, struct errand, link)
+    list_for_each (file, &buffer->busy_files, struct buffer_file, busy_link)
+        list_for_each (errand, &file->errands, struct buffer_errand, link)
             errand_finish(errand, -ESHUTDOWN);
     complete_finished(buffer);
     files_free(buffer);

@@ -7,22 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length)
+struct buffer_file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length)
 {
     if (buffer->files.count == 0 || !handle || length == 0)
         return NULL;
     for (struct table_link *link = table_find(&buffer->files, table_hash(handle, length)); link;
          link = table_find_next(link)) {
-        struct file *file = container_of(link, struct file, table_link);
+        struct buffer_file *file = container_of(link, struct buffer_file, table_link);
         if (file->handle.length == length && memcmp(file->handle.bytes, handle, length) == 0)
             return file;
     }
     return NULL;
 }
 
-static struct file *file_new(struct buffer *buffer, const struct handle *handle)
+static struct buffer_file *file_new(struct buffer *buffer, const struct handle *handle)
 {
-    struct file *file = xzalloc(sizeof(*file));
+    struct buffer_file *file = xzalloc(sizeof(*file));
 
     file->buffer = buffer;
     file->handle = *handle;
@@ -33,7 +33,7 @@ static struct file *file_new(struct buffer *buffer, const struct handle *handle)
     return file;
 }
 
-static void file_free(struct file *file)
+static void file_free(struct buffer_file *file)
 {
     table_remove(&file->buffer->files, &file->table_link);
     list_remove(&file->busy_link);
@@ -42,20 +42,20 @@ static void file_free(struct file *file)
     free(file);
 }
 
-void file_wake(struct file *file)
+void file_wake(struct buffer_file *file)
 {
     if (!list_is_linked(&file->busy_link))
         list_append(&file->buffer->busy_files, &file->busy_link);
     loop_defer(file->buffer->loop, &file->buffer->pump);
 }
 
-void file_hold(struct file *file)
+void file_hold(struct buffer_file *file)
 {
     file->users++;
     list_remove(&file->retired_link);
 }
 
-void file_release(struct file *file)
+void file_release(struct buffer_file *file)
 {
     if (--file->users == 0)
         list_append(&file->buffer->retired_files, &file->retired_link);
@@ -63,10 +63,10 @@ void file_release(struct file *file)
 
 void files_sweep(struct buffer *buffer)
 {
-    struct errand *oldest =
-        list_item_or_null(buffer->relays.next, &buffer->relays, struct errand, link);
+    struct buffer_errand *oldest =
+        list_item_or_null(buffer->relays.next, &buffer->relays, struct buffer_errand, link);
 
-    list_for_each (file, &buffer->retired_files, struct file, retired_link) {
+    list_for_each (file, &buffer->retired_files, struct buffer_file, retired_link) {
         if (oldest && oldest->since < file->changed_at)
             break;
         file_free(file);
@@ -76,9 +76,9 @@ void files_sweep(struct buffer *buffer)
 void files_free(struct buffer *buffer)
 {
     table_for_each (link, &buffer->files) {
-        struct file *file = container_of(link, struct file, table_link);
+        struct buffer_file *file = container_of(link, struct buffer_file, table_link);
         writes_discard(file);
-        list_for_each (opener, &file->openers, struct opener, link)
+        list_for_each (opener, &file->openers, struct buffer_opener, link)
             opener_free(opener);
         file_free(file);
     }
@@ -94,7 +94,7 @@ static bool is_older(const struct attr *a, const struct attr *b)
     return order != 0 ? order < 0 : a->size < b->size;
 }
 
-void file_merge_attr(struct file *file, struct attr *attr, uint64_t since)
+void file_merge_attr(struct buffer_file *file, struct attr *attr, uint64_t since)
 {
     if (attr->mode == 0)
         return;
@@ -116,10 +116,11 @@ void file_merge_attr(struct file *file, struct attr *attr, uint64_t since)
     attr->size = file->size;
 }
 
-struct opener *opener_new(struct buffer *buffer, const struct op *op, const struct handle *handle)
+struct buffer_opener *opener_new(struct buffer *buffer, const struct op *op,
+                                 const struct handle *handle)
 {
-    struct file *file = file_find(buffer, handle->bytes, handle->length);
-    struct opener *opener = xzalloc(sizeof(*opener));
+    struct buffer_file *file = file_find(buffer, handle->bytes, handle->length);
+    struct buffer_opener *opener = xzalloc(sizeof(*opener));
 
     opener->file = file ? file : file_new(buffer, handle);
     opener->remote_file = op->file;
@@ -131,7 +132,7 @@ struct opener *opener_new(struct buffer *buffer, const struct op *op, const stru
     return opener;
 }
 
-void opener_free(struct opener *opener)
+void opener_free(struct buffer_opener *opener)
 {
     reads_stop(opener);
     list_remove(&opener->link);
@@ -140,9 +141,10 @@ void opener_free(struct opener *opener)
     free(opener);
 }
 
-struct op opener_op(const struct opener *opener, enum op_kind kind, void (*done)(struct op *op))
+struct op opener_op(const struct buffer_opener *opener, enum op_kind kind,
+                    void (*done)(struct op *op))
 {
-    const struct file *file = opener->file;
+    const struct buffer_file *file = opener->file;
 
     return (struct op){
         .kind = kind,

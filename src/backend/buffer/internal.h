@@ -29,13 +29,13 @@ struct buffer {
     struct list finished;      /* operations to complete */
     struct task pump;
 
-    struct window write_window, read_window;
+    struct buffer_window write_window, read_window;
     size_t write_memory, read_memory;
     uint64_t written_behind;
 };
 
 /* What all opens of one file share. */
-struct file {
+struct buffer_file {
     struct buffer *buffer;
     struct table_link table_link;
     struct list busy_link, retired_link;
@@ -60,8 +60,8 @@ struct file {
 };
 
 /* One open of a file: the `struct backend_file` that the core sees. */
-struct opener {
-    struct file *file;
+struct buffer_opener {
+    struct buffer_file *file;
     struct list link;
     struct backend_file *remote_file;
     struct credentials *credentials;
@@ -81,16 +81,16 @@ struct opener {
 };
 
 /* An operation of the core's that the buffer has to do more with than pass on. */
-struct errand {
+struct buffer_errand {
     struct buffer *buffer;
     struct list link;
     struct op *op;
-    struct file *file;     /* the one that it waits for, if any */
-    struct opener *opener; /* if the operation has a `file` */
-    uint64_t since;        /* when it arrived, was taken on, or went to the remote */
-    bool taken_on;         /* a write's data is held, or a read's blocks are chosen */
+    struct buffer_file *file;     /* the one that it waits for, if any */
+    struct buffer_opener *opener; /* if the operation has a `file` */
+    uint64_t since;               /* when it arrived, was taken on, or went to the remote */
+    bool taken_on;                /* a write's data is held, or a read's blocks are chosen */
 
-    struct block **blocks;
+    struct buffer_block **blocks;
     size_t block_count;
     uint64_t size_at_least;
 
@@ -103,38 +103,40 @@ static inline uint64_t tick(struct buffer *buffer)
 }
 
 /* files.c */
-struct file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length);
-void file_wake(struct file *file);
-void file_hold(struct file *file);
-void file_release(struct file *file);
+struct buffer_file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length);
+void file_wake(struct buffer_file *file);
+void file_hold(struct buffer_file *file);
+void file_release(struct buffer_file *file);
 void files_sweep(struct buffer *buffer);
 void files_free(struct buffer *buffer);
 /* Learns from the reply to a call that was sent at `since`, and corrects what it is too old for. */
-void file_merge_attr(struct file *file, struct attr *attr, uint64_t since);
-struct opener *opener_new(struct buffer *buffer, const struct op *op, const struct handle *handle);
-void opener_free(struct opener *opener);
+void file_merge_attr(struct buffer_file *file, struct attr *attr, uint64_t since);
+struct buffer_opener *opener_new(struct buffer *buffer, const struct op *op,
+                                 const struct handle *handle);
+void opener_free(struct buffer_opener *opener);
 /* An operation of the buffer's own on the opener's remote file. */
-struct op opener_op(const struct opener *opener, enum op_kind kind, void (*done)(struct op *op));
+struct op opener_op(const struct buffer_opener *opener, enum op_kind kind,
+                    void (*done)(struct op *op));
 
 /* writes.c */
-void writes_init(struct file *file);
+void writes_init(struct buffer_file *file);
 /* Copies the data, unless the write has to wait. */
-bool writes_accept(struct opener *opener, uint64_t offset, const void *source, size_t size);
+bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *source, size_t size);
 /* Whether all that was written before `moment` is stable or lost. If not, hurries it. */
-bool writes_settle(struct file *file, uint64_t moment);
-void writes_send(struct file *file);
-bool writes_overlap(const struct file *file, uint64_t offset, size_t size);
+bool writes_settle(struct buffer_file *file, uint64_t moment);
+void writes_send(struct buffer_file *file);
+bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size);
 /* Answers a read if all of its data is held here. */
-bool writes_answer_read(const struct file *file, struct op *op);
-void writes_discard(struct file *file);
+bool writes_answer_read(const struct buffer_file *file, struct op *op);
+void writes_discard(struct buffer_file *file);
 
 /* reads.c */
-void reads_init(struct opener *opener);
+void reads_init(struct buffer_opener *opener);
 /* True once the read is over, with `error` as its result. */
-bool reads_advance(struct errand *errand, int *error);
-void reads_release(struct errand *errand);
+bool reads_advance(struct buffer_errand *errand, int *error);
+void reads_release(struct buffer_errand *errand);
 /* Says whether there is more to fetch once the window opens. */
-bool reads_fetch_ahead(struct opener *opener);
-void reads_stop(struct opener *opener);
+bool reads_fetch_ahead(struct buffer_opener *opener);
+void reads_stop(struct buffer_opener *opener);
 /* What has been read ahead of any opener may be out of date. */
-void reads_forget(struct file *file);
+void reads_forget(struct buffer_file *file);

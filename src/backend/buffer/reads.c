@@ -14,10 +14,10 @@
 #define RUN_MIN (64 * KIB)
 #define IDLE_MAX (3 * SECOND)
 
-struct block {
+struct buffer_block {
     struct list link;
     struct buffer *buffer;
-    struct opener *opener; /* valid while it is in flight */
+    struct buffer_opener *opener; /* valid while it is in flight */
     unsigned references;
     uint64_t offset, sent_at;
     size_t size, count;
@@ -25,10 +25,10 @@ struct block {
     bool in_flight;
     int error;
     struct op op;
-    struct transfer transfer;
+    struct buffer_transfer transfer;
 };
 
-static void block_unref(struct block *block)
+static void block_unref(struct buffer_block *block)
 {
     if (--block->references > 0)
         return;
@@ -37,28 +37,28 @@ static void block_unref(struct block *block)
     free(block);
 }
 
-static void unlist(struct block *block)
+static void unlist(struct buffer_block *block)
 {
     list_remove(&block->link);
     block_unref(block);
 }
 
-static void forget_blocks(struct opener *opener)
+static void forget_blocks(struct buffer_opener *opener)
 {
-    list_for_each (block, &opener->blocks, struct block, link)
+    list_for_each (block, &opener->blocks, struct buffer_block, link)
         unlist(block);
     opener->ahead_end = 0;
     opener->read_run = 0;
     opener->reads_ahead = false;
 }
 
-void reads_forget(struct file *file)
+void reads_forget(struct buffer_file *file)
 {
-    list_for_each (opener, &file->openers, struct opener, link)
+    list_for_each (opener, &file->openers, struct buffer_opener, link)
         forget_blocks(opener);
 }
 
-void reads_stop(struct opener *opener)
+void reads_stop(struct buffer_opener *opener)
 {
     forget_blocks(opener);
     loop_stop_timer(opener->file->buffer->loop, &opener->read_idle);
@@ -66,10 +66,10 @@ void reads_stop(struct opener *opener)
 
 static void fall_idle(struct timer *timer)
 {
-    forget_blocks(container_of(timer, struct opener, read_idle));
+    forget_blocks(container_of(timer, struct buffer_opener, read_idle));
 }
 
-void reads_init(struct opener *opener)
+void reads_init(struct buffer_opener *opener)
 {
     list_init(&opener->blocks);
     opener->read_idle.expired = fall_idle;
@@ -77,7 +77,7 @@ void reads_init(struct opener *opener)
 
 static void read_done(struct op *op);
 
-static void fetch_rest(struct block *block, bool background)
+static void fetch_rest(struct buffer_block *block, bool background)
 {
     struct buffer *buffer = block->buffer;
 
@@ -90,7 +90,7 @@ static void fetch_rest(struct block *block, bool background)
     buffer->remote->submit(buffer->remote, &block->op);
 }
 
-static void keep_data(struct block *block, struct op *op)
+static void keep_data(struct buffer_block *block, struct op *op)
 {
     if (!block->data) {
         block->data = op->data;
@@ -104,8 +104,8 @@ static void keep_data(struct block *block, struct op *op)
 
 static void read_done(struct op *op)
 {
-    struct block *block = container_of(op, struct block, op);
-    struct opener *opener = block->opener;
+    struct buffer_block *block = container_of(op, struct buffer_block, op);
+    struct buffer_opener *opener = block->opener;
     struct buffer *buffer = block->buffer;
 
     block->error = op->error;
@@ -133,9 +133,10 @@ static void read_done(struct op *op)
 }
 
 /* It comes with a reference for the caller. */
-static struct block *fetch(struct opener *opener, uint64_t offset, size_t size, bool background)
+static struct buffer_block *fetch(struct buffer_opener *opener, uint64_t offset, size_t size,
+                                  bool background)
 {
-    struct block *block = xzalloc(sizeof(*block));
+    struct buffer_block *block = xzalloc(sizeof(*block));
 
     block->buffer = opener->file->buffer;
     block->opener = opener;
@@ -149,11 +150,11 @@ static struct block *fetch(struct opener *opener, uint64_t offset, size_t size, 
     return block;
 }
 
-bool reads_fetch_ahead(struct opener *opener)
+bool reads_fetch_ahead(struct buffer_opener *opener)
 {
-    struct file *file = opener->file;
+    struct buffer_file *file = opener->file;
     struct buffer *buffer = file->buffer;
-    struct window *window = &buffer->read_window;
+    struct buffer_window *window = &buffer->read_window;
 
     if (!opener->reads_ahead || !list_is_empty(&file->extents) || file->truncations > 0)
         return false;
@@ -171,7 +172,7 @@ bool reads_fetch_ahead(struct opener *opener)
     return false;
 }
 
-static void follow_reader(struct opener *opener, uint64_t offset, size_t size)
+static void follow_reader(struct buffer_opener *opener, uint64_t offset, size_t size)
 {
     bool allowed = !opener->file->buffer->config.no_read_ahead && !(opener->flags & O_DIRECT);
 
@@ -186,9 +187,9 @@ static void follow_reader(struct opener *opener, uint64_t offset, size_t size)
 }
 
 /* The block that has the byte at `offset`: one that was read ahead, or else a new one. */
-static struct block *block_for(struct opener *opener, uint64_t offset, uint64_t end)
+static struct buffer_block *block_for(struct buffer_opener *opener, uint64_t offset, uint64_t end)
 {
-    list_for_each (block, &opener->blocks, struct block, link) {
+    list_for_each (block, &opener->blocks, struct buffer_block, link) {
         if (block->offset + block->size <= offset)
             continue;
         if (block->offset <= offset) {
@@ -202,21 +203,21 @@ static struct block *block_for(struct opener *opener, uint64_t offset, uint64_t 
     return fetch(opener, offset, size, false);
 }
 
-static void choose_blocks(struct errand *errand)
+static void choose_blocks(struct buffer_errand *errand)
 {
-    struct opener *opener = errand->opener;
+    struct buffer_opener *opener = errand->opener;
     const uint64_t offset = errand->op->offset, end = offset + errand->op->size;
 
     follow_reader(opener, offset, errand->op->size);
     for (uint64_t at = offset; at < end;) {
-        struct block *block = block_for(opener, at, end);
+        struct buffer_block *block = block_for(opener, at, end);
         errand->blocks =
             xreallocarray(errand->blocks, errand->block_count + 1, sizeof(*errand->blocks));
         errand->blocks[errand->block_count++] = block;
         at = block->offset + block->size;
     }
     /* The end of the file is believed only once, since the file may grow. */
-    list_for_each (block, &opener->blocks, struct block, link) {
+    list_for_each (block, &opener->blocks, struct buffer_block, link) {
         uint64_t block_end = min_u64(block->offset + block->size, opener->file->size);
         if (block_end > end)
             break;
@@ -225,13 +226,13 @@ static void choose_blocks(struct errand *errand)
     }
 }
 
-static int assemble(struct errand *errand)
+static int assemble(struct buffer_errand *errand)
 {
     struct op *op = errand->op;
     const uint64_t end = op->offset + op->size;
 
     for (size_t i = 0; i < errand->block_count; i++) {
-        struct block *block = errand->blocks[i];
+        struct buffer_block *block = errand->blocks[i];
         uint64_t at = op->offset + op->count;
         uint64_t stop = min_u64(end, block->offset + block->count);
 
@@ -259,9 +260,9 @@ static int assemble(struct errand *errand)
     return 0;
 }
 
-bool reads_advance(struct errand *errand, int *error)
+bool reads_advance(struct buffer_errand *errand, int *error)
 {
-    struct file *file = errand->file;
+    struct buffer_file *file = errand->file;
     struct op *op = errand->op;
 
     *error = 0;
@@ -281,7 +282,7 @@ bool reads_advance(struct errand *errand, int *error)
     return true;
 }
 
-void reads_release(struct errand *errand)
+void reads_release(struct buffer_errand *errand)
 {
     for (size_t i = 0; i < errand->block_count; i++)
         block_unref(errand->blocks[i]);

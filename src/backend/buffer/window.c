@@ -13,12 +13,12 @@
 #define BASE_LIFETIME (5 * SECOND)
 #define RATE_PERIOD SECOND
 
-static uint64_t best_rate(const struct window *window)
+static uint64_t best_rate(const struct buffer_window *window)
 {
     return max_u64(window->rates[0], window->rates[1]);
 }
 
-uint64_t window_size(const struct window *window)
+uint64_t window_size(const struct buffer_window *window)
 {
     uint64_t span = window->base_latency + max_u64(window->base_latency / 2, SURPLUS_MIN);
     double size = (double)best_rate(window) * (double)span / (double)SECOND;
@@ -26,26 +26,27 @@ uint64_t window_size(const struct window *window)
     return size > (double)WINDOW_MAX ? WINDOW_MAX : max_u64((uint64_t)size, WINDOW_MIN);
 }
 
-size_t window_piece(const struct window *window, size_t max)
+size_t window_piece(const struct buffer_window *window, size_t max)
 {
     return min_u64(max_u64(window_size(window) / 8 / PIECE_MIN, 1) * PIECE_MIN, max);
 }
 
-static bool base_is_old(const struct window *window, uint64_t now)
+static bool base_is_old(const struct buffer_window *window, uint64_t now)
 {
     return now - window->base_taken > BASE_LIFETIME;
 }
 
 /* Measured behind our own queue, the latency would creep up, so the link is first left to drain. */
-bool window_is_open(const struct window *window, uint64_t now)
+bool window_is_open(const struct buffer_window *window, uint64_t now)
 {
     return window->in_flight == 0 ||
            (window->in_flight + PIECE_MIN <= window_size(window) && !base_is_old(window, now));
 }
 
-void window_send(struct window *window, struct transfer *transfer, size_t size, uint64_t now)
+void window_send(struct buffer_window *window, struct buffer_transfer *transfer, size_t size,
+                 uint64_t now)
 {
-    *transfer = (struct transfer){
+    *transfer = (struct buffer_transfer){
         .size = size,
         .sent = now,
         .delivered_before = window->delivered,
@@ -59,8 +60,8 @@ void window_send(struct window *window, struct transfer *transfer, size_t size, 
     window->in_flight += size;
 }
 
-void window_receive(struct window *window, const struct transfer *transfer, size_t count,
-                    uint64_t now)
+void window_receive(struct buffer_window *window, const struct buffer_transfer *transfer,
+                    size_t count, uint64_t now)
 {
     uint64_t latency = max_u64(now - transfer->sent, MICROSECOND);
 

@@ -25,9 +25,9 @@
 /* Only a server that leaves a stable write unstable can lose the same data more than once. */
 #define LOSSES_MAX 8
 
-struct extent {
+struct buffer_extent {
     struct list link;
-    struct opener *opener;
+    struct buffer_opener *opener;
     uint64_t offset, begun_at;
     char *data;
     size_t length, capacity, limit;
@@ -39,39 +39,39 @@ struct extent {
     uint64_t verifier;
 };
 
-struct write_call {
+struct buffer_write_call {
     struct op op;
-    struct extent *extent;
-    struct transfer transfer;
+    struct buffer_extent *extent;
+    struct buffer_transfer transfer;
 };
 
-struct commit_call {
+struct buffer_commit_call {
     struct op op;
-    struct opener *opener;
+    struct buffer_opener *opener;
 };
 
-static uint64_t end_of(const struct extent *extent)
+static uint64_t end_of(const struct buffer_extent *extent)
 {
     return extent->offset + extent->length;
 }
 
-static size_t unsent_of(const struct extent *extent)
+static size_t unsent_of(const struct buffer_extent *extent)
 {
     return extent->unsent_end - extent->unsent_start;
 }
 
-static bool is_urgent(const struct extent *extent)
+static bool is_urgent(const struct buffer_extent *extent)
 {
     return extent->begun_at <= extent->opener->file->urgent_until;
 }
 
-static struct extent *extent_at(const struct file *file, struct list *link)
+static struct buffer_extent *extent_at(const struct buffer_file *file, struct list *link)
 {
-    return list_item_or_null(link, &file->extents, struct extent, link);
+    return list_item_or_null(link, &file->extents, struct buffer_extent, link);
 }
 
 /* The first extent that ends after `offset`, or the list's head. Most writes are at the end. */
-static struct list *seek(const struct file *file, uint64_t offset)
+static struct list *seek(const struct buffer_file *file, uint64_t offset)
 {
     struct list *link = file->extents.prev;
 
@@ -80,16 +80,16 @@ static struct list *seek(const struct file *file, uint64_t offset)
     return link->next;
 }
 
-static void set_unsent(struct extent *extent, size_t start, size_t end)
+static void set_unsent(struct buffer_extent *extent, size_t start, size_t end)
 {
     extent->opener->file->unsent += (end - start) - unsent_of(extent);
     extent->unsent_start = start;
     extent->unsent_end = end;
 }
 
-static void extent_free(struct extent *extent)
+static void extent_free(struct buffer_extent *extent)
 {
-    struct file *file = extent->opener->file;
+    struct buffer_file *file = extent->opener->file;
 
     set_unsent(extent, 0, 0);
     file->buffer->write_memory -= extent->capacity + EXTENT_OVERHEAD;
@@ -105,23 +105,24 @@ static void extent_free(struct extent *extent)
 
 static void grow_old(struct timer *timer)
 {
-    struct file *file = container_of(timer, struct file, age);
+    struct buffer_file *file = container_of(timer, struct buffer_file, age);
 
     file->urgent_until = file->buffer->clock;
     file_wake(file);
 }
 
-void writes_init(struct file *file)
+void writes_init(struct buffer_file *file)
 {
     list_init(&file->extents);
     file->age.expired = grow_old;
 }
 
-static struct extent *extent_new(struct opener *opener, uint64_t offset, struct extent *before)
+static struct buffer_extent *extent_new(struct buffer_opener *opener, uint64_t offset,
+                                        struct buffer_extent *before)
 {
-    struct file *file = opener->file;
+    struct buffer_file *file = opener->file;
     struct buffer *buffer = file->buffer;
-    struct extent *extent = xzalloc(sizeof(*extent));
+    struct buffer_extent *extent = xzalloc(sizeof(*extent));
     size_t max_write = buffer->remote->max_write;
 
     extent->opener = opener;
@@ -138,7 +139,8 @@ static struct extent *extent_new(struct opener *opener, uint64_t offset, struct 
 }
 
 /* Copies in as much as fits, at a place inside the extent or at its end. */
-static size_t extent_store(struct extent *extent, size_t start, const char *source, size_t size)
+static size_t extent_store(struct buffer_extent *extent, size_t start, const char *source,
+                           size_t size)
 {
     size_t end = min_u64(start + size, start < extent->length ? extent->length : extent->limit);
 
@@ -159,12 +161,12 @@ static size_t extent_store(struct extent *extent, size_t start, const char *sour
 }
 
 /* An urgent extent is left alone, or a busy writer could keep a flush waiting for ever. */
-static bool may_change(const struct extent *extent, const struct opener *opener)
+static bool may_change(const struct buffer_extent *extent, const struct buffer_opener *opener)
 {
     return extent->opener == opener && !extent->in_flight && !is_urgent(extent);
 }
 
-static bool has_room(struct file *file)
+static bool has_room(struct buffer_file *file)
 {
     struct buffer *buffer = file->buffer;
 
@@ -179,12 +181,12 @@ static bool is_short_of_memory(const struct buffer *buffer)
     return buffer->write_memory >= STREAM_MEMORY_MAX;
 }
 
-static bool way_is_clear(struct opener *opener, struct list *first, uint64_t end)
+static bool way_is_clear(struct buffer_opener *opener, struct list *first, uint64_t end)
 {
-    struct file *file = opener->file;
+    struct buffer_file *file = opener->file;
     bool clear = true;
 
-    for (struct extent *extent = extent_at(file, first); extent && extent->offset < end;
+    for (struct buffer_extent *extent = extent_at(file, first); extent && extent->offset < end;
          extent = extent_at(file, extent->link.next)) {
         clear = clear && may_change(extent, opener);
         if (extent->opener != opener)
@@ -193,9 +195,9 @@ static bool way_is_clear(struct opener *opener, struct list *first, uint64_t end
     return clear;
 }
 
-bool writes_accept(struct opener *opener, uint64_t offset, const void *source, size_t size)
+bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *source, size_t size)
 {
-    struct file *file = opener->file;
+    struct buffer_file *file = opener->file;
     const uint64_t end = offset + size;
 
     if (!has_room(file) || !way_is_clear(opener, seek(file, offset), end))
@@ -203,7 +205,7 @@ bool writes_accept(struct opener *opener, uint64_t offset, const void *source, s
     file->streaming |= file->unsent + size > SMALL_FILE_MAX;
     for (uint64_t at = offset; at < end;) {
         struct list *next = seek(file, at);
-        struct extent *extent = extent_at(file, next), *before = extent_at(file, next->prev);
+        struct buffer_extent *extent = extent_at(file, next), *before = extent_at(file, next->prev);
         uint64_t stop = end;
 
         if (!extent || extent->offset > at) {
@@ -223,24 +225,24 @@ bool writes_accept(struct opener *opener, uint64_t offset, const void *source, s
     return true;
 }
 
-bool writes_settle(struct file *file, uint64_t moment)
+bool writes_settle(struct buffer_file *file, uint64_t moment)
 {
     file->urgent_until = max_u64(file->urgent_until, moment);
-    list_for_each (extent, &file->extents, struct extent, link)
+    list_for_each (extent, &file->extents, struct buffer_extent, link)
         if (extent->begun_at <= moment)
             return false;
     return true;
 }
 
 /* Every opener hears of it: mapped pages are written through whichever file the kernel picks. */
-static void lose(struct extent *extent, int error)
+static void lose(struct buffer_extent *extent, int error)
 {
-    struct file *file = extent->opener->file;
+    struct buffer_file *file = extent->opener->file;
 
     if (extent->opener->error == 0)
         log_warning("a write to inode %llu failed: %s", (unsigned long long)file->attr.inode,
                     strerror(-error));
-    list_for_each (opener, &file->openers, struct opener, link) {
+    list_for_each (opener, &file->openers, struct buffer_opener, link) {
         opener->error = error;
         opener->error_was_reported = false;
         opener->error_at = tick(file->buffer);
@@ -249,7 +251,7 @@ static void lose(struct extent *extent, int error)
     extent_free(extent);
 }
 
-static void send_again(struct extent *extent, int error)
+static void send_again(struct buffer_extent *extent, int error)
 {
     if (++extent->losses > LOSSES_MAX) {
         lose(extent, error ? error : -EIO);
@@ -259,7 +261,7 @@ static void send_again(struct extent *extent, int error)
     set_unsent(extent, 0, extent->length);
 }
 
-static void acknowledge(struct extent *extent, const struct op *op)
+static void acknowledge(struct buffer_extent *extent, const struct op *op)
 {
     if (!op->stable && extent->unstable && extent->verifier != op->write_verifier) {
         send_again(extent, 0);
@@ -276,9 +278,9 @@ static void acknowledge(struct extent *extent, const struct op *op)
 
 static void write_done(struct op *op)
 {
-    struct write_call *call = container_of(op, struct write_call, op);
-    struct extent *extent = call->extent;
-    struct file *file = extent->opener->file;
+    struct buffer_write_call *call = container_of(op, struct buffer_write_call, op);
+    struct buffer_extent *extent = call->extent;
+    struct buffer_file *file = extent->opener->file;
     struct buffer *buffer = file->buffer;
     int error = op->error ? op->error : op->count == 0 || op->count > op->size ? -EIO : 0;
 
@@ -299,10 +301,10 @@ static void write_done(struct op *op)
     file_wake(file);
 }
 
-static void send_extent(struct extent *extent, bool stable)
+static void send_extent(struct buffer_extent *extent, bool stable)
 {
     struct buffer *buffer = extent->opener->file->buffer;
-    struct write_call *call = xmalloc(sizeof(*call));
+    struct buffer_write_call *call = xmalloc(sizeof(*call));
 
     call->extent = extent;
     call->op = opener_op(extent->opener, OP_WRITE, write_done);
@@ -319,13 +321,13 @@ static void send_extent(struct extent *extent, bool stable)
 /* After a failed COMMIT too the data is written again, which either saves it or names the cause. */
 static void commit_done(struct op *op)
 {
-    struct commit_call *call = container_of(op, struct commit_call, op);
-    struct file *file = call->opener->file;
+    struct buffer_commit_call *call = container_of(op, struct buffer_commit_call, op);
+    struct buffer_file *file = call->opener->file;
 
     file->committing = false;
     call->opener->calls_in_flight--;
     file_merge_attr(file, &op->attr, file->truncated_at);
-    list_for_each (extent, &file->extents, struct extent, link) {
+    list_for_each (extent, &file->extents, struct buffer_extent, link) {
         if (!extent->in_commit)
             continue;
         extent->in_commit = false;
@@ -339,14 +341,14 @@ static void commit_done(struct op *op)
     file_wake(file);
 }
 
-static void commit_if_due(struct file *file)
+static void commit_if_due(struct buffer_file *file)
 {
     struct buffer *buffer = file->buffer;
     bool urgent_written = false, urgent_unwritten = false;
-    struct opener *opener = NULL;
+    struct buffer_opener *opener = NULL;
     size_t memory = 0;
 
-    list_for_each (extent, &file->extents, struct extent, link) {
+    list_for_each (extent, &file->extents, struct buffer_extent, link) {
         if (unsent_of(extent) > 0) {
             urgent_unwritten |= is_urgent(extent);
             continue;
@@ -358,10 +360,10 @@ static void commit_if_due(struct file *file)
     if (!opener || !((urgent_written && !urgent_unwritten) || memory >= COMMIT_THRESHOLD ||
                      is_short_of_memory(buffer)))
         return;
-    list_for_each (extent, &file->extents, struct extent, link)
+    list_for_each (extent, &file->extents, struct buffer_extent, link)
         extent->in_commit = unsent_of(extent) == 0;
 
-    struct commit_call *call = xmalloc(sizeof(*call));
+    struct buffer_commit_call *call = xmalloc(sizeof(*call));
     call->opener = opener;
     call->op = opener_op(opener, OP_FSYNC, commit_done);
     file->committing = true;
@@ -369,17 +371,17 @@ static void commit_if_due(struct file *file)
     buffer->remote->submit(buffer->remote, &call->op);
 }
 
-static bool can_skip_commit(const struct file *file)
+static bool can_skip_commit(const struct buffer_file *file)
 {
     unsigned count = 0;
 
-    list_for_each (extent, &file->extents, struct extent, link)
+    list_for_each (extent, &file->extents, struct buffer_extent, link)
         if (extent->unstable || ++count > STABLE_EXTENTS_MAX)
             return false;
     return !file->streaming;
 }
 
-static bool is_ripe(const struct file *file, const struct extent *extent)
+static bool is_ripe(const struct buffer_file *file, const struct buffer_extent *extent)
 {
     bool may_grow = end_of(extent) == file->last_write_end && extent->length < extent->limit;
 
@@ -387,7 +389,7 @@ static bool is_ripe(const struct file *file, const struct extent *extent)
            (file->streaming && !may_grow);
 }
 
-void writes_send(struct file *file)
+void writes_send(struct buffer_file *file)
 {
     struct buffer *buffer = file->buffer;
     uint64_t now = loop_now(buffer->loop);
@@ -395,7 +397,7 @@ void writes_send(struct file *file)
 
     /* Urgent ones first: a writer lower in the file must not keep them from their turn. */
     for (int urgent = 1; urgent >= 0 && file->unsent > 0; urgent--) {
-        list_for_each (extent, &file->extents, struct extent, link) {
+        list_for_each (extent, &file->extents, struct buffer_extent, link) {
             if (unsent_of(extent) == 0 || extent->in_flight || is_urgent(extent) != urgent ||
                 !is_ripe(file, extent))
                 continue;
@@ -410,20 +412,20 @@ void writes_send(struct file *file)
         commit_if_due(file);
 }
 
-bool writes_overlap(const struct file *file, uint64_t offset, size_t size)
+bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size)
 {
-    const struct extent *extent = extent_at(file, seek(file, offset));
+    const struct buffer_extent *extent = extent_at(file, seek(file, offset));
 
     return extent && extent->offset < offset + size;
 }
 
-bool writes_answer_read(const struct file *file, struct op *op)
+bool writes_answer_read(const struct buffer_file *file, struct op *op)
 {
     const uint64_t end = min_u64(op->offset + op->size, file->size);
-    struct extent *first = extent_at(file, seek(file, op->offset));
+    struct buffer_extent *first = extent_at(file, seek(file, op->offset));
     uint64_t at = op->offset;
 
-    for (struct extent *extent = first; extent && extent->offset <= at && at < end;
+    for (struct buffer_extent *extent = first; extent && extent->offset <= at && at < end;
          extent = extent_at(file, extent->link.next))
         at = end_of(extent);
     if (at < end || end <= op->offset)
@@ -431,7 +433,7 @@ bool writes_answer_read(const struct file *file, struct op *op)
 
     op->count = end - op->offset;
     op->data = xmalloc(op->count);
-    for (struct extent *extent = first; extent && extent->offset < end;
+    for (struct buffer_extent *extent = first; extent && extent->offset < end;
          extent = extent_at(file, extent->link.next)) {
         at = max_u64(extent->offset, op->offset);
         memcpy((char *)op->data + (at - op->offset), extent->data + (at - extent->offset),
@@ -440,8 +442,8 @@ bool writes_answer_read(const struct file *file, struct op *op)
     return true;
 }
 
-void writes_discard(struct file *file)
+void writes_discard(struct buffer_file *file)
 {
-    list_for_each (extent, &file->extents, struct extent, link)
+    list_for_each (extent, &file->extents, struct buffer_extent, link)
         lose(extent, -ESHUTDOWN);
 }

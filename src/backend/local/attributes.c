@@ -12,14 +12,14 @@ bool caller_may(int fd, int access_mode)
     return syscall(SYS_faccessat2, fd, "", access_mode, AT_EMPTY_PATH | AT_EACCESS) == 0;
 }
 
-int local_getattr(struct worker *worker, struct op *op, struct place *target)
+int local_getattr(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     (void)worker;
     op->attr = target->attr;
     return 0;
 }
 
-int local_access(struct worker *worker, struct op *op, struct place *target)
+int local_access(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     const unsigned change_entries = RIGHT_WRITE | RIGHT_EXECUTE;
 
@@ -36,27 +36,27 @@ int local_access(struct worker *worker, struct op *op, struct place *target)
     return local_getattr(worker, op, target);
 }
 
-static int set_owner(const struct op *op, const struct place *target)
+static int set_owner(const struct op *op, const struct local_place *target)
 {
     return result_of(fchownat(target->fd, "", op->set & SET_UID ? op->new_attr.uid : (uid_t)-1,
                               op->set & SET_GID ? op->new_attr.gid : (gid_t)-1, AT_EMPTY_PATH));
 }
 
-static int set_mode(const struct op *op, const struct place *target)
+static int set_mode(const struct op *op, const struct local_place *target)
 {
-    struct fd_path path = fd_path(target->fd);
+    struct local_fd_path path = fd_path(target->fd);
 
     if (S_ISLNK(target->attr.mode))
         return -EOPNOTSUPP;
     return result_of(chmod(path.text, op->new_attr.mode & ALLPERMS));
 }
 
-static int set_size(const struct op *op, const struct place *target)
+static int set_size(const struct op *op, const struct local_place *target)
 {
     if (!S_ISREG(target->attr.mode))
         return S_ISDIR(target->attr.mode) ? -EISDIR : -EINVAL;
-    if ((op->set & SET_THROUGH_FILE) && op->file && op->file->access_mode != O_RDONLY)
-        return result_of(ftruncate(op->file->fd, (off_t)op->new_attr.size));
+    if ((op->set & SET_THROUGH_FILE) && op->file && local_file_of(op)->access_mode != O_RDONLY)
+        return result_of(ftruncate(local_file_of(op)->fd, (off_t)op->new_attr.size));
 
     int fd = reopen(target->fd, O_WRONLY);
     if (fd < 0)
@@ -73,9 +73,9 @@ static struct timespec time_to_set(bool given, bool now, struct file_time time)
     return (struct timespec){.tv_nsec = now ? UTIME_NOW : UTIME_OMIT};
 }
 
-static int set_times(const struct op *op, const struct place *target)
+static int set_times(const struct op *op, const struct local_place *target)
 {
-    struct fd_path path = fd_path(target->fd);
+    struct local_fd_path path = fd_path(target->fd);
     const struct timespec times[] = {
         time_to_set(op->set & SET_ATIME, op->set & SET_ATIME_NOW, op->new_attr.atime),
         time_to_set(op->set & SET_MTIME, op->set & SET_MTIME_NOW, op->new_attr.mtime),
@@ -88,7 +88,7 @@ static int set_times(const struct op *op, const struct place *target)
     return result_of(utimensat(AT_FDCWD, path.text, times, 0));
 }
 
-int local_setattr(struct worker *worker, struct op *op, struct place *target)
+int local_setattr(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int error = 0;
 
@@ -114,7 +114,7 @@ static int set_count(struct op *op, ssize_t count)
     return 0;
 }
 
-int local_readlink(struct worker *worker, struct op *op, struct place *target)
+int local_readlink(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     (void)worker;
     if (!S_ISLNK(target->attr.mode))
@@ -123,13 +123,13 @@ int local_readlink(struct worker *worker, struct op *op, struct place *target)
     return set_count(op, readlinkat(target->fd, "", op->data, PATH_MAX));
 }
 
-int local_statfs(struct worker *worker, struct op *op, struct place *target)
+int local_statfs(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     (void)worker;
     return result_of(fstatvfs(target->fd, op->statfs));
 }
 
-int local_syncdir(struct worker *worker, struct op *op, struct place *target)
+int local_syncdir(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int fd = reopen(target->fd, O_RDONLY | O_DIRECTORY);
 
@@ -144,9 +144,9 @@ int local_syncdir(struct worker *worker, struct op *op, struct place *target)
     return error;
 }
 
-int local_read_xattr(struct worker *worker, struct op *op, struct place *target)
+int local_read_xattr(struct local_worker *worker, struct op *op, struct local_place *target)
 {
-    struct fd_path path = fd_path(target->fd);
+    struct local_fd_path path = fd_path(target->fd);
     size_t size = min_u64(op->size, XATTR_SIZE_MAX);
 
     (void)worker;
@@ -156,9 +156,9 @@ int local_read_xattr(struct worker *worker, struct op *op, struct place *target)
                                                  : listxattr(path.text, op->data, size));
 }
 
-int local_change_xattr(struct worker *worker, struct op *op, struct place *target)
+int local_change_xattr(struct local_worker *worker, struct op *op, struct local_place *target)
 {
-    struct fd_path path = fd_path(target->fd);
+    struct local_fd_path path = fd_path(target->fd);
     int error = result_of(op->kind == OP_SETXATTR
                               ? setxattr(path.text, op->name, op->source, op->size, op->flags)
                               : removexattr(path.text, op->name));

@@ -41,18 +41,18 @@ static void keep_object(char **room, struct object *object)
     object->path = keep_string(room, object->path);
 }
 
-struct call *local_call_new(struct local *local, struct op *submitted)
+struct local_call *local_call_new(struct local *local, struct op *submitted)
 {
     size_t value_size = submitted->kind == OP_SETXATTR ? submitted->size : 0;
-    struct call *call =
+    struct local_call *call =
         xmalloc(sizeof(*call) + object_size(&submitted->target) + object_size(&submitted->other) +
                 string_size(submitted->name) + string_size(submitted->other_name) +
                 string_size(submitted->text) + submitted->expected.handle_length + value_size);
     struct op *op = &call->op;
     char *room = call->bytes;
 
-    call->job = (struct job){.background = submitted->background,
-                             .may_be_abandoned = submitted->kind != OP_WRITE};
+    call->job = (struct local_job){.background = submitted->background,
+                                   .may_be_abandoned = submitted->kind != OP_WRITE};
     call->local = local;
     call->submitted = submitted;
     *op = *submitted;
@@ -70,7 +70,7 @@ struct call *local_call_new(struct local *local, struct op *submitted)
     return call;
 }
 
-void local_call_complete(struct call *call)
+void local_call_complete(struct local_call *call)
 {
     const struct op *results = &call->op;
     struct op *op = call->submitted;
@@ -93,7 +93,7 @@ void local_call_complete(struct call *call)
     op->done(op);
 }
 
-void local_call_abandon(struct call *call)
+void local_call_abandon(struct local_call *call)
 {
     struct op *op = call->submitted;
 

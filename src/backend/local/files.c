@@ -11,16 +11,17 @@
 #define READ_AT_ONCE_MAX ((size_t)128 * 1024)
 
 /* Takes a reserved descriptor, or the error that came in its place. */
-static int finish_open(struct worker *worker, struct op *op, int fd, enum freshness freshness)
+static int finish_open(struct local_worker *worker, struct op *op, int fd,
+                       enum local_freshness freshness)
 {
-    AUTO_LEAVE struct place opened = {.fd = fd, .owns_fd = fd >= 0};
+    AUTO_LEAVE struct local_place opened = {.fd = fd, .owns_fd = fd >= 0};
     int error = fd < 0 ? fd : place_describe(worker, &opened, freshness);
 
     if (error) {
         descriptor_return(worker->local);
         return error;
     }
-    struct backend_file *file = xzalloc(sizeof(*file));
+    struct local_file *file = xzalloc(sizeof(*file));
     file->fd = fd;
     file->access_mode = op->flags & O_ACCMODE;
     file->volume = opened.volume;
@@ -29,13 +30,13 @@ static int finish_open(struct worker *worker, struct op *op, int fd, enum freshn
     list_init(&file->lock_holders);
     write_out_init(file);
     opened.owns_fd = false;
-    op->file = file;
+    op->file = (struct backend_file *)file;
     op->handle = opened.handle;
     op->attr = opened.attr;
     return 0;
 }
 
-int local_create(struct worker *worker, struct op *op, struct place *target)
+int local_create(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int error = descriptor_reserve(worker->local);
 
@@ -46,7 +47,7 @@ int local_create(struct worker *worker, struct op *op, struct place *target)
     return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
 }
 
-int local_open(struct worker *worker, struct op *op, struct place *target)
+int local_open(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     /* Appending and syncing are asked for by each write, since mapped pages use this file too. */
     int flags = op->flags & (O_ACCMODE | O_NOATIME);
@@ -71,7 +72,8 @@ static int read_rest(struct op *op, int flags)
         op->data = xmalloc(op->size);
     while (op->count < op->size) {
         struct iovec rest = {(char *)op->data + op->count, op->size - op->count};
-        ssize_t count = preadv2(op->file->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
+        ssize_t count =
+            preadv2(local_file_of(op)->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
         if (count < 0)
             return -errno;
         if (count == 0)
@@ -81,14 +83,14 @@ static int read_rest(struct op *op, int flags)
     return 0;
 }
 
-int local_read(struct worker *worker, struct op *op, struct place *target)
+int local_read(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     (void)worker;
     (void)target;
     return read_rest(op, 0);
 }
 
-int local_write(struct worker *worker, struct op *op, struct place *target)
+int local_write(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int flags = (op->flags & O_APPEND ? RWF_APPEND : 0) | (op->flags & O_DSYNC ? RWF_DSYNC : 0) |
                 ((op->flags & O_SYNC) == O_SYNC ? RWF_SYNC : 0);
@@ -97,28 +99,29 @@ int local_write(struct worker *worker, struct op *op, struct place *target)
     (void)target;
     while (op->count < op->size) {
         struct iovec rest = {(char *)op->source + op->count, op->size - op->count};
-        ssize_t count = pwritev2(op->file->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
+        ssize_t count =
+            pwritev2(local_file_of(op)->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
         if (count <= 0)
             return op->count > 0 ? 0 : count < 0 ? -errno : -EIO;
         op->count += count;
     }
     /* The write may have cleared these. */
     if (op->target.mode & (S_ISUID | S_ISGID))
-        read_attr(op->file->fd, ATTR_AS_STAT, &op->attr);
+        read_attr(local_file_of(op)->fd, ATTR_AS_STAT, &op->attr);
     return 0;
 }
 
 static void report_own_changes(struct op *op)
 {
-    if (op->file->access_mode != O_RDONLY)
-        read_attr(op->file->fd, ATTR_AS_STAT, &op->attr);
+    if (local_file_of(op)->access_mode != O_RDONLY)
+        read_attr(local_file_of(op)->fd, ATTR_AS_STAT, &op->attr);
 }
 
-int local_flush(struct worker *worker, struct op *op, struct place *target)
+int local_flush(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     /* Closing a copy is the only way to ask for what close(2) does, and no more. */
-    int copy = fcntl(op->file->fd, F_DUPFD_CLOEXEC, 0);
-    int error = result_of(copy < 0 ? fdatasync(op->file->fd) : close(copy));
+    int copy = fcntl(local_file_of(op)->fd, F_DUPFD_CLOEXEC, 0);
+    int error = result_of(copy < 0 ? fdatasync(local_file_of(op)->fd) : close(copy));
 
     (void)worker;
     (void)target;
@@ -126,9 +129,10 @@ int local_flush(struct worker *worker, struct op *op, struct place *target)
     return error;
 }
 
-int local_fsync(struct worker *worker, struct op *op, struct place *target)
+int local_fsync(struct local_worker *worker, struct op *op, struct local_place *target)
 {
-    int error = result_of(op->flags == O_DSYNC ? fdatasync(op->file->fd) : fsync(op->file->fd));
+    int error = result_of(op->flags == O_DSYNC ? fdatasync(local_file_of(op)->fd)
+                                               : fsync(local_file_of(op)->fd));
 
     (void)worker;
     (void)target;
@@ -136,14 +140,14 @@ int local_fsync(struct worker *worker, struct op *op, struct place *target)
     return error;
 }
 
-int local_close(struct worker *worker, struct op *op, struct place *target)
+int local_close(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     (void)target;
-    if (op->file->has_locked)
-        locks_drop(worker->local, op->file);
+    if (local_file_of(op)->has_locked)
+        locks_drop(worker->local, local_file_of(op));
     report_own_changes(op);
-    int error = result_of(close(op->file->fd));
-    op->file->fd = -1;
+    int error = result_of(close(local_file_of(op)->fd));
+    local_file_of(op)->fd = -1;
     return error;
 }
 
@@ -154,13 +158,13 @@ static bool read_from_cache(struct op *op)
     if (op->size > READ_AT_ONCE_MAX || read_rest(op, RWF_NOWAIT) < 0)
         return false;
     /* Linux 5.9 and 5.10 may report the end of the file where they mean that they would wait. */
-    return op->count == op->size || (read_attr(op->file->fd, ATTR_AS_CACHED, &attr) == 0 &&
+    return op->count == op->size || (read_attr(local_file_of(op)->fd, ATTR_AS_CACHED, &attr) == 0 &&
                                      attr.size <= op->offset + op->count);
 }
 
 bool file_try_at_once(struct op *op)
 {
-    if (op->file->volume.is_remote)
+    if (local_file_of(op)->volume.is_remote)
         return false;
     if (op->kind == OP_READ)
         return read_from_cache(op);

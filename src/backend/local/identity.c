@@ -41,9 +41,9 @@ static struct credentials *copy_of(const struct credentials *credentials)
                            credentials->group_count);
 }
 
-struct worker *worker_new(void *local)
+struct local_worker *worker_new(void *local)
 {
-    struct worker *worker = xzalloc(sizeof(*worker));
+    struct local_worker *worker = xzalloc(sizeof(*worker));
 
     worker->local = local;
     worker->identity = copy_of(worker->local->daemon);
@@ -51,13 +51,13 @@ struct worker *worker_new(void *local)
     return worker;
 }
 
-void worker_free(struct worker *worker)
+void worker_free(struct local_worker *worker)
 {
     credentials_unref(worker->identity);
     free(worker);
 }
 
-static bool set_capabilities(struct worker *worker, bool effective)
+static bool set_capabilities(struct local_worker *worker, bool effective)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
@@ -100,7 +100,7 @@ static bool set_ids(const struct credentials *credentials, const struct credenti
     return (gid_t)setfsgid(-1) == credentials->gid && (uid_t)setfsuid(-1) == credentials->uid;
 }
 
-int become(struct worker *worker, const struct credentials *credentials)
+int become(struct local_worker *worker, const struct credentials *credentials)
 {
     if (!worker->local->acts_as_callers ||
         (worker->identity && credentials_equal(worker->identity, credentials)))

@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 
 /* Each has its own threads, so that none queues behind another. */
-enum lane {
+enum local_lane {
     LANE_METADATA,
     LANE_SMALL_DATA,
     LANE_BULK_DATA,
@@ -22,7 +22,7 @@ enum lane {
 };
 
 /* A file system that is, or is mounted inside, the source. */
-struct volume {
+struct local_volume {
     uint64_t device;
     uint64_t known_until; /* device numbers are reused after an unmount */
     bool is_remote;       /* the kernel's attributes may be out of date, and close(2) may fail */
@@ -31,11 +31,11 @@ struct volume {
 };
 
 /* An object that has been reached, and what it looked like then. */
-struct place {
+struct local_place {
     int fd;
     bool owns_fd;
     bool append_only;
-    struct volume volume;
+    struct local_volume volume;
     struct handle handle;
     struct attr attr;
 };
@@ -45,11 +45,11 @@ struct place {
 struct local {
     struct backend backend;
     struct loop *loop;
-    struct pool *lanes[LANE_COUNT];
+    struct local_pool *lanes[LANE_COUNT];
     uint64_t jobs;
     bool has_stuck_workers; /* they may still wake, so nothing that they can reach is freed */
 
-    struct place root;
+    struct local_place root;
     atomic_bool root_is_lost; /* its file system failed the last look that asked it */
     struct credentials *daemon;
     bool acts_as_callers;
@@ -68,16 +68,16 @@ struct local {
     struct list open_files;
 };
 
-struct worker {
+struct local_worker {
     struct local *local;
     struct credentials *identity; /* a private copy; NULL after a failed change */
     bool has_capabilities;
-    struct volume volumes[8];
+    struct local_volume volumes[8];
 };
 
 /* A run of sequential writes that the disk may not have yet. Belongs to the loop. */
-struct write_out {
-    struct job job;
+struct local_write_out {
+    struct local_job job;
     bool running;
     uint64_t start, end;
     uint64_t job_offset;
@@ -86,9 +86,10 @@ struct write_out {
     struct list held_calls;
 };
 
-struct backend_file {
+/* One open of a file: the `struct backend_file` that the layer above holds. */
+struct local_file {
     int fd, access_mode;
-    struct volume volume;
+    struct local_volume volume;
     struct handle handle;
     struct list lock_holders; /* those that last locked through this file */
 
@@ -97,12 +98,17 @@ struct backend_file {
     struct list link;
     uint64_t bytes_written;
     bool has_locked;
-    struct write_out write_out;
+    struct local_write_out write_out;
 };
 
+static inline struct local_file *local_file_of(const struct op *op)
+{
+    return (struct local_file *)op->file;
+}
+
 /* An operation on its way through a lane. */
-struct call {
-    struct job job;
+struct local_call {
+    struct local_job job;
     struct local *local;
     struct op *submitted; /* the loop's own */
     struct op op;         /* a copy, which points into the rest */
@@ -121,49 +127,50 @@ static inline struct file_time file_time_of(struct statx_timestamp time)
 }
 
 /* local.c */
-void call_dispatch(struct call *call);
+void call_dispatch(struct local_call *call);
 
 /* call.c, on the loop */
-struct call *local_call_new(struct local *local, struct op *submitted);
+struct local_call *local_call_new(struct local *local, struct op *submitted);
 /* Completes the operation with the copy's results, and frees the call. */
-void local_call_complete(struct call *call);
+void local_call_complete(struct local_call *call);
 /* Completes it with -ESHUTDOWN, and leaves the call to the worker that is stuck in it. */
-void local_call_abandon(struct call *call);
+void local_call_abandon(struct local_call *call);
 
 /* identity.c */
 int identity_setup(struct local *local);
-struct worker *worker_new(void *local);
-void worker_free(struct worker *worker);
+struct local_worker *worker_new(void *local);
+void worker_free(struct local_worker *worker);
 /* After a failure the thread must do nothing until a later change succeeds. */
-int become(struct worker *worker, const struct credentials *credentials);
+int become(struct local_worker *worker, const struct credentials *credentials);
 
 /* resolve.c */
-enum freshness {
+enum local_freshness {
     ATTR_AS_CACHED, /* whatever the kernel has; never waits for a server */
     ATTR_AS_STAT,
     ATTR_FROM_SERVER
 };
 
 /* A name by which calls that refuse an O_PATH descriptor can reach its object. */
-struct fd_path {
+struct local_fd_path {
     char text[32];
 };
 
-struct fd_path fd_path(int fd);
+struct local_fd_path fd_path(int fd);
 int reopen(int fd, int flags);
-int read_attr(int fd, enum freshness freshness, struct attr *attr);
+int read_attr(int fd, enum local_freshness freshness, struct attr *attr);
 /* Fills in a place whose descriptor is set. */
-int place_describe(struct worker *worker, struct place *place, enum freshness freshness);
+int place_describe(struct local_worker *worker, struct local_place *place,
+                   enum local_freshness freshness);
 /* Finds the op's `target` or `other`, and checks that it is the handle's file. */
-int place_reach(struct worker *worker, const struct op *op, const struct object *object,
-                enum freshness freshness, struct place *place);
-void place_leave(struct place *place);
+int place_reach(struct local_worker *worker, const struct op *op, const struct object *object,
+                enum local_freshness freshness, struct local_place *place);
+void place_leave(struct local_place *place);
 /* With `may_mount` false, an automount point gives -EREMOTE. */
-int describe_name(struct worker *worker, const struct place *dir, const char *name, bool may_mount,
-                  struct handle *handle, struct attr *attr);
+int describe_name(struct local_worker *worker, const struct local_place *dir, const char *name,
+                  bool may_mount, struct handle *handle, struct attr *attr);
 
 /* The operations. `target` has been reached, and the thread has the caller's identity. */
-typedef int handler(struct worker *worker, struct op *op, struct place *target);
+typedef int handler(struct local_worker *worker, struct op *op, struct local_place *target);
 handler local_lookup, local_make, local_link, local_remove, local_rename; /* names.c */
 handler local_list;                                                       /* listing.c */
 handler local_getattr, local_setattr, local_access, local_readlink, local_statfs, local_syncdir,
@@ -173,7 +180,7 @@ handler local_create, local_open, local_read, local_write, local_flush, local_fs
 handler local_lock; /* locks.c */
 
 /* names.c */
-mode_t creation_mode(const struct op *op, const struct place *dir);
+mode_t creation_mode(const struct op *op, const struct local_place *dir);
 
 /* attributes.c */
 bool caller_may(int fd, int access_mode);
@@ -189,10 +196,10 @@ void descriptor_return(struct local *local);
 bool file_try_at_once(struct op *op);
 
 /* locks.c */
-void locks_drop(struct local *local, struct backend_file *file);
+void locks_drop(struct local *local, struct local_file *file);
 
 /* writeout.c, on the loop */
-void write_out_init(struct backend_file *file);
-void write_out_note(struct backend_file *file, uint64_t offset, size_t count);
+void write_out_init(struct local_file *file);
+void write_out_note(struct local_file *file, uint64_t offset, size_t count);
 /* Keeps a call that must wait for write-out, and dispatches it later. */
-bool write_out_holds(struct call *call);
+bool write_out_holds(struct local_call *call);

@@ -47,7 +47,7 @@ static int compare_inodes(const void *a, const void *b)
 }
 
 /* In inode order, which a cold disk reads fastest. An entry that fails stays a name only. */
-static void add_attrs(struct worker *worker, const struct place *dir, struct page *page,
+static void add_attrs(struct local_worker *worker, const struct local_place *dir, struct page *page,
                       uint8_t *handles)
 {
     AUTO_FREE struct page_entry **order = xreallocarray(NULL, page->count, sizeof(*order));
@@ -67,7 +67,7 @@ static void add_attrs(struct worker *worker, const struct place *dir, struct pag
     }
 }
 
-int local_list(struct worker *worker, struct op *op, struct place *target)
+int local_list(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     struct page *page = &op->page;
     int fd = reopen(target->fd, O_RDONLY | O_DIRECTORY);

@@ -22,18 +22,18 @@
 #define MAX_TRANSFER ((size_t)1024 * 1024)
 #define SILENCE_MAX (10 * SECOND)
 
-static const struct pool_config lane_sizes[LANE_COUNT] = {
+static const struct local_pool_config lane_sizes[LANE_COUNT] = {
     [LANE_METADATA] = {.threads = METADATA_THREADS, .background_threads = 8},
     [LANE_SMALL_DATA] = {.threads = SMALL_DATA_THREADS, .background_threads = 4},
     [LANE_BULK_DATA] = {.threads = 8, .background_threads = 4},
     [LANE_LOCKS] = {.threads = 1, .background_threads = 1},
 };
 
-static const struct route {
+static const struct local_route {
     handler *run;
-    enum lane lane;
-    enum freshness freshness; /* of the target's attributes */
-    bool on_file;             /* needs `file`, and nothing reached */
+    enum local_lane lane;
+    enum local_freshness freshness; /* of the target's attributes */
+    bool on_file;                   /* needs `file`, and nothing reached */
     bool has_name, changes_dir;
 } routes[OP_KIND_COUNT] = {
     [OP_LOOKUP] = {local_lookup, .has_name = true},
@@ -73,10 +73,10 @@ static int check_name(const char *name)
     return name_is_valid(name, length) ? 0 : length > NAME_LENGTH_MAX ? -ENAMETOOLONG : -EINVAL;
 }
 
-static int perform(struct worker *worker, struct op *op)
+static int perform(struct local_worker *worker, struct op *op)
 {
-    const struct route *route = &routes[op->kind];
-    AUTO_LEAVE struct place target = {0};
+    const struct local_route *route = &routes[op->kind];
+    AUTO_LEAVE struct local_place target = {0};
 
     /* Closing takes no rights, and must not fail for want of them. */
     int error = op->kind == OP_CLOSE ? 0 : become(worker, op->credentials);
@@ -94,15 +94,15 @@ static int perform(struct worker *worker, struct op *op)
     return error;
 }
 
-static void run_call(struct job *job, struct worker *worker)
+static void run_call(struct local_job *job, struct local_worker *worker)
 {
-    struct op *op = &container_of(job, struct call, job)->op;
+    struct op *op = &container_of(job, struct local_call, job)->op;
 
     op->error = perform(worker, op);
 }
 
 /* The descriptor is still open only when the lanes have stopped. */
-static void free_file(struct local *local, struct backend_file *file)
+static void free_file(struct local *local, struct local_file *file)
 {
     if (local->has_stuck_workers)
         return;
@@ -115,16 +115,16 @@ static void free_file(struct local *local, struct backend_file *file)
     free(file);
 }
 
-static void finish_call(struct job *job)
+static void finish_call(struct local_job *job)
 {
-    struct call *call = container_of(job, struct call, job);
+    struct local_call *call = container_of(job, struct local_call, job);
     struct op *op = &call->op;
 
     if (job->abandoned) {
         local_call_abandon(call);
         return;
     }
-    struct backend_file *file = op->file;
+    struct local_file *file = local_file_of(op);
 
     if (job->cancelled)
         op->error = -ESHUTDOWN;
@@ -144,22 +144,22 @@ static void finish_call(struct job *job)
     local_call_complete(call);
 }
 
-static enum lane lane_of(const struct op *op)
+static enum local_lane lane_of(const struct op *op)
 {
-    const struct route *route = &routes[op->kind];
+    const struct local_route *route = &routes[op->kind];
 
-    if (op->kind == OP_CLOSE && op->file->has_locked)
+    if (op->kind == OP_CLOSE && local_file_of(op)->has_locked)
         return LANE_LOCKS;
     if (route->on_file && route->lane == LANE_SMALL_DATA &&
-        (op->size > SMALL_DATA_MAX || op->file->bytes_written > SMALL_FILE_MAX))
+        (op->size > SMALL_DATA_MAX || local_file_of(op)->bytes_written > SMALL_FILE_MAX))
         return LANE_BULK_DATA;
     return route->lane;
 }
 
-void call_dispatch(struct call *call)
+void call_dispatch(struct local_call *call)
 {
     struct op *op = &call->op;
-    struct pool *pool = call->local->lanes[lane_of(op)];
+    struct local_pool *pool = call->local->lanes[lane_of(op)];
     bool on_file = routes[op->kind].on_file;
 
     if (on_file && write_out_holds(call))
@@ -173,12 +173,12 @@ void call_dispatch(struct call *call)
 static void submit(struct backend *backend, struct op *op)
 {
     struct local *local = container_of(backend, struct local, backend);
-    struct call *call = local_call_new(local, op);
+    struct local_call *call = local_call_new(local, op);
 
     call->job.run = run_call;
     call->job.finish = finish_call;
-    if (op->kind == OP_LOCK && !op->file->has_locked)
-        op->file->has_locked = true;
+    if (op->kind == OP_LOCK && !local_file_of(op)->has_locked)
+        local_file_of(op)->has_locked = true;
     local->jobs++;
     call_dispatch(call);
 }
@@ -198,7 +198,7 @@ static void status(struct backend *backend, struct backend_status *status)
 static int file_descriptor(struct backend *backend, struct backend_file *file)
 {
     (void)backend;
-    return file->fd;
+    return ((struct local_file *)file)->fd;
 }
 
 static void destroy(struct backend *backend)
@@ -219,7 +219,7 @@ static void destroy(struct backend *backend)
         log_warning("a call to the source is stuck; ending without its answer");
         return;
     }
-    list_for_each (file, &local->open_files, struct backend_file, link)
+    list_for_each (file, &local->open_files, struct local_file, link)
         free_file(local, file);
     place_leave(&local->root);
     if (local->covered_fd >= 0)
@@ -243,8 +243,8 @@ static bool folds_case(int dir_fd)
 
 static int open_source(struct local *local, const char *path, struct complaint *complaint)
 {
-    struct place *root = &local->root;
-    struct worker worker = {.local = local};
+    struct local_place *root = &local->root;
+    struct local_worker worker = {.local = local};
 
     root->fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
     root->owns_fd = root->fd >= 0;
@@ -268,7 +268,7 @@ static int open_source(struct local *local, const char *path, struct complaint *
 
 static bool lies_below_source(const struct local *local, const char *path)
 {
-    struct fd_path link = fd_path(local->root.fd);
+    struct local_fd_path link = fd_path(local->root.fd);
     char source[PATH_MAX];
     ssize_t length = readlink(link.text, source, sizeof(source));
 
@@ -307,7 +307,7 @@ static int start_lanes(struct local *local, struct complaint *complaint)
     int error = identity_setup(local);
 
     for (int lane = 0; lane < LANE_COUNT && error == 0; lane++) {
-        struct pool_config config = lane_sizes[lane];
+        struct local_pool_config config = lane_sizes[lane];
         config.context = local;
         config.worker_new = worker_new;
         config.worker_free = worker_free;
@@ -340,7 +340,7 @@ int local_backend_open(struct loop *loop, const struct local_config *config,
         destroy(&local->backend);
         return error;
     }
-    const struct volume *volume = &local->root.volume;
+    const struct local_volume *volume = &local->root.volume;
     local->backend = (struct backend){
         .submit = submit,
         .status = status,

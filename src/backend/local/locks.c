@@ -10,7 +10,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-struct holder {
+struct local_holder {
     struct table_link table_link;
     struct list file_link;
     struct handle handle;
@@ -20,17 +20,18 @@ struct holder {
 
 static uint32_t hash_of(const struct op *op)
 {
-    return table_hash(op->file->handle.bytes, op->file->handle.length) ^
+    return table_hash(local_file_of(op)->handle.bytes, local_file_of(op)->handle.length) ^
            table_hash(&op->lock.owner, sizeof(op->lock.owner));
 }
 
-static struct holder *find_holder(struct local *local, const struct op *op)
+static struct local_holder *find_holder(struct local *local, const struct op *op)
 {
     for (struct table_link *link = table_find(&local->lock_holders, hash_of(op)); link;
          link = table_find_next(link)) {
-        struct holder *holder = container_of(link, struct holder, table_link);
+        struct local_holder *holder = container_of(link, struct local_holder, table_link);
         if (holder->owner == op->lock.owner &&
-            memcmp(holder->handle.bytes, op->file->handle.bytes, holder->handle.length) == 0)
+            memcmp(holder->handle.bytes, local_file_of(op)->handle.bytes, holder->handle.length) ==
+                0)
             return holder;
     }
     return NULL;
@@ -40,18 +41,18 @@ static struct holder *find_holder(struct local *local, const struct op *op)
  * For reading and writing if possible, because the owner may go on to lock through another of its
  * descriptors. The kernel has checked each lock against the descriptor that it came through.
  */
-static int open_description(struct worker *worker, const struct op *op)
+static int open_description(struct local_worker *worker, const struct op *op)
 {
-    int fd = reopen(op->file->fd, O_RDWR);
+    int fd = reopen(local_file_of(op)->fd, O_RDWR);
 
     if (fd < 0)
-        fd = reopen(op->file->fd, op->file->access_mode);
+        fd = reopen(local_file_of(op)->fd, local_file_of(op)->access_mode);
     if (fd == -EACCES && become(worker, worker->local->daemon) == 0)
-        fd = reopen(op->file->fd, O_RDWR);
+        fd = reopen(local_file_of(op)->fd, O_RDWR);
     return fd;
 }
 
-static struct holder *add_holder(struct worker *worker, const struct op *op)
+static struct local_holder *add_holder(struct local_worker *worker, const struct op *op)
 {
     struct local *local = worker->local;
 
@@ -62,15 +63,15 @@ static struct holder *add_holder(struct worker *worker, const struct op *op)
         descriptor_return(local);
         return NULL;
     }
-    struct holder *holder = xzalloc(sizeof(*holder));
-    holder->handle = op->file->handle;
+    struct local_holder *holder = xzalloc(sizeof(*holder));
+    holder->handle = local_file_of(op)->handle;
     holder->owner = op->lock.owner;
     holder->fd = fd;
     table_insert(&local->lock_holders, &holder->table_link, hash_of(op));
     return holder;
 }
 
-static void drop_holder(struct local *local, struct holder *holder)
+static void drop_holder(struct local *local, struct local_holder *holder)
 {
     table_remove(&local->lock_holders, &holder->table_link);
     table_trim(&local->lock_holders);
@@ -80,9 +81,9 @@ static void drop_holder(struct local *local, struct holder *holder)
     free(holder);
 }
 
-void locks_drop(struct local *local, struct backend_file *file)
+void locks_drop(struct local *local, struct local_file *file)
 {
-    list_for_each (holder, &file->lock_holders, struct holder, file_link)
+    list_for_each (holder, &file->lock_holders, struct local_holder, file_link)
         drop_holder(local, holder);
     /* With passthrough, the kernel may keep the description after it is closed here. */
     flock(file->fd, LOCK_UN);
@@ -113,7 +114,7 @@ static int test_range(int fd, struct file_lock *lock)
     return 0;
 }
 
-static int lock_range(struct worker *worker, struct op *op, struct holder *holder)
+static int lock_range(struct local_worker *worker, struct op *op, struct local_holder *holder)
 {
     struct flock range = range_of(&op->lock);
     bool is_new = !holder, unlocks = op->lock.type == F_UNLCK;
@@ -128,26 +129,26 @@ static int lock_range(struct worker *worker, struct op *op, struct holder *holde
     } else if (error == 0 && !unlocks) {
         /* The late release of a file that was closed earlier must not take this lock along. */
         list_remove(&holder->file_link);
-        list_append(&op->file->lock_holders, &holder->file_link);
+        list_append(&local_file_of(op)->lock_holders, &holder->file_link);
     }
     return error == -EACCES ? -EAGAIN : error == -EBADF ? -ENOLCK : error;
 }
 
-int local_lock(struct worker *worker, struct op *op, struct place *target)
+int local_lock(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int type = op->lock.type, error;
 
     (void)target;
     if (op->lock.is_flock && op->kind == OP_LOCK) {
         int how = type == F_UNLCK ? LOCK_UN : type == F_WRLCK ? LOCK_EX : LOCK_SH;
-        error = result_of(flock(op->file->fd, how | LOCK_NB));
+        error = result_of(flock(local_file_of(op)->fd, how | LOCK_NB));
     } else {
-        struct holder *holder = find_holder(worker->local, op);
+        struct local_holder *holder = find_holder(worker->local, op);
         if (op->kind == OP_TEST_LOCK)
-            return test_range(holder ? holder->fd : op->file->fd, &op->lock);
+            return test_range(holder ? holder->fd : local_file_of(op)->fd, &op->lock);
         error = lock_range(worker, op, holder);
     }
     if (error == 0 && type != F_UNLCK)
-        read_attr(op->file->fd, ATTR_FROM_SERVER, &op->attr);
+        read_attr(local_file_of(op)->fd, ATTR_FROM_SERVER, &op->attr);
     return error;
 }

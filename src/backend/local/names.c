@@ -6,21 +6,21 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-int local_lookup(struct worker *worker, struct op *op, struct place *target)
+int local_lookup(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     return describe_name(worker, target, op->name, true, &op->handle, &op->attr);
 }
 
-mode_t creation_mode(const struct op *op, const struct place *dir)
+mode_t creation_mode(const struct op *op, const struct local_place *dir)
 {
     if (op->umasked_bits == 0)
         return op->mode;
-    struct fd_path path = fd_path(dir->fd);
+    struct local_fd_path path = fd_path(dir->fd);
     bool has_default_acl = getxattr(path.text, "system.posix_acl_default", NULL, 0) > 0;
     return has_default_acl ? op->mode | op->umasked_bits : op->mode;
 }
 
-int local_make(struct worker *worker, struct op *op, struct place *target)
+int local_make(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int status;
 
@@ -33,14 +33,14 @@ int local_make(struct worker *worker, struct op *op, struct place *target)
     return status < 0 ? -errno : local_lookup(worker, op, target);
 }
 
-int local_link(struct worker *worker, struct op *op, struct place *target)
+int local_link(struct local_worker *worker, struct op *op, struct local_place *target)
 {
-    AUTO_LEAVE struct place existing = {0};
+    AUTO_LEAVE struct local_place existing = {0};
     int error = place_reach(worker, op, &op->other, ATTR_AS_CACHED, &existing);
 
     if (error)
         return error;
-    struct fd_path path = fd_path(existing.fd);
+    struct local_fd_path path = fd_path(existing.fd);
     if (linkat(AT_FDCWD, path.text, target->fd, op->name, AT_SYMLINK_FOLLOW) < 0)
         return -errno;
     op->handle = existing.handle;
@@ -48,7 +48,8 @@ int local_link(struct worker *worker, struct op *op, struct place *target)
     return 0;
 }
 
-static int check_expectation(struct worker *worker, struct op *op, const struct place *dir)
+static int check_expectation(struct local_worker *worker, struct op *op,
+                             const struct local_place *dir)
 {
     const struct expectation *expected = &op->expected;
     struct handle handle;
@@ -69,7 +70,7 @@ static int check_expectation(struct worker *worker, struct op *op, const struct 
     return -ECANCELED;
 }
 
-int local_remove(struct worker *worker, struct op *op, struct place *target)
+int local_remove(struct local_worker *worker, struct op *op, struct local_place *target)
 {
     int error = check_expectation(worker, op, target);
 
@@ -78,9 +79,9 @@ int local_remove(struct worker *worker, struct op *op, struct place *target)
     return result_of(unlinkat(target->fd, op->name, op->kind == OP_RMDIR ? AT_REMOVEDIR : 0));
 }
 
-int local_rename(struct worker *worker, struct op *op, struct place *target)
+int local_rename(struct local_worker *worker, struct op *op, struct local_place *target)
 {
-    AUTO_LEAVE struct place destination = {0};
+    AUTO_LEAVE struct local_place destination = {0};
     int error = place_reach(worker, op, &op->other, ATTR_AS_CACHED, &destination);
 
     if (error == 0)

@@ -22,21 +22,21 @@
 /* A job that is still running this long after the pool was stopped counts as stuck. */
 #define STOP_PATIENCE (500 * MILLISECOND)
 
-struct thread {
-    struct pool *pool;
+struct local_thread {
+    struct local_pool *pool;
     pthread_t id;
     pthread_cond_t wake;
     struct list sleep_link;
-    struct job *job; /* the one that it is running */
+    struct local_job *job; /* the one that it is running */
     bool abandoned;
 };
 
-struct pool {
+struct local_pool {
     struct loop *loop;
-    struct pool_config config;
+    struct local_pool_config config;
 
     /* The loop's own. */
-    struct thread *threads;
+    struct local_thread *threads;
     unsigned thread_count, outstanding;
     uint64_t last_progress;
     struct list ready;
@@ -68,7 +68,7 @@ int __lsan_is_turned_off(void)
 }
 #endif
 
-static struct job *take_job(struct pool *pool)
+static struct local_job *take_job(struct local_pool *pool)
 {
     struct list *link = list_pop(&pool->urgent);
 
@@ -77,10 +77,10 @@ static struct job *take_job(struct pool *pool)
     else if (pool->background_running < pool->background_allowed &&
              (link = list_pop(&pool->background)))
         pool->background_running++;
-    return link ? container_of(link, struct job, link) : NULL;
+    return link ? container_of(link, struct local_job, link) : NULL;
 }
 
-static void poll_for_jobs(struct pool *pool)
+static void poll_for_jobs(struct local_pool *pool)
 {
     unsigned seen = pool->submissions;
     uint64_t deadline = loop_now(pool->loop) + POLL_TIME;
@@ -93,13 +93,13 @@ static void poll_for_jobs(struct pool *pool)
     pool->polling = false;
 }
 
-static struct job *wait_for_job(struct thread *thread)
+static struct local_job *wait_for_job(struct local_thread *thread)
 {
-    struct pool *pool = thread->pool;
+    struct local_pool *pool = thread->pool;
     bool polled = false;
 
     while (!pool->stopping) {
-        struct job *job = take_job(pool);
+        struct local_job *job = take_job(pool);
         if (job)
             return job;
         if (!polled && !pool->polling) {
@@ -117,12 +117,12 @@ static struct job *wait_for_job(struct thread *thread)
 
 static void *work(void *argument)
 {
-    struct thread *thread = argument;
-    struct pool *pool = thread->pool;
-    struct worker *worker = pool->config.worker_new(pool->config.context);
+    struct local_thread *thread = argument;
+    struct local_pool *pool = thread->pool;
+    struct local_worker *worker = pool->config.worker_new(pool->config.context);
 
     pthread_mutex_lock(&pool->lock);
-    for (struct job *job; (job = wait_for_job(thread));) {
+    for (struct local_job *job; (job = wait_for_job(thread));) {
         pool->seekers--;
         thread->job = job;
         pthread_mutex_unlock(&pool->lock);
@@ -150,9 +150,9 @@ static void *work(void *argument)
 }
 
 /* Only the loop starts threads, so that each begins with the daemon's identity. */
-static int start_thread(struct pool *pool)
+static int start_thread(struct local_pool *pool)
 {
-    struct thread *thread = &pool->threads[pool->thread_count];
+    struct local_thread *thread = &pool->threads[pool->thread_count];
     sigset_t all, before;
 
     thread->pool = pool;
@@ -170,22 +170,22 @@ static int start_thread(struct pool *pool)
     return 0;
 }
 
-static struct thread *rouse_sleeper(struct pool *pool)
+static struct local_thread *rouse_sleeper(struct local_pool *pool)
 {
     struct list *link = list_pop(&pool->sleepers);
 
     if (!link)
         return NULL;
     pool->seekers++;
-    return container_of(link, struct thread, sleep_link);
+    return container_of(link, struct local_thread, sleep_link);
 }
 
 /* Finds one more thread if the queues need it. Without one, jobs wait for those that there are. */
-static void recruit_and_unlock(struct pool *pool)
+static void recruit_and_unlock(struct local_pool *pool)
 {
     bool background_can_start =
         !list_is_empty(&pool->background) && pool->background_running < pool->background_allowed;
-    struct thread *sleeper = NULL;
+    struct local_thread *sleeper = NULL;
 
     if (pool->seekers < pool->urgent_count + background_can_start) {
         sleeper = rouse_sleeper(pool);
@@ -200,7 +200,7 @@ static void recruit_and_unlock(struct pool *pool)
 /* Quick jobs on many threads only fight over the same directory. Slow ones overlap well. */
 static void review_background(struct timer *timer)
 {
-    struct pool *pool = container_of(timer, struct pool, review);
+    struct local_pool *pool = container_of(timer, struct local_pool, review);
 
     pthread_mutex_lock(&pool->lock);
     bool waiting = !list_is_empty(&pool->background);
@@ -217,20 +217,20 @@ static void review_background(struct timer *timer)
         loop_start_timer(pool->loop, timer, saturated ? 50 * REVIEW_INTERVAL : REVIEW_INTERVAL);
 }
 
-static void count_job(struct pool *pool)
+static void count_job(struct local_pool *pool)
 {
     if (pool->outstanding++ == 0)
         pool->last_progress = loop_now(pool->loop);
 }
 
-void pool_skip(struct pool *pool, struct job *job)
+void pool_skip(struct local_pool *pool, struct local_job *job)
 {
     count_job(pool);
     list_append(&pool->ready, &job->link);
     loop_defer(pool->loop, &pool->deliver_task);
 }
 
-void pool_submit(struct pool *pool, struct job *job)
+void pool_submit(struct local_pool *pool, struct local_job *job)
 {
     job->cancelled = pool->stopping;
     if (job->cancelled) {
@@ -250,12 +250,12 @@ void pool_submit(struct pool *pool, struct job *job)
     recruit_and_unlock(pool);
 }
 
-bool pool_deliver(struct pool *pool)
+bool pool_deliver(struct local_pool *pool)
 {
     bool any = !list_is_empty(&pool->ready);
 
     for (struct list *link; (link = list_pop(&pool->ready));) {
-        struct job *job = container_of(link, struct job, link);
+        struct local_job *job = container_of(link, struct local_job, link);
         pool->outstanding--;
         job->finish(job);
     }
@@ -264,12 +264,12 @@ bool pool_deliver(struct pool *pool)
 
 static void run_deliver_task(struct task *task)
 {
-    pool_deliver(container_of(task, struct pool, deliver_task));
+    pool_deliver(container_of(task, struct local_pool, deliver_task));
 }
 
 static void answer_doorbell(struct watch *watch, uint32_t events)
 {
-    struct pool *pool = container_of(watch, struct pool, doorbell);
+    struct local_pool *pool = container_of(watch, struct local_pool, doorbell);
     eventfd_t ignored;
 
     (void)events;
@@ -281,18 +281,18 @@ static void answer_doorbell(struct watch *watch, uint32_t events)
     pool_deliver(pool);
 }
 
-uint64_t pool_silence(const struct pool *pool)
+uint64_t pool_silence(const struct local_pool *pool)
 {
     return pool->outstanding > 0 ? loop_now(pool->loop) - pool->last_progress : 0;
 }
 
-struct pool *pool_new(struct loop *loop, const struct pool_config *config)
+struct local_pool *pool_new(struct loop *loop, const struct local_pool_config *config)
 {
     int fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 
     if (fd < 0)
         return NULL;
-    struct pool *pool = xzalloc(sizeof(*pool));
+    struct local_pool *pool = xzalloc(sizeof(*pool));
     pool->loop = loop;
     pool->config = *config;
     pool->threads = xzalloc(config->threads * sizeof(*pool->threads));
@@ -322,9 +322,9 @@ struct pool *pool_new(struct loop *loop, const struct pool_config *config)
 }
 
 /* With the lock, which is let go while it waits. */
-static void abandon_if_stuck(struct thread *thread, const struct timespec *deadline)
+static void abandon_if_stuck(struct local_thread *thread, const struct timespec *deadline)
 {
-    struct pool *pool = thread->pool;
+    struct local_pool *pool = thread->pool;
 
     while (thread->job &&
            pthread_cond_clockwait(&pool->job_over, &pool->lock, CLOCK_MONOTONIC, deadline) == 0)
@@ -347,13 +347,13 @@ static struct timespec monotonic_time_in(uint64_t delay)
     return (struct timespec){now.tv_sec + (time_t)(delay / SECOND), (long)(delay % SECOND)};
 }
 
-bool pool_stop(struct pool *pool)
+bool pool_stop(struct local_pool *pool)
 {
     struct timespec deadline = monotonic_time_in(STOP_PATIENCE);
 
     pthread_mutex_lock(&pool->lock);
     pool->stopping = true;
-    for (struct thread *sleeper; (sleeper = rouse_sleeper(pool));)
+    for (struct local_thread *sleeper; (sleeper = rouse_sleeper(pool));)
         pthread_cond_signal(&sleeper->wake);
     for (unsigned i = 0; i < pool->thread_count; i++)
         abandon_if_stuck(&pool->threads[i], &deadline);
@@ -366,14 +366,14 @@ bool pool_stop(struct pool *pool)
         pthread_cond_destroy(&pool->threads[i].wake);
     }
     list_splice(&pool->urgent, &pool->background);
-    list_for_each (job, &pool->urgent, struct job, link)
+    list_for_each (job, &pool->urgent, struct local_job, link)
         job->cancelled = true;
     list_splice(&pool->ready, &pool->finished);
     list_splice(&pool->ready, &pool->urgent);
     return !pool->has_stuck_threads;
 }
 
-void pool_free(struct pool *pool)
+void pool_free(struct local_pool *pool)
 {
     if (!pool)
         return;

@@ -6,12 +6,12 @@
 
 #include "briskfs/loop.h"
 
-struct pool;
-struct worker;
+struct local_pool;
+struct local_worker;
 
-struct job {
-    void (*run)(struct job *job, struct worker *worker); /* on a thread of the pool */
-    void (*finish)(struct job *job);                     /* then on the loop */
+struct local_job {
+    void (*run)(struct local_job *job, struct local_worker *worker); /* on a thread of the pool */
+    void (*finish)(struct local_job *job);                           /* then on the loop */
     bool background;
     bool may_be_abandoned; /* `run` uses nothing that `finish` would give back to its owner */
     bool cancelled;        /* it never ran */
@@ -19,26 +19,26 @@ struct job {
     struct list link;
 };
 
-struct pool_config {
+struct local_pool_config {
     unsigned threads, background_threads;
     void *context;
-    struct worker *(*worker_new)(void *context);
-    void (*worker_free)(struct worker *worker);
+    struct local_worker *(*worker_new)(void *context);
+    void (*worker_free)(struct local_worker *worker);
 };
 
 /* NULL, with errno set, when there are no descriptors or threads left. */
-struct pool *pool_new(struct loop *loop, const struct pool_config *config);
-void pool_submit(struct pool *pool, struct job *job);
+struct local_pool *pool_new(struct loop *loop, const struct local_pool_config *config);
+void pool_submit(struct local_pool *pool, struct local_job *job);
 /* Finishes a job that needs no thread, though not before returning. */
-void pool_skip(struct pool *pool, struct job *job);
+void pool_skip(struct local_pool *pool, struct local_job *job);
 /* How long it has had jobs and finished none. */
-uint64_t pool_silence(const struct pool *pool);
+uint64_t pool_silence(const struct local_pool *pool);
 /*
  * Waits for the jobs that are running, but only a moment for those that may be abandoned. False if
  * it has abandoned any: their threads go on using `context`. From then on, jobs are cancelled.
  */
-bool pool_stop(struct pool *pool);
+bool pool_stop(struct local_pool *pool);
 /* Finishes the jobs that are over, and says whether there were any. */
-bool pool_deliver(struct pool *pool);
+bool pool_deliver(struct local_pool *pool);
 /* It must have been stopped, and have nothing left to deliver. Stuck threads keep its memory. */
-void pool_free(struct pool *pool);
+void pool_free(struct local_pool *pool);

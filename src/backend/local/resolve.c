@@ -50,9 +50,9 @@ static const int sync_flags[] = {
     [ATTR_FROM_SERVER] = AT_STATX_FORCE_SYNC,
 };
 
-struct fd_path fd_path(int fd)
+struct local_fd_path fd_path(int fd)
 {
-    struct fd_path path;
+    struct local_fd_path path;
 
     snprintf(path.text, sizeof(path.text), "/proc/self/fd/%d", fd);
     return path;
@@ -60,7 +60,7 @@ struct fd_path fd_path(int fd)
 
 int reopen(int fd, int flags)
 {
-    struct fd_path path = fd_path(fd);
+    struct local_fd_path path = fd_path(fd);
     int opened = open(path.text, flags | O_CLOEXEC | O_NOCTTY);
 
     return opened < 0 ? -errno : opened;
@@ -95,7 +95,7 @@ static struct attr attr_of(const struct statx *found)
     };
 }
 
-int read_attr(int fd, enum freshness freshness, struct attr *attr)
+int read_attr(int fd, enum local_freshness freshness, struct attr *attr)
 {
     struct statx found;
     int error = look(fd, "", sync_flags[freshness], &found);
@@ -130,21 +130,23 @@ static void make_handle(const struct attr *attr, uint64_t generation, struct han
     memcpy(handle->bytes, &parts, sizeof(parts));
 }
 
-static int identify_volume(struct worker *worker, int fd, uint64_t device, struct volume *volume)
+static int identify_volume(struct local_worker *worker, int fd, uint64_t device,
+                           struct local_volume *volume)
 {
-    const struct place *root = &worker->local->root;
+    const struct local_place *root = &worker->local->root;
 
     if (root->handle.length > 0 && device == root->volume.device) {
         *volume = root->volume;
         return 0;
     }
-    struct volume *known = &worker->volumes[device % ARRAY_SIZE(worker->volumes)];
+    struct local_volume *known = &worker->volumes[device % ARRAY_SIZE(worker->volumes)];
     uint64_t now = loop_now(worker->local->loop);
     if (known->device != device || known->known_until < now) {
         struct statfs about;
         if (fstatfs(fd, &about) < 0)
             return -errno;
-        *known = (struct volume){.device = device, .known_until = now + SECOND, .is_remote = true};
+        *known =
+            (struct local_volume){.device = device, .known_until = now + SECOND, .is_remote = true};
         for (size_t i = 0; i < ARRAY_SIZE(file_system_types); i++) {
             if (file_system_types[i].magic != (uint32_t)about.f_type)
                 continue;
@@ -157,7 +159,8 @@ static int identify_volume(struct worker *worker, int fd, uint64_t device, struc
     return 0;
 }
 
-int place_describe(struct worker *worker, struct place *place, enum freshness freshness)
+int place_describe(struct local_worker *worker, struct local_place *place,
+                   enum local_freshness freshness)
 {
     struct statx found;
     int error = look(place->fd, "", sync_flags[freshness], &found);
@@ -173,7 +176,7 @@ int place_describe(struct worker *worker, struct place *place, enum freshness fr
     return 0;
 }
 
-void place_leave(struct place *place)
+void place_leave(struct local_place *place)
 {
     if (place->owns_fd)
         close(place->fd);
@@ -190,7 +193,7 @@ static uint64_t peek_device(int fd, const char *path)
     return device_of(&found);
 }
 
-static bool is_own_mount(struct worker *worker, int fd)
+static bool is_own_mount(struct local_worker *worker, int fd)
 {
     struct local *local = worker->local;
     uint64_t device = peek_device(fd, "");
@@ -216,7 +219,7 @@ static bool is_mount_point(const struct local *local, int dir_fd, const char *na
 }
 
 /* Like a bind mount, ours shows what it covers in its own place. Copies of it are refused. */
-static int step(struct worker *worker, int dir_fd, const char *name)
+static int step(struct local_worker *worker, int dir_fd, const char *name)
 {
     int fd = openat(dir_fd, name, STEP_FLAGS);
 
@@ -237,7 +240,7 @@ static int step(struct worker *worker, int dir_fd, const char *name)
  * A caller can hold an object without being able to search what lies above it. The daemon then
  * takes that step, or the directory's owner does where a server squashes root.
  */
-static int step_with_help(struct worker *worker, const struct credentials *caller, int dir_fd,
+static int step_with_help(struct local_worker *worker, const struct credentials *caller, int dir_fd,
                           const char *name)
 {
     int fd = step(worker, dir_fd, name);
@@ -258,7 +261,7 @@ static int step_with_help(struct worker *worker, const struct credentials *calle
     return error ? error : fd;
 }
 
-static int walk(struct worker *worker, const struct credentials *caller, const char *path)
+static int walk(struct local_worker *worker, const struct credentials *caller, const char *path)
 {
     const int root_fd = worker->local->root.fd;
 
@@ -278,7 +281,8 @@ static int walk(struct worker *worker, const struct credentials *caller, const c
     }
 }
 
-static int open_beneath(struct worker *worker, const struct credentials *caller, const char *path)
+static int open_beneath(struct local_worker *worker, const struct credentials *caller,
+                        const char *path)
 {
     struct open_how how = {
         .flags = STEP_FLAGS,
@@ -298,13 +302,13 @@ static bool has_handle(const struct object *object, const struct handle *handle)
            memcmp(object->handle, handle->bytes, handle->length) == 0;
 }
 
-int place_reach(struct worker *worker, const struct op *op, const struct object *object,
-                enum freshness freshness, struct place *place)
+int place_reach(struct local_worker *worker, const struct op *op, const struct object *object,
+                enum local_freshness freshness, struct local_place *place)
 {
     struct local *local = worker->local;
 
-    if (op->file && has_handle(object, &op->file->handle)) {
-        place->fd = op->file->fd;
+    if (op->file && has_handle(object, &local_file_of(op)->handle)) {
+        place->fd = local_file_of(op)->fd;
     } else if (has_handle(object, &local->root.handle)) {
         place->fd = local->root.fd;
     } else {
@@ -323,10 +327,10 @@ int place_reach(struct worker *worker, const struct op *op, const struct object 
     return has_handle(object, &place->handle) ? 0 : -ESTALE;
 }
 
-static int describe_mounted(struct worker *worker, int dir_fd, const char *name,
+static int describe_mounted(struct local_worker *worker, int dir_fd, const char *name,
                             struct handle *handle, struct attr *attr)
 {
-    AUTO_LEAVE struct place place = {.fd = step(worker, dir_fd, name)};
+    AUTO_LEAVE struct local_place place = {.fd = step(worker, dir_fd, name)};
 
     if (place.fd < 0)
         return place.fd;
@@ -339,8 +343,8 @@ static int describe_mounted(struct worker *worker, int dir_fd, const char *name,
     return error;
 }
 
-int describe_name(struct worker *worker, const struct place *dir, const char *name, bool may_mount,
-                  struct handle *handle, struct attr *attr)
+int describe_name(struct local_worker *worker, const struct local_place *dir, const char *name,
+                  bool may_mount, struct handle *handle, struct attr *attr)
 {
     /* First, so that a file replaced meanwhile gets a stale handle, not its forerunner's size. */
     uint64_t generation = dir->volume.has_generations ? generation_of(dir->fd, name) : 0;

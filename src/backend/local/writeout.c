@@ -10,15 +10,15 @@
 #define HEAD_START (4 * STEP)
 #define BACKLOG_MAX (64 * STEP)
 
-static struct backend_file *file_of(struct job *job)
+static struct local_file *file_of(struct local_job *job)
 {
-    return container_of(job, struct backend_file, write_out.job);
+    return container_of(job, struct local_file, write_out.job);
 }
 
 /* Starts a step before it waits for the one before, so that the disk is never idle. */
-static void write_step(struct job *job, struct worker *worker)
+static void write_step(struct local_job *job, struct local_worker *worker)
 {
-    struct backend_file *file = file_of(job);
+    struct local_file *file = file_of(job);
     off_t offset = (off_t)file->write_out.job_offset;
 
     (void)worker;
@@ -29,9 +29,9 @@ static void write_step(struct job *job, struct worker *worker)
     file->write_out.job_error = error == -EIO || error == -ENOSPC || error == -EDQUOT ? error : 0;
 }
 
-static void start_step(struct backend_file *file)
+static void start_step(struct local_file *file)
 {
-    struct write_out *run = &file->write_out;
+    struct local_write_out *run = &file->write_out;
 
     if (run->running || run->end - run->start < HEAD_START)
         return;
@@ -41,10 +41,10 @@ static void start_step(struct backend_file *file)
     pool_submit(file->local->lanes[LANE_BULK_DATA], &run->job);
 }
 
-static void finish_step(struct job *job)
+static void finish_step(struct local_job *job)
 {
-    struct backend_file *file = file_of(job);
-    struct write_out *run = &file->write_out;
+    struct local_file *file = file_of(job);
+    struct local_write_out *run = &file->write_out;
     struct list held;
 
     run->running = false;
@@ -57,18 +57,18 @@ static void finish_step(struct job *job)
     list_splice(&held, &run->held_calls);
     start_step(file);
     for (struct list *link; (link = list_pop(&held));)
-        call_dispatch(container_of(link, struct call, job.link));
+        call_dispatch(container_of(link, struct local_call, job.link));
 }
 
-void write_out_init(struct backend_file *file)
+void write_out_init(struct local_file *file)
 {
-    file->write_out.job = (struct job){.run = write_step, .finish = finish_step};
+    file->write_out.job = (struct local_job){.run = write_step, .finish = finish_step};
     list_init(&file->write_out.held_calls);
 }
 
-void write_out_note(struct backend_file *file, uint64_t offset, size_t count)
+void write_out_note(struct local_file *file, uint64_t offset, size_t count)
 {
-    struct write_out *run = &file->write_out;
+    struct local_write_out *run = &file->write_out;
 
     /* A network file system paces itself. */
     if (file->volume.is_remote)
@@ -79,9 +79,9 @@ void write_out_note(struct backend_file *file, uint64_t offset, size_t count)
     start_step(file);
 }
 
-bool write_out_holds(struct call *call)
+bool write_out_holds(struct local_call *call)
 {
-    struct write_out *run = &call->op.file->write_out;
+    struct local_write_out *run = &local_file_of(&call->op)->write_out;
     enum op_kind kind = call->op.kind;
     /* These report the error that a running step may take, and one of them ends the file. */
     bool takes_over = kind == OP_FSYNC || kind == OP_CLOSE;

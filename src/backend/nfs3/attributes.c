@@ -71,7 +71,7 @@ static time_how how_to_set(unsigned set, unsigned given, unsigned now)
     return set & given ? SET_TO_CLIENT_TIME : DONT_CHANGE;
 }
 
-static void send_setattr(struct request *request)
+static void send_setattr(struct nfs3_request *request)
 {
     const struct attr *attr = &request->op->new_attr;
     unsigned set = request->op->set;
@@ -89,14 +89,15 @@ static void send_setattr(struct request *request)
     rpc_send(&request->call, NFS3_SETATTR, &arguments);
 }
 
-static void setattr_reply(struct request *request, int error, void *reply);
-static void truncation_checked(struct request *request, int error, void *reply);
+static void setattr_reply(struct nfs3_request *request, int error, void *reply);
+static void truncation_checked(struct nfs3_request *request, int error, void *reply);
 
-static const struct step setattr = {.send = send_setattr, .reply = setattr_reply};
-static const struct step check_truncation = {.send = send_getattr, .reply = truncation_checked};
-static const struct step truncation = {send_setattr, setattr_reply, &check_truncation};
+static const struct nfs3_step setattr = {.send = send_setattr, .reply = setattr_reply};
+static const struct nfs3_step check_truncation = {.send = send_getattr,
+                                                  .reply = truncation_checked};
+static const struct nfs3_step truncation = {send_setattr, setattr_reply, &check_truncation};
 
-static void setattr_reply(struct request *request, int error, void *reply)
+static void setattr_reply(struct nfs3_request *request, int error, void *reply)
 {
     const SETATTR3res *result = reply;
 
@@ -112,7 +113,7 @@ static void setattr_reply(struct request *request, int error, void *reply)
         nfs3_finish_with_attr(request);
 }
 
-static void truncate_from(struct request *request, const struct attr *before)
+static void truncate_from(struct nfs3_request *request, const struct attr *before)
 {
     request->before.size = before->size;
     request->before.mtime = before->mtime;
@@ -121,7 +122,7 @@ static void truncate_from(struct request *request, const struct attr *before)
 }
 
 /* A second truncation would destroy what somebody has written since the first. */
-static void truncation_checked(struct request *request, int error, void *reply)
+static void truncation_checked(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
     struct attr now;
@@ -146,7 +147,7 @@ static void truncation_checked(struct request *request, int error, void *reply)
     }
 }
 
-static void state_before_known(struct request *request, int error, void *reply)
+static void state_before_known(struct nfs3_request *request, int error, void *reply)
 {
     struct attr before;
 
@@ -157,10 +158,10 @@ static void state_before_known(struct request *request, int error, void *reply)
         truncate_from(request, &before);
 }
 
-void begin_setattr(struct request *request)
+void begin_setattr(struct nfs3_request *request)
 {
-    static const struct step learn_state = {.send = send_getattr, .reply = state_before_known};
-    struct backend_file *file = request->op->file;
+    static const struct nfs3_step learn_state = {.send = send_getattr, .reply = state_before_known};
+    struct nfs3_file *file = nfs3_file_of(request->op);
 
     if (!(request->op->set & SET_SIZE))
         nfs3_step(request, &setattr);
@@ -177,14 +178,14 @@ static uint32_t mode_for_access(const struct op *op)
     return op->kind == OP_OPEN ? S_IFREG : op->target.mode;
 }
 
-static void send_access(struct request *request)
+static void send_access(struct nfs3_request *request)
 {
     ACCESS3args arguments = {nfs3_subject(request), nfs_access_mask(mode_for_access(request->op))};
 
     rpc_send(&request->call, NFS3_ACCESS, &arguments);
 }
 
-static void access_reply(struct request *request, int error, void *reply)
+static void access_reply(struct nfs3_request *request, int error, void *reply)
 {
     const ACCESS3resok *ok = &((ACCESS3res *)reply)->ACCESS3res_u.resok;
     struct op *op = request->op;
@@ -200,19 +201,19 @@ static void access_reply(struct request *request, int error, void *reply)
         nfs3_finish_with_attr(request);
 }
 
-void begin_access(struct request *request)
+void begin_access(struct nfs3_request *request)
 {
-    static const struct step access = {.send = send_access, .reply = access_reply};
+    static const struct nfs3_step access = {.send = send_access, .reply = access_reply};
 
     nfs3_step(request, &access);
 }
 
-static void send_readlink(struct request *request)
+static void send_readlink(struct nfs3_request *request)
 {
     rpc_send(&request->call, NFS3_READLINK, &(READLINK3args){nfs3_subject(request)});
 }
 
-static void readlink_reply(struct request *request, int error, void *reply)
+static void readlink_reply(struct nfs3_request *request, int error, void *reply)
 {
     const READLINK3resok *ok = &((READLINK3res *)reply)->READLINK3res_u.resok;
     struct op *op = request->op;
@@ -226,19 +227,19 @@ static void readlink_reply(struct request *request, int error, void *reply)
     nfs3_finish(request, error);
 }
 
-void begin_readlink(struct request *request)
+void begin_readlink(struct nfs3_request *request)
 {
-    static const struct step readlink = {.send = send_readlink, .reply = readlink_reply};
+    static const struct nfs3_step readlink = {.send = send_readlink, .reply = readlink_reply};
 
     nfs3_step(request, &readlink);
 }
 
-static void send_fsstat(struct request *request)
+static void send_fsstat(struct nfs3_request *request)
 {
     rpc_send(&request->call, NFS3_FSSTAT, &(FSSTAT3args){nfs3_subject(request)});
 }
 
-static void fsstat_reply(struct request *request, int error, void *reply)
+static void fsstat_reply(struct nfs3_request *request, int error, void *reply)
 {
     const FSSTAT3resok *ok = &((FSSTAT3res *)reply)->FSSTAT3res_u.resok;
 
@@ -257,9 +258,9 @@ static void fsstat_reply(struct request *request, int error, void *reply)
     nfs3_finish(request, error);
 }
 
-void begin_statfs(struct request *request)
+void begin_statfs(struct nfs3_request *request)
 {
-    static const struct step fsstat = {.send = send_fsstat, .reply = fsstat_reply};
+    static const struct nfs3_step fsstat = {.send = send_fsstat, .reply = fsstat_reply};
 
     nfs3_step(request, &fsstat);
 }

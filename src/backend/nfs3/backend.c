@@ -23,7 +23,7 @@ static void answer(struct nfs3 *nfs, struct op *op, int error)
 
 static void submit(struct backend *backend, struct op *op)
 {
-    static void (*const beginnings[OP_KIND_COUNT])(struct request *) = {
+    static void (*const beginnings[OP_KIND_COUNT])(struct nfs3_request *) = {
         [OP_LOOKUP] = begin_lookup, [OP_CREATE] = begin_create,     [OP_MKDIR] = begin_make,
         [OP_MKNOD] = begin_make,    [OP_SYMLINK] = begin_make,      [OP_LINK] = begin_link,
         [OP_UNLINK] = begin_remove, [OP_RMDIR] = begin_remove,      [OP_RENAME] = begin_rename,

@@ -31,7 +31,7 @@ static void take_created(struct op *op, int error, const CREATE3res *result)
         op->dir_before.known = false; /* a LOOKUP may follow, and bring later attributes */
 }
 
-static void finish_creation(struct request *request, int error)
+static void finish_creation(struct nfs3_request *request, int error)
 {
     if (error)
         nfs3_finish(request, error);
@@ -41,7 +41,7 @@ static void finish_creation(struct request *request, int error)
         nfs3_finish_with_attr(request);
 }
 
-static void send_create(struct request *request)
+static void send_create(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     CREATE3args arguments = {.where = wire_name(&op->target, op->name)};
@@ -55,7 +55,7 @@ static void send_create(struct request *request)
 }
 
 /* An exclusive CREATE sets no mode, and leaves its verifier in the file's times. */
-static void send_first_attributes(struct request *request)
+static void send_first_attributes(struct nfs3_request *request)
 {
     SETATTR3args arguments = {.object = nfs3_subject(request),
                               .new_attributes = initial_attributes(request->op)};
@@ -65,7 +65,7 @@ static void send_first_attributes(struct request *request)
     rpc_send(&request->call, NFS3_SETATTR, &arguments);
 }
 
-static void first_attributes_set(struct request *request, int error, void *reply)
+static void first_attributes_set(struct nfs3_request *request, int error, void *reply)
 {
     const SETATTR3res *result = reply;
 
@@ -74,10 +74,10 @@ static void first_attributes_set(struct request *request, int error, void *reply
     finish_creation(request, error);
 }
 
-static const struct step set_first_attributes = {.send = send_first_attributes,
-                                                 .reply = first_attributes_set};
+static const struct nfs3_step set_first_attributes = {.send = send_first_attributes,
+                                                      .reply = first_attributes_set};
 
-static void exclusive_file_found(struct request *request, int error, void *reply)
+static void exclusive_file_found(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
 
@@ -92,7 +92,7 @@ static void exclusive_file_found(struct request *request, int error, void *reply
  * Without O_EXCL it does not matter who made the file, and EEXIST makes the core open it. But a new
  * file may be written whatever its mode, so one that looks like the first copy's is taken as new.
  */
-static void existing_file_found(struct request *request, int error, void *reply)
+static void existing_file_found(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
     struct handle handle;
@@ -108,10 +108,12 @@ static void existing_file_found(struct request *request, int error, void *reply)
     nfs3_finish_with_attr(request);
 }
 
-static void create_reply(struct request *request, int error, void *reply)
+static void create_reply(struct nfs3_request *request, int error, void *reply)
 {
-    static const struct step find_exclusive = {.send = send_lookup, .reply = exclusive_file_found};
-    static const struct step find_existing = {.send = send_lookup, .reply = existing_file_found};
+    static const struct nfs3_step find_exclusive = {.send = send_lookup,
+                                                    .reply = exclusive_file_found};
+    static const struct nfs3_step find_existing = {.send = send_lookup,
+                                                   .reply = existing_file_found};
     struct op *op = request->op;
 
     take_created(op, error, reply);
@@ -127,9 +129,9 @@ static void create_reply(struct request *request, int error, void *reply)
     }
 }
 
-void begin_create(struct request *request)
+void begin_create(struct nfs3_request *request)
 {
-    static const struct step create = {.send = send_create, .reply = create_reply};
+    static const struct nfs3_step create = {.send = send_create, .reply = create_reply};
 
     request->exclusive = request->op->flags & O_EXCL;
     if (request->exclusive) {
@@ -141,7 +143,7 @@ void begin_create(struct request *request)
     nfs3_step(request, &create);
 }
 
-static void send_mknod(struct request *request)
+static void send_mknod(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     MKNOD3args arguments = {.where = wire_name(&op->target, op->name)};
@@ -153,7 +155,7 @@ static void send_mknod(struct request *request)
     rpc_send(&request->call, NFS3_MKNOD, &arguments);
 }
 
-static void send_make(struct request *request)
+static void send_make(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     diropargs3 where = wire_name(&op->target, op->name);
@@ -170,20 +172,20 @@ static void send_make(struct request *request)
 }
 
 /* The four results are laid out alike. */
-static void make_reply(struct request *request, int error, void *reply)
+static void make_reply(struct nfs3_request *request, int error, void *reply)
 {
     take_created(request->op, error, reply);
     finish_creation(request, error);
 }
 
-void begin_make(struct request *request)
+void begin_make(struct nfs3_request *request)
 {
-    static const struct step make = {.send = send_make, .reply = make_reply};
+    static const struct nfs3_step make = {.send = send_make, .reply = make_reply};
 
     nfs3_step(request, &make);
 }
 
-static void send_link(struct request *request)
+static void send_link(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     LINK3args arguments = {wire_handle(op->other.handle, op->other.handle_length),
@@ -192,7 +194,7 @@ static void send_link(struct request *request)
     rpc_send(&request->call, NFS3_LINK, &arguments);
 }
 
-static void existing_link_found(struct request *request, int error, void *reply)
+static void existing_link_found(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
     struct handle handle;
@@ -205,9 +207,10 @@ static void existing_link_found(struct request *request, int error, void *reply)
     nfs3_finish(request, ours ? 0 : -EEXIST);
 }
 
-static void link_reply(struct request *request, int error, void *reply)
+static void link_reply(struct nfs3_request *request, int error, void *reply)
 {
-    static const struct step find_existing = {.send = send_lookup, .reply = existing_link_found};
+    static const struct nfs3_step find_existing = {.send = send_lookup,
+                                                   .reply = existing_link_found};
     const LINK3resok *result = &((LINK3res *)reply)->LINK3res_u.resok;
     struct op *op = request->op;
 
@@ -219,9 +222,9 @@ static void link_reply(struct request *request, int error, void *reply)
         nfs3_finish(request, error);
 }
 
-void begin_link(struct request *request)
+void begin_link(struct nfs3_request *request)
 {
-    static const struct step link = {.send = send_link, .reply = link_reply};
+    static const struct nfs3_step link = {.send = send_link, .reply = link_reply};
 
     nfs3_step(request, &link);
 }

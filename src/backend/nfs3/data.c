@@ -6,9 +6,9 @@
 #include <fcntl.h>
 #include <string.h>
 
-struct backend_file *nfs3_file_new(const struct request *request)
+struct nfs3_file *nfs3_file_new(const struct nfs3_request *request)
 {
-    struct backend_file *file = xzalloc(sizeof(*file));
+    struct nfs3_file *file = xzalloc(sizeof(*file));
     nfs_fh3 handle = nfs3_subject(request);
 
     handle_from_wire(&file->handle, &handle);
@@ -18,19 +18,19 @@ struct backend_file *nfs3_file_new(const struct request *request)
     return file;
 }
 
-static uint32_t read_size(const struct request *request)
+static uint32_t read_size(const struct nfs3_request *request)
 {
     return (uint32_t)min_u64(request->op->size, request->nfs->backend.max_read);
 }
 
-static void send_read(struct request *request)
+static void send_read(struct nfs3_request *request)
 {
     READ3args arguments = {nfs3_subject(request), request->op->offset, read_size(request)};
 
     rpc_send(&request->call, NFS3_READ, &arguments);
 }
 
-static void read_reply(struct request *request, int error, void *reply)
+static void read_reply(struct nfs3_request *request, int error, void *reply)
 {
     const READ3resok *ok = &((READ3res *)reply)->READ3res_u.resok;
     struct op *op = request->op;
@@ -46,19 +46,19 @@ static void read_reply(struct request *request, int error, void *reply)
     nfs3_finish(request, error);
 }
 
-void begin_read(struct request *request)
+void begin_read(struct nfs3_request *request)
 {
-    static const struct step read = {.send = send_read, .reply = read_reply};
+    static const struct nfs3_step read = {.send = send_read, .reply = read_reply};
 
     nfs3_step(request, &read);
 }
 
-static uint32_t write_size(const struct request *request)
+static uint32_t write_size(const struct nfs3_request *request)
 {
     return (uint32_t)min_u64(request->op->size, request->nfs->backend.max_write);
 }
 
-static void send_write(struct request *request)
+static void send_write(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     WRITE3args arguments = {
@@ -72,7 +72,7 @@ static void send_write(struct request *request)
     rpc_send(&request->call, NFS3_WRITE, &arguments);
 }
 
-static void write_reply(struct request *request, int error, void *reply)
+static void write_reply(struct nfs3_request *request, int error, void *reply)
 {
     const WRITE3resok *ok = &((WRITE3res *)reply)->WRITE3res_u.resok;
     struct op *op = request->op;
@@ -88,20 +88,20 @@ static void write_reply(struct request *request, int error, void *reply)
     nfs3_finish(request, error);
 }
 
-void begin_write(struct request *request)
+void begin_write(struct nfs3_request *request)
 {
-    static const struct step write = {.send = send_write, .reply = write_reply};
+    static const struct nfs3_step write = {.send = send_write, .reply = write_reply};
 
-    request->op->file->opened_at = 0;
+    nfs3_file_of(request->op)->opened_at = 0;
     nfs3_step(request, &write);
 }
 
-static void send_commit(struct request *request)
+static void send_commit(struct nfs3_request *request)
 {
     rpc_send(&request->call, NFS3_COMMIT, &(COMMIT3args){.file = nfs3_subject(request)});
 }
 
-static void commit_reply(struct request *request, int error, void *reply)
+static void commit_reply(struct nfs3_request *request, int error, void *reply)
 {
     const COMMIT3resok *ok = &((COMMIT3res *)reply)->COMMIT3res_u.resok;
     struct op *op = request->op;
@@ -112,9 +112,9 @@ static void commit_reply(struct request *request, int error, void *reply)
     nfs3_finish(request, error);
 }
 
-void begin_commit(struct request *request)
+void begin_commit(struct nfs3_request *request)
 {
-    static const struct step commit = {.send = send_commit, .reply = commit_reply};
+    static const struct nfs3_step commit = {.send = send_commit, .reply = commit_reply};
 
     nfs3_step(request, &commit);
 }

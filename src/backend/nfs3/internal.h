@@ -24,7 +24,8 @@ struct nfs3 {
     bool refuses_auth_sys;
 };
 
-struct backend_file {
+/* One open of a file: the `struct backend_file` that the layer above holds. */
+struct nfs3_file {
     struct handle handle;
     uint32_t gid;
     /* How the file looked at its open. `opened_at` is 0 once that may be out of date. */
@@ -32,21 +33,26 @@ struct backend_file {
     uint64_t opened_at;
 };
 
-struct request;
+static inline struct nfs3_file *nfs3_file_of(const struct op *op)
+{
+    return (struct nfs3_file *)op->file;
+}
 
-struct step {
-    void (*send)(struct request *request);
+struct nfs3_request;
+
+struct nfs3_step {
+    void (*send)(struct nfs3_request *request);
     /* `error` is the reply's status, or -EOPNOTSUPP with a reply that is zeroed past its status. */
-    void (*reply)(struct request *request, int error, void *reply);
+    void (*reply)(struct nfs3_request *request, int error, void *reply);
     /* If a second copy could do harm: the step to take instead of sending one. */
-    const struct step *instead_of_resend;
+    const struct nfs3_step *instead_of_resend;
 };
 
-struct request {
+struct nfs3_request {
     struct rpc_call call;
     struct nfs3 *nfs;
     struct op *op;
-    const struct step *step;
+    const struct nfs3_step *step;
     unsigned attempts; /* copies that were lost, or that lost a race */
 
     /* The file as it was before a removal, a rename or a truncation. */
@@ -67,39 +73,39 @@ struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config,
                       struct rpc_client *client);
 
 /* request.c */
-void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request));
-void nfs3_step(struct request *request, const struct step *step);
-void nfs3_finish(struct request *request, int error);
+void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct nfs3_request *request));
+void nfs3_step(struct nfs3_request *request, const struct nfs3_step *step);
+void nfs3_finish(struct nfs3_request *request, int error);
 /* Finishes with success, after a GETATTR if the operation has no `attr` yet. */
-void nfs3_finish_with_attr(struct request *request);
+void nfs3_finish_with_attr(struct nfs3_request *request);
 /* The file that the operation is about: the one it found or made, or else its target. */
-nfs_fh3 nfs3_subject(const struct request *request);
-void send_getattr(struct request *request);
-void send_lookup(struct request *request);
+nfs_fh3 nfs3_subject(const struct nfs3_request *request);
+void send_getattr(struct nfs3_request *request);
+void send_lookup(struct nfs3_request *request);
 /* Returns `error`, or -EIO for a reply that cannot be used. */
 int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, struct attr *attr,
                 struct attr *dir_attr);
 int take_getattr(int error, const GETATTR3res *result, struct attr *attr);
 
 /* The first step of each kind of operation. */
-void begin_lookup(struct request *request); /* request.c */
-void begin_getattr(struct request *request);
-void begin_create(struct request *request); /* create.c */
-void begin_make(struct request *request);
-void begin_link(struct request *request);
-void begin_remove(struct request *request); /* remove.c */
-void begin_rename(struct request *request);
-void begin_list(struct request *request);    /* list.c */
-void begin_setattr(struct request *request); /* attributes.c */
-void begin_access(struct request *request);
-void begin_readlink(struct request *request);
-void begin_statfs(struct request *request);
-void begin_read(struct request *request); /* data.c */
-void begin_write(struct request *request);
-void begin_commit(struct request *request);
+void begin_lookup(struct nfs3_request *request); /* request.c */
+void begin_getattr(struct nfs3_request *request);
+void begin_create(struct nfs3_request *request); /* create.c */
+void begin_make(struct nfs3_request *request);
+void begin_link(struct nfs3_request *request);
+void begin_remove(struct nfs3_request *request); /* remove.c */
+void begin_rename(struct nfs3_request *request);
+void begin_list(struct nfs3_request *request);    /* list.c */
+void begin_setattr(struct nfs3_request *request); /* attributes.c */
+void begin_access(struct nfs3_request *request);
+void begin_readlink(struct nfs3_request *request);
+void begin_statfs(struct nfs3_request *request);
+void begin_read(struct nfs3_request *request); /* data.c */
+void begin_write(struct nfs3_request *request);
+void begin_commit(struct nfs3_request *request);
 
 /* data.c: an open file, for an operation that has its `attr`. */
-struct backend_file *nfs3_file_new(const struct request *request);
+struct nfs3_file *nfs3_file_new(const struct nfs3_request *request);
 
 /* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
 bool attr_from_wire(struct attr *attr, const fattr3 *wire);

@@ -15,7 +15,7 @@ static void fill_verifier(cookieverf3 verifier, const struct page *page)
     memcpy(verifier, &value, sizeof(value));
 }
 
-static void send_readdir(struct request *request)
+static void send_readdir(struct nfs3_request *request)
 {
     READDIR3args arguments = {.dir = nfs3_subject(request),
                               .cookie = request->op->page.cookie,
@@ -25,7 +25,7 @@ static void send_readdir(struct request *request)
     rpc_send(&request->call, NFS3_READDIR, &arguments);
 }
 
-static void send_readdirplus(struct request *request)
+static void send_readdirplus(struct nfs3_request *request)
 {
     READDIRPLUS3args arguments = {.dir = nfs3_subject(request),
                                   .cookie = request->op->page.cookie,
@@ -36,7 +36,7 @@ static void send_readdirplus(struct request *request)
     rpc_send(&request->call, NFS3_READDIRPLUS, &arguments);
 }
 
-static void finish_page(struct request *request, struct page_builder *builder, int error,
+static void finish_page(struct nfs3_request *request, struct rpc_page_builder *builder, int error,
                         const cookieverf3 verifier, bool end)
 {
     struct op *op = request->op;
@@ -53,7 +53,7 @@ static void finish_page(struct request *request, struct page_builder *builder, i
     nfs3_finish(request, error);
 }
 
-static void listing_failed(struct request *request, int error, nfsstat3 status)
+static void listing_failed(struct nfs3_request *request, int error, nfsstat3 status)
 {
     struct nfs3 *nfs = request->nfs;
 
@@ -66,11 +66,11 @@ static void listing_failed(struct request *request, int error, nfsstat3 status)
     }
 }
 
-static void readdir_reply(struct request *request, int error, void *reply)
+static void readdir_reply(struct nfs3_request *request, int error, void *reply)
 {
     const READDIR3res *result = reply;
     const READDIR3resok *ok = &result->READDIR3res_u.resok;
-    struct page_builder builder = {0};
+    struct rpc_page_builder builder = {0};
 
     attr_from_post_op(&request->op->dir_attr, &ok->dir_attributes);
     if (error) {
@@ -85,9 +85,9 @@ static void readdir_reply(struct request *request, int error, void *reply)
     finish_page(request, &builder, error, ok->cookieverf, ok->reply.eof);
 }
 
-static const struct step list_names = {.send = send_readdir, .reply = readdir_reply};
+static const struct nfs3_step list_names = {.send = send_readdir, .reply = readdir_reply};
 
-static int add_full_entry(struct page_builder *builder, const entryplus3 *wire)
+static int add_full_entry(struct rpc_page_builder *builder, const entryplus3 *wire)
 {
     const nfs_fh3 *handle = &wire->name_handle.post_op_fh3_u.handle;
     struct page_entry entry = {
@@ -104,11 +104,11 @@ static int add_full_entry(struct page_builder *builder, const entryplus3 *wire)
     return page_builder_add(builder, &entry, strlen(wire->name));
 }
 
-static void readdirplus_reply(struct request *request, int error, void *reply)
+static void readdirplus_reply(struct nfs3_request *request, int error, void *reply)
 {
     const READDIRPLUS3res *result = reply;
     const READDIRPLUS3resok *ok = &result->READDIRPLUS3res_u.resok;
-    struct page_builder builder = {0};
+    struct rpc_page_builder builder = {0};
 
     attr_from_post_op(&request->op->dir_attr, &ok->dir_attributes);
     if (error == -EOPNOTSUPP)
@@ -127,9 +127,9 @@ static void readdirplus_reply(struct request *request, int error, void *reply)
     finish_page(request, &builder, error, ok->cookieverf, ok->reply.eof);
 }
 
-void begin_list(struct request *request)
+void begin_list(struct nfs3_request *request)
 {
-    static const struct step list_all = {.send = send_readdirplus, .reply = readdirplus_reply};
+    static const struct nfs3_step list_all = {.send = send_readdirplus, .reply = readdirplus_reply};
 
     request->listing_size = RPC_PAYLOAD_MAX;
     nfs3_step(request, request->nfs->backend.cheap_attrs ? &list_all : &list_names);

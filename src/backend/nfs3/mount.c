@@ -10,7 +10,7 @@
 #define LISTING_SIZE_MIN 4096
 
 /* One call that start-up waits for. */
-struct question {
+struct nfs3_question {
     struct rpc_call call;
     struct nfs3 *nfs;
     uint32_t procedure;
@@ -24,14 +24,14 @@ struct question {
 
 static void send_question(struct rpc_call *call)
 {
-    struct question *question = container_of(call, struct question, call);
+    struct nfs3_question *question = container_of(call, struct nfs3_question, call);
 
     rpc_send(call, question->procedure, question->arguments);
 }
 
 static void question_done(struct rpc_call *call, int error, void *reply)
 {
-    struct question *question = container_of(call, struct question, call);
+    struct nfs3_question *question = container_of(call, struct nfs3_question, call);
 
     question->finished = true;
     question->failure = error;
@@ -61,7 +61,7 @@ static int complain_of_export(const struct nfs_config *config, const struct rpc_
 static int ask(struct nfs3 *nfs, struct rpc_client *client, uint32_t procedure, void *arguments,
                int (*take)(struct nfs3 *nfs, const void *reply), struct complaint *complaint)
 {
-    struct question question = {
+    struct nfs3_question question = {
         .call = {.send = send_question, .done = question_done},
         .nfs = nfs,
         .procedure = procedure,

@@ -7,17 +7,17 @@
 
 #include <errno.h>
 
-static void send_removal(struct request *request);
-static void removal_reply(struct request *request, int error, void *reply);
-static void removal_checked(struct request *request, int error, void *reply);
-static void send_rename(struct request *request);
-static void rename_reply(struct request *request, int error, void *reply);
-static void source_checked(struct request *request, int error, void *reply);
+static void send_removal(struct nfs3_request *request);
+static void removal_reply(struct nfs3_request *request, int error, void *reply);
+static void removal_checked(struct nfs3_request *request, int error, void *reply);
+static void send_rename(struct nfs3_request *request);
+static void rename_reply(struct nfs3_request *request, int error, void *reply);
+static void source_checked(struct nfs3_request *request, int error, void *reply);
 
-static const struct step check_removal = {.send = send_lookup, .reply = removal_checked};
-static const struct step removal = {send_removal, removal_reply, &check_removal};
-static const struct step check_source = {.send = send_lookup, .reply = source_checked};
-static const struct step renaming = {send_rename, rename_reply, &check_source};
+static const struct nfs3_step check_removal = {.send = send_lookup, .reply = removal_checked};
+static const struct nfs3_step removal = {send_removal, removal_reply, &check_removal};
+static const struct nfs3_step check_source = {.send = send_lookup, .reply = source_checked};
+static const struct nfs3_step renaming = {send_rename, rename_reply, &check_source};
 
 static bool is_missing(int error)
 {
@@ -25,22 +25,23 @@ static bool is_missing(int error)
     return error == -ENOENT || error == -ESTALE;
 }
 
-static void send_root_getattr(struct request *request)
+static void send_root_getattr(struct nfs3_request *request)
 {
     const struct handle *root = &request->nfs->backend.root;
 
     rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){wire_handle(root->bytes, root->length)});
 }
 
-static void export_checked(struct request *request, int error, void *reply)
+static void export_checked(struct nfs3_request *request, int error, void *reply)
 {
     (void)reply;
     nfs3_finish(request, error ? -ESTALE : 0);
 }
 
-static void finish_removal(struct request *request, int error)
+static void finish_removal(struct nfs3_request *request, int error)
 {
-    static const struct step check_export = {.send = send_root_getattr, .reply = export_checked};
+    static const struct nfs3_step check_export = {.send = send_root_getattr,
+                                                  .reply = export_checked};
     bool was_sent = request->attempts > 0;
 
     /* A server that has come back without the export calls every handle stale. */
@@ -57,7 +58,7 @@ static void forget_found(struct op *op)
     op->attr = (struct attr){0};
 }
 
-static void expect_found(struct request *request)
+static void expect_found(struct nfs3_request *request)
 {
     struct op *op = request->op;
 
@@ -70,7 +71,7 @@ static void expect_found(struct request *request)
     };
 }
 
-static void send_removal(struct request *request)
+static void send_removal(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     diropargs3 what = wire_name(&op->target, op->name);
@@ -82,7 +83,7 @@ static void send_removal(struct request *request)
 }
 
 /* Both results are laid out alike, and the same on failure. */
-static void removal_reply(struct request *request, int error, void *reply)
+static void removal_reply(struct nfs3_request *request, int error, void *reply)
 {
     const REMOVE3res *result = reply;
     struct op *op = request->op;
@@ -93,7 +94,7 @@ static void removal_reply(struct request *request, int error, void *reply)
     finish_removal(request, error == -EEXIST ? -ENOTEMPTY : error);
 }
 
-static void judge_removal(struct request *request)
+static void judge_removal(struct nfs3_request *request)
 {
     struct op *op = request->op;
 
@@ -107,7 +108,7 @@ static void judge_removal(struct request *request)
     nfs3_step(request, &removal);
 }
 
-static void removal_attributes_known(struct request *request, int error, void *reply)
+static void removal_attributes_known(struct nfs3_request *request, int error, void *reply)
 {
     error = take_getattr(error, reply, &request->op->attr);
     if (!error) {
@@ -118,9 +119,10 @@ static void removal_attributes_known(struct request *request, int error, void *r
     finish_removal(request, error == -ESTALE ? -ENOENT : error);
 }
 
-static void removal_checked(struct request *request, int error, void *reply)
+static void removal_checked(struct nfs3_request *request, int error, void *reply)
 {
-    static const struct step getattr = {.send = send_getattr, .reply = removal_attributes_known};
+    static const struct nfs3_step getattr = {.send = send_getattr,
+                                             .reply = removal_attributes_known};
     struct op *op = request->op;
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
@@ -132,13 +134,13 @@ static void removal_checked(struct request *request, int error, void *reply)
         judge_removal(request);
 }
 
-void begin_remove(struct request *request)
+void begin_remove(struct nfs3_request *request)
 {
     request->before = request->op->expected;
     nfs3_step(request, request->before.handle ? &removal : &check_removal);
 }
 
-static void send_rename(struct request *request)
+static void send_rename(struct nfs3_request *request)
 {
     const struct op *op = request->op;
     RENAME3args arguments = {wire_name(&op->target, op->name),
@@ -147,7 +149,7 @@ static void send_rename(struct request *request)
     rpc_send(&request->call, NFS3_RENAME, &arguments);
 }
 
-static void send_destination_lookup(struct request *request)
+static void send_destination_lookup(struct nfs3_request *request)
 {
     const struct op *op = request->op;
 
@@ -156,7 +158,7 @@ static void send_destination_lookup(struct request *request)
 
 /* A source that is gone proves nothing: another client may have claimed it by a rename of its own.
  */
-static void destination_checked(struct request *request, int error, void *reply)
+static void destination_checked(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
     struct handle handle;
@@ -173,10 +175,10 @@ static void destination_checked(struct request *request, int error, void *reply)
     }
 }
 
-static const struct step check_destination = {.send = send_destination_lookup,
-                                              .reply = destination_checked};
+static const struct nfs3_step check_destination = {.send = send_destination_lookup,
+                                                   .reply = destination_checked};
 
-static void rename_reply(struct request *request, int error, void *reply)
+static void rename_reply(struct nfs3_request *request, int error, void *reply)
 {
     const RENAME3resok *result = &((RENAME3res *)reply)->RENAME3res_u.resok;
     struct op *op = request->op;
@@ -192,7 +194,7 @@ static void rename_reply(struct request *request, int error, void *reply)
 }
 
 /* The handle alone decides, because moving a file that has been written to loses nothing. */
-static void source_checked(struct request *request, int error, void *reply)
+static void source_checked(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
 
@@ -209,7 +211,7 @@ static void source_checked(struct request *request, int error, void *reply)
     }
 }
 
-void begin_rename(struct request *request)
+void begin_rename(struct nfs3_request *request)
 {
     request->before = request->op->expected;
     nfs3_step(request, request->before.handle ? &renaming : &check_source);

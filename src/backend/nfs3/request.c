@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-void nfs3_finish(struct request *request, int error)
+void nfs3_finish(struct nfs3_request *request, int error)
 {
     struct op *op = request->op;
 
@@ -15,7 +15,7 @@ void nfs3_finish(struct request *request, int error)
     op->done(op);
 }
 
-void nfs3_step(struct request *request, const struct step *step)
+void nfs3_step(struct nfs3_request *request, const struct nfs3_step *step)
 {
     const struct nfs_config *config = request->nfs->config;
 
@@ -30,7 +30,7 @@ void nfs3_step(struct request *request, const struct step *step)
 
 static void send_step(struct rpc_call *call)
 {
-    struct request *request = container_of(call, struct request, call);
+    struct nfs3_request *request = container_of(call, struct nfs3_request, call);
 
     if (call->resent && request->step->instead_of_resend) {
         request->step = request->step->instead_of_resend;
@@ -43,8 +43,8 @@ static void send_step(struct rpc_call *call)
 
 static void step_done(struct rpc_call *call, int error, void *reply)
 {
-    struct request *request = container_of(call, struct request, call);
-    const struct step *step = request->step;
+    struct nfs3_request *request = container_of(call, struct nfs3_request, call);
+    const struct nfs3_step *step = request->step;
     /* Every result starts with its status, and this one is the largest when it fails. */
     RENAME3res unsupported = {.status = NFS3ERR_NOTSUPP};
 
@@ -67,9 +67,9 @@ static void step_done(struct rpc_call *call, int error, void *reply)
     }
 }
 
-void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *request))
+void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct nfs3_request *request))
 {
-    struct request *request = xzalloc(sizeof(*request));
+    struct nfs3_request *request = xzalloc(sizeof(*request));
 
     request->nfs = nfs;
     request->op = op;
@@ -77,22 +77,22 @@ void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct request *r
     request->call.done = step_done;
     rpc_call_prepare(&request->call, op);
     if (op->file && op->kind != OP_OPEN && op->kind != OP_CREATE)
-        request->call.relevant_gids[request->call.relevant_gid_count++] = op->file->gid;
+        request->call.relevant_gids[request->call.relevant_gid_count++] = nfs3_file_of(op)->gid;
     begin(request);
 }
 
-nfs_fh3 nfs3_subject(const struct request *request)
+nfs_fh3 nfs3_subject(const struct nfs3_request *request)
 {
     const struct op *op = request->op;
 
     if (op->handle.length > 0)
         return wire_handle(op->handle.bytes, op->handle.length);
     if (op->target.handle_length == 0 && op->file)
-        return wire_handle(op->file->handle.bytes, op->file->handle.length);
+        return wire_handle(nfs3_file_of(op)->handle.bytes, nfs3_file_of(op)->handle.length);
     return wire_handle(op->target.handle, op->target.handle_length);
 }
 
-void send_getattr(struct request *request)
+void send_getattr(struct nfs3_request *request)
 {
     rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){nfs3_subject(request)});
 }
@@ -104,7 +104,7 @@ int take_getattr(int error, const GETATTR3res *result, struct attr *attr)
     return attr_from_wire(attr, &result->GETATTR3res_u.resok.obj_attributes) ? 0 : -EIO;
 }
 
-static void getattr_reply(struct request *request, int error, void *reply)
+static void getattr_reply(struct nfs3_request *request, int error, void *reply)
 {
     error = take_getattr(error, reply, &request->op->attr);
     if (error)
@@ -113,14 +113,14 @@ static void getattr_reply(struct request *request, int error, void *reply)
         nfs3_finish_with_attr(request);
 }
 
-void begin_getattr(struct request *request)
+void begin_getattr(struct nfs3_request *request)
 {
-    static const struct step getattr = {.send = send_getattr, .reply = getattr_reply};
+    static const struct nfs3_step getattr = {.send = send_getattr, .reply = getattr_reply};
 
     nfs3_step(request, &getattr);
 }
 
-void nfs3_finish_with_attr(struct request *request)
+void nfs3_finish_with_attr(struct nfs3_request *request)
 {
     struct op *op = request->op;
 
@@ -129,11 +129,11 @@ void nfs3_finish_with_attr(struct request *request)
         return;
     }
     if (op->kind == OP_OPEN || op->kind == OP_CREATE)
-        op->file = nfs3_file_new(request);
+        op->file = (struct backend_file *)nfs3_file_new(request);
     nfs3_finish(request, 0);
 }
 
-void send_lookup(struct request *request)
+void send_lookup(struct nfs3_request *request)
 {
     const struct op *op = request->op;
 
@@ -156,7 +156,7 @@ int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, stru
     return 0;
 }
 
-static void lookup_reply(struct request *request, int error, void *reply)
+static void lookup_reply(struct nfs3_request *request, int error, void *reply)
 {
     struct op *op = request->op;
 
@@ -167,9 +167,9 @@ static void lookup_reply(struct request *request, int error, void *reply)
         nfs3_finish_with_attr(request);
 }
 
-void begin_lookup(struct request *request)
+void begin_lookup(struct nfs3_request *request)
 {
-    static const struct step lookup = {.send = send_lookup, .reply = lookup_reply};
+    static const struct nfs3_step lookup = {.send = send_lookup, .reply = lookup_reply};
 
     nfs3_step(request, &lookup);
 }

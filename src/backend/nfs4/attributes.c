@@ -8,13 +8,13 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-struct reader {
+struct nfs4_reader {
     const char *at;
     size_t left;
     bool broken;
 };
 
-static uint32_t read_u32(struct reader *reader)
+static uint32_t read_u32(struct nfs4_reader *reader)
 {
     uint32_t word;
 
@@ -28,35 +28,35 @@ static uint32_t read_u32(struct reader *reader)
     return ntohl(word);
 }
 
-static uint64_t read_u64(struct reader *reader)
+static uint64_t read_u64(struct nfs4_reader *reader)
 {
     uint64_t high = read_u32(reader);
 
     return high << 32 | read_u32(reader);
 }
 
-static struct bytes read_bytes(struct reader *reader)
+static struct nfs4_bytes read_bytes(struct nfs4_reader *reader)
 {
     uint64_t length = read_u32(reader), padded = (length + 3) & ~UINT64_C(3);
-    struct bytes bytes = {reader->at, length};
+    struct nfs4_bytes bytes = {reader->at, length};
 
     if (reader->broken || padded > reader->left) {
         reader->broken = true;
-        return (struct bytes){0};
+        return (struct nfs4_bytes){0};
     }
     reader->at += padded;
     reader->left -= padded;
     return bytes;
 }
 
-static struct file_time read_time(struct reader *reader)
+static struct file_time read_time(struct nfs4_reader *reader)
 {
     int64_t seconds = (int64_t)read_u64(reader);
 
     return (struct file_time){seconds, min_u64(read_u32(reader), SECOND - 1)};
 }
 
-static uint64_t read_volume(struct reader *reader)
+static uint64_t read_volume(struct nfs4_reader *reader)
 {
     uint64_t fsid[2];
 
@@ -65,14 +65,14 @@ static uint64_t read_volume(struct reader *reader)
     return stable_hash(fsid, sizeof(fsid));
 }
 
-static uint32_t read_device(struct reader *reader)
+static uint32_t read_device(struct nfs4_reader *reader)
 {
     uint32_t major_number = read_u32(reader);
 
     return (uint32_t)makedev(major_number, read_u32(reader));
 }
 
-static void read_value(struct reader *reader, int attribute, struct attributes *decoded)
+static void read_value(struct nfs4_reader *reader, int attribute, struct nfs4_attributes *decoded)
 {
     struct attr *attr = &decoded->attr;
 
@@ -168,13 +168,13 @@ static void read_value(struct reader *reader, int attribute, struct attributes *
     }
 }
 
-bool attributes_decode(const fattr4 *encoded, struct attributes *decoded)
+bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded)
 {
-    struct reader reader = {encoded->attr_vals.attrlist4_val, encoded->attr_vals.attrlist4_len,
-                            false};
+    struct nfs4_reader reader = {encoded->attr_vals.attrlist4_val, encoded->attr_vals.attrlist4_len,
+                                 false};
     struct attr *attr = &decoded->attr;
 
-    *decoded = (struct attributes){0};
+    *decoded = (struct nfs4_attributes){0};
     /* Later words stand for later values, which can stay unread. */
     for (unsigned i = 0; i < encoded->attrmask.bitmap4_len && i < 2; i++)
         decoded->present |= (uint64_t)encoded->attrmask.bitmap4_val[i] << (32 * i);
@@ -193,7 +193,7 @@ bool attributes_decode(const fattr4 *encoded, struct attributes *decoded)
     return !reader.broken;
 }
 
-bool reply_attributes(struct reply *reply, struct attributes *decoded)
+bool reply_attributes(struct nfs4_reply *reply, struct nfs4_attributes *decoded)
 {
     const nfs_resop4 *result = reply_next(reply, V4_GETATTR);
 
@@ -203,29 +203,29 @@ bool reply_attributes(struct reply *reply, struct attributes *decoded)
 }
 
 /* Appends values to a compound's scratch space, which nothing else may use meanwhile. */
-struct writer {
-    struct compound *compound;
+struct nfs4_writer {
+    struct nfs4_compound *compound;
     uint32_t *start;
     uint64_t present;
 };
 
-static struct writer start_writing(struct compound *compound)
+static struct nfs4_writer start_writing(struct nfs4_compound *compound)
 {
-    return (struct writer){compound, compound_reserve(compound, 0), 0};
+    return (struct nfs4_writer){compound, compound_reserve(compound, 0), 0};
 }
 
-static void write_u32(struct writer *writer, uint32_t value)
+static void write_u32(struct nfs4_writer *writer, uint32_t value)
 {
     *compound_reserve(writer->compound, 1) = htonl(value);
 }
 
-static void write_u64(struct writer *writer, uint64_t value)
+static void write_u64(struct nfs4_writer *writer, uint64_t value)
 {
     write_u32(writer, value >> 32);
     write_u32(writer, (uint32_t)value);
 }
 
-static void write_bytes(struct writer *writer, const void *data, size_t length)
+static void write_bytes(struct nfs4_writer *writer, const void *data, size_t length)
 {
     size_t words = (length + 3) / 4;
 
@@ -233,13 +233,13 @@ static void write_bytes(struct writer *writer, const void *data, size_t length)
     memcpy(memset(compound_reserve(writer->compound, words), 0, 4 * words), data, length);
 }
 
-static void write_time(struct writer *writer, struct file_time time)
+static void write_time(struct nfs4_writer *writer, struct file_time time)
 {
     write_u64(writer, (uint64_t)time.seconds);
     write_u32(writer, time.nanoseconds);
 }
 
-static void write_new_time(struct writer *writer, bool now, struct file_time time)
+static void write_new_time(struct nfs4_writer *writer, bool now, struct file_time time)
 {
     write_u32(writer, now ? SET_TO_SERVER_TIME4 : SET_TO_CLIENT_TIME4);
     if (!now)
@@ -247,14 +247,14 @@ static void write_new_time(struct writer *writer, bool now, struct file_time tim
 }
 
 /* Notes that the attribute's value comes next, if it is wanted. */
-static bool include(struct writer *writer, uint64_t attribute, bool wanted)
+static bool include(struct nfs4_writer *writer, uint64_t attribute, bool wanted)
 {
     if (wanted)
         writer->present |= attribute;
     return wanted;
 }
 
-static fattr4 finish_writing(struct writer *writer)
+static fattr4 finish_writing(struct nfs4_writer *writer)
 {
     size_t length = 4 * (size_t)(compound_reserve(writer->compound, 0) - writer->start);
 
@@ -262,10 +262,10 @@ static fattr4 finish_writing(struct writer *writer)
                     {length, (char *)writer->start}};
 }
 
-fattr4 attributes_to_set(struct compound *compound, unsigned set, const struct attr *attr,
+fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set, const struct attr *attr,
                          const char *owner, const char *group)
 {
-    struct writer writer = start_writing(compound);
+    struct nfs4_writer writer = start_writing(compound);
 
     if (include(&writer, ATTRIBUTE(SIZE), set & SET_SIZE))
         write_u64(&writer, attr->size);
@@ -282,19 +282,19 @@ fattr4 attributes_to_set(struct compound *compound, unsigned set, const struct a
     return finish_writing(&writer);
 }
 
-fattr4 attributes_of_directory(struct compound *compound)
+fattr4 attributes_of_directory(struct nfs4_compound *compound)
 {
-    struct writer writer = start_writing(compound);
+    struct nfs4_writer writer = start_writing(compound);
 
     writer.present = ATTRIBUTE(TYPE);
     write_u32(&writer, NF4DIR);
     return finish_writing(&writer);
 }
 
-fattr4 attributes_expected(struct compound *compound, const struct expectation *expected,
+fattr4 attributes_expected(struct nfs4_compound *compound, const struct expectation *expected,
                            bool identity_only, const uint64_t *inode)
 {
-    struct writer writer = start_writing(compound);
+    struct nfs4_writer writer = start_writing(compound);
 
     if (include(&writer, ATTRIBUTE(SIZE), !identity_only))
         write_u64(&writer, expected->size);

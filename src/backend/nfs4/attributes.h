@@ -21,17 +21,17 @@
 #define OWNER_LENGTH_MAX 320
 
 /* Points into the reply. */
-struct bytes {
+struct nfs4_bytes {
     const char *data;
     size_t length;
 };
 
 /* What the server left out is zero. */
-struct attributes {
+struct nfs4_attributes {
     uint64_t present;
     uint32_t type;    /* S_IFREG and so on */
     struct attr attr; /* `mode` is 0 unless there is enough for a stat; no owners yet */
-    struct bytes owner, group, handle;
+    struct nfs4_bytes owner, group, handle;
     uint32_t entry_status, lease_seconds, handle_expiry, name_max, ignores_case;
     uint64_t max_read, max_write;
     uint64_t files_available, files_free, files_total;
@@ -39,17 +39,17 @@ struct attributes {
 };
 
 /* False if it is malformed, or holds an attribute that is never asked for. */
-bool attributes_decode(const fattr4 *encoded, struct attributes *decoded);
+bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded);
 /* The next GETATTR. */
-bool reply_attributes(struct reply *reply, struct attributes *decoded);
+bool reply_attributes(struct nfs4_reply *reply, struct nfs4_attributes *decoded);
 
 /* `set` is an enum set_attr. The names, at most OWNER_LENGTH_MAX long, stand for the ids. */
-fattr4 attributes_to_set(struct compound *compound, unsigned set, const struct attr *attr,
+fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set, const struct attr *attr,
                          const char *owner, const char *group);
 /* For VERIFY and NVERIFY. */
-fattr4 attributes_of_directory(struct compound *compound);
+fattr4 attributes_of_directory(struct nfs4_compound *compound);
 /* `inode`, if given, is used in place of the handle. */
-fattr4 attributes_expected(struct compound *compound, const struct expectation *expected,
+fattr4 attributes_expected(struct nfs4_compound *compound, const struct expectation *expected,
                            bool identity_only, const uint64_t *inode);
 
 /* A directory's stamp before a change. It is known only if that change led to `after`. */

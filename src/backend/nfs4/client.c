@@ -26,7 +26,7 @@ bool client_has_sessions(const struct nfs4 *nfs)
 
 static void note_id(struct nfs4 *nfs, clientid4 id, bool is_new)
 {
-    struct client *client = &nfs->client;
+    struct nfs4_client *client = &nfs->client;
 
     if (!is_new && id == client->id && !client->id_is_void && client->generation > 0)
         return;
@@ -42,9 +42,9 @@ static void note_id(struct nfs4 *nfs, clientid4 id, bool is_new)
 
 #ifdef LIBNFS_HAS_SESSIONS
 
-static bool build_exchange(struct request *request, struct compound *compound)
+static bool build_exchange(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct client *client = &request->nfs->client;
+    struct nfs4_client *client = &request->nfs->client;
     EXCHANGE_ID4args *exchange = compound_add(compound, V4_EXCHANGE_ID, opexchangeid);
 
     memcpy(exchange->eia_clientowner.co_verifier, &client->verifier, sizeof(verifier4));
@@ -54,7 +54,7 @@ static bool build_exchange(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_exchange(struct request *request, struct reply *reply)
+static void read_exchange(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct nfs4 *nfs = request->nfs;
     const nfs_resop4 *result = reply_next(reply, V4_EXCHANGE_ID);
@@ -76,25 +76,25 @@ static void read_exchange(struct request *request, struct reply *reply)
     sessions_start(request);
 }
 
-static bool build_reclaim_complete(struct request *request, struct compound *compound)
+static bool build_reclaim_complete(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     (void)request;
     compound_add_op(compound, V4_RECLAIM_COMPLETE);
     return true;
 }
 
-static bool build_destroy(struct request *request, struct compound *compound)
+static bool build_destroy(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_add(compound, V4_DESTROY_CLIENTID, opdestroyclientid)->dca_clientid =
         request->nfs->client.id;
     return true;
 }
 
-static const struct step exchange_step = {
+static const struct nfs4_step exchange_step = {
     .build = build_exchange, .reply = read_exchange, .sessionless = true};
-static const struct step reclaim_complete_step = {.build = build_reclaim_complete,
-                                                  .reply = request_end_regardless};
-static const struct step destroy_step = {
+static const struct nfs4_step reclaim_complete_step = {.build = build_reclaim_complete,
+                                                       .reply = request_end_regardless};
+static const struct nfs4_step destroy_step = {
     .build = build_destroy, .reply = request_end_regardless, .sessionless = true};
 
 #endif
@@ -109,7 +109,7 @@ bool client_claim_by_handle(const struct nfs4 *nfs, open_claim4 *claim)
     return client_has_sessions(nfs);
 }
 
-void client_release_lock_owner(const struct nfs4 *nfs, struct compound *compound,
+void client_release_lock_owner(const struct nfs4 *nfs, struct nfs4_compound *compound,
                                const lock_owner4 *owner, const stateid4 *stateid)
 {
 #ifdef LIBNFS_HAS_SESSIONS
@@ -122,7 +122,7 @@ void client_release_lock_owner(const struct nfs4 *nfs, struct compound *compound
     compound_add(compound, V4_RELEASE_LOCKOWNER, oprelease_lockowner)->lock_owner = *owner;
 }
 
-static bool build_confirm(struct request *request, struct compound *compound)
+static bool build_confirm(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     SETCLIENTID_CONFIRM4args *confirm =
         compound_add(compound, V4_SETCLIENTID_CONFIRM, opsetclientid_confirm);
@@ -132,16 +132,16 @@ static bool build_confirm(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_confirm(struct request *request, struct reply *reply)
+static void read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (reply->status == NFS4_OK)
         note_id(request->nfs, request->client.id, false);
     request_end_with_status(request, reply);
 }
 
-static bool build_set_id(struct request *request, struct compound *compound)
+static bool build_set_id(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct client *client = &request->nfs->client;
+    struct nfs4_client *client = &request->nfs->client;
     SETCLIENTID4args *set = compound_add(compound, V4_SETCLIENTID, opsetclientid);
 
     memcpy(set->client.verifier, &client->verifier, sizeof(verifier4));
@@ -152,9 +152,9 @@ static bool build_set_id(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_set_id(struct request *request, struct reply *reply)
+static void read_set_id(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct step confirm_step = {.build = build_confirm, .reply = read_confirm};
+    static const struct nfs4_step confirm_step = {.build = build_confirm, .reply = read_confirm};
     const nfs_resop4 *result = reply_next(reply, V4_SETCLIENTID);
 
     if (!result) {
@@ -169,10 +169,10 @@ static void read_set_id(struct request *request, struct reply *reply)
     request_run(request, &confirm_step);
 }
 
-static void run_for_recovery(struct nfs4 *nfs, const struct step *step,
-                             void (*ended)(struct request *request, int error))
+static void run_for_recovery(struct nfs4 *nfs, const struct nfs4_step *step,
+                             void (*ended)(struct nfs4_request *request, int error))
 {
-    struct request *request = request_new(nfs, NULL);
+    struct nfs4_request *request = request_new(nfs, NULL);
 
     request->recovery = true;
     request->ended = ended;
@@ -187,7 +187,7 @@ static void retry_identifying(struct timer *timer)
 /* True if the procedure has failed or been interrupted, and is dealt with. */
 static bool go_round_again(struct nfs4 *nfs, int error)
 {
-    struct client *client = &nfs->client;
+    struct nfs4_client *client = &nfs->client;
 
     if (!error && !client->interrupted)
         return false;
@@ -207,16 +207,16 @@ static bool go_round_again(struct nfs4 *nfs, int error)
     return true;
 }
 
-static bool build_lease_query(struct request *request, struct compound *compound)
+static bool build_lease_query(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_handle(compound, &request->nfs->backend.root);
     compound_getattr(compound, ATTRIBUTE(LEASE_TIME));
     return true;
 }
 
-static void read_lease_query(struct request *request, struct reply *reply)
+static void read_lease_query(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct attributes export;
+    struct nfs4_attributes export;
 
     if (reply_attributes(reply, &export) && export.lease_seconds > 0)
         client_set_lease(request->nfs, export.lease_seconds);
@@ -225,8 +225,9 @@ static void read_lease_query(struct request *request, struct reply *reply)
 
 static void become_ready(struct nfs4 *nfs)
 {
-    static const struct step lease_step = {.build = build_lease_query, .reply = read_lease_query};
-    struct client *client = &nfs->client;
+    static const struct nfs4_step lease_step = {.build = build_lease_query,
+                                                .reply = read_lease_query};
+    struct nfs4_client *client = &nfs->client;
 
     /* A server may come back with a shorter lease. */
     if (client->needs_reclaim && nfs->mounted && !client->leaving)
@@ -238,7 +239,7 @@ static void become_ready(struct nfs4 *nfs)
 }
 
 #ifdef LIBNFS_HAS_SESSIONS
-static void reclaim_completed(struct request *request, int error)
+static void reclaim_completed(struct nfs4_request *request, int error)
 {
     if (!go_round_again(request->nfs, error))
         become_ready(request->nfs);
@@ -258,7 +259,7 @@ void client_reclaimed(struct nfs4 *nfs)
     become_ready(nfs);
 }
 
-static void identified(struct request *request, int error)
+static void identified(struct nfs4_request *request, int error)
 {
     struct nfs4 *nfs = request->nfs;
 
@@ -272,8 +273,8 @@ static void identified(struct request *request, int error)
 
 static void identify(struct nfs4 *nfs)
 {
-    static const struct step set_id_step = {.build = build_set_id, .reply = read_set_id};
-    const struct step *step = &set_id_step;
+    static const struct nfs4_step set_id_step = {.build = build_set_id, .reply = read_set_id};
+    const struct nfs4_step *step = &set_id_step;
 
 #ifdef LIBNFS_HAS_SESSIONS
     if (client_has_sessions(nfs))
@@ -298,7 +299,7 @@ void client_start_over(struct nfs4 *nfs)
     client_recover(nfs);
 }
 
-static bool build_renewal(struct request *request, struct compound *compound)
+static bool build_renewal(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     /* Every SEQUENCE renews the lease. */
     if (!client_has_sessions(request->nfs))
@@ -306,7 +307,7 @@ static bool build_renewal(struct request *request, struct compound *compound)
     return true;
 }
 
-static void renewal_ended(struct request *request, int error)
+static void renewal_ended(struct nfs4_request *request, int error)
 {
     (void)error;
     request->nfs->client.renewing = false;
@@ -314,12 +315,12 @@ static void renewal_ended(struct request *request, int error)
 
 static void renew(struct nfs4 *nfs)
 {
-    static const struct step step = {.build = build_renewal, .reply = request_end_regardless};
+    static const struct nfs4_step step = {.build = build_renewal, .reply = request_end_regardless};
 
     if (nfs->client.renewing || nfs->client.leaving || !nfs->mounted)
         return;
 
-    struct request *request = request_new(nfs, NULL);
+    struct nfs4_request *request = request_new(nfs, NULL);
 
     nfs->client.renewing = true;
     request->ended = renewal_ended;
@@ -345,15 +346,15 @@ static void reconnected(void *owner)
 
 void client_set_lease(struct nfs4 *nfs, uint32_t seconds)
 {
-    struct client *client = &nfs->client;
+    struct nfs4_client *client = &nfs->client;
 
     client->lease = seconds ? min_u64(seconds, LEASE_SECONDS_MAX) * SECOND : DEFAULT_LEASE;
     loop_start_timer(nfs->loop, &client->renewal, client->lease / 3);
 }
 
-void client_init(struct nfs4 *nfs, const struct client_hooks *hooks)
+void client_init(struct nfs4 *nfs, const struct nfs4_client_hooks *hooks)
 {
-    struct client *client = &nfs->client;
+    struct nfs4_client *client = &nfs->client;
     char host[256] = "";
 
     if (getrandom(&client->verifier, sizeof(client->verifier), GRND_NONBLOCK) < 0)
@@ -398,7 +399,7 @@ void client_leave(struct nfs4 *nfs)
     if (!nfs->client.ready || !status.reachable)
         return;
     /* Running the loop would complete operations whose owner expects to hear only of the end. */
-    list_for_each (request, &nfs->requests, struct request, link) {
+    list_for_each (request, &nfs->requests, struct nfs4_request, link) {
         if (request->op)
             return;
     }

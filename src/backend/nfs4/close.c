@@ -7,7 +7,8 @@
 
 #define ATTEMPTS_MAX 4
 
-static void try_other_numbers(struct request *request, const struct reply *reply, uint32_t *seqid)
+static void try_other_numbers(struct nfs4_request *request, const struct nfs4_reply *reply,
+                              uint32_t *seqid)
 {
     if (reply->status == NFS4ERR_BAD_SEQID && request->close.attempts++ == 0) {
         --*seqid;
@@ -20,7 +21,7 @@ static void try_other_numbers(struct request *request, const struct reply *reply
     }
 }
 
-static bool end_if_void(struct request *request)
+static bool end_if_void(struct nfs4_request *request)
 {
     if (request->generation == request->nfs->client.generation)
         return false;
@@ -28,7 +29,7 @@ static bool end_if_void(struct request *request)
     return true;
 }
 
-static bool build_unlock(struct request *request, struct compound *compound)
+static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (end_if_void(request))
         return false;
@@ -39,14 +40,14 @@ static bool build_unlock(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_unlock(struct request *request, struct reply *reply)
+static void read_unlock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     try_other_numbers(request, reply, &request->close.lock_seqid);
 }
 
-void close_send_unlock(struct request *request, const struct lock_holder *holder)
+void close_send_unlock(struct nfs4_request *request, const struct nfs4_lock_holder *holder)
 {
-    static const struct step step = {
+    static const struct nfs4_step step = {
         .build = build_unlock, .reply = read_unlock, .change = V4_LOCKU, .sequenced = true};
 
     request->generation = request->nfs->client.generation;
@@ -55,7 +56,7 @@ void close_send_unlock(struct request *request, const struct lock_holder *holder
     request_run(request, &step);
 }
 
-static bool build_delegation_return(struct request *request, struct compound *compound)
+static bool build_delegation_return(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (end_if_void(request))
         return false;
@@ -64,17 +65,18 @@ static bool build_delegation_return(struct request *request, struct compound *co
     return true;
 }
 
-void close_send_delegation(struct request *request, const stateid4 *delegation)
+void close_send_delegation(struct nfs4_request *request, const stateid4 *delegation)
 {
-    static const struct step step = {.build = build_delegation_return,
-                                     .reply = request_end_regardless};
+    static const struct nfs4_step step = {.build = build_delegation_return,
+                                          .reply = request_end_regardless};
 
     request->generation = request->nfs->client.generation;
     request->stateid = *delegation;
     request_run(request, &step);
 }
 
-void close_add(struct request *request, struct compound *compound, const struct handle *handle)
+void close_add(struct nfs4_request *request, struct nfs4_compound *compound,
+               const struct handle *handle)
 {
     compound_put_handle(compound, handle);
     *compound_add(compound, V4_CLOSE, opclose) =
@@ -82,7 +84,7 @@ void close_add(struct request *request, struct compound *compound, const struct 
     request->open_seqid = &request->state->owner.seqid;
 }
 
-static bool build_close(struct request *request, struct compound *compound)
+static bool build_close(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (end_if_void(request))
         return false;
@@ -90,26 +92,26 @@ static bool build_close(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_close(struct request *request, struct reply *reply)
+static void read_close(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (reply->status != NFS4_OK)
         request->state->owner_in_doubt = true;
     try_other_numbers(request, reply, &request->state->owner.seqid);
 }
 
-static void close_ended(struct request *request, int error)
+static void close_ended(struct nfs4_request *request, int error)
 {
     (void)error;
     request->state->access = 0;
 }
 
-void close_send(struct request *request)
+void close_send(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_close,
-                                     .reply = read_close,
-                                     .change = V4_CLOSE,
-                                     .exactly_once = true,
-                                     .sequenced = true};
+    static const struct nfs4_step step = {.build = build_close,
+                                          .reply = read_close,
+                                          .change = V4_CLOSE,
+                                          .exactly_once = true,
+                                          .sequenced = true};
 
     if (request->state->owner_in_doubt)
         request->state->owner.seqid++;

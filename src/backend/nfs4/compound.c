@@ -8,7 +8,7 @@
 #include <errno.h>
 #include <string.h>
 
-nfs_argop4 *compound_add_op(struct compound *compound, enum opcode opcode)
+nfs_argop4 *compound_add_op(struct nfs4_compound *compound, enum nfs4_opcode opcode)
 {
     assert(compound->count < COMPOUND_OPS_MAX);
     nfs_argop4 *op = &compound->ops[compound->count++];
@@ -18,7 +18,7 @@ nfs_argop4 *compound_add_op(struct compound *compound, enum opcode opcode)
     return op;
 }
 
-uint32_t *compound_reserve(struct compound *compound, size_t words)
+uint32_t *compound_reserve(struct nfs4_compound *compound, size_t words)
 {
     uint32_t *room = compound->scratch + compound->scratch_used;
 
@@ -27,7 +27,7 @@ uint32_t *compound_reserve(struct compound *compound, size_t words)
     return room;
 }
 
-bitmap4 compound_bitmap(struct compound *compound, uint64_t attributes)
+bitmap4 compound_bitmap(struct nfs4_compound *compound, uint64_t attributes)
 {
     uint32_t *words = compound_reserve(compound, 2);
 
@@ -41,30 +41,30 @@ utf8string compound_string(const char *text)
     return (utf8string){strlen(text), (char *)text};
 }
 
-void compound_put_handle(struct compound *compound, const struct handle *handle)
+void compound_put_handle(struct nfs4_compound *compound, const struct handle *handle)
 {
     compound_add(compound, V4_PUTFH, opputfh)->object =
         (nfs_fh4){handle->length, (char *)handle->bytes};
 }
 
-void compound_put_object(struct compound *compound, const struct object *object)
+void compound_put_object(struct nfs4_compound *compound, const struct object *object)
 {
     compound_add(compound, V4_PUTFH, opputfh)->object =
         (nfs_fh4){object->handle_length, (char *)object->handle};
 }
 
-void compound_lookup(struct compound *compound, const char *name)
+void compound_lookup(struct nfs4_compound *compound, const char *name)
 {
     compound_add(compound, V4_LOOKUP, oplookup)->objname = compound_string(name);
 }
 
-void compound_getattr(struct compound *compound, uint64_t attributes)
+void compound_getattr(struct nfs4_compound *compound, uint64_t attributes)
 {
     compound_add(compound, V4_GETATTR, opgetattr)->attr_request =
         compound_bitmap(compound, attributes);
 }
 
-void compound_describe(struct compound *compound)
+void compound_describe(struct nfs4_compound *compound)
 {
     compound_add_op(compound, V4_GETFH);
     compound_getattr(compound, FILE_ATTRIBUTES);
@@ -76,9 +76,9 @@ static uint32_t status_of(const nfs_resop4 *result)
     return result->nfs_resop4_u.opputfh.status;
 }
 
-bool reply_init(struct reply *reply, const COMPOUND4res *result)
+bool reply_init(struct nfs4_reply *reply, const COMPOUND4res *result)
 {
-    *reply = (struct reply){
+    *reply = (struct nfs4_reply){
         .status = result->status,
         .results = result->resarray.resarray_val,
         .count = result->resarray.resarray_len,
@@ -90,17 +90,17 @@ bool reply_init(struct reply *reply, const COMPOUND4res *result)
             continue;
         if (i + 1 < reply->count || status != reply->status)
             return false;
-        reply->failed = (enum opcode)reply->results[i].resop;
+        reply->failed = (enum nfs4_opcode)reply->results[i].resop;
     }
     return true;
 }
 
-const nfs_resop4 *reply_next(struct reply *reply, enum opcode opcode)
+const nfs_resop4 *reply_next(struct nfs4_reply *reply, enum nfs4_opcode opcode)
 {
     for (unsigned i = reply->next; i < reply->count; i++) {
         const nfs_resop4 *result = &reply->results[i];
 
-        if ((enum opcode)result->resop == opcode && status_of(result) == NFS4_OK) {
+        if ((enum nfs4_opcode)result->resop == opcode && status_of(result) == NFS4_OK) {
             reply->next = i + 1;
             return result;
         }
@@ -108,15 +108,15 @@ const nfs_resop4 *reply_next(struct reply *reply, enum opcode opcode)
     return NULL;
 }
 
-bool reply_succeeded_in(const struct reply *reply, enum opcode opcode)
+bool reply_succeeded_in(const struct nfs4_reply *reply, enum nfs4_opcode opcode)
 {
-    struct reply from_start = *reply;
+    struct nfs4_reply from_start = *reply;
 
     from_start.next = 0;
     return reply_next(&from_start, opcode) != NULL;
 }
 
-bool reply_handle(struct reply *reply, struct handle *handle)
+bool reply_handle(struct nfs4_reply *reply, struct handle *handle)
 {
     const nfs_resop4 *result = reply_next(reply, V4_GETFH);
 
@@ -127,7 +127,7 @@ bool reply_handle(struct reply *reply, struct handle *handle)
     return nfs_handle_set(handle, found->nfs_fh4_val, found->nfs_fh4_len);
 }
 
-int reply_error(const struct reply *reply)
+int reply_error(const struct nfs4_reply *reply)
 {
     switch (reply->status) {
     case NFS4_OK:

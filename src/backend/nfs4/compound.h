@@ -5,7 +5,7 @@
 #include "rpc/libnfs.h"
 
 /* The protocol's operations. Several of libnfs's names for them are taken by enum op_kind. */
-enum opcode {
+enum nfs4_opcode {
     V4_NONE = 0,
     V4_ACCESS = 3,
     V4_CLOSE = 4,
@@ -63,7 +63,7 @@ enum {
 #define COMPOUND_OPS_MAX 12
 
 /* Its operations point into it and at what they were given, so it is encoded where it is built. */
-struct compound {
+struct nfs4_compound {
     nfs_argop4 ops[COMPOUND_OPS_MAX];
     unsigned count;
     uint32_t scratch[256]; /* bitmaps and attribute values */
@@ -74,40 +74,40 @@ struct compound {
 #define compound_add(compound, opcode, member)                                                     \
     (&compound_add_op(compound, opcode)->nfs_argop4_u.member)
 
-nfs_argop4 *compound_add_op(struct compound *compound, enum opcode opcode);
+nfs_argop4 *compound_add_op(struct nfs4_compound *compound, enum nfs4_opcode opcode);
 /* Room for this many 32-bit words, which lasts as long as the compound. */
-uint32_t *compound_reserve(struct compound *compound, size_t words);
+uint32_t *compound_reserve(struct nfs4_compound *compound, size_t words);
 /* Bit N of `attributes` stands for attribute N. */
-bitmap4 compound_bitmap(struct compound *compound, uint64_t attributes);
+bitmap4 compound_bitmap(struct nfs4_compound *compound, uint64_t attributes);
 utf8string compound_string(const char *text);
 
-void compound_put_handle(struct compound *compound, const struct handle *handle);
-void compound_put_object(struct compound *compound, const struct object *object);
-void compound_lookup(struct compound *compound, const char *name);
-void compound_getattr(struct compound *compound, uint64_t attributes);
+void compound_put_handle(struct nfs4_compound *compound, const struct handle *handle);
+void compound_put_object(struct nfs4_compound *compound, const struct object *object);
+void compound_lookup(struct nfs4_compound *compound, const char *name);
+void compound_getattr(struct nfs4_compound *compound, uint64_t attributes);
 /* GETFH, and a GETATTR of all that struct attr holds. */
-void compound_describe(struct compound *compound);
+void compound_describe(struct nfs4_compound *compound);
 
 /*
  * Results are found by opcode, not by position: the reply to a re-sent call may be the server's
  * record of an earlier copy, which had other operations in it.
  */
-struct reply {
+struct nfs4_reply {
     uint32_t status;
-    enum opcode failed; /* the operation that gave `status`, or V4_NONE */
+    enum nfs4_opcode failed; /* the operation that gave `status`, or V4_NONE */
     const nfs_resop4 *results;
     unsigned count;
     unsigned next;
 };
 
 /* False if the statuses in it contradict each other. */
-bool reply_init(struct reply *reply, const COMPOUND4res *result);
+bool reply_init(struct nfs4_reply *reply, const COMPOUND4res *result);
 /* The next result of this kind that succeeded, or NULL. It moves past one that it finds. */
-const nfs_resop4 *reply_next(struct reply *reply, enum opcode opcode);
-bool reply_succeeded_in(const struct reply *reply, enum opcode opcode);
+const nfs_resop4 *reply_next(struct nfs4_reply *reply, enum nfs4_opcode opcode);
+bool reply_succeeded_in(const struct nfs4_reply *reply, enum nfs4_opcode opcode);
 /* The next GETFH. */
-bool reply_handle(struct reply *reply, struct handle *handle);
+bool reply_handle(struct nfs4_reply *reply, struct handle *handle);
 /* For a reply that lacks what was wanted of it: never 0. */
-int reply_error(const struct reply *reply);
+int reply_error(const struct nfs4_reply *reply);
 
 bool handle_equals(const struct handle *handle, const uint8_t *bytes, size_t length);

@@ -11,16 +11,16 @@
 #include <fcntl.h>
 #include <string.h>
 
-static const struct step create_step, settle_step;
+static const struct nfs4_step create_step, settle_step;
 
-static void finish(struct request *request)
+static void finish(struct nfs4_request *request)
 {
     if (request->op->kind == OP_CREATE)
-        request->op->file = file_new(request->state, &request->op->attr);
+        request->op->file = (struct backend_file *)file_new(request->state, &request->op->attr);
     request_end(request, 0);
 }
 
-static bool build_settle(struct request *request, struct compound *compound)
+static bool build_settle(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     struct attr attr = {.mode = request->op->mode};
 
@@ -37,7 +37,7 @@ static bool build_settle(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_settle(struct request *request, struct reply *reply)
+static void read_settle(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     bool was_confirming = request->open.unconfirmed;
 
@@ -51,10 +51,10 @@ static void read_settle(struct request *request, struct reply *reply)
         request_end(request, reply_error(reply));
 }
 
-static const struct step settle_step = {
+static const struct nfs4_step settle_step = {
     .build = build_settle, .reply = read_settle, .change = V4_OPEN_CONFIRM, .sequenced = true};
 
-static bool build_create(struct request *request, struct compound *compound)
+static bool build_create(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
     struct attr attr = {.mode = op->mode};
@@ -79,7 +79,7 @@ static bool build_create(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_refusal(struct request *request, struct reply *reply)
+static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (state_recover(request, reply, &request->state->stateid, &create_step))
         return;
@@ -97,10 +97,10 @@ static void read_refusal(struct request *request, struct reply *reply)
     }
 }
 
-static void read_create(struct request *request, struct reply *reply)
+static void read_create(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct op *op = request->op;
-    struct open_state *state = request->state;
+    struct nfs4_open_state *state = request->state;
     const OPEN4resok *opened = open_read(request, reply);
 
     if (!opened) {
@@ -125,18 +125,18 @@ static void read_create(struct request *request, struct reply *reply)
         finish(request);
 }
 
-static const struct step create_step = {.build = build_create,
-                                        .reply = read_create,
-                                        .change = V4_OPEN,
-                                        .exactly_once = true,
-                                        .sequenced = true};
+static const struct nfs4_step create_step = {.build = build_create,
+                                             .reply = read_create,
+                                             .change = V4_OPEN,
+                                             .exactly_once = true,
+                                             .sequenced = true};
 
-static void send_create(struct request *request)
+static void send_create(struct nfs4_request *request)
 {
     request_run(request, &create_step);
 }
 
-void start_create(struct request *request)
+void start_create(struct nfs4_request *request)
 {
     struct nfs4 *nfs = request->nfs;
     const struct op *op = request->op;

@@ -8,12 +8,12 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
-static bool overlaps(const struct lock_range *range, const struct file_lock *lock)
+static bool overlaps(const struct nfs4_lock_range *range, const struct file_lock *lock)
 {
     return range->first <= lock->last && lock->first <= range->last;
 }
 
-bool holder_has_any_of(const struct lock_holder *holder, const struct file_lock *lock)
+bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct file_lock *lock)
 {
     for (size_t i = 0; i < holder->range_count; i++) {
         if (overlaps(&holder->ranges[i], lock))
@@ -23,14 +23,14 @@ bool holder_has_any_of(const struct lock_holder *holder, const struct file_lock 
 }
 
 /* As fcntl(2) does: the lock replaces what it overlaps, and joins neighbours of its type. */
-void holder_record(struct lock_holder *holder, const struct file_lock *lock)
+void holder_record(struct nfs4_lock_holder *holder, const struct file_lock *lock)
 {
-    struct lock_range *ranges = xreallocarray(NULL, holder->range_count + 2, sizeof(*ranges));
-    struct lock_range added = {lock->first, lock->last, lock->type};
+    struct nfs4_lock_range *ranges = xreallocarray(NULL, holder->range_count + 2, sizeof(*ranges));
+    struct nfs4_lock_range added = {lock->first, lock->last, lock->type};
     size_t count = 0;
 
     for (size_t i = 0; i < holder->range_count; i++) {
-        struct lock_range old = holder->ranges[i];
+        struct nfs4_lock_range old = holder->ranges[i];
 
         if (old.type == lock->type && old.first <= lock->last + 1 && lock->first <= old.last + 1) {
             added.first = min_u64(added.first, old.first);
@@ -39,9 +39,9 @@ void holder_record(struct lock_holder *holder, const struct file_lock *lock)
             ranges[count++] = old;
         } else {
             if (old.first < lock->first)
-                ranges[count++] = (struct lock_range){old.first, lock->first - 1, old.type};
+                ranges[count++] = (struct nfs4_lock_range){old.first, lock->first - 1, old.type};
             if (old.last > lock->last)
-                ranges[count++] = (struct lock_range){lock->last + 1, old.last, old.type};
+                ranges[count++] = (struct nfs4_lock_range){lock->last + 1, old.last, old.type};
         }
     }
     if (lock->type != F_UNLCK)
@@ -56,20 +56,20 @@ lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name)
     return (lock_owner4){nfs->client.id, {sizeof(*name), (char *)name}};
 }
 
-void holder_rename(struct nfs4 *nfs, struct lock_holder *holder)
+void holder_rename(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
 {
     holder->name = ++nfs->last_owner_name;
     holder->seqid = 0;
     holder->known = false;
 }
 
-struct lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op)
+struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op)
 {
-    const struct handle *handle = &op->file->state->handle;
-    struct open_state *state = NULL;
+    const struct handle *handle = &nfs4_file_of(op)->state->handle;
+    struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(nfs, handle->bytes, handle->length, state))) {
-        list_for_each (holder, &state->holders, struct lock_holder, link) {
+        list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
             if (holder->owner == op->lock.owner && holder->is_flock == op->lock.is_flock &&
                 !state->lost)
                 return holder;
@@ -78,11 +78,11 @@ struct lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op)
     return NULL;
 }
 
-struct lock_holder *holder_new(struct nfs4 *nfs, const struct op *op)
+struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct op *op)
 {
-    struct lock_holder *holder = xzalloc(sizeof(*holder));
+    struct nfs4_lock_holder *holder = xzalloc(sizeof(*holder));
 
-    holder->state = state_ref(op->file->state);
+    holder->state = state_ref(nfs4_file_of(op)->state);
     holder->owner = op->lock.owner;
     holder->is_flock = op->lock.is_flock;
     holder_rename(nfs, holder);
@@ -90,7 +90,7 @@ struct lock_holder *holder_new(struct nfs4 *nfs, const struct op *op)
     return holder;
 }
 
-static bool build_release(struct request *request, struct compound *compound)
+static bool build_release(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     lock_owner4 owner = holder_wire_owner(request->nfs, &request->lock_owner);
 
@@ -103,15 +103,15 @@ static bool build_release(struct request *request, struct compound *compound)
     return true;
 }
 
-static void free_if_unused(struct nfs4 *nfs, struct lock_holder *holder)
+static void free_if_unused(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
 {
-    static const struct step release_step = {.build = build_release,
-                                             .reply = request_end_regardless};
+    static const struct nfs4_step release_step = {.build = build_release,
+                                                  .reply = request_end_regardless};
 
     if (holder->requests > 0 || holder->range_count > 0)
         return;
     if (holder->known) {
-        struct request *request = state_request_new(nfs, holder->state);
+        struct nfs4_request *request = state_request_new(nfs, holder->state);
 
         request->lock_owner = holder->name;
         request->stateid = holder->stateid;
@@ -124,11 +124,11 @@ static void free_if_unused(struct nfs4 *nfs, struct lock_holder *holder)
     free(holder);
 }
 
-bool holders_forget(struct nfs4 *nfs, struct open_state *state)
+bool holders_forget(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     bool had_any = false;
 
-    list_for_each (holder, &state->holders, struct lock_holder, link) {
+    list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
         had_any |= holder->range_count > 0;
         holder->range_count = 0;
         holder_rename(nfs, holder);
@@ -137,14 +137,14 @@ bool holders_forget(struct nfs4 *nfs, struct open_state *state)
     return had_any;
 }
 
-void holder_join(struct request *request, struct lock_holder *holder)
+void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder)
 {
     request->holder = holder;
     state_enter(request, state_ref(holder->state));
     holder->requests++;
 }
 
-void holder_leave(struct request *request)
+void holder_leave(struct nfs4_request *request)
 {
     if (!request->holder)
         return;

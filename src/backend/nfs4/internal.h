@@ -10,46 +10,46 @@
 #include "owners.h"
 #include "rpc/rpc.h"
 
-struct request;
-struct open_state;
-struct lock_holder;
-struct slot;
+struct nfs4_request;
+struct nfs4_open_state;
+struct nfs4_lock_holder;
+struct nfs4_slot;
 
-struct step {
+struct nfs4_step {
     /* Builds each copy. False if it has ended the request, or moved it to another step, instead. */
-    bool (*build)(struct request *request, struct compound *compound);
+    bool (*build)(struct nfs4_request *request, struct nfs4_compound *compound);
     /* Ends the request, or runs a step. It never sees a status that only means "try again". */
-    void (*reply)(struct request *request, struct reply *reply);
-    enum opcode change; /* once this has succeeded, the step must not run again */
-    bool exactly_once;  /* a session keeps the reply for a re-sent copy */
-    bool sequenced;     /* `change` uses up the sequence numbers that `build` noted */
-    bool persistent;    /* a soft mount answers the operation, but sees the step through */
+    void (*reply)(struct nfs4_request *request, struct nfs4_reply *reply);
+    enum nfs4_opcode change; /* once this has succeeded, the step must not run again */
+    bool exactly_once;       /* a session keeps the reply for a re-sent copy */
+    bool sequenced;          /* `change` uses up the sequence numbers that `build` noted */
+    bool persistent;         /* a soft mount answers the operation, but sees the step through */
     bool sessionless;
 };
 
-struct request {
+struct nfs4_request {
     struct nfs4 *nfs;
     struct op *op; /* NULL for the backend's own work, and once it has been answered */
     struct rpc_call call;
-    const struct step *step;
+    const struct nfs4_step *step;
     /* Optional. Called once at the end, before the operation is answered. */
-    void (*ended)(struct request *request, int error);
+    void (*ended)(struct nfs4_request *request, int error);
     /* Optional. Called after that, to give back what the request holds. */
-    void (*release)(struct request *request);
+    void (*release)(struct nfs4_request *request);
     bool recovery; /* runs while the client is not ready */
     bool resent;   /* a copy of some step may have run unseen */
 
     /* For the steps. The request holds a reference on `state`. */
-    struct open_state *state;
-    struct lock_holder *holder;
+    struct nfs4_open_state *state;
+    struct nfs4_lock_holder *holder;
     uint32_t *open_seqid, *lock_seqid;
     stateid4 stateid; /* as sent */
     union {
         struct {
-            uint32_t access;                       /* OPEN4_SHARE_ACCESS_* */
-            void (*then)(struct request *request); /* once the file is open, or cannot be */
+            uint32_t access;                            /* OPEN4_SHARE_ACCESS_* */
+            void (*then)(struct nfs4_request *request); /* once the file is open, or cannot be */
             struct file_lock lock;
-            struct backend_file *closing;
+            struct nfs4_file *closing;
             struct handle found; /* what the name opened, which may be another file */
             uint64_t verifier;
             uint64_t lock_owner; /* with `lock_seqid`, as sent */
@@ -92,16 +92,16 @@ struct request {
     struct list queue; /* in whatever it waits for */
     struct task task;
     struct timer patience;
-    void (*resume)(struct request *request);
+    void (*resume)(struct nfs4_request *request);
     struct list unmapped;
-    struct slot *slot;
+    struct nfs4_slot *slot;
     bool slot_in_doubt;
     uint64_t generation; /* the client's, when it was last built */
     int error;
 };
 
 /* An open-owner. On 4.0 it may have one OPEN, CLOSE or first LOCK in flight. */
-struct open_owner {
+struct nfs4_open_owner {
     uint64_t name;
     uint32_t seqid;
     bool confirmed;
@@ -111,15 +111,15 @@ struct open_owner {
 #define SPARE_OWNERS_MAX 256
 
 /* How the client id's fate reaches the open files and locks that rest on it. */
-struct client_hooks {
+struct nfs4_client_hooks {
     /* There is a new id. `reclaimable` is false if we gave the old one's state up ourselves. */
     void (*state_lost)(struct nfs4 *nfs, bool reclaimable);
     /* The server now takes reclaims. Requests wait until client_reclaimed() is called. */
     void (*reclaim)(struct nfs4 *nfs);
 };
 
-struct client {
-    struct client_hooks hooks;
+struct nfs4_client {
+    struct nfs4_client_hooks hooks;
     unsigned minor_version;
     char *name;
     uint64_t verifier; /* a new one tells the server to drop all our state */
@@ -136,7 +136,7 @@ struct client {
     struct list waiting; /* requests, until it is ready */
 };
 
-struct sessions {
+struct nfs4_sessions {
     struct list all;
     unsigned count;
     uint32_t sequence; /* for the next CREATE_SESSION */
@@ -155,59 +155,61 @@ struct nfs4 {
     size_t max_listing;
     struct list requests;
 
-    struct client client;
-    struct sessions sessions;
+    struct nfs4_client client;
+    struct nfs4_sessions sessions;
 
     struct table states; /* by handle */
-    struct open_owner spare_owners[SPARE_OWNERS_MAX];
+    struct nfs4_open_owner spare_owners[SPARE_OWNERS_MAX];
     unsigned spare_owner_count;
     uint64_t last_owner_name;
     struct list to_reclaim;
     unsigned reclaiming;
 
-    struct owners *owners;
+    struct nfs4_owners *owners;
     struct list awaiting_owners;
     bool owners_are_late; /* a wait has run out, so nobody waits until the next answer */
     bool owners_by_name;  /* the server has refused a number */
 };
 
 /* request.c */
-struct request *request_new(struct nfs4 *nfs, struct op *op);
-void request_run(struct request *request, const struct step *step);
+struct nfs4_request *request_new(struct nfs4 *nfs, struct op *op);
+void request_run(struct nfs4_request *request, const struct nfs4_step *step);
 /* Runs the same step after a pause that grows. */
-void request_run_later(struct request *request);
+void request_run_later(struct nfs4_request *request);
 /* The same once the client is ready again; a request that is part of recovery ends with -EAGAIN. */
-void request_retry_after_recovery(struct request *request, bool start_it);
+void request_retry_after_recovery(struct nfs4_request *request, bool start_it);
 /* The operation is answered from the loop. `error` may be 0. */
-void request_end(struct request *request, int error);
+void request_end(struct nfs4_request *request, int error);
 /* For a step's `reply`. */
-void request_end_regardless(struct request *request, struct reply *reply);
-void request_end_with_status(struct request *request, struct reply *reply);
+void request_end_regardless(struct nfs4_request *request, struct nfs4_reply *reply);
+void request_end_with_status(struct nfs4_request *request, struct nfs4_reply *reply);
 /* Answers the operation now, and lets the request go on. Not from within submit(). */
-void request_answer(struct request *request, int error);
+void request_answer(struct nfs4_request *request, int error);
 /* Puts it on a queue until request_wake(), or until a soft mount runs out of time. */
-void request_wait(struct request *request, struct list *queue,
-                  void (*resume)(struct request *request));
-void request_wake(struct request *request);
+void request_wait(struct nfs4_request *request, struct list *queue,
+                  void (*resume)(struct nfs4_request *request));
+void request_wake(struct nfs4_request *request);
 void request_wake_all(struct list *queue);
 /* Waits until the user database has answered something, but goes on after a few seconds. */
-void request_wait_for_owners(struct request *request, void (*resume)(struct request *request));
+void request_wait_for_owners(struct nfs4_request *request,
+                             void (*resume)(struct nfs4_request *request));
 /* Sends the step as it is: for `resume`. */
-void request_submit(struct request *request);
+void request_submit(struct nfs4_request *request);
 /* Sets the owners of `attr`, which must stay in place: they may come as the request ends. */
-void request_take_owners(struct request *request, const struct attributes *from, struct attr *attr);
+void request_take_owners(struct nfs4_request *request, const struct nfs4_attributes *from,
+                         struct attr *attr);
 /* Fills in `attr` from the next GETATTR, likewise. False if there is none that will do. */
-bool request_read_attr(struct request *request, struct reply *reply, struct attr *attr);
+bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply, struct attr *attr);
 /* The same for a directory that the call has changed, with its stamp before that. */
-void request_read_directory(struct request *request, struct reply *reply,
+void request_read_directory(struct nfs4_request *request, struct nfs4_reply *reply,
                             const change_info4 *change, struct stamp *before, struct attr *after);
 /* Reads what compound_describe() asked for into the operation. */
-bool request_read_description(struct request *request, struct reply *reply);
+bool request_read_description(struct nfs4_request *request, struct nfs4_reply *reply);
 /* Ends them all with -ESHUTDOWN and without `ended`, once the RPC client is gone. */
 void requests_abandon(struct nfs4 *nfs);
 
 /* client.c */
-void client_init(struct nfs4 *nfs, const struct client_hooks *hooks);
+void client_init(struct nfs4 *nfs, const struct nfs4_client_hooks *hooks);
 /* Tries the minor version, and sets `ready` or `error` in the end. */
 void client_start(struct nfs4 *nfs, unsigned minor_version);
 /* Has the server confirm our id, and reclaims if it had lost it. Requests wait meanwhile. */
@@ -223,42 +225,42 @@ bool client_has_sessions(const struct nfs4 *nfs);
 /* Adds an OPEN's claim to the current file; false if this version can only open by name. */
 bool client_claim_by_handle(const struct nfs4 *nfs, open_claim4 *claim);
 /* Adds the operation that makes the server forget a lock-owner that holds nothing. */
-void client_release_lock_owner(const struct nfs4 *nfs, struct compound *compound,
+void client_release_lock_owner(const struct nfs4 *nfs, struct nfs4_compound *compound,
                                const lock_owner4 *owner, const stateid4 *stateid);
 
 /* session.c; `start` and `retire` are for 4.1 only, and the rest do nothing on 4.0. */
 void sessions_init(struct nfs4 *nfs);
 /* Gets the first session of a new or confirmed id. `request` ends with the result. */
-void sessions_start(struct request *request);
+void sessions_start(struct nfs4_request *request);
 /* Adds SEQUENCE. False if the request has to wait for a slot, which is then arranged. */
-bool session_begin(struct request *request, struct compound *compound);
+bool session_begin(struct nfs4_request *request, struct nfs4_compound *compound);
 /* False if the reply was the session's business, and the request has been taken care of. */
-bool session_end(struct request *request, struct reply *reply);
-void session_release_slot(struct request *request);
+bool session_end(struct nfs4_request *request, struct nfs4_reply *reply);
+void session_release_slot(struct nfs4_request *request);
 /* Stops using them all. `tell_server` is for an id that the server still knows. */
 void sessions_retire(struct nfs4 *nfs, bool tell_server);
 void sessions_free(struct nfs4 *nfs);
 
 /* objects.c: reads ACCESS and GETATTR into the operation. */
-bool read_rights(struct request *request, struct reply *reply);
+bool read_rights(struct nfs4_request *request, struct nfs4_reply *reply);
 
 /* The operations, in names.c, objects.c, list.c, create.c, open.c, io.c and lock.c. */
-void start_lookup(struct request *request);
-void start_make(struct request *request);
-void start_link(struct request *request);
-void start_remove(struct request *request);
-void start_rename(struct request *request);
-void start_getattr(struct request *request);
-void start_setattr(struct request *request);
-void start_access(struct request *request);
-void start_readlink(struct request *request);
-void start_statfs(struct request *request);
-void start_list(struct request *request);
-void start_create(struct request *request);
-void start_open(struct request *request);
-void start_close(struct request *request);
-void start_read(struct request *request);
-void start_write(struct request *request);
-void start_commit(struct request *request);
-void start_lock(struct request *request);
-void start_test_lock(struct request *request);
+void start_lookup(struct nfs4_request *request);
+void start_make(struct nfs4_request *request);
+void start_link(struct nfs4_request *request);
+void start_remove(struct nfs4_request *request);
+void start_rename(struct nfs4_request *request);
+void start_getattr(struct nfs4_request *request);
+void start_setattr(struct nfs4_request *request);
+void start_access(struct nfs4_request *request);
+void start_readlink(struct nfs4_request *request);
+void start_statfs(struct nfs4_request *request);
+void start_list(struct nfs4_request *request);
+void start_create(struct nfs4_request *request);
+void start_open(struct nfs4_request *request);
+void start_close(struct nfs4_request *request);
+void start_read(struct nfs4_request *request);
+void start_write(struct nfs4_request *request);
+void start_commit(struct nfs4_request *request);
+void start_lock(struct nfs4_request *request);
+void start_test_lock(struct nfs4_request *request);

@@ -5,7 +5,7 @@
 #include <fcntl.h>
 #include <string.h>
 
-static bool begin_io(struct request *request, struct compound *compound)
+static bool begin_io(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (request->state->lost) {
         request_end(request, -EIO);
@@ -15,19 +15,19 @@ static bool begin_io(struct request *request, struct compound *compound)
     return true;
 }
 
-static void fail_io(struct request *request, struct reply *reply)
+static void fail_io(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (!state_recover(request, reply, &request->state->stateid, request->step))
         request_end(request, reply_error(reply));
 }
 
-static void start_io(struct request *request, const struct step *step)
+static void start_io(struct nfs4_request *request, const struct nfs4_step *step)
 {
-    state_enter(request, state_ref(request->op->file->state));
+    state_enter(request, state_ref(nfs4_file_of(request->op)->state));
     request_run(request, step);
 }
 
-static bool build_read(struct request *request, struct compound *compound)
+static bool build_read(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
 
@@ -39,7 +39,7 @@ static bool build_read(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_read(struct request *request, struct reply *reply)
+static void read_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_READ);
     struct op *op = request->op;
@@ -62,14 +62,14 @@ static void read_read(struct request *request, struct reply *reply)
     request_end(request, 0);
 }
 
-void start_read(struct request *request)
+void start_read(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_read, .reply = read_read};
+    static const struct nfs4_step step = {.build = build_read, .reply = read_read};
 
     start_io(request, &step);
 }
 
-static bool build_write(struct request *request, struct compound *compound)
+static bool build_write(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
 
@@ -85,7 +85,7 @@ static bool build_write(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_write(struct request *request, struct reply *reply)
+static void read_write(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_WRITE);
     struct op *op = request->op;
@@ -108,15 +108,16 @@ static void read_write(struct request *request, struct reply *reply)
     request_end(request, 0);
 }
 
-void start_write(struct request *request)
+void start_write(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_write, .reply = read_write, .change = V4_WRITE};
+    static const struct nfs4_step step = {
+        .build = build_write, .reply = read_write, .change = V4_WRITE};
 
-    request->op->file->untouched = false;
+    nfs4_file_of(request->op)->untouched = false;
     start_io(request, &step);
 }
 
-static bool build_commit(struct request *request, struct compound *compound)
+static bool build_commit(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (!begin_io(request, compound))
         return false;
@@ -125,7 +126,7 @@ static bool build_commit(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_commit(struct request *request, struct reply *reply)
+static void read_commit(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_COMMIT);
     struct op *op = request->op;
@@ -138,9 +139,9 @@ static void read_commit(struct request *request, struct reply *reply)
     request_end(request, result ? 0 : reply_error(reply));
 }
 
-void start_commit(struct request *request)
+void start_commit(struct nfs4_request *request)
 {
-    static const struct step step = {
+    static const struct nfs4_step step = {
         .build = build_commit, .reply = read_commit, .change = V4_COMMIT};
 
     start_io(request, &step);

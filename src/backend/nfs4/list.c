@@ -10,7 +10,7 @@
 #include <errno.h>
 #include <string.h>
 
-static uint64_t entry_attributes(const struct request *request)
+static uint64_t entry_attributes(const struct nfs4_request *request)
 {
     if (request->bare_entries)
         return ATTRIBUTE(RDATTR_ERROR) | ATTRIBUTE(MOUNTED_ON_FILEID);
@@ -19,7 +19,7 @@ static uint64_t entry_attributes(const struct request *request)
     return ATTRIBUTE(RDATTR_ERROR) | ATTRIBUTE(FILEHANDLE) | FILE_ATTRIBUTES;
 }
 
-static bool build_list(struct request *request, struct compound *compound)
+static bool build_list(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
 
@@ -37,11 +37,11 @@ static bool build_list(struct request *request, struct compound *compound)
 }
 
 /* Sets `*unmapped` if the entry's owners are not known yet. */
-static int add_entry(struct request *request, struct page_builder *builder, const entry4 *entry,
-                     bool *unmapped)
+static int add_entry(struct nfs4_request *request, struct rpc_page_builder *builder,
+                     const entry4 *entry, bool *unmapped)
 {
-    struct owners *owners = request->nfs->owners;
-    struct attributes decoded;
+    struct nfs4_owners *owners = request->nfs->owners;
+    struct nfs4_attributes decoded;
 
     if (!attributes_decode(&entry->attrs, &decoded) || decoded.handle.length > HANDLE_MAX)
         return -EIO;
@@ -68,10 +68,10 @@ static int add_entry(struct request *request, struct page_builder *builder, cons
 }
 
 /* Once the entries are in their final place, the request can fill in their owners later. */
-static void await_owners(struct request *request, const entry4 *entry)
+static void await_owners(struct nfs4_request *request, const entry4 *entry)
 {
     struct page_entry *added = request->op->page.entries;
-    struct attributes decoded;
+    struct nfs4_attributes decoded;
 
     for (; entry; entry = entry->nextentry) {
         if (!name_is_valid(entry->name.utf8string_val, entry->name.utf8string_len))
@@ -82,10 +82,10 @@ static void await_owners(struct request *request, const entry4 *entry)
     }
 }
 
-static int take_page(struct request *request, const READDIR4resok *ok)
+static int take_page(struct nfs4_request *request, const READDIR4resok *ok)
 {
     struct op *op = request->op;
-    struct page_builder builder = {0};
+    struct rpc_page_builder builder = {0};
     bool unmapped = false;
 
     for (const entry4 *entry = ok->reply.entries; entry; entry = entry->nextentry) {
@@ -104,7 +104,7 @@ static int take_page(struct request *request, const READDIR4resok *ok)
     return 0;
 }
 
-static void read_list(struct request *request, struct reply *reply)
+static void read_list(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_read_attr(request, reply, &request->op->dir_attr);
 
@@ -126,9 +126,9 @@ static void read_list(struct request *request, struct reply *reply)
     }
 }
 
-void start_list(struct request *request)
+void start_list(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_list, .reply = read_list};
+    static const struct nfs4_step step = {.build = build_list, .reply = read_list};
 
     request_run(request, &step);
 }

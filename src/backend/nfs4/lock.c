@@ -6,9 +6,9 @@
 
 #define RANGES_MAX 16384 /* of one holder */
 
-static const struct step lock_step, unlock_step;
+static const struct nfs4_step lock_step, unlock_step;
 
-static void locks_release_file(struct request *request);
+static void locks_release_file(struct nfs4_request *request);
 
 static uint64_t wire_length(uint64_t first, uint64_t last)
 {
@@ -20,11 +20,11 @@ static nfs_lock_type4 wire_type(int type)
     return type == F_RDLCK ? READ_LT : WRITE_LT;
 }
 
-void lock_add(struct request *request, struct compound *compound, const struct lock_range *range,
-              bool reclaim)
+void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
+              const struct nfs4_lock_range *range, bool reclaim)
 {
-    struct lock_holder *holder = request->holder;
-    struct open_state *state = request->state;
+    struct nfs4_lock_holder *holder = request->holder;
+    struct nfs4_open_state *state = request->state;
 
     compound_put_handle(compound, &state->handle);
 
@@ -47,10 +47,10 @@ void lock_add(struct request *request, struct compound *compound, const struct l
     }
 }
 
-bool lock_read(struct request *request, struct reply *reply)
+bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_LOCK);
-    struct lock_holder *holder = request->holder;
+    struct nfs4_lock_holder *holder = request->holder;
 
     if (result) {
         holder->stateid = result->nfs_resop4_u.oplock.LOCK4res_u.resok4.lock_stateid;
@@ -61,7 +61,7 @@ bool lock_read(struct request *request, struct reply *reply)
     return result != NULL;
 }
 
-static int lock_error(const struct request *request, const struct reply *reply)
+static int lock_error(const struct nfs4_request *request, const struct nfs4_reply *reply)
 {
     switch (reply->status) {
     case NFS4ERR_DENIED:
@@ -82,7 +82,7 @@ static int lock_error(const struct request *request, const struct reply *reply)
     }
 }
 
-static void lock_if_open(struct request *request)
+static void lock_if_open(struct nfs4_request *request)
 {
     const char *name = request->state->name;
 
@@ -97,7 +97,7 @@ static void lock_if_open(struct request *request)
     }
 }
 
-static bool build_lock(struct request *request, struct compound *compound)
+static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct file_lock *lock = &request->open.lock;
 
@@ -111,7 +111,7 @@ static bool build_lock(struct request *request, struct compound *compound)
     } else {
         request->open.lock_owner = request->holder->name;
         request->open.lock_seqid = request->holder->seqid;
-        lock_add(request, compound, &(struct lock_range){lock->first, lock->last, lock->type},
+        lock_add(request, compound, &(struct nfs4_lock_range){lock->first, lock->last, lock->type},
                  false);
         compound_getattr(compound, FILE_ATTRIBUTES);
         return true;
@@ -120,12 +120,12 @@ static bool build_lock(struct request *request, struct compound *compound)
 }
 
 /* The open was given up while the call was under way, so what it got protects no I/O. */
-static void give_back_and_ask_again(struct request *request, struct reply *reply)
+static void give_back_and_ask_again(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_LOCK);
 
     if (result) {
-        struct lock_holder former = {
+        struct nfs4_lock_holder former = {
             .stateid = result->nfs_resop4_u.oplock.LOCK4res_u.resok4.lock_stateid,
             .seqid = request->open.lock_seqid,
         };
@@ -136,7 +136,7 @@ static void give_back_and_ask_again(struct request *request, struct reply *reply
 }
 
 /* The caller is told that it failed. What it may have held there before cannot be kept. */
-static void undo_lock(struct request *request)
+static void undo_lock(struct nfs4_request *request)
 {
     if (request->open.held_before) {
         state_abandon(request->nfs, request->state);
@@ -147,7 +147,7 @@ static void undo_lock(struct request *request)
     }
 }
 
-static bool build_size(struct request *request, struct compound *compound)
+static bool build_size(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_handle(compound, &request->state->handle);
     compound_getattr(compound, FILE_ATTRIBUTES);
@@ -155,7 +155,7 @@ static bool build_size(struct request *request, struct compound *compound)
 }
 
 /* With the size from before the lock, an append would overwrite what the last holder wrote. */
-static void read_size(struct request *request, struct reply *reply)
+static void read_size(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (request->op && request_read_attr(request, reply, &request->op->attr)) {
         request_end(request, 0);
@@ -165,11 +165,11 @@ static void read_size(struct request *request, struct reply *reply)
     undo_lock(request);
 }
 
-static void read_lock(struct request *request, struct reply *reply)
+static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct step size_step = {
+    static const struct nfs4_step size_step = {
         .build = build_size, .reply = read_size, .persistent = true};
-    struct lock_holder *holder = request->holder;
+    struct nfs4_lock_holder *holder = request->holder;
 
     if (holder->name != request->open.lock_owner) {
         give_back_and_ask_again(request, reply);
@@ -191,14 +191,14 @@ static void read_lock(struct request *request, struct reply *reply)
         request_run(request, &size_step);
 }
 
-static const struct step lock_step = {.build = build_lock,
-                                      .reply = read_lock,
-                                      .change = V4_LOCK,
-                                      .exactly_once = true,
-                                      .sequenced = true,
-                                      .persistent = true};
+static const struct nfs4_step lock_step = {.build = build_lock,
+                                           .reply = read_lock,
+                                           .change = V4_LOCK,
+                                           .exactly_once = true,
+                                           .sequenced = true,
+                                           .persistent = true};
 
-static void unlocked(struct request *request, int error)
+static void unlocked(struct nfs4_request *request, int error)
 {
     if (!request->open.closing) {
         request_end(request, error);
@@ -209,9 +209,9 @@ static void unlocked(struct request *request, int error)
     locks_release_file(request);
 }
 
-static bool build_unlock(struct request *request, struct compound *compound)
+static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct lock_holder *holder = request->holder;
+    struct nfs4_lock_holder *holder = request->holder;
     const struct file_lock *lock = &request->open.lock;
 
     if (!holder_has_any_of(holder, lock)) {
@@ -227,9 +227,9 @@ static bool build_unlock(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_unlock(struct request *request, struct reply *reply)
+static void read_unlock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct lock_holder *holder = request->holder;
+    struct nfs4_lock_holder *holder = request->holder;
     const nfs_resop4 *result = reply_next(reply, V4_LOCKU);
 
     if (state_recover(request, reply, &holder->stateid, &unlock_step))
@@ -240,14 +240,14 @@ static void read_unlock(struct request *request, struct reply *reply)
     unlocked(request, result || reply->status == NFS4ERR_STALE ? 0 : lock_error(request, reply));
 }
 
-static const struct step unlock_step = {.build = build_unlock,
-                                        .reply = read_unlock,
-                                        .change = V4_LOCKU,
-                                        .exactly_once = true,
-                                        .sequenced = true,
-                                        .persistent = true};
+static const struct nfs4_step unlock_step = {.build = build_unlock,
+                                             .reply = read_unlock,
+                                             .change = V4_LOCKU,
+                                             .exactly_once = true,
+                                             .sequenced = true,
+                                             .persistent = true};
 
-static void send_lock(struct request *request)
+static void send_lock(struct nfs4_request *request)
 {
     const struct file_lock *lock = &request->open.lock;
 
@@ -255,7 +255,7 @@ static void send_lock(struct request *request)
     request_run(request, lock->type == F_UNLCK ? &unlock_step : &lock_step);
 }
 
-static void queue_for(struct request *request, struct lock_holder *holder)
+static void queue_for(struct nfs4_request *request, struct nfs4_lock_holder *holder)
 {
     holder_join(request, holder);
     if (request->open.lock.type == F_UNLCK)
@@ -263,25 +263,25 @@ static void queue_for(struct request *request, struct lock_holder *holder)
     state_take_turn(request, send_lock);
 }
 
-static void lock_ended(struct request *request, int error)
+static void lock_ended(struct nfs4_request *request, int error)
 {
     (void)error;
     holder_leave(request);
 }
 
-void start_lock(struct request *request)
+void start_lock(struct nfs4_request *request)
 {
     const struct op *op = request->op;
-    struct lock_holder *holder = holder_find(request->nfs, op);
+    struct nfs4_lock_holder *holder = holder_find(request->nfs, op);
 
     if (op->lock.type != F_UNLCK) {
-        if (op->file->state->lost) {
+        if (nfs4_file_of(op)->state->lost) {
             request_end(request, -EIO);
             return;
         }
         if (!holder)
             holder = holder_new(request->nfs, op);
-        holder->file = op->file;
+        holder->file = nfs4_file_of(op);
     } else if (!holder) {
         request_end(request, 0);
         return;
@@ -294,13 +294,13 @@ void start_lock(struct request *request)
     queue_for(request, holder);
 }
 
-static void locks_release_file(struct request *request)
+static void locks_release_file(struct nfs4_request *request)
 {
     const struct handle *handle = &request->open.closing->state->handle;
-    struct open_state *state = NULL;
+    struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(request->nfs, handle->bytes, handle->length, state))) {
-        list_for_each (holder, &state->holders, struct lock_holder, link) {
+        list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
             if (holder->file != request->open.closing)
                 continue;
             holder->file = NULL;
@@ -311,7 +311,7 @@ static void locks_release_file(struct request *request)
     request_end(request, 0);
 }
 
-static void close_ended(struct request *request, int error)
+static void close_ended(struct nfs4_request *request, int error)
 {
     (void)error;
     holder_leave(request);
@@ -319,28 +319,28 @@ static void close_ended(struct request *request, int error)
 }
 
 /* It waits for the file's locks to go, but not for CLOSE, whose result would change nothing. */
-void start_close(struct request *request)
+void start_close(struct nfs4_request *request)
 {
-    request->open.closing = request->op->file;
+    request->open.closing = nfs4_file_of(request->op);
     request->open.lock = (struct file_lock){.type = F_UNLCK, .last = INT64_MAX};
     request->ended = close_ended;
     locks_release_file(request);
 }
 
-static bool build_test(struct request *request, struct compound *compound)
+static bool build_test(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     static const uint64_t nobody = 0;
     const struct op *op = request->op;
-    const struct lock_holder *holder = holder_find(request->nfs, op);
+    const struct nfs4_lock_holder *holder = holder_find(request->nfs, op);
 
-    compound_put_handle(compound, &op->file->state->handle);
+    compound_put_handle(compound, &nfs4_file_of(op)->state->handle);
     *compound_add(compound, V4_LOCKT, oplockt) = (LOCKT4args){
         wire_type(op->lock.type), op->lock.first, wire_length(op->lock.first, op->lock.last),
         holder_wire_owner(request->nfs, holder ? &holder->name : &nobody)};
     return true;
 }
 
-static void read_test(struct request *request, struct reply *reply)
+static void read_test(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct file_lock *lock = &request->op->lock;
 
@@ -362,9 +362,9 @@ static void read_test(struct request *request, struct reply *reply)
     }
 }
 
-void start_test_lock(struct request *request)
+void start_test_lock(struct nfs4_request *request)
 {
-    static const struct step test_step = {.build = build_test, .reply = read_test};
+    static const struct nfs4_step test_step = {.build = build_test, .reply = read_test};
 
     request_run(request, &test_step);
 }

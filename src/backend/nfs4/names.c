@@ -11,14 +11,14 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-static void add_attributes_of(struct compound *compound, const struct object *object)
+static void add_attributes_of(struct nfs4_compound *compound, const struct object *object)
 {
     compound_put_object(compound, object);
     compound_getattr(compound, FILE_ATTRIBUTES);
 }
 
 /* The directory's attributes come first, so that they also come with ENOENT. */
-static bool build_lookup(struct request *request, struct compound *compound)
+static bool build_lookup(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     add_attributes_of(compound, &request->op->target);
     compound_lookup(compound, request->op->name);
@@ -26,25 +26,25 @@ static bool build_lookup(struct request *request, struct compound *compound)
     return true;
 }
 
-static int read_found(struct request *request, struct reply *reply)
+static int read_found(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_read_attr(request, reply, &request->op->dir_attr);
     return request_read_description(request, reply) ? 0 : reply_error(reply);
 }
 
-static void read_lookup(struct request *request, struct reply *reply)
+static void read_lookup(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_end(request, read_found(request, reply));
 }
 
-void start_lookup(struct request *request)
+void start_lookup(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_lookup, .reply = read_lookup};
+    static const struct nfs4_step step = {.build = build_lookup, .reply = read_lookup};
 
     request_run(request, &step);
 }
 
-static bool build_make(struct request *request, struct compound *compound)
+static bool build_make(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
     struct attr attr = {.mode = op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode};
@@ -68,7 +68,7 @@ static bool build_make(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_make(struct request *request, struct reply *reply)
+static void read_make(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_CREATE);
     struct op *op = request->op;
@@ -85,9 +85,9 @@ static void read_make(struct request *request, struct reply *reply)
     }
 }
 
-void start_make(struct request *request)
+void start_make(struct nfs4_request *request)
 {
-    static const struct step step = {
+    static const struct nfs4_step step = {
         .build = build_make, .reply = read_make, .change = V4_CREATE, .exactly_once = true};
 
     if (request->op->kind == OP_MKNOD && S_ISREG(request->op->mode))
@@ -96,7 +96,7 @@ void start_make(struct request *request)
         request_run(request, &step);
 }
 
-static void read_link_proof(struct request *request, struct reply *reply)
+static void read_link_proof(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const struct op *op = request->op;
     bool linked = read_found(request, reply) == 0 &&
@@ -105,7 +105,7 @@ static void read_link_proof(struct request *request, struct reply *reply)
     request_end(request, linked ? 0 : -EEXIST);
 }
 
-static bool build_link(struct request *request, struct compound *compound)
+static bool build_link(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
 
@@ -118,9 +118,9 @@ static bool build_link(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_link(struct request *request, struct reply *reply)
+static void read_link(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct step proof_step = {.build = build_lookup, .reply = read_link_proof};
+    static const struct nfs4_step proof_step = {.build = build_lookup, .reply = read_link_proof};
     const nfs_resop4 *result = reply_next(reply, V4_LINK);
     struct op *op = request->op;
 
@@ -136,22 +136,22 @@ static void read_link(struct request *request, struct reply *reply)
     }
 }
 
-void start_link(struct request *request)
+void start_link(struct nfs4_request *request)
 {
-    static const struct step step = {
+    static const struct nfs4_step step = {
         .build = build_link, .reply = read_link, .change = V4_LINK, .exactly_once = true};
 
     request_run(request, &step);
 }
 
-static bool is_conditional(const struct request *request)
+static bool is_conditional(const struct nfs4_request *request)
 {
     return request->remove.expected.always || request->resent;
 }
 
-static void send_change(struct request *request);
+static void send_change(struct nfs4_request *request);
 
-static void add_verify(struct compound *compound, enum opcode opcode, fattr4 attributes)
+static void add_verify(struct nfs4_compound *compound, enum nfs4_opcode opcode, fattr4 attributes)
 {
     compound_add(compound, opcode, opverify)->obj_attributes = attributes;
 }
@@ -160,7 +160,7 @@ static void add_verify(struct compound *compound, enum opcode opcode, fattr4 att
  * Finds out what failed VERIFY. If it is the expected file after all, this server cannot compare
  * handles, and is asked to compare the inode number that it has just given for that handle.
  */
-static void read_mismatch(struct request *request, struct reply *reply)
+static void read_mismatch(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const struct expectation *expected = &request->remove.expected;
     struct op *op = request->op;
@@ -180,9 +180,9 @@ static void read_mismatch(struct request *request, struct reply *reply)
     }
 }
 
-static const struct step mismatch_step = {.build = build_lookup, .reply = read_mismatch};
+static const struct nfs4_step mismatch_step = {.build = build_lookup, .reply = read_mismatch};
 
-static bool build_remove(struct request *request, struct compound *compound)
+static bool build_remove(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
     bool is_rmdir = op->kind == OP_RMDIR;
@@ -201,7 +201,7 @@ static bool build_remove(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_remove(struct request *request, struct reply *reply)
+static void read_remove(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_REMOVE);
     struct op *op = request->op;
@@ -225,18 +225,18 @@ static void read_remove(struct request *request, struct reply *reply)
 }
 
 /* 4.0 needs an open file's name to open it more widely for a lock. */
-static void renamed(struct request *request)
+static void renamed(struct nfs4_request *request)
 {
     const struct expectation *expected = &request->remove.expected;
     const struct op *op = request->op;
-    struct open_state *state = NULL;
+    struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(request->nfs, expected->handle, expected->handle_length, state)))
         state_set_name(state, &op->other, op->other_name);
     request_end(request, 0);
 }
 
-static bool build_rename_proof(struct request *request, struct compound *compound)
+static bool build_rename_proof(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->other);
     compound_lookup(compound, request->op->other_name);
@@ -244,7 +244,7 @@ static bool build_rename_proof(struct request *request, struct compound *compoun
     return true;
 }
 
-static void read_rename_proof(struct request *request, struct reply *reply)
+static void read_rename_proof(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const struct expectation *expected = &request->remove.expected;
     struct handle found;
@@ -256,7 +256,7 @@ static void read_rename_proof(struct request *request, struct reply *reply)
         request_run(request, &mismatch_step);
 }
 
-static bool build_rename(struct request *request, struct compound *compound)
+static bool build_rename(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
 
@@ -276,9 +276,10 @@ static bool build_rename(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_rename(struct request *request, struct reply *reply)
+static void read_rename(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct step proof_step = {.build = build_rename_proof, .reply = read_rename_proof};
+    static const struct nfs4_step proof_step = {.build = build_rename_proof,
+                                                .reply = read_rename_proof};
     const nfs_resop4 *result = reply_next(reply, V4_RENAME);
     struct op *op = request->op;
 
@@ -297,20 +298,20 @@ static void read_rename(struct request *request, struct reply *reply)
     }
 }
 
-static void send_change(struct request *request)
+static void send_change(struct nfs4_request *request)
 {
-    static const struct step remove_step = {
+    static const struct nfs4_step remove_step = {
         .build = build_remove, .reply = read_remove, .change = V4_REMOVE};
-    static const struct step rename_step = {
+    static const struct nfs4_step rename_step = {
         .build = build_rename, .reply = read_rename, .change = V4_RENAME, .exactly_once = true};
 
     request_run(request, request->op->kind == OP_RENAME ? &rename_step : &remove_step);
 }
 
-static void read_subject(struct request *request, struct reply *reply)
+static void read_subject(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct handle *handle = &request->remove.looked_up;
-    struct attributes found;
+    struct nfs4_attributes found;
 
     if (!reply_next(reply, V4_LOOKUP) || !reply_handle(reply, handle) ||
         !reply_attributes(reply, &found)) {
@@ -326,9 +327,9 @@ static void read_subject(struct request *request, struct reply *reply)
 }
 
 /* A second copy is safe only if it can name the file that the first was meant for. */
-static void identify_and_change(struct request *request)
+static void identify_and_change(struct nfs4_request *request)
 {
-    static const struct step identify_step = {.build = build_lookup, .reply = read_subject};
+    static const struct nfs4_step identify_step = {.build = build_lookup, .reply = read_subject};
 
     request->remove.expected = request->op->expected;
     if (request->remove.expected.handle)
@@ -337,12 +338,12 @@ static void identify_and_change(struct request *request)
         request_run(request, &identify_step);
 }
 
-void start_remove(struct request *request)
+void start_remove(struct nfs4_request *request)
 {
     identify_and_change(request);
 }
 
-void start_rename(struct request *request)
+void start_rename(struct nfs4_request *request)
 {
     if (request->op->flags)
         request_end(request, -EINVAL);

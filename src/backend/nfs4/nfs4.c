@@ -18,7 +18,7 @@
 #define BEST_MINOR_VERSION 0
 #endif
 
-struct mounting {
+struct nfs4_mounting {
     struct op op; /* takes the root's attributes */
     bool finished;
     const char *rest; /* of the export's path */
@@ -26,14 +26,14 @@ struct mounting {
     uint32_t status;
 };
 
-static void succeed(struct request *request)
+static void succeed(struct nfs4_request *request)
 {
     request_end(request, 0);
 }
 
 static void submit(struct backend *backend, struct op *op)
 {
-    static void (*const starts[OP_KIND_COUNT])(struct request * request) = {
+    static void (*const starts[OP_KIND_COUNT])(struct nfs4_request * request) = {
         [OP_LOOKUP] = start_lookup,   [OP_CREATE] = start_create,
         [OP_MKDIR] = start_make,      [OP_MKNOD] = start_make,
         [OP_SYMLINK] = start_make,    [OP_LINK] = start_link,
@@ -48,7 +48,7 @@ static void submit(struct backend *backend, struct op *op)
         [OP_LOCK] = start_lock,       [OP_TEST_LOCK] = start_test_lock,
     };
     struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
-    struct request *request = request_new(nfs, op);
+    struct nfs4_request *request = request_new(nfs, op);
 
     if (nfs->stopping)
         return;
@@ -89,7 +89,7 @@ static void owners_answered(void *context)
     request_wake_all(&nfs->awaiting_owners);
 }
 
-static void take_limits(struct nfs4 *nfs, const struct attributes *export)
+static void take_limits(struct nfs4 *nfs, const struct nfs4_attributes *export)
 {
     const struct nfs_config *config = nfs->config;
     size_t request = max_u64(nfs->sessions.max_request, 2 * MESSAGE_OVERHEAD) - MESSAGE_OVERHEAD;
@@ -106,7 +106,7 @@ static void take_limits(struct nfs4 *nfs, const struct attributes *export)
 }
 
 /* Moves to the path's next component. It is empty at the end, and false means too long. */
-static bool next_component(struct mounting *mounting)
+static bool next_component(struct nfs4_mounting *mounting)
 {
     size_t length;
 
@@ -123,9 +123,9 @@ static bool next_component(struct mounting *mounting)
 }
 
 /* One component to a call, down from the root of the server's pseudo file system. */
-static bool build_walk(struct request *request, struct compound *compound)
+static bool build_walk(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct mounting *mounting = container_of(request->op, struct mounting, op);
+    const struct nfs4_mounting *mounting = container_of(request->op, struct nfs4_mounting, op);
 
     if (mounting->op.handle.length == 0)
         compound_add_op(compound, V4_PUTROOTFH);
@@ -141,10 +141,10 @@ static bool build_walk(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_walk(struct request *request, struct reply *reply)
+static void read_walk(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct mounting *mounting = container_of(request->op, struct mounting, op);
-    struct attributes export;
+    struct nfs4_mounting *mounting = container_of(request->op, struct nfs4_mounting, op);
+    struct nfs4_attributes export;
 
     mounting->status = reply->status;
     if (mounting->name[0] && reply_handle(reply, &mounting->op.handle)) {
@@ -162,10 +162,10 @@ static void read_walk(struct request *request, struct reply *reply)
 
 static void walk_done(struct op *op)
 {
-    container_of(op, struct mounting, op)->finished = true;
+    container_of(op, struct nfs4_mounting, op)->finished = true;
 }
 
-static int complain_of_export(const struct nfs4 *nfs, const struct mounting *mounting,
+static int complain_of_export(const struct nfs4 *nfs, const struct nfs4_mounting *mounting,
                               struct complaint *complaint)
 {
     const char *host = nfs->config->host, *path = nfs->config->export_path;
@@ -193,8 +193,8 @@ static int complain_of_export(const struct nfs4 *nfs, const struct mounting *mou
 
 static int find_export(struct nfs4 *nfs, struct complaint *complaint)
 {
-    static const struct step walk_step = {.build = build_walk, .reply = read_walk};
-    struct mounting mounting = {.op.done = walk_done, .rest = nfs->config->export_path};
+    static const struct nfs4_step walk_step = {.build = build_walk, .reply = read_walk};
+    struct nfs4_mounting mounting = {.op.done = walk_done, .rest = nfs->config->export_path};
 
     if (next_component(&mounting)) {
         request_run(request_new(nfs, &mounting.op), &walk_step);
@@ -212,7 +212,7 @@ static int find_export(struct nfs4 *nfs, struct complaint *complaint)
 static int introduce_client(struct nfs4 *nfs, struct complaint *complaint)
 {
     const struct nfs_config *config = nfs->config;
-    struct client *client = &nfs->client;
+    struct nfs4_client *client = &nfs->client;
     int best = config->minor_version < 0 ? BEST_MINOR_VERSION : config->minor_version;
     int worst = config->minor_version < 0 ? 0 : best;
 
@@ -275,7 +275,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
     list_init(&nfs->to_reclaim);
     list_init(&nfs->awaiting_owners);
     sessions_init(nfs);
-    client_init(nfs, &(struct client_hooks){reclaim_prepare, reclaim_run});
+    client_init(nfs, &(struct nfs4_client_hooks){reclaim_prepare, reclaim_run});
 
     error = introduce_client(nfs, complaint);
     if (!error)

@@ -11,28 +11,28 @@
 
 #define STATFS_BLOCK 4096
 
-static bool build_getattr(struct request *request, struct compound *compound)
+static bool build_getattr(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->target);
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
 
-static void read_getattr(struct request *request, struct reply *reply)
+static void read_getattr(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_end(request,
                 request_read_attr(request, reply, &request->op->attr) ? 0 : reply_error(reply));
 }
 
-void start_getattr(struct request *request)
+void start_getattr(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_getattr, .reply = read_getattr};
+    static const struct nfs4_step step = {.build = build_getattr, .reply = read_getattr};
 
     request_run(request, &step);
 }
 
 /* False if the user database has yet to answer. */
-static bool spell_owner(const struct request *request, enum owner_kind kind, bool wanted,
+static bool spell_owner(const struct nfs4_request *request, enum nfs4_owner_kind kind, bool wanted,
                         uint32_t id, char text[OWNER_LENGTH_MAX + 1])
 {
     if (wanted && request->setattr.by_name)
@@ -41,9 +41,9 @@ static bool spell_owner(const struct request *request, enum owner_kind kind, boo
     return true;
 }
 
-static const struct step setattr_step;
+static const struct nfs4_step setattr_step;
 
-static bool build_setattr(struct request *request, struct compound *compound)
+static bool build_setattr(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct op *op = request->op;
     char owner[OWNER_LENGTH_MAX + 1], group[OWNER_LENGTH_MAX + 1];
@@ -72,9 +72,9 @@ static bool build_setattr(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_changed_since(struct request *request, struct reply *reply)
+static void read_changed_since(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct attributes now;
+    struct nfs4_attributes now;
 
     if (!reply_attributes(reply, &now)) {
         request_end(request, -EIO);
@@ -89,7 +89,7 @@ static void read_changed_since(struct request *request, struct reply *reply)
     }
 }
 
-static void read_setattr(struct request *request, struct reply *reply)
+static void read_setattr(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (reply_next(reply, V4_SETATTR)) {
         request->nfs->owners_by_name |= request->setattr.by_name;
@@ -108,12 +108,12 @@ static void read_setattr(struct request *request, struct reply *reply)
     }
 }
 
-static const struct step setattr_step = {
+static const struct nfs4_step setattr_step = {
     .build = build_setattr, .reply = read_setattr, .change = V4_SETATTR, .exactly_once = true};
 
-static void read_before_truncation(struct request *request, struct reply *reply)
+static void read_before_truncation(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct attributes before;
+    struct nfs4_attributes before;
 
     if (!reply_attributes(reply, &before)) {
         request_end(request, reply_error(reply));
@@ -125,29 +125,30 @@ static void read_before_truncation(struct request *request, struct reply *reply)
     request_run(request, &setattr_step);
 }
 
-void start_setattr(struct request *request)
+void start_setattr(struct nfs4_request *request)
 {
-    static const struct step learn_step = {.build = build_getattr, .reply = read_before_truncation};
+    static const struct nfs4_step learn_step = {.build = build_getattr,
+                                                .reply = read_before_truncation};
     const struct op *op = request->op;
-    const struct step *step = &setattr_step;
+    const struct nfs4_step *step = &setattr_step;
 
     request->setattr.set = op->set;
     request->setattr.by_name = request->nfs->owners_by_name;
     if (op->set & SET_SIZE) {
         if (op->file && (op->set & SET_THROUGH_FILE))
-            state_enter(request, state_ref(op->file->state));
+            state_enter(request, state_ref(nfs4_file_of(op)->state));
         /* O_TRUNC comes straight after the open, which has told us. */
-        if (op->file && op->file->untouched)
-            request->setattr.before = op->file->when_opened;
+        if (op->file && nfs4_file_of(op)->untouched)
+            request->setattr.before = nfs4_file_of(op)->when_opened;
         else
             step = &learn_step;
         if (op->file)
-            op->file->untouched = false;
+            nfs4_file_of(op)->untouched = false;
     }
     request_run(request, step);
 }
 
-static bool build_access(struct request *request, struct compound *compound)
+static bool build_access(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->target);
     compound_add(compound, V4_ACCESS, opaccess)->access = nfs_access_mask(request->op->target.mode);
@@ -155,7 +156,7 @@ static bool build_access(struct request *request, struct compound *compound)
     return true;
 }
 
-bool read_rights(struct request *request, struct reply *reply)
+bool read_rights(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_ACCESS);
     struct op *op = request->op;
@@ -167,26 +168,26 @@ bool read_rights(struct request *request, struct reply *reply)
     return true;
 }
 
-static void read_access(struct request *request, struct reply *reply)
+static void read_access(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_end(request, read_rights(request, reply) ? 0 : reply_error(reply));
 }
 
-void start_access(struct request *request)
+void start_access(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_access, .reply = read_access};
+    static const struct nfs4_step step = {.build = build_access, .reply = read_access};
 
     request_run(request, &step);
 }
 
-static bool build_readlink(struct request *request, struct compound *compound)
+static bool build_readlink(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->target);
     compound_add_op(compound, V4_READLINK);
     return true;
 }
 
-static void read_readlink(struct request *request, struct reply *reply)
+static void read_readlink(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_READLINK);
     struct op *op = request->op;
@@ -208,23 +209,23 @@ static void read_readlink(struct request *request, struct reply *reply)
     request_end(request, 0);
 }
 
-void start_readlink(struct request *request)
+void start_readlink(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_readlink, .reply = read_readlink};
+    static const struct nfs4_step step = {.build = build_readlink, .reply = read_readlink};
 
     request_run(request, &step);
 }
 
-static bool build_statfs(struct request *request, struct compound *compound)
+static bool build_statfs(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->target);
     compound_getattr(compound, SPACE_ATTRIBUTES);
     return true;
 }
 
-static void read_statfs(struct request *request, struct reply *reply)
+static void read_statfs(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct attributes space;
+    struct nfs4_attributes space;
 
     if (!reply_attributes(reply, &space)) {
         request_end(request, reply_error(reply));
@@ -244,9 +245,9 @@ static void read_statfs(struct request *request, struct reply *reply)
     request_end(request, 0);
 }
 
-void start_statfs(struct request *request)
+void start_statfs(struct nfs4_request *request)
 {
-    static const struct step step = {.build = build_statfs, .reply = read_statfs};
+    static const struct nfs4_step step = {.build = build_statfs, .reply = read_statfs};
 
     request_run(request, &step);
 }

@@ -12,7 +12,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static const struct step open_step;
+static const struct nfs4_step open_step;
 
 uint32_t share_access_of(int flags)
 {
@@ -21,9 +21,9 @@ uint32_t share_access_of(int flags)
     return (flags & O_ACCMODE) == O_WRONLY ? OPEN4_SHARE_ACCESS_WRITE : OPEN4_SHARE_ACCESS_BOTH;
 }
 
-OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t access)
+OPEN4args *open_add(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access)
 {
-    struct open_owner *owner = &request->state->owner;
+    struct nfs4_open_owner *owner = &request->state->owner;
     OPEN4args *open = compound_add(compound, V4_OPEN, opopen);
 
     open->seqid = owner->seqid;
@@ -36,7 +36,7 @@ OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t
     return open;
 }
 
-const OPEN4resok *open_read(struct request *request, struct reply *reply)
+const OPEN4resok *open_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_OPEN);
 
@@ -57,7 +57,7 @@ const OPEN4resok *open_read(struct request *request, struct reply *reply)
     return ok;
 }
 
-void open_add_confirm(struct request *request, struct compound *compound)
+void open_add_confirm(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     OPEN_CONFIRM4args *confirm = compound_add(compound, V4_OPEN_CONFIRM, opopen_confirm);
 
@@ -66,7 +66,7 @@ void open_add_confirm(struct request *request, struct compound *compound)
     request->open_seqid = &request->state->owner.seqid;
 }
 
-bool open_read_confirm(struct request *request, struct reply *reply)
+bool open_read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_OPEN_CONFIRM);
 
@@ -80,14 +80,14 @@ bool open_read_confirm(struct request *request, struct reply *reply)
     return true;
 }
 
-void open_record(struct request *request)
+void open_record(struct nfs4_request *request)
 {
     request->state->stateid = request->stateid;
     request->state->access |= request->open.access;
 }
 
 /* Between two steps, the server may have lost what the first one got. */
-static bool restart_if_void(struct request *request)
+static bool restart_if_void(struct nfs4_request *request)
 {
     if (request->generation == request->nfs->client.generation)
         return false;
@@ -95,7 +95,7 @@ static bool restart_if_void(struct request *request)
     return true;
 }
 
-static bool build_close_stray(struct request *request, struct compound *compound)
+static bool build_close_stray(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (restart_if_void(request))
         return false;
@@ -103,18 +103,18 @@ static bool build_close_stray(struct request *request, struct compound *compound
     return true;
 }
 
-static void read_close_stray(struct request *request, struct reply *reply)
+static void read_close_stray(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     (void)reply;
     request->open.then(request);
 }
 
-static void accept_open(struct request *request)
+static void accept_open(struct nfs4_request *request)
 {
-    static const struct step close_stray_step = {.build = build_close_stray,
-                                                 .reply = read_close_stray,
-                                                 .change = V4_CLOSE,
-                                                 .sequenced = true};
+    static const struct nfs4_step close_stray_step = {.build = build_close_stray,
+                                                      .reply = read_close_stray,
+                                                      .change = V4_CLOSE,
+                                                      .sequenced = true};
     const struct handle *found = &request->open.found;
 
     if (handle_equals(&request->state->handle, found->bytes, found->length)) {
@@ -125,7 +125,7 @@ static void accept_open(struct request *request)
     }
 }
 
-static bool build_confirm(struct request *request, struct compound *compound)
+static bool build_confirm(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (restart_if_void(request))
         return false;
@@ -134,7 +134,7 @@ static bool build_confirm(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_confirm(struct request *request, struct reply *reply)
+static void read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (open_read_confirm(request, reply))
         accept_open(request);
@@ -142,20 +142,20 @@ static void read_confirm(struct request *request, struct reply *reply)
         request->open.then(request);
 }
 
-static void add_check(struct compound *compound)
+static void add_check(struct nfs4_compound *compound)
 {
     compound_add(compound, V4_ACCESS, opaccess)->access = nfs_access_mask(S_IFREG);
     compound_getattr(compound, FILE_ATTRIBUTES);
 }
 
-static bool is_for_open(const struct request *request)
+static bool is_for_open(const struct nfs4_request *request)
 {
     return request->op && request->op->kind == OP_OPEN;
 }
 
-static bool build_open(struct request *request, struct compound *compound)
+static bool build_open(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct open_state *state = request->state;
+    struct nfs4_open_state *state = request->state;
     open_claim4 claim;
 
     request->open.found = state->handle;
@@ -175,13 +175,13 @@ static bool build_open(struct request *request, struct compound *compound)
     return true;
 }
 
-static void read_open(struct request *request, struct reply *reply)
+static void read_open(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct step confirm_step = {.build = build_confirm,
-                                             .reply = read_confirm,
-                                             .change = V4_OPEN_CONFIRM,
-                                             .sequenced = true};
-    struct open_state *state = request->state;
+    static const struct nfs4_step confirm_step = {.build = build_confirm,
+                                                  .reply = read_confirm,
+                                                  .change = V4_OPEN_CONFIRM,
+                                                  .sequenced = true};
+    struct nfs4_open_state *state = request->state;
     struct handle *found = &request->open.found;
 
     if (!open_read(request, reply)) {
@@ -207,18 +207,18 @@ static void read_open(struct request *request, struct reply *reply)
         accept_open(request);
 }
 
-static const struct step open_step = {.build = build_open,
-                                      .reply = read_open,
-                                      .change = V4_OPEN,
-                                      .exactly_once = true,
-                                      .sequenced = true};
+static const struct nfs4_step open_step = {.build = build_open,
+                                           .reply = read_open,
+                                           .change = V4_OPEN,
+                                           .exactly_once = true,
+                                           .sequenced = true};
 
-static bool is_wide_enough(const struct request *request)
+static bool is_wide_enough(const struct nfs4_request *request)
 {
     return (request->state->access & request->open.access) == request->open.access;
 }
 
-void open_widen(struct request *request)
+void open_widen(struct nfs4_request *request)
 {
     if (is_wide_enough(request))
         request->open.then(request);
@@ -226,7 +226,7 @@ void open_widen(struct request *request)
         request_run(request, &open_step);
 }
 
-static void grant_or_refuse(struct request *request)
+static void grant_or_refuse(struct nfs4_request *request)
 {
     struct op *op = request->op;
 
@@ -234,18 +234,18 @@ static void grant_or_refuse(struct request *request)
         request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
         return;
     }
-    op->file = file_new(request->state, &op->attr);
+    op->file = (struct backend_file *)file_new(request->state, &op->attr);
     request_end(request, 0);
 }
 
-static bool build_check(struct request *request, struct compound *compound)
+static bool build_check(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_handle(compound, &request->state->handle);
     add_check(compound);
     return true;
 }
 
-static void read_check(struct request *request, struct reply *reply)
+static void read_check(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (read_rights(request, reply))
         grant_or_refuse(request);
@@ -253,9 +253,9 @@ static void read_check(struct request *request, struct reply *reply)
         request_end(request, reply_error(reply));
 }
 
-static void check_rights(struct request *request)
+static void check_rights(struct nfs4_request *request)
 {
-    static const struct step check_step = {.build = build_check, .reply = read_check};
+    static const struct nfs4_step check_step = {.build = build_check, .reply = read_check};
 
     if (request->open.checked)
         grant_or_refuse(request);
@@ -263,10 +263,10 @@ static void check_rights(struct request *request)
         request_run(request, &check_step);
 }
 
-static struct open_state *find_or_make_state(struct nfs4 *nfs, const struct op *op)
+static struct nfs4_open_state *find_or_make_state(struct nfs4 *nfs, const struct op *op)
 {
     const struct object *target = &op->target;
-    struct open_state *state = NULL;
+    struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(nfs, target->handle, target->handle_length, state))) {
         if (!state->lost && !state->closing && state->credentials->uid == op->credentials->uid)
@@ -278,7 +278,7 @@ static struct open_state *find_or_make_state(struct nfs4 *nfs, const struct op *
     return state;
 }
 
-void start_open(struct request *request)
+void start_open(struct nfs4_request *request)
 {
     struct op *op = request->op;
 

@@ -23,39 +23,39 @@
 #define RECORD_SIZE_MAX (16 * 1024 * 1024)
 #define IDMAPD_CONF "/etc/idmapd.conf"
 
-struct mapping {
+struct nfs4_mapping {
     struct table_link by_key;
     struct list by_age; /* off it while the thread is asked, so that it is not evicted */
-    enum owner_kind kind;
+    enum nfs4_owner_kind kind;
     bool from_name; /* which of the two below is the key */
     char *name;     /* without the domain; NULL if the id has none */
     uint32_t id;
     uint64_t expires; /* 0 until the first answer */
 };
 
-struct question {
+struct nfs4_question {
     struct list link;
-    struct mapping *mapping; /* not for the thread */
-    enum owner_kind kind;
+    struct nfs4_mapping *mapping; /* not for the thread */
+    enum nfs4_owner_kind kind;
     char *name; /* NULL asks for it */
     uint32_t id;
     bool found;
 };
 
-struct mailbox {
+struct nfs4_mailbox {
     pthread_mutex_t lock;
     struct list questions, answers;
     bool thread_runs, posted;
-    struct owners *owners; /* NULL once the cache is gone */
+    struct nfs4_owners *owners; /* NULL once the cache is gone */
     struct loop *loop;
     struct task delivery;
 };
 
-struct owners {
+struct nfs4_owners {
     struct loop *loop;
     void (*answered)(void *context);
     void *context;
-    struct mailbox *mailbox;
+    struct nfs4_mailbox *mailbox;
     struct table mappings;
     struct list by_age;
     char *domain;
@@ -63,7 +63,7 @@ struct owners {
     bool warned;
 };
 
-static int ask_database_once(struct question *question, char *buffer, size_t size)
+static int ask_database_once(struct nfs4_question *question, char *buffer, size_t size)
 {
     const char *name;
     int error;
@@ -93,7 +93,7 @@ static int ask_database_once(struct question *question, char *buffer, size_t siz
     return 0;
 }
 
-static void ask_database(struct question *question)
+static void ask_database(struct nfs4_question *question)
 {
     for (size_t size = 4096; size <= RECORD_SIZE_MAX; size *= 4) {
         AUTO_FREE char *buffer = xmalloc(size);
@@ -106,7 +106,7 @@ static void ask_database(struct question *question)
 static void free_questions(struct list *questions)
 {
     for (struct list *link; (link = list_pop(questions));) {
-        struct question *question = container_of(link, struct question, link);
+        struct nfs4_question *question = container_of(link, struct nfs4_question, link);
 
         free(question->name);
         free(question);
@@ -114,7 +114,7 @@ static void free_questions(struct list *questions)
 }
 
 /* Unlocks it, and frees it if nobody is left to use it. */
-static void leave_mailbox(struct mailbox *mailbox)
+static void leave_mailbox(struct nfs4_mailbox *mailbox)
 {
     bool unused = !mailbox->owners && !mailbox->thread_runs && !mailbox->posted;
 
@@ -128,12 +128,12 @@ static void leave_mailbox(struct mailbox *mailbox)
 
 static void *answer_questions(void *argument)
 {
-    struct mailbox *mailbox = argument;
+    struct nfs4_mailbox *mailbox = argument;
 
     pthread_mutex_lock(&mailbox->lock);
     for (struct list *link; (link = list_pop(&mailbox->questions));) {
         pthread_mutex_unlock(&mailbox->lock);
-        ask_database(container_of(link, struct question, link));
+        ask_database(container_of(link, struct nfs4_question, link));
         pthread_mutex_lock(&mailbox->lock);
         list_append(&mailbox->answers, link);
         if (mailbox->owners && !mailbox->posted) {
@@ -146,9 +146,9 @@ static void *answer_questions(void *argument)
     return NULL;
 }
 
-static void take_answer(struct owners *owners, struct question *question)
+static void take_answer(struct nfs4_owners *owners, struct nfs4_question *question)
 {
-    struct mapping *mapping = question->mapping;
+    struct nfs4_mapping *mapping = question->mapping;
 
     if (mapping->from_name) {
         mapping->id = question->found ? question->id : ID_NOBODY;
@@ -169,25 +169,25 @@ static void take_answer(struct owners *owners, struct question *question)
 
 static void deliver_answers(struct task *task)
 {
-    struct mailbox *mailbox = container_of(task, struct mailbox, delivery);
+    struct nfs4_mailbox *mailbox = container_of(task, struct nfs4_mailbox, delivery);
     struct list answers;
 
     list_init(&answers);
     pthread_mutex_lock(&mailbox->lock);
-    struct owners *owners = mailbox->owners;
+    struct nfs4_owners *owners = mailbox->owners;
 
     mailbox->posted = false;
     list_splice(&answers, &mailbox->answers);
     leave_mailbox(mailbox);
     if (owners) {
-        list_for_each (question, &answers, struct question, link)
+        list_for_each (question, &answers, struct nfs4_question, link)
             take_answer(owners, question);
         owners->answered(owners->context);
     }
     free_questions(&answers);
 }
 
-static bool start_thread(struct mailbox *mailbox)
+static bool start_thread(struct nfs4_mailbox *mailbox)
 {
     sigset_t all, before;
     pthread_t thread;
@@ -204,10 +204,10 @@ static bool start_thread(struct mailbox *mailbox)
     return !error;
 }
 
-static void ask(struct owners *owners, struct mapping *mapping)
+static void ask(struct nfs4_owners *owners, struct nfs4_mapping *mapping)
 {
-    struct mailbox *mailbox = owners->mailbox;
-    struct question *question = xzalloc(sizeof(*question));
+    struct nfs4_mailbox *mailbox = owners->mailbox;
+    struct nfs4_question *question = xzalloc(sizeof(*question));
 
     question->mapping = mapping;
     question->kind = mapping->kind;
@@ -222,7 +222,7 @@ static void ask(struct owners *owners, struct mapping *mapping)
     pthread_mutex_unlock(&mailbox->lock);
 }
 
-static void free_mapping(struct owners *owners, struct mapping *mapping)
+static void free_mapping(struct nfs4_owners *owners, struct nfs4_mapping *mapping)
 {
     table_remove(&owners->mappings, &mapping->by_key);
     list_remove(&mapping->by_age);
@@ -231,15 +231,15 @@ static void free_mapping(struct owners *owners, struct mapping *mapping)
 }
 
 /* By `name`, or by `id` if that is NULL. An old answer serves while it is being renewed. */
-static struct mapping *find_mapping(struct owners *owners, enum owner_kind kind, const char *name,
-                                    uint32_t id)
+static struct nfs4_mapping *find_mapping(struct nfs4_owners *owners, enum nfs4_owner_kind kind,
+                                         const char *name, uint32_t id)
 {
     uint32_t hash = name ? table_hash(name, strlen(name)) : table_hash(&id, sizeof(id));
-    struct mapping *mapping;
+    struct nfs4_mapping *mapping;
 
     for (struct table_link *link = table_find(&owners->mappings, hash); link;
          link = table_find_next(link)) {
-        mapping = container_of(link, struct mapping, by_key);
+        mapping = container_of(link, struct nfs4_mapping, by_key);
         if (mapping->kind != kind || mapping->from_name != (name != NULL) ||
             (name ? strcmp(mapping->name, name) != 0 : mapping->id != id))
             continue;
@@ -250,7 +250,7 @@ static struct mapping *find_mapping(struct owners *owners, enum owner_kind kind,
     if (owners->mappings.count >= MAPPINGS_MAX) {
         if (list_is_empty(&owners->by_age))
             return NULL;
-        free_mapping(owners, container_of(owners->by_age.next, struct mapping, by_age));
+        free_mapping(owners, container_of(owners->by_age.next, struct nfs4_mapping, by_age));
     }
     mapping = xzalloc(sizeof(*mapping));
     mapping->kind = kind;
@@ -262,7 +262,7 @@ static struct mapping *find_mapping(struct owners *owners, enum owner_kind kind,
     return NULL;
 }
 
-static bool parse_number(struct bytes text, uint32_t *id)
+static bool parse_number(struct nfs4_bytes text, uint32_t *id)
 {
     uint64_t value = 0;
 
@@ -277,7 +277,8 @@ static bool parse_number(struct bytes text, uint32_t *id)
     return true;
 }
 
-bool owners_find_id(struct owners *owners, enum owner_kind kind, struct bytes owner, uint32_t *id)
+bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct nfs4_bytes owner,
+                    uint32_t *id)
 {
     char name[OWNER_LENGTH_MAX + 1];
 
@@ -304,17 +305,17 @@ bool owners_find_id(struct owners *owners, enum owner_kind kind, struct bytes ow
         }
     }
 
-    const struct mapping *mapping = find_mapping(owners, kind, name, 0);
+    const struct nfs4_mapping *mapping = find_mapping(owners, kind, name, 0);
 
     if (mapping)
         *id = mapping->id;
     return mapping != NULL;
 }
 
-bool owners_find_name(struct owners *owners, enum owner_kind kind, uint32_t id,
+bool owners_find_name(struct nfs4_owners *owners, enum nfs4_owner_kind kind, uint32_t id,
                       char name[OWNER_LENGTH_MAX + 1])
 {
-    const struct mapping *mapping = find_mapping(owners, kind, NULL, id);
+    const struct nfs4_mapping *mapping = find_mapping(owners, kind, NULL, id);
     const char *domain = owners->domain ? owners->domain : "localdomain";
 
     if (!mapping || !mapping->name ||
@@ -340,10 +341,10 @@ static char *read_configured_domain(void)
     return domain;
 }
 
-struct owners *owners_new(struct loop *loop, void (*answered)(void *context), void *context)
+struct nfs4_owners *owners_new(struct loop *loop, void (*answered)(void *context), void *context)
 {
-    struct owners *owners = xzalloc(sizeof(*owners));
-    struct mailbox *mailbox = xzalloc(sizeof(*mailbox));
+    struct nfs4_owners *owners = xzalloc(sizeof(*owners));
+    struct nfs4_mailbox *mailbox = xzalloc(sizeof(*mailbox));
 
     pthread_mutex_init(&mailbox->lock, NULL);
     list_init(&mailbox->questions);
@@ -362,7 +363,7 @@ struct owners *owners_new(struct loop *loop, void (*answered)(void *context), vo
     return owners;
 }
 
-void owners_free(struct owners *owners)
+void owners_free(struct nfs4_owners *owners)
 {
     if (!owners)
         return;
@@ -372,7 +373,7 @@ void owners_free(struct owners *owners)
     leave_mailbox(owners->mailbox);
 
     table_for_each (link, &owners->mappings)
-        free_mapping(owners, container_of(link, struct mapping, by_key));
+        free_mapping(owners, container_of(link, struct nfs4_mapping, by_key));
     table_trim(&owners->mappings);
     free(owners->domain);
     free(owners);

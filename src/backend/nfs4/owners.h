@@ -6,21 +6,22 @@
 
 #define ID_NOBODY 65534
 
-enum owner_kind {
+enum nfs4_owner_kind {
     OWNER_USER,
     OWNER_GROUP,
 };
 
-struct owners;
+struct nfs4_owners;
 
 /* `answered` is called when a question that had to wait may have its answer. */
-struct owners *owners_new(struct loop *loop, void (*answered)(void *context), void *context);
-void owners_free(struct owners *owners);
+struct nfs4_owners *owners_new(struct loop *loop, void (*answered)(void *context), void *context);
+void owners_free(struct nfs4_owners *owners);
 
 /*
  * Neither waits. False means that the user database is being asked, and gives a stand-in for the
  * meantime: ID_NOBODY, or the id in digits. Those are the answers for an unknown owner, too.
  */
-bool owners_find_id(struct owners *owners, enum owner_kind kind, struct bytes owner, uint32_t *id);
-bool owners_find_name(struct owners *owners, enum owner_kind kind, uint32_t id,
+bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct nfs4_bytes owner,
+                    uint32_t *id);
+bool owners_find_name(struct nfs4_owners *owners, enum nfs4_owner_kind kind, uint32_t id,
                       char name[OWNER_LENGTH_MAX + 1]);

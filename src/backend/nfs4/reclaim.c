@@ -9,15 +9,15 @@
 
 #define RECLAIMS_AT_ONCE 32
 
-static const struct step lock_step;
+static const struct nfs4_step lock_step;
 
-static void give_up(struct request *request)
+static void give_up(struct nfs4_request *request)
 {
     request_end(request, -ENOLCK);
 }
 
 /* Moves on to a holder with a range left, if there is one. */
-static void reclaim_next_lock(struct request *request)
+static void reclaim_next_lock(struct nfs4_request *request)
 {
     struct list *head = &request->state->holders;
 
@@ -26,7 +26,7 @@ static void reclaim_next_lock(struct request *request)
 
         if (request->holder)
             request->holder->requests--;
-        request->holder = list_item_or_null(next, head, struct lock_holder, link);
+        request->holder = list_item_or_null(next, head, struct nfs4_lock_holder, link);
         request->open.next_range = 0;
         if (!request->holder) {
             request_end(request, 0);
@@ -37,7 +37,7 @@ static void reclaim_next_lock(struct request *request)
     request_run(request, &lock_step);
 }
 
-static bool build_lock(struct request *request, struct compound *compound)
+static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     if (request->open.next_range >= request->holder->range_count) {
         reclaim_next_lock(request);
@@ -47,7 +47,7 @@ static bool build_lock(struct request *request, struct compound *compound)
     return true;
 }
 
-static void fail(struct request *request, const struct reply *reply)
+static void fail(struct nfs4_request *request, const struct nfs4_reply *reply)
 {
     if (reply->status == NFS4ERR_STALE_STATEID)
         request_retry_after_recovery(request, true);
@@ -55,7 +55,7 @@ static void fail(struct request *request, const struct reply *reply)
         give_up(request);
 }
 
-static void read_lock(struct request *request, struct reply *reply)
+static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (!lock_read(request, reply)) {
         fail(request, reply);
@@ -65,27 +65,27 @@ static void read_lock(struct request *request, struct reply *reply)
     reclaim_next_lock(request);
 }
 
-static const struct step lock_step = {.build = build_lock,
-                                      .reply = read_lock,
-                                      .change = V4_LOCK,
-                                      .exactly_once = true,
-                                      .sequenced = true};
+static const struct nfs4_step lock_step = {.build = build_lock,
+                                           .reply = read_lock,
+                                           .change = V4_LOCK,
+                                           .exactly_once = true,
+                                           .sequenced = true};
 
-static void reopened(struct request *request)
+static void reopened(struct nfs4_request *request)
 {
     open_record(request);
     request->open.checked = true;
     reclaim_next_lock(request);
 }
 
-static bool build_confirm(struct request *request, struct compound *compound)
+static bool build_confirm(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_handle(compound, &request->state->handle);
     open_add_confirm(request, compound);
     return true;
 }
 
-static void read_confirm(struct request *request, struct reply *reply)
+static void read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     if (reply_succeeded_in(reply, V4_OPEN_CONFIRM) && open_read_confirm(request, reply))
         reopened(request);
@@ -93,19 +93,19 @@ static void read_confirm(struct request *request, struct reply *reply)
         fail(request, reply);
 }
 
-static bool build_open(struct request *request, struct compound *compound)
+static bool build_open(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_handle(compound, &request->state->handle);
     open_add(request, compound, request->open.access)->claim.claim = CLAIM_PREVIOUS;
     return true;
 }
 
-static void read_open(struct request *request, struct reply *reply)
+static void read_open(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct step confirm_step = {.build = build_confirm,
-                                             .reply = read_confirm,
-                                             .change = V4_OPEN_CONFIRM,
-                                             .sequenced = true};
+    static const struct nfs4_step confirm_step = {.build = build_confirm,
+                                                  .reply = read_confirm,
+                                                  .change = V4_OPEN_CONFIRM,
+                                                  .sequenced = true};
 
     if (!open_read(request, reply)) {
         fail(request, reply);
@@ -121,17 +121,17 @@ static void read_open(struct request *request, struct reply *reply)
         reopened(request);
 }
 
-static void reset_owners(struct nfs4 *nfs, struct open_state *state)
+static void reset_owners(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     state_replace_owner(nfs, state);
-    list_for_each (holder, &state->holders, struct lock_holder, link)
+    list_for_each (holder, &state->holders, struct nfs4_lock_holder, link)
         holder_rename(nfs, holder);
 }
 
-static void reclaim_ended(struct request *request, int error)
+static void reclaim_ended(struct nfs4_request *request, int error)
 {
     struct nfs4 *nfs = request->nfs;
-    struct open_state *state = request->state;
+    struct nfs4_open_state *state = request->state;
 
     if (request->holder)
         request->holder->requests--;
@@ -149,23 +149,23 @@ static void reclaim_ended(struct request *request, int error)
 
 void reclaim_run(struct nfs4 *nfs)
 {
-    static const struct step open_step = {.build = build_open,
-                                          .reply = read_open,
-                                          .change = V4_OPEN,
-                                          .exactly_once = true,
-                                          .sequenced = true};
+    static const struct nfs4_step open_step = {.build = build_open,
+                                               .reply = read_open,
+                                               .change = V4_OPEN,
+                                               .exactly_once = true,
+                                               .sequenced = true};
 
     while (nfs->reclaiming < RECLAIMS_AT_ONCE && !nfs->client.interrupted &&
            !list_is_empty(&nfs->to_reclaim)) {
-        struct open_state *state =
-            container_of(list_pop(&nfs->to_reclaim), struct open_state, reclaim_link);
+        struct nfs4_open_state *state =
+            container_of(list_pop(&nfs->to_reclaim), struct nfs4_open_state, reclaim_link);
 
         if (state->closing || !state->access) {
             state->access = 0;
             continue;
         }
 
-        struct request *request = state_request_new(nfs, state);
+        struct nfs4_request *request = state_request_new(nfs, state);
 
         nfs->reclaiming++;
         request->recovery = true;
@@ -181,7 +181,8 @@ void reclaim_prepare(struct nfs4 *nfs, bool possible)
 {
     nfs->spare_owner_count = 0;
     table_for_each (link, &nfs->states) {
-        struct open_state *state = state_ref(container_of(link, struct open_state, by_handle));
+        struct nfs4_open_state *state =
+            state_ref(container_of(link, struct nfs4_open_state, by_handle));
 
         list_remove(&state->reclaim_link);
         reset_owners(nfs, state);

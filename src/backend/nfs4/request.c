@@ -14,42 +14,42 @@
 #define SHORT_WAIT_DELAYS 6 /* about three seconds in all */
 
 /* An id in a result, for which the user database is being asked. */
-struct unmapped_owner {
+struct nfs4_unmapped_owner {
     struct list link;
     uint32_t *id;
-    enum owner_kind kind;
+    enum nfs4_owner_kind kind;
     size_t length;
     char text[];
 };
 
 static void run_resume(struct task *task)
 {
-    struct request *request = container_of(task, struct request, task);
+    struct nfs4_request *request = container_of(task, struct nfs4_request, task);
 
     request->resume(request);
 }
 
-static void defer(struct request *request, void (*resume)(struct request *request))
+static void defer(struct nfs4_request *request, void (*resume)(struct nfs4_request *request))
 {
     request->resume = resume;
     if (!request->nfs->stopping)
         loop_defer(request->nfs->loop, &request->task);
 }
 
-static void stop_waiting(struct request *request)
+static void stop_waiting(struct nfs4_request *request)
 {
     list_remove(&request->queue);
     list_remove(&request->task.link);
     loop_stop_timer(request->nfs->loop, &request->patience);
 }
 
-static void forget_unmapped(struct request *request)
+static void forget_unmapped(struct nfs4_request *request)
 {
     for (struct list *link; (link = list_pop(&request->unmapped));)
-        free(container_of(link, struct unmapped_owner, link));
+        free(container_of(link, struct nfs4_unmapped_owner, link));
 }
 
-void request_answer(struct request *request, int error)
+void request_answer(struct nfs4_request *request, int error)
 {
     struct op *op = request->op;
 
@@ -63,7 +63,7 @@ void request_answer(struct request *request, int error)
     op->done(op);
 }
 
-static void answer_and_free(struct request *request)
+static void answer_and_free(struct nfs4_request *request)
 {
     stop_waiting(request);
     list_remove(&request->link);
@@ -72,10 +72,10 @@ static void answer_and_free(struct request *request)
     free(request);
 }
 
-static void map_owners_and_answer(struct request *request)
+static void map_owners_and_answer(struct nfs4_request *request)
 {
-    list_for_each (owner, &request->unmapped, struct unmapped_owner, link) {
-        struct bytes text = {owner->text, owner->length};
+    list_for_each (owner, &request->unmapped, struct nfs4_unmapped_owner, link) {
+        struct nfs4_bytes text = {owner->text, owner->length};
 
         if (owners_find_id(request->nfs->owners, owner->kind, text, owner->id)) {
             list_remove(&owner->link);
@@ -88,7 +88,7 @@ static void map_owners_and_answer(struct request *request)
         request_wait_for_owners(request, map_owners_and_answer);
 }
 
-static void conclude(struct request *request)
+static void conclude(struct nfs4_request *request)
 {
     if (request->ended)
         request->ended(request, request->error);
@@ -97,7 +97,7 @@ static void conclude(struct request *request)
     map_owners_and_answer(request);
 }
 
-void request_end(struct request *request, int error)
+void request_end(struct nfs4_request *request, int error)
 {
     stop_waiting(request);
     session_release_slot(request);
@@ -108,7 +108,7 @@ void request_end(struct request *request, int error)
     defer(request, conclude);
 }
 
-static void time_out(struct request *request)
+static void time_out(struct nfs4_request *request)
 {
     int error = request->nfs->config->soft_error;
 
@@ -120,11 +120,11 @@ static void time_out(struct request *request)
 
 static void lose_patience(struct timer *timer)
 {
-    time_out(container_of(timer, struct request, patience));
+    time_out(container_of(timer, struct nfs4_request, patience));
 }
 
-void request_wait(struct request *request, struct list *queue,
-                  void (*resume)(struct request *request))
+void request_wait(struct nfs4_request *request, struct list *queue,
+                  void (*resume)(struct nfs4_request *request))
 {
     const struct nfs_config *config = request->nfs->config;
 
@@ -138,7 +138,7 @@ void request_wait(struct request *request, struct list *queue,
 
 static void stop_waiting_for_owners(struct timer *timer)
 {
-    struct request *request = container_of(timer, struct request, patience);
+    struct nfs4_request *request = container_of(timer, struct nfs4_request, patience);
 
     if (!request->nfs->owners_are_late)
         log_warning("the user database is not answering; new owners show as nobody until it does");
@@ -149,7 +149,8 @@ static void stop_waiting_for_owners(struct timer *timer)
         request_end(request, -EIO);
 }
 
-void request_wait_for_owners(struct request *request, void (*resume)(struct request *request))
+void request_wait_for_owners(struct nfs4_request *request,
+                             void (*resume)(struct nfs4_request *request))
 {
     request->resume = resume;
     list_append(&request->nfs->awaiting_owners, &request->queue);
@@ -158,7 +159,7 @@ void request_wait_for_owners(struct request *request, void (*resume)(struct requ
                      request->nfs->owners_are_late ? 0 : OWNER_PATIENCE);
 }
 
-void request_wake(struct request *request)
+void request_wake(struct nfs4_request *request)
 {
     stop_waiting(request);
     defer(request, request->resume);
@@ -167,15 +168,15 @@ void request_wake(struct request *request)
 void request_wake_all(struct list *queue)
 {
     while (!list_is_empty(queue))
-        request_wake(container_of(queue->next, struct request, queue));
+        request_wake(container_of(queue->next, struct nfs4_request, queue));
 }
 
-void request_submit(struct request *request)
+void request_submit(struct nfs4_request *request)
 {
     rpc_submit(request->nfs->rpc, &request->call);
 }
 
-void request_run(struct request *request, const struct step *step)
+void request_run(struct nfs4_request *request, const struct nfs4_step *step)
 {
     session_release_slot(request);
     request->step = step;
@@ -183,14 +184,14 @@ void request_run(struct request *request, const struct step *step)
     defer(request, request_submit);
 }
 
-void request_run_later(struct request *request)
+void request_run_later(struct nfs4_request *request)
 {
     rpc_submit_later(request->nfs->rpc, &request->call);
 }
 
-void request_retry_after_recovery(struct request *request, bool start_it)
+void request_retry_after_recovery(struct nfs4_request *request, bool start_it)
 {
-    struct client *client = &request->nfs->client;
+    struct nfs4_client *client = &request->nfs->client;
 
     request->open_seqid = request->lock_seqid = NULL;
     if (start_it || request->recovery)
@@ -203,18 +204,18 @@ void request_retry_after_recovery(struct request *request, bool start_it)
         request_run_later(request);
 }
 
-void request_end_regardless(struct request *request, struct reply *reply)
+void request_end_regardless(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     (void)reply;
     request_end(request, 0);
 }
 
-void request_end_with_status(struct request *request, struct reply *reply)
+void request_end_with_status(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_end(request, reply->status == NFS4_OK ? 0 : reply_error(reply));
 }
 
-static void note_lost_copy(struct request *request)
+static void note_lost_copy(struct nfs4_request *request)
 {
     request->resent |= request->call.resent;
     request->call.resent = false;
@@ -222,9 +223,9 @@ static void note_lost_copy(struct request *request)
 
 static void send_copy(struct rpc_call *call)
 {
-    struct request *request = container_of(call, struct request, call);
-    struct client *client = &request->nfs->client;
-    struct compound compound;
+    struct nfs4_request *request = container_of(call, struct nfs4_request, call);
+    struct nfs4_client *client = &request->nfs->client;
+    struct nfs4_compound compound;
 
     note_lost_copy(request);
     if (!client->ready && !request->recovery) {
@@ -249,7 +250,7 @@ static void send_copy(struct rpc_call *call)
 }
 
 /* RFC 7530, section 9.1.7. */
-static bool uses_up_seqid(const struct reply *reply, enum opcode opcode)
+static bool uses_up_seqid(const struct nfs4_reply *reply, enum nfs4_opcode opcode)
 {
     if (reply->failed != opcode)
         return reply_succeeded_in(reply, opcode);
@@ -269,7 +270,7 @@ static bool uses_up_seqid(const struct reply *reply, enum opcode opcode)
 }
 
 /* False if the owners that the call spoke for have gone with an old client id. */
-static bool advance_seqids(struct request *request, const struct reply *reply)
+static bool advance_seqids(struct nfs4_request *request, const struct nfs4_reply *reply)
 {
     bool current = request->generation == request->nfs->client.generation;
 
@@ -284,7 +285,7 @@ static bool advance_seqids(struct request *request, const struct reply *reply)
 }
 
 /* True if the status says nothing about the step itself, which will run again. */
-static bool try_again(struct request *request, const struct reply *reply)
+static bool try_again(struct nfs4_request *request, const struct nfs4_reply *reply)
 {
     struct nfs4 *nfs = request->nfs;
 
@@ -316,7 +317,7 @@ static bool try_again(struct request *request, const struct reply *reply)
     }
 }
 
-static void fail_to_send(struct request *request, int error)
+static void fail_to_send(struct nfs4_request *request, int error)
 {
     const struct nfs_config *config = request->nfs->config;
 
@@ -332,8 +333,8 @@ static void fail_to_send(struct request *request, int error)
 
 static void receive(struct rpc_call *call, int error, void *result)
 {
-    struct request *request = container_of(call, struct request, call);
-    struct reply reply;
+    struct nfs4_request *request = container_of(call, struct nfs4_request, call);
+    struct nfs4_reply reply;
 
     if (request->nfs->stopping)
         return;
@@ -355,9 +356,9 @@ static void receive(struct rpc_call *call, int error, void *result)
         request->step->reply(request, &reply);
 }
 
-struct request *request_new(struct nfs4 *nfs, struct op *op)
+struct nfs4_request *request_new(struct nfs4 *nfs, struct op *op)
 {
-    struct request *request = xzalloc(sizeof(*request));
+    struct nfs4_request *request = xzalloc(sizeof(*request));
     struct rpc_call *call = &request->call;
 
     request->nfs = nfs;
@@ -378,13 +379,13 @@ struct request *request_new(struct nfs4 *nfs, struct op *op)
     return request;
 }
 
-static void take_owner(struct request *request, enum owner_kind kind, struct bytes text,
-                       uint32_t *id)
+static void take_owner(struct nfs4_request *request, enum nfs4_owner_kind kind,
+                       struct nfs4_bytes text, uint32_t *id)
 {
     if (owners_find_id(request->nfs->owners, kind, text, id))
         return;
 
-    struct unmapped_owner *owner = xmalloc(sizeof(*owner) + text.length);
+    struct nfs4_unmapped_owner *owner = xmalloc(sizeof(*owner) + text.length);
 
     owner->id = id;
     owner->kind = kind;
@@ -393,15 +394,16 @@ static void take_owner(struct request *request, enum owner_kind kind, struct byt
     list_append(&request->unmapped, &owner->link);
 }
 
-void request_take_owners(struct request *request, const struct attributes *from, struct attr *attr)
+void request_take_owners(struct nfs4_request *request, const struct nfs4_attributes *from,
+                         struct attr *attr)
 {
     take_owner(request, OWNER_USER, from->owner, &attr->uid);
     take_owner(request, OWNER_GROUP, from->group, &attr->gid);
 }
 
-bool request_read_attr(struct request *request, struct reply *reply, struct attr *attr)
+bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply, struct attr *attr)
 {
-    struct attributes decoded;
+    struct nfs4_attributes decoded;
 
     if (!reply_attributes(reply, &decoded) || !decoded.attr.mode)
         return false;
@@ -410,14 +412,14 @@ bool request_read_attr(struct request *request, struct reply *reply, struct attr
     return true;
 }
 
-void request_read_directory(struct request *request, struct reply *reply,
+void request_read_directory(struct nfs4_request *request, struct nfs4_reply *reply,
                             const change_info4 *change, struct stamp *before, struct attr *after)
 {
     if (request_read_attr(request, reply, after))
         *before = stamp_before(change, after);
 }
 
-bool request_read_description(struct request *request, struct reply *reply)
+bool request_read_description(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     return reply_handle(reply, &request->op->handle) &&
            request_read_attr(request, reply, &request->op->attr);
@@ -426,7 +428,7 @@ bool request_read_description(struct request *request, struct reply *reply)
 void requests_abandon(struct nfs4 *nfs)
 {
     for (struct list *link; (link = list_pop(&nfs->requests));) {
-        struct request *request = container_of(link, struct request, link);
+        struct nfs4_request *request = container_of(link, struct nfs4_request, link);
 
         request->error = -ESHUTDOWN;
         forget_unmapped(request);

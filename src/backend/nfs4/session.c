@@ -32,33 +32,33 @@ void sessions_init(struct nfs4 *nfs)
     (SEQ4_STATUS_EXPIRED_ALL_STATE_REVOKED | SEQ4_STATUS_EXPIRED_SOME_STATE_REVOKED |              \
      SEQ4_STATUS_ADMIN_STATE_REVOKED)
 
-struct slot {
-    struct session *session;
+struct nfs4_slot {
+    struct nfs4_session *session;
     uint32_t sequence; /* of its last call that the server is known to have seen */
     bool busy;
 };
 
-struct session {
+struct nfs4_session {
     struct list link;
     sessionid4 id;
     bool retired, tell_server;
     unsigned busy;
     unsigned usable; /* the server may want fewer used than it gave */
     unsigned slot_count;
-    struct slot slots[];
+    struct nfs4_slot slots[];
 };
 
-struct slot_counts {
+struct nfs4_slot_counts {
     unsigned usable, free;
 };
 
 static void grow_if_short(struct nfs4 *nfs);
 
-static struct slot_counts count_slots(const struct sessions *sessions)
+static struct nfs4_slot_counts count_slots(const struct nfs4_sessions *sessions)
 {
-    struct slot_counts counts = {0};
+    struct nfs4_slot_counts counts = {0};
 
-    list_for_each (session, &sessions->all, struct session, link) {
+    list_for_each (session, &sessions->all, struct nfs4_session, link) {
         if (session->retired)
             continue;
         counts.usable += session->usable;
@@ -68,23 +68,23 @@ static struct slot_counts count_slots(const struct sessions *sessions)
     return counts;
 }
 
-static bool is_bulk(const struct request *request)
+static bool is_bulk(const struct nfs4_request *request)
 {
     return request->call.lane != LANE_METADATA && request->call.lane != LANE_LISTING;
 }
 
-static bool take_slot(struct request *request)
+static bool take_slot(struct nfs4_request *request)
 {
-    struct sessions *sessions = &request->nfs->sessions;
-    struct slot_counts counts = count_slots(sessions);
+    struct nfs4_sessions *sessions = &request->nfs->sessions;
+    struct nfs4_slot_counts counts = count_slots(sessions);
 
     if (is_bulk(request) && counts.free <= min_u64(SLOTS_FOR_URGENT, counts.usable / 4))
         return false;
-    list_for_each (session, &sessions->all, struct session, link) {
+    list_for_each (session, &sessions->all, struct nfs4_session, link) {
         if (session->retired || session->busy >= session->usable)
             continue;
 
-        struct slot *slot = session->slots;
+        struct nfs4_slot *slot = session->slots;
 
         while (slot->busy)
             slot++;
@@ -99,7 +99,7 @@ static bool take_slot(struct request *request)
 
 static void serve_queue(struct list *queue)
 {
-    list_for_each (request, queue, struct request, queue) {
+    list_for_each (request, queue, struct nfs4_request, queue) {
         if (!take_slot(request))
             break;
         request_wake(request);
@@ -112,22 +112,22 @@ static void serve_queues(struct nfs4 *nfs)
     serve_queue(&nfs->sessions.bulk);
 }
 
-static bool build_destroy(struct request *request, struct compound *compound)
+static bool build_destroy(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     memcpy(compound_add(compound, V4_DESTROY_SESSION, opdestroysession)->dsa_sessionid,
            request->session_id, sizeof(sessionid4));
     return true;
 }
 
-static void free_if_done(struct nfs4 *nfs, struct session *session)
+static void free_if_done(struct nfs4 *nfs, struct nfs4_session *session)
 {
-    static const struct step destroy = {
+    static const struct nfs4_step destroy = {
         .build = build_destroy, .reply = request_end_regardless, .sessionless = true};
 
     if (!session->retired || session->busy > 0)
         return;
     if (session->tell_server) {
-        struct request *request = request_new(nfs, NULL);
+        struct nfs4_request *request = request_new(nfs, NULL);
 
         memcpy(request->session_id, session->id, sizeof(sessionid4));
         request->recovery = true;
@@ -138,15 +138,15 @@ static void free_if_done(struct nfs4 *nfs, struct session *session)
     free(session);
 }
 
-void session_release_slot(struct request *request)
+void session_release_slot(struct nfs4_request *request)
 {
     struct nfs4 *nfs = request->nfs;
-    struct slot *slot = request->slot;
+    struct nfs4_slot *slot = request->slot;
 
     if (!slot)
         return;
 
-    struct session *session = slot->session;
+    struct nfs4_session *session = slot->session;
 
     request->slot = NULL;
     slot->busy = false;
@@ -164,7 +164,7 @@ void session_release_slot(struct request *request)
 
 void sessions_retire(struct nfs4 *nfs, bool tell_server)
 {
-    list_for_each (session, &nfs->sessions.all, struct session, link) {
+    list_for_each (session, &nfs->sessions.all, struct nfs4_session, link) {
         session->retired = true;
         session->tell_server = tell_server;
         free_if_done(nfs, session);
@@ -174,7 +174,7 @@ void sessions_retire(struct nfs4 *nfs, bool tell_server)
     request_wake_all(&nfs->sessions.bulk);
 }
 
-bool session_begin(struct request *request, struct compound *compound)
+bool session_begin(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     struct nfs4 *nfs = request->nfs;
 
@@ -199,7 +199,7 @@ bool session_begin(struct request *request, struct compound *compound)
         }
     }
 
-    const struct slot *slot = request->slot;
+    const struct nfs4_slot *slot = request->slot;
     SEQUENCE4args *sequence = compound_add(compound, V4_SEQUENCE, opsequence);
 
     memcpy(sequence->sa_sessionid, slot->session->id, sizeof(sessionid4));
@@ -210,10 +210,10 @@ bool session_begin(struct request *request, struct compound *compound)
     return true;
 }
 
-static void take_sequence_result(struct request *request, const SEQUENCE4resok *result)
+static void take_sequence_result(struct nfs4_request *request, const SEQUENCE4resok *result)
 {
     struct nfs4 *nfs = request->nfs;
-    struct session *session = request->slot->session;
+    struct nfs4_session *session = request->slot->session;
 
     session->usable = min_u64(session->slot_count, result->sr_target_highest_slotid + UINT64_C(1));
     if (session->retired || !nfs->client.ready)
@@ -222,9 +222,9 @@ static void take_sequence_result(struct request *request, const SEQUENCE4resok *
         client_start_over(nfs);
 }
 
-bool session_end(struct request *request, struct reply *reply)
+bool session_end(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct slot *slot = request->slot;
+    struct nfs4_slot *slot = request->slot;
 
     if (!slot)
         return true;
@@ -270,7 +270,7 @@ bool session_end(struct request *request, struct reply *reply)
     }
 }
 
-static bool build_create(struct request *request, struct compound *compound)
+static bool build_create(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     static callback_sec_parms4 no_security = {.cb_secflavor = AUTH_NONE};
     CREATE_SESSION4args *create = compound_add(compound, V4_CREATE_SESSION, opcreatesession);
@@ -299,11 +299,11 @@ static bool build_create(struct request *request, struct compound *compound)
     return true;
 }
 
-static void add_session(struct sessions *sessions, const CREATE_SESSION4resok *result)
+static void add_session(struct nfs4_sessions *sessions, const CREATE_SESSION4resok *result)
 {
     const channel_attrs4 *channel = &result->csr_fore_chan_attrs;
     unsigned count = max_u64(1, min_u64(channel->ca_maxrequests, SLOTS_WANTED));
-    struct session *session = xzalloc(sizeof(*session) + count * sizeof(struct slot));
+    struct nfs4_session *session = xzalloc(sizeof(*session) + count * sizeof(struct nfs4_slot));
 
     memcpy(session->id, result->csr_sessionid, sizeof(sessionid4));
     session->tell_server = true;
@@ -317,7 +317,7 @@ static void add_session(struct sessions *sessions, const CREATE_SESSION4resok *r
     sessions->max_response = min_u64(sessions->max_response, channel->ca_maxresponsesize);
 }
 
-static void read_create(struct request *request, struct reply *reply)
+static void read_create(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct nfs4 *nfs = request->nfs;
     const nfs_resop4 *result = reply_next(reply, V4_CREATE_SESSION);
@@ -335,15 +335,15 @@ static void read_create(struct request *request, struct reply *reply)
     }
 }
 
-static const struct step create_step = {
+static const struct nfs4_step create_step = {
     .build = build_create, .reply = read_create, .sessionless = true};
 
-void sessions_start(struct request *request)
+void sessions_start(struct nfs4_request *request)
 {
     request_run(request, &create_step);
 }
 
-static void growth_ended(struct request *request, int error)
+static void growth_ended(struct nfs4_request *request, int error)
 {
     struct nfs4 *nfs = request->nfs;
 
@@ -356,15 +356,15 @@ static void growth_ended(struct request *request, int error)
 
 static void grow_if_short(struct nfs4 *nfs)
 {
-    struct sessions *sessions = &nfs->sessions;
-    struct slot_counts counts = count_slots(sessions);
+    struct nfs4_sessions *sessions = &nfs->sessions;
+    struct nfs4_slot_counts counts = count_slots(sessions);
 
     if (!nfs->client.ready || sessions->growing || counts.free > counts.usable / 3 ||
         counts.usable == 0 || counts.usable >= SLOTS_ENOUGH || sessions->count >= SESSIONS_MAX ||
         loop_now(nfs->loop) < sessions->refused_until)
         return;
 
-    struct request *request = request_new(nfs, NULL);
+    struct nfs4_request *request = request_new(nfs, NULL);
 
     sessions->growing = true;
     request->ended = growth_ended;
@@ -374,24 +374,24 @@ static void grow_if_short(struct nfs4 *nfs)
 void sessions_free(struct nfs4 *nfs)
 {
     for (struct list *link; (link = list_pop(&nfs->sessions.all));)
-        free(container_of(link, struct session, link));
+        free(container_of(link, struct nfs4_session, link));
 }
 
 #else
 
-bool session_begin(struct request *request, struct compound *compound)
+bool session_begin(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     (void)request, (void)compound;
     return true;
 }
 
-bool session_end(struct request *request, struct reply *reply)
+bool session_end(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     (void)request, (void)reply;
     return true;
 }
 
-void session_release_slot(struct request *request)
+void session_release_slot(struct nfs4_request *request)
 {
     (void)request;
 }

@@ -9,7 +9,7 @@
 
 #define REJECTED_STATEIDS_MAX 16
 
-static void take_owner(struct nfs4 *nfs, struct open_state *state)
+static void take_owner(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     state->owner_in_doubt = false;
     if (nfs->spare_owner_count > 0) {
@@ -22,17 +22,17 @@ static void take_owner(struct nfs4 *nfs, struct open_state *state)
     state_replace_owner(nfs, state);
 }
 
-void state_replace_owner(struct nfs4 *nfs, struct open_state *state)
+void state_replace_owner(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     state->owner_in_doubt = false;
-    state->owner = (struct open_owner){
+    state->owner = (struct nfs4_open_owner){
         .name = ++nfs->last_owner_name,
         .confirmed = client_has_sessions(nfs),
     };
 }
 
 /* An owner that is used again saves the round trip of confirming a new one. */
-static void return_owner(struct nfs4 *nfs, struct open_state *state)
+static void return_owner(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     if (state->owner_in_doubt || !state->owner.confirmed ||
         nfs->spare_owner_count == SPARE_OWNERS_MAX)
@@ -42,9 +42,9 @@ static void return_owner(struct nfs4 *nfs, struct open_state *state)
     nfs->spare_owners[nfs->spare_owner_count++] = state->owner;
 }
 
-struct open_state *state_new(struct nfs4 *nfs, struct credentials *credentials)
+struct nfs4_open_state *state_new(struct nfs4 *nfs, struct credentials *credentials)
 {
-    struct open_state *state = xzalloc(sizeof(*state));
+    struct nfs4_open_state *state = xzalloc(sizeof(*state));
 
     state->references = 1;
     state->credentials = credentials_ref(credentials);
@@ -56,7 +56,7 @@ struct open_state *state_new(struct nfs4 *nfs, struct credentials *credentials)
     return state;
 }
 
-void state_set_handle(struct nfs4 *nfs, struct open_state *state, const uint8_t *bytes,
+void state_set_handle(struct nfs4 *nfs, struct nfs4_open_state *state, const uint8_t *bytes,
                       size_t length)
 {
     table_remove(&nfs->states, &state->by_handle);
@@ -64,7 +64,7 @@ void state_set_handle(struct nfs4 *nfs, struct open_state *state, const uint8_t 
     table_insert(&nfs->states, &state->by_handle, table_hash(bytes, length));
 }
 
-void state_set_name(struct open_state *state, const struct object *directory, const char *name)
+void state_set_name(struct nfs4_open_state *state, const struct object *directory, const char *name)
 {
     if (!name || !directory->handle ||
         !nfs_handle_set(&state->directory, directory->handle, directory->handle_length))
@@ -73,14 +73,14 @@ void state_set_name(struct open_state *state, const struct object *directory, co
     state->name = xstrdup(name);
 }
 
-struct open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
-                                 const struct open_state *previous)
+struct nfs4_open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
+                                      const struct nfs4_open_state *previous)
 {
     struct table_link *link = previous ? table_find_next(&previous->by_handle)
                                        : table_find(&nfs->states, table_hash(handle, length));
 
     for (; link; link = table_find_next(link)) {
-        struct open_state *state = container_of(link, struct open_state, by_handle);
+        struct nfs4_open_state *state = container_of(link, struct nfs4_open_state, by_handle);
 
         if (handle_equals(&state->handle, handle, length))
             return state;
@@ -88,13 +88,13 @@ struct open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, 
     return NULL;
 }
 
-struct open_state *state_ref(struct open_state *state)
+struct nfs4_open_state *state_ref(struct nfs4_open_state *state)
 {
     state->references++;
     return state;
 }
 
-static void state_free(struct nfs4 *nfs, struct open_state *state)
+static void state_free(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     table_remove(&nfs->states, &state->by_handle);
     list_remove(&state->reclaim_link);
@@ -103,7 +103,7 @@ static void state_free(struct nfs4 *nfs, struct open_state *state)
     free(state);
 }
 
-void state_unref(struct nfs4 *nfs, struct open_state *state)
+void state_unref(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     if (!state || --state->references > 0)
         return;
@@ -116,9 +116,9 @@ void state_unref(struct nfs4 *nfs, struct open_state *state)
     close_send(state_request_new(nfs, state));
 }
 
-struct request *state_request_new(struct nfs4 *nfs, struct open_state *state)
+struct nfs4_request *state_request_new(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
-    struct request *request = request_new(nfs, NULL);
+    struct nfs4_request *request = request_new(nfs, NULL);
 
     state_enter(request, state_ref(state));
     request->call.credentials = credentials_ref(state->credentials);
@@ -126,15 +126,15 @@ struct request *state_request_new(struct nfs4 *nfs, struct open_state *state)
     return request;
 }
 
-void state_enter(struct request *request, struct open_state *state)
+void state_enter(struct nfs4_request *request, struct nfs4_open_state *state)
 {
     request->state = state;
     request->release = state_leave;
 }
 
-void state_take_turn(struct request *request, void (*resume)(struct request *request))
+void state_take_turn(struct nfs4_request *request, void (*resume)(struct nfs4_request *request))
 {
-    struct open_state *state = request->state;
+    struct nfs4_open_state *state = request->state;
 
     if (state->turn) {
         request_wait(request, &state->waiting, resume);
@@ -144,9 +144,9 @@ void state_take_turn(struct request *request, void (*resume)(struct request *req
     resume(request);
 }
 
-void state_leave(struct request *request)
+void state_leave(struct nfs4_request *request)
 {
-    struct open_state *state = request->state;
+    struct nfs4_open_state *state = request->state;
 
     if (!state)
         return;
@@ -156,7 +156,7 @@ void state_leave(struct request *request)
             state_abandon(request->nfs, state);
         state->turn = NULL;
         if (!list_is_empty(&state->waiting)) {
-            state->turn = container_of(state->waiting.next, struct request, queue);
+            state->turn = container_of(state->waiting.next, struct nfs4_request, queue);
             request_wake(state->turn);
         }
     }
@@ -164,7 +164,7 @@ void state_leave(struct request *request)
     state_unref(request->nfs, state);
 }
 
-void state_drop(struct nfs4 *nfs, struct open_state *state)
+void state_drop(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     state->access = 0;
     state->stateid = (stateid4){0};
@@ -178,10 +178,10 @@ void state_drop(struct nfs4 *nfs, struct open_state *state)
                   state->name ? state->name : "a file");
 }
 
-void state_abandon(struct nfs4 *nfs, struct open_state *state)
+void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     if (state->access) {
-        struct open_state *remains = state_new(nfs, state->credentials);
+        struct nfs4_open_state *remains = state_new(nfs, state->credentials);
 
         return_owner(nfs, remains);
         remains->closing = true;
@@ -191,7 +191,7 @@ void state_abandon(struct nfs4 *nfs, struct open_state *state)
         remains->access = state->access;
         remains->stateid = state->stateid;
         /* Some servers refuse to close a file that is locked. */
-        list_for_each (holder, &state->holders, struct lock_holder, link) {
+        list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
             if (holder->known)
                 close_send_unlock(state_request_new(nfs, remains), holder);
         }
@@ -200,9 +200,9 @@ void state_abandon(struct nfs4 *nfs, struct open_state *state)
     state_drop(nfs, state);
 }
 
-struct backend_file *file_new(struct open_state *state, const struct attr *attr)
+struct nfs4_file *file_new(struct nfs4_open_state *state, const struct attr *attr)
 {
-    struct backend_file *file = xzalloc(sizeof(*file));
+    struct nfs4_file *file = xzalloc(sizeof(*file));
 
     file->state = state_ref(state);
     file->when_opened = (struct expectation){.size = attr->size, .mtime = attr->mtime};
@@ -211,7 +211,7 @@ struct backend_file *file_new(struct open_state *state, const struct attr *attr)
     return file;
 }
 
-void file_free(struct nfs4 *nfs, struct backend_file *file)
+void file_free(struct nfs4 *nfs, struct nfs4_file *file)
 {
     list_remove(&file->link);
     state_unref(nfs, file->state);
@@ -221,11 +221,11 @@ void file_free(struct nfs4 *nfs, struct backend_file *file)
 void states_free(struct nfs4 *nfs)
 {
     table_for_each (link, &nfs->states) {
-        struct open_state *state = container_of(link, struct open_state, by_handle);
+        struct nfs4_open_state *state = container_of(link, struct nfs4_open_state, by_handle);
 
-        list_for_each (file, &state->files, struct backend_file, link)
+        list_for_each (file, &state->files, struct nfs4_file, link)
             free(file);
-        list_for_each (holder, &state->holders, struct lock_holder, link) {
+        list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
             free(holder->ranges);
             free(holder);
         }
@@ -241,11 +241,11 @@ static bool rejects_stateid(uint32_t status)
            status == NFS4ERR_ADMIN_REVOKED || status == NFS4ERR_BAD_SEQID;
 }
 
-bool state_recover(struct request *request, const struct reply *reply, const stateid4 *current,
-                   const struct step *step)
+bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
+                   const stateid4 *current, const struct nfs4_step *step)
 {
     struct nfs4 *nfs = request->nfs;
-    struct open_state *state = request->state;
+    struct nfs4_open_state *state = request->state;
 
     if (!state || !rejects_stateid(reply->status))
         return false;
@@ -269,9 +269,9 @@ bool state_recover(struct request *request, const struct reply *reply, const sta
     return true;
 }
 
-stateid4 state_for_io(struct request *request, uint32_t access)
+stateid4 state_for_io(struct nfs4_request *request, uint32_t access)
 {
-    const struct open_state *state = request->state;
+    const struct nfs4_open_state *state = request->state;
 
     request->stateid = state && (state->access & access) ? state->stateid : (stateid4){0};
     return request->stateid;

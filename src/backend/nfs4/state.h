@@ -7,7 +7,7 @@
 
 #include "internal.h"
 
-struct open_state {
+struct nfs4_open_state {
     struct table_link by_handle;
     unsigned references;  /* files, requests and lock holders */
     struct handle handle; /* empty until a new file has been created */
@@ -16,36 +16,42 @@ struct open_state {
     struct handle directory; /* with `name`, where the file was last opened */
     char *name;
 
-    struct open_owner owner;
+    struct nfs4_open_owner owner;
     bool owner_in_doubt; /* its seqid may not be the server's, so it is not used again */
     uint32_t access;     /* what the server has it open for; with 0, I/O goes without state */
     stateid4 stateid;
     bool lost;    /* a lock went with it, so its I/O fails */
     bool closing; /* no longer to be shared */
 
-    struct request *turn;
+    struct nfs4_request *turn;
     struct list waiting; /* for the turn */
     struct list files, holders;
     struct list reclaim_link;
 };
 
-struct backend_file {
+/* One open of a file: the `struct backend_file` that the layer above holds. */
+struct nfs4_file {
     struct list link;
-    struct open_state *state;
+    struct nfs4_open_state *state;
     struct expectation when_opened; /* size and mtime */
     bool untouched;                 /* not written or truncated through this file since */
 };
 
-struct lock_range {
+static inline struct nfs4_file *nfs4_file_of(const struct op *op)
+{
+    return (struct nfs4_file *)op->file;
+}
+
+struct nfs4_lock_range {
     uint64_t first, last;
     int type;
 };
 
 /* What one owner holds on one file. It is a lock-owner of its own, and ends with its last lock. */
-struct lock_holder {
+struct nfs4_lock_holder {
     struct list link;
-    struct open_state *state;
-    const struct backend_file *file; /* the last to lock; its close drops the locks */
+    struct nfs4_open_state *state;
+    const struct nfs4_file *file; /* the last to lock; its close drops the locks */
     uint64_t owner;
     bool is_flock;
     unsigned requests;
@@ -54,89 +60,91 @@ struct lock_holder {
     uint32_t seqid;
     bool known; /* to the server, by `stateid` */
     stateid4 stateid;
-    struct lock_range *ranges; /* disjoint, in no order */
+    struct nfs4_lock_range *ranges; /* disjoint, in no order */
     size_t range_count;
 };
 
 /* state.c */
-struct open_state *state_new(struct nfs4 *nfs, struct credentials *credentials);
-void state_set_handle(struct nfs4 *nfs, struct open_state *state, const uint8_t *bytes,
+struct nfs4_open_state *state_new(struct nfs4 *nfs, struct credentials *credentials);
+void state_set_handle(struct nfs4 *nfs, struct nfs4_open_state *state, const uint8_t *bytes,
                       size_t length);
-void state_set_name(struct open_state *state, const struct object *directory, const char *name);
+void state_set_name(struct nfs4_open_state *state, const struct object *directory,
+                    const char *name);
 /* Every state of a file, one after another: NULL starts and ends the round. */
-struct open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
-                                 const struct open_state *previous);
-struct open_state *state_ref(struct open_state *state);
+struct nfs4_open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
+                                      const struct nfs4_open_state *previous);
+struct nfs4_open_state *state_ref(struct nfs4_open_state *state);
 /* The last reference closes it on the server. */
-void state_unref(struct nfs4 *nfs, struct open_state *state);
+void state_unref(struct nfs4 *nfs, struct nfs4_open_state *state);
 /* For work of the backend's own on a state, in the name of its user. */
-struct request *state_request_new(struct nfs4 *nfs, struct open_state *state);
+struct nfs4_request *state_request_new(struct nfs4 *nfs, struct nfs4_open_state *state);
 /* Hands the caller's reference to the request, which leaves the state when it ends. */
-void state_enter(struct request *request, struct open_state *state);
-void state_take_turn(struct request *request, void (*resume)(struct request *request));
+void state_enter(struct nfs4_request *request, struct nfs4_open_state *state);
+void state_take_turn(struct nfs4_request *request, void (*resume)(struct nfs4_request *request));
 /* Gives up the request's turn and its reference, if it has them. */
-void state_leave(struct request *request);
-void state_replace_owner(struct nfs4 *nfs, struct open_state *state);
+void state_leave(struct nfs4_request *request);
+void state_replace_owner(struct nfs4 *nfs, struct nfs4_open_state *state);
 /* Stops relying on the server's state, and closes it in case it is still there. */
-void state_abandon(struct nfs4 *nfs, struct open_state *state);
+void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state);
 /* The server no longer has it open. If it had locks, it is lost. */
-void state_drop(struct nfs4 *nfs, struct open_state *state);
-struct backend_file *file_new(struct open_state *state, const struct attr *attr);
-void file_free(struct nfs4 *nfs, struct backend_file *file);
+void state_drop(struct nfs4 *nfs, struct nfs4_open_state *state);
+struct nfs4_file *file_new(struct nfs4_open_state *state, const struct attr *attr);
+void file_free(struct nfs4 *nfs, struct nfs4_file *file);
 void states_free(struct nfs4 *nfs);
 
 /*
  * If the server rejected `request->stateid`, finds out why, runs `step` when that is dealt with,
  * and returns true. `current` is what the stateid has become meanwhile.
  */
-bool state_recover(struct request *request, const struct reply *reply, const stateid4 *current,
-                   const struct step *step);
+bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
+                   const stateid4 *current, const struct nfs4_step *step);
 /* For READ, WRITE and SETATTR. Notes it in the request. */
-stateid4 state_for_io(struct request *request, uint32_t access);
+stateid4 state_for_io(struct nfs4_request *request, uint32_t access);
 
 /* open.c */
 uint32_t share_access_of(int flags);
 /* Adds an OPEN by the state's owner, with no claim yet. */
-OPEN4args *open_add(struct request *request, struct compound *compound, uint32_t access);
+OPEN4args *open_add(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access);
 /* Notes the next OPEN's stateid in the request, and whether it is `unconfirmed`. Or NULL. */
-const OPEN4resok *open_read(struct request *request, struct reply *reply);
-void open_add_confirm(struct request *request, struct compound *compound);
-bool open_read_confirm(struct request *request, struct reply *reply);
+const OPEN4resok *open_read(struct nfs4_request *request, struct nfs4_reply *reply);
+void open_add_confirm(struct nfs4_request *request, struct nfs4_compound *compound);
+bool open_read_confirm(struct nfs4_request *request, struct nfs4_reply *reply);
 /* Makes the request's confirmed stateid the state's. */
-void open_record(struct request *request);
+void open_record(struct nfs4_request *request);
 /* With the turn: tries to open for `request->open.access` too, then calls `request->open.then`. */
-void open_widen(struct request *request);
+void open_widen(struct nfs4_request *request);
 
 /* close.c */
 /* Adds a CLOSE of the request's stateid. */
-void close_add(struct request *request, struct compound *compound, const struct handle *handle);
+void close_add(struct nfs4_request *request, struct nfs4_compound *compound,
+               const struct handle *handle);
 /* Releases all that a holder of an abandoned state may still have. */
-void close_send_unlock(struct request *request, const struct lock_holder *holder);
-void close_send_delegation(struct request *request, const stateid4 *delegation);
+void close_send_unlock(struct nfs4_request *request, const struct nfs4_lock_holder *holder);
+void close_send_delegation(struct nfs4_request *request, const stateid4 *delegation);
 /* With the last reference. */
-void close_send(struct request *request);
+void close_send(struct nfs4_request *request);
 
 /* lock.c */
 /* Adds a LOCK by the request's holder. */
-void lock_add(struct request *request, struct compound *compound, const struct lock_range *range,
-              bool reclaim);
-bool lock_read(struct request *request, struct reply *reply);
+void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
+              const struct nfs4_lock_range *range, bool reclaim);
+bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply);
 
 /* holder.c */
 /* The holder of the operation's lock owner on its file, or NULL. */
-struct lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op);
-struct lock_holder *holder_new(struct nfs4 *nfs, const struct op *op);
+struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op);
+struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct op *op);
 /* The request works on the holder and its state, and keeps it alive until holder_leave(). */
-void holder_join(struct request *request, struct lock_holder *holder);
-void holder_leave(struct request *request);
-bool holder_has_any_of(const struct lock_holder *holder, const struct file_lock *lock);
-void holder_record(struct lock_holder *holder, const struct file_lock *lock);
+void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder);
+void holder_leave(struct nfs4_request *request);
+bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct file_lock *lock);
+void holder_record(struct nfs4_lock_holder *holder, const struct file_lock *lock);
 /* The result points at `name`. */
 lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name);
 /* Makes it a lock-owner that the server has never heard of. */
-void holder_rename(struct nfs4 *nfs, struct lock_holder *holder);
+void holder_rename(struct nfs4 *nfs, struct nfs4_lock_holder *holder);
 /* Forgets the state's locks, without a word to the server. True if it had any. */
-bool holders_forget(struct nfs4 *nfs, struct open_state *state);
+bool holders_forget(struct nfs4 *nfs, struct nfs4_open_state *state);
 
 /* reclaim.c */
 /* For a new client id. `possible` is false if we gave the state up ourselves. */

@@ -25,14 +25,14 @@
 #define GATHER_CALLS 16
 #define GATHER_TIME MILLISECOND
 
-static uint64_t timeout_of(const struct channel *channel)
+static uint64_t timeout_of(const struct rpc_channel *channel)
 {
     uint64_t timeout = channel->client->config->timeout;
 
     return timeout ? min_u64(timeout, TIMEOUT_MAX) : DEFAULT_TIMEOUT;
 }
 
-static uint64_t major_timeout_of(const struct channel *channel)
+static uint64_t major_timeout_of(const struct rpc_channel *channel)
 {
     return timeout_of(channel) * (min_u64(channel->client->config->retransmissions, 1000) + 1);
 }
@@ -47,14 +47,14 @@ static struct rpc_call *first_call(const struct list *head)
     return list_item_or_null(head->next, head, struct rpc_call, link);
 }
 
-static void release(struct channel *channel, struct rpc_call *call)
+static void release(struct rpc_channel *channel, struct rpc_call *call)
 {
     list_remove(&call->link);
     call->channel = NULL;
     channel->load--;
 }
 
-static void finish(struct channel *channel, struct rpc_call *call, int error, void *reply)
+static void finish(struct rpc_channel *channel, struct rpc_call *call, int error, void *reply)
 {
     release(channel, call);
     call->timeouts = call->garbled = 0;
@@ -62,13 +62,13 @@ static void finish(struct channel *channel, struct rpc_call *call, int error, vo
 }
 
 /* `calls` is the caller's own list, so that what a `done` submits is not on it. */
-static void fail_all(struct channel *channel, struct list *calls, int error)
+static void fail_all(struct rpc_channel *channel, struct list *calls, int error)
 {
     for (struct list *link; (link = list_pop(calls));)
         finish(channel, container_of(link, struct rpc_call, link), error, NULL);
 }
 
-static void fail_waiting(struct channel *channel, int error)
+static void fail_waiting(struct rpc_channel *channel, int error)
 {
     struct list calls;
 
@@ -78,19 +78,19 @@ static void fail_waiting(struct channel *channel, int error)
 }
 
 /* Puts a call whose reply will not come at the head of its queue. */
-static void requeue(struct channel *channel, struct rpc_call *call)
+static void requeue(struct rpc_channel *channel, struct rpc_call *call)
 {
     call->resent = true;
     list_remove(&call->link);
     list_insert_after(&channel->waiting, &call->link);
 }
 
-static void channel_wake(struct channel *channel)
+static void channel_wake(struct rpc_channel *channel)
 {
     loop_defer(channel->client->loop, &channel->flush);
 }
 
-static void start_watchdog(struct channel *channel)
+static void start_watchdog(struct rpc_channel *channel)
 {
     if (!timer_is_running(&channel->watchdog))
         loop_start_timer(channel->client->loop, &channel->watchdog,
@@ -101,7 +101,7 @@ static void start_watchdog(struct channel *channel)
  * One packet with many calls costs both ends far less than a packet for each. Only calls that
  * nobody waits for are held, and only behind many others.
  */
-static bool gather(struct channel *channel, const struct rpc_call *call)
+static bool gather(struct rpc_channel *channel, const struct rpc_call *call)
 {
     if (call->lane != LANE_BACKGROUND || channel->load < GATHER_FROM_LOAD ||
         ++channel->gathered >= GATHER_CALLS)
@@ -113,10 +113,10 @@ static bool gather(struct channel *channel, const struct rpc_call *call)
 
 static void gathering_over(struct timer *timer)
 {
-    channel_wake(container_of(timer, struct channel, gathering));
+    channel_wake(container_of(timer, struct rpc_channel, gathering));
 }
 
-void channel_submit(struct channel *channel, struct rpc_call *call)
+void channel_submit(struct rpc_channel *channel, struct rpc_call *call)
 {
     call->channel = channel;
     call->submitted_at = loop_now(channel->client->loop);
@@ -138,7 +138,7 @@ static void probe_done(struct rpc_call *probe, int error, void *reply)
     (void)probe, (void)error, (void)reply;
 }
 
-static void submit_probe(struct channel *channel)
+static void submit_probe(struct rpc_channel *channel)
 {
     if (channel->probe.channel)
         return;
@@ -148,7 +148,7 @@ static void submit_probe(struct channel *channel)
     list_insert_after(&channel->waiting, &channel->probe.link);
 }
 
-static void set_troubled(struct channel *channel, int failure)
+static void set_troubled(struct rpc_channel *channel, int failure)
 {
     if (channel->troubled)
         return;
@@ -157,7 +157,7 @@ static void set_troubled(struct channel *channel, int failure)
         report_down(channel->client, failure);
 }
 
-static void clear_troubled(struct channel *channel)
+static void clear_troubled(struct rpc_channel *channel)
 {
     struct rpc_client *client = channel->client;
 
@@ -173,7 +173,8 @@ static void clear_troubled(struct channel *channel)
     }
 }
 
-static void channel_answered(struct channel *channel, struct rpc_call *call, int error, void *reply)
+static void channel_answered(struct rpc_channel *channel, struct rpc_call *call, int error,
+                             void *reply)
 {
     uint64_t now = loop_now(channel->client->loop);
 
@@ -195,7 +196,7 @@ static void channel_answered(struct channel *channel, struct rpc_call *call, int
     finish(channel, call, error, reply);
 }
 
-static void channel_connected(struct channel *channel)
+static void channel_connected(struct rpc_channel *channel)
 {
     struct rpc_client *client = channel->client;
 
@@ -208,7 +209,7 @@ static void channel_connected(struct channel *channel)
         client->hooks.reconnected(client->hooks.owner);
 }
 
-static void disconnect(struct channel *channel)
+static void disconnect(struct rpc_channel *channel)
 {
     if (channel->connection && channel->connection->established)
         channel->lost_one = true;
@@ -223,7 +224,7 @@ static void disconnect(struct channel *channel)
  * A reply that wrecks the stream cannot be traced to its call. Each suspect is therefore sent once
  * more, alone, and fails if that happens again.
  */
-static void blame_for_garbage(struct channel *channel, struct list *culprits)
+static void blame_for_garbage(struct rpc_channel *channel, struct list *culprits)
 {
     list_for_each (call, &channel->in_flight, struct rpc_call, link) {
         if (call->garbled++ > 0) {
@@ -234,7 +235,7 @@ static void blame_for_garbage(struct channel *channel, struct list *culprits)
     }
 }
 
-static void fail_at_start_up(struct channel *channel, int failure)
+static void fail_at_start_up(struct rpc_channel *channel, int failure)
 {
     struct rpc_client *client = channel->client;
 
@@ -250,7 +251,7 @@ static void fail_at_start_up(struct channel *channel, int failure)
     }
 }
 
-static void channel_failed(struct channel *channel, int failure)
+static void channel_failed(struct rpc_channel *channel, int failure)
 {
     struct rpc_client *client = channel->client;
     struct list culprits;
@@ -279,7 +280,7 @@ static void channel_failed(struct channel *channel, int failure)
     fail_all(channel, &culprits, -EIO);
 }
 
-static void channel_served(struct channel *channel, uint32_t events, bool heard)
+static void channel_served(struct rpc_channel *channel, uint32_t events, bool heard)
 {
     if (heard && !channel->misdirected)
         channel->heard_at = loop_now(channel->client->loop);
@@ -287,9 +288,9 @@ static void channel_served(struct channel *channel, uint32_t events, bool heard)
         channel_wake(channel);
 }
 
-static void open_connection(struct channel *channel)
+static void open_connection(struct rpc_channel *channel)
 {
-    static const struct connection_events events = {
+    static const struct rpc_connection_events events = {
         .connected = channel_connected,
         .answered = channel_answered,
         .served = channel_served,
@@ -302,7 +303,7 @@ static void open_connection(struct channel *channel)
         channel_failed(channel, error);
 }
 
-void channel_port_known(struct channel *channel, int failure)
+void channel_port_known(struct rpc_channel *channel, int failure)
 {
     channel->wants_port = false;
     if (failure)
@@ -311,7 +312,7 @@ void channel_port_known(struct channel *channel, int failure)
         open_connection(channel);
 }
 
-static struct rpc_call *next_to_send(struct channel *channel)
+static struct rpc_call *next_to_send(struct rpc_channel *channel)
 {
     struct rpc_call *call = first_call(&channel->waiting);
     struct rpc_call *oldest = first_call(&channel->in_flight);
@@ -323,7 +324,7 @@ static struct rpc_call *next_to_send(struct channel *channel)
 
 void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments)
 {
-    struct channel *channel = call->client->sending_on;
+    struct rpc_channel *channel = call->client->sending_on;
 
     call->channel = channel;
     channel->load++;
@@ -336,9 +337,9 @@ void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments)
     list_append(&channel->in_flight, &call->link);
 }
 
-static void send_waiting(struct channel *channel)
+static void send_waiting(struct rpc_channel *channel)
 {
-    struct connection *connection = channel->connection;
+    struct rpc_connection *connection = channel->connection;
     bool has_room = !connection_is_backlogged(connection);
     bool corked =
         has_room && channel->waiting.next != channel->waiting.prev && next_to_send(channel) != NULL;
@@ -364,7 +365,7 @@ static void send_waiting(struct channel *channel)
 
 static void flush(struct task *task)
 {
-    struct channel *channel = container_of(task, struct channel, flush);
+    struct rpc_channel *channel = container_of(task, struct rpc_channel, flush);
     struct rpc_client *client = channel->client;
 
     channel->gathered = 0;
@@ -385,11 +386,12 @@ static void flush(struct task *task)
 
 static void backoff_over(struct timer *timer)
 {
-    channel_wake(container_of(timer, struct channel, backoff));
+    channel_wake(container_of(timer, struct rpc_channel, backoff));
 }
 
 /* Whether the server has left this call behind, and is not just working through a queue. */
-static bool is_overtaken(const struct channel *channel, const struct rpc_call *call, uint64_t now)
+static bool is_overtaken(const struct rpc_channel *channel, const struct rpc_call *call,
+                         uint64_t now)
 {
     uint64_t patience = timeout_of(channel);
 
@@ -401,7 +403,7 @@ static bool is_overtaken(const struct channel *channel, const struct rpc_call *c
            now - call->sent_at >= patience * BACKLOG_ALLOWANCE;
 }
 
-static void resend_overtaken(struct channel *channel, uint64_t now)
+static void resend_overtaken(struct rpc_channel *channel, uint64_t now)
 {
     const struct nfs_config *config = channel->client->config;
     struct list expired;
@@ -430,7 +432,7 @@ static void resend_overtaken(struct channel *channel, uint64_t now)
     fail_all(channel, &expired, config->soft_error);
 }
 
-static void watch_connection(struct channel *channel, uint64_t now)
+static void watch_connection(struct rpc_channel *channel, uint64_t now)
 {
     bool mounted = channel->client->mounted;
 
@@ -465,7 +467,7 @@ static void watch_connection(struct channel *channel, uint64_t now)
     resend_overtaken(channel, now);
 }
 
-static void collect_expired(struct channel *channel, struct list *calls, struct list *expired,
+static void collect_expired(struct rpc_channel *channel, struct list *calls, struct list *expired,
                             uint64_t now)
 {
     list_for_each (call, calls, struct rpc_call, link) {
@@ -478,7 +480,7 @@ static void collect_expired(struct channel *channel, struct list *calls, struct 
 }
 
 /* On a soft mount, ends the calls that have waited out their time while the server was down. */
-static void expire_soft_calls(struct channel *channel, uint64_t now)
+static void expire_soft_calls(struct rpc_channel *channel, uint64_t now)
 {
     struct list expired;
 
@@ -497,7 +499,7 @@ static void expire_soft_calls(struct channel *channel, uint64_t now)
 
 static void watchdog_tick(struct timer *timer)
 {
-    struct channel *channel = container_of(timer, struct channel, watchdog);
+    struct rpc_channel *channel = container_of(timer, struct rpc_channel, watchdog);
     struct rpc_client *client = channel->client;
     uint64_t now = loop_now(client->loop);
 
@@ -512,7 +514,7 @@ static void watchdog_tick(struct timer *timer)
         start_watchdog(channel);
 }
 
-void channel_init(struct channel *channel, struct rpc_client *client)
+void channel_init(struct rpc_channel *channel, struct rpc_client *client)
 {
     channel->client = client;
     list_init(&channel->waiting);
@@ -526,7 +528,7 @@ void channel_init(struct channel *channel, struct rpc_client *client)
         (struct rpc_call){.send = send_probe, .done = probe_done, .client = client, .hard = true};
 }
 
-void channel_shut_down(struct channel *channel)
+void channel_shut_down(struct rpc_channel *channel)
 {
     disconnect(channel);
     fail_waiting(channel, -ESHUTDOWN);

@@ -31,7 +31,7 @@ static struct rpc_client *client_new(struct loop *loop, const struct nfs_config 
 
 static void add_address(struct rpc_client *client, const struct addrinfo *found)
 {
-    struct address *address = &client->addresses[client->address_count++];
+    struct rpc_address *address = &client->addresses[client->address_count++];
     const struct sockaddr_in *four = (const void *)found->ai_addr;
     const struct sockaddr_in6 *six = (const void *)found->ai_addr;
 
@@ -112,9 +112,9 @@ void rpc_client_status(const struct rpc_client *client, struct backend_status *s
     status->calls = client->calls;
 }
 
-static struct channel *choose_channel(struct rpc_client *client, enum rpc_lane lane)
+static struct rpc_channel *choose_channel(struct rpc_client *client, enum rpc_lane lane)
 {
-    struct channel *best = &client->channels[lane];
+    struct rpc_channel *best = &client->channels[lane];
 
     if (lane == LANE_DATA)
         for (unsigned i = LANE_DATA + 1; i < client->channel_count; i++)

@@ -153,7 +153,7 @@ size_t nfs_transfer_size(size_t option, uint64_t server_limit)
     return size >= TRANSFER_UNIT ? size - size % TRANSFER_UNIT : max_u64(size, TRANSFER_MIN);
 }
 
-int page_builder_add(struct page_builder *builder, const struct page_entry *entry,
+int page_builder_add(struct rpc_page_builder *builder, const struct page_entry *entry,
                      size_t name_length)
 {
     if (name_length > 0 && name_length <= 2 && memcmp(entry->name, "..", name_length) == 0)
@@ -180,7 +180,7 @@ int page_builder_add(struct page_builder *builder, const struct page_entry *entr
     return 0;
 }
 
-void page_builder_finish(struct page_builder *builder, struct op *op)
+void page_builder_finish(struct rpc_page_builder *builder, struct op *op)
 {
     size_t table_size = builder->count * sizeof(struct page_entry);
     struct page_entry *entries = xreallocarray(builder->entries, table_size + builder->used + 1, 1);
@@ -200,9 +200,9 @@ void page_builder_finish(struct page_builder *builder, struct op *op)
     page_builder_discard(builder);
 }
 
-void page_builder_discard(struct page_builder *builder)
+void page_builder_discard(struct rpc_page_builder *builder)
 {
     free(builder->entries);
     free(builder->bytes);
-    *builder = (struct page_builder){0};
+    *builder = (struct rpc_page_builder){0};
 }

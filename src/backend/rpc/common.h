@@ -28,7 +28,7 @@ void nfs_drop_doubtful_stamps(struct op *op);
 size_t nfs_transfer_size(size_t option, uint64_t server_limit);
 
 /* Collects the entries of one listing reply. It starts out zeroed. */
-struct page_builder {
+struct rpc_page_builder {
     struct page_entry *entries;
     size_t count, capacity;
     char *bytes; /* each entry's name and handle, in order */
@@ -39,8 +39,8 @@ struct page_builder {
  * Copies the entry, its handle, and its name, which need not be terminated. Skips "." and "..".
  * A name that no file can have, or an oversized handle, gives -EIO.
  */
-int page_builder_add(struct page_builder *builder, const struct page_entry *entry,
+int page_builder_add(struct rpc_page_builder *builder, const struct page_entry *entry,
                      size_t name_length);
 /* Hands the entries to the operation's `page` and `data`. */
-void page_builder_finish(struct page_builder *builder, struct op *op);
-void page_builder_discard(struct page_builder *builder);
+void page_builder_finish(struct rpc_page_builder *builder, struct op *op);
+void page_builder_discard(struct rpc_page_builder *builder);

@@ -27,7 +27,7 @@
 
 struct rpc_ticket {
     struct list link;
-    struct connection *connection;
+    struct rpc_connection *connection;
     struct rpc_call *call; /* NULL once abandoned */
     void *buffer;
 };
@@ -39,7 +39,7 @@ static void ticket_free(struct rpc_ticket *ticket)
     free(ticket);
 }
 
-void connection_abandon(struct connection *connection, struct rpc_call *call)
+void connection_abandon(struct rpc_connection *connection, struct rpc_call *call)
 {
     call->ticket->call = NULL;
     call->ticket = NULL;
@@ -49,7 +49,7 @@ void connection_abandon(struct connection *connection, struct rpc_call *call)
 static void take_reply(struct rpc_context *context, int status, void *reply, void *private_data)
 {
     struct rpc_ticket *ticket = private_data;
-    struct connection *connection = ticket->connection;
+    struct rpc_connection *connection = ticket->connection;
     struct rpc_call *call = ticket->call;
 
     (void)context;
@@ -72,9 +72,9 @@ static void take_reply(struct rpc_context *context, int status, void *reply, voi
     ticket_free(ticket);
 }
 
-static void use_identity(struct connection *connection, const struct rpc_call *call)
+static void use_identity(struct rpc_connection *connection, const struct rpc_call *call)
 {
-    struct identity identity;
+    struct rpc_identity identity;
     static char host[HOST_NAME_MAX + 1];
 
     identity_for_call(&identity,
@@ -90,11 +90,11 @@ static void use_identity(struct connection *connection, const struct rpc_call *c
     connection->has_identity = true;
 }
 
-bool connection_queue(struct connection *connection, struct rpc_call *call, uint32_t procedure,
+bool connection_queue(struct rpc_connection *connection, struct rpc_call *call, uint32_t procedure,
                       void *arguments)
 {
     struct rpc_ticket *ticket = xzalloc(sizeof(*ticket));
-    struct libnfs_request request = {
+    struct rpc_libnfs_request request = {
         .program = call->client->program,
         .version = call->client->version,
         .procedure = procedure,
@@ -117,7 +117,7 @@ bool connection_queue(struct connection *connection, struct rpc_call *call, uint
     return true;
 }
 
-bool connection_is_backlogged(const struct connection *connection)
+bool connection_is_backlogged(const struct rpc_connection *connection)
 {
     return rpc_which_events(connection->context) & POLLOUT;
 }
@@ -127,12 +127,12 @@ static void set_option(int fd, int level, int option, int value)
     setsockopt(fd, level, option, &value, sizeof(value));
 }
 
-void connection_cork(struct connection *connection, bool corked)
+void connection_cork(struct rpc_connection *connection, bool corked)
 {
     set_option(connection->watch.fd, IPPROTO_TCP, TCP_CORK, corked);
 }
 
-bool connection_is_draining(struct connection *connection)
+bool connection_is_draining(struct rpc_connection *connection)
 {
     struct tcp_info info = {0};
     socklen_t length = sizeof(info);
@@ -148,21 +148,21 @@ bool connection_is_draining(struct connection *connection)
     return draining;
 }
 
-static int watch_socket(struct connection *connection)
+static int watch_socket(struct rpc_connection *connection)
 {
     return loop_watch(connection->channel->client->loop, &connection->watch,
                       rpc_get_fd(connection->context),
                       connection_is_backlogged(connection) ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
-static int service(struct connection *connection, int events)
+static int service(struct rpc_connection *connection, int events)
 {
     if (rpc_service(connection->context, events) < 0)
         return libnfs_stream_was_garbled(connection->context) ? FAILURE_GARBLED : -ECONNRESET;
     return connection->abandoned > ABANDONED_MAX ? -ECONNABORTED : 0;
 }
 
-int connection_write(struct connection *connection)
+int connection_write(struct rpc_connection *connection)
 {
     int error = connection_is_backlogged(connection) ? service(connection, POLLOUT) : 0;
 
@@ -180,8 +180,8 @@ static int socket_error(int fd)
 
 static void socket_ready(struct watch *watch, uint32_t events)
 {
-    struct connection *connection = container_of(watch, struct connection, watch);
-    struct channel *channel = connection->channel;
+    struct rpc_connection *connection = container_of(watch, struct rpc_connection, watch);
+    struct rpc_channel *channel = connection->channel;
     bool readable = connection->established && (events & EPOLLIN);
     int error = 0;
 
@@ -242,7 +242,7 @@ static bool has_reserved_port(int fd)
            ntohs(local.sin6_port) < IPPORT_RESERVED;
 }
 
-static int set_up_socket(struct connection *connection, struct rpc_client *client)
+static int set_up_socket(struct rpc_connection *connection, struct rpc_client *client)
 {
     char interface[IF_NAMESIZE];
 
@@ -266,15 +266,15 @@ static int set_up_socket(struct connection *connection, struct rpc_client *clien
     return watch_socket(connection);
 }
 
-int connection_new(struct channel *channel, const struct connection_events *events,
-                   struct connection **result)
+int connection_new(struct rpc_channel *channel, const struct rpc_connection_events *events,
+                   struct rpc_connection **result)
 {
     struct rpc_context *context = libnfs_context_new();
 
     if (!context)
         return -ENOMEM;
 
-    struct connection *connection = xzalloc(sizeof(*connection));
+    struct rpc_connection *connection = xzalloc(sizeof(*connection));
     connection->channel = channel;
     connection->events = events;
     connection->context = context;
@@ -289,7 +289,7 @@ int connection_new(struct channel *channel, const struct connection_events *even
     return error;
 }
 
-void connection_free(struct connection *connection)
+void connection_free(struct rpc_connection *connection)
 {
     if (!connection)
         return;

@@ -13,7 +13,7 @@ struct credentials *credentials_of_process(void)
     return credentials_new(geteuid(), getegid(), groups, count > 0 ? count : 0);
 }
 
-static void add_group(struct identity *identity, gid_t gid)
+static void add_group(struct rpc_identity *identity, gid_t gid)
 {
     if (gid == identity->gid)
         return;
@@ -23,10 +23,10 @@ static void add_group(struct identity *identity, gid_t gid)
     identity->groups[identity->group_count++] = gid;
 }
 
-void identity_for_call(struct identity *identity, const struct credentials *credentials,
+void identity_for_call(struct rpc_identity *identity, const struct credentials *credentials,
                        const struct rpc_call *call)
 {
-    *identity = (struct identity){.uid = credentials->uid, .gid = credentials->gid};
+    *identity = (struct rpc_identity){.uid = credentials->uid, .gid = credentials->gid};
     if (credentials->group_count > AUTH_GROUPS_MAX)
         for (unsigned i = 0; i < call->relevant_gid_count; i++)
             if (credentials_in_group(credentials, call->relevant_gids[i]))

@@ -12,45 +12,45 @@
 #define DATA_CHANNELS_MAX 16
 #define AUTH_GROUPS_MAX 16
 
-struct address {
+struct rpc_address {
     int family;
     char text[INET6_ADDRSTRLEN];
     unsigned interface; /* the scope of a link-local address, or 0 */
 };
 
 /* What AUTH_SYS says of a caller. Unused groups are 0, so that two can be compared as bytes. */
-struct identity {
+struct rpc_identity {
     uint32_t uid, gid, group_count;
     uint32_t groups[AUTH_GROUPS_MAX];
 };
 
 /* What a connection tells the channel that it carries. None comes from inside connection_new(). */
-struct connection_events {
-    void (*connected)(struct channel *channel);
+struct rpc_connection_events {
+    void (*connected)(struct rpc_channel *channel);
     /* The reply to a call. This one comes from inside libnfs, and must not free the connection. */
-    void (*answered)(struct channel *channel, struct rpc_call *call, int error, void *reply);
+    void (*answered)(struct rpc_channel *channel, struct rpc_call *call, int error, void *reply);
     /* The socket has been served. `events` is what it was ready for, `heard` if it was read. */
-    void (*served)(struct channel *channel, uint32_t events, bool heard);
-    void (*failed)(struct channel *channel, int failure);
+    void (*served)(struct rpc_channel *channel, uint32_t events, bool heard);
+    void (*failed)(struct rpc_channel *channel, int failure);
 };
 
-struct connection {
-    struct channel *channel;
-    const struct connection_events *events;
+struct rpc_connection {
+    struct rpc_channel *channel;
+    const struct rpc_connection_events *events;
     struct rpc_context *context;
     struct watch watch;
     bool established;
     struct list tickets;
     unsigned abandoned; /* tickets whose reply nobody wants */
-    struct identity identity;
+    struct rpc_identity identity;
     bool has_identity;
     bool was_backlogged; /* these two are as connection_is_draining() last saw them */
     uint64_t bytes_acknowledged;
 };
 
-struct channel {
+struct rpc_channel {
     struct rpc_client *client;
-    struct connection *connection;
+    struct rpc_connection *connection;
     struct list waiting;
     struct list in_flight;  /* oldest first */
     unsigned load;          /* calls on those two lists */
@@ -74,7 +74,7 @@ struct channel {
     uint64_t slow_reply_at;   /* when a call was last answered after a long wait */
 };
 
-struct port_query;
+struct rpc_port_query;
 
 struct rpc_client {
     struct loop *loop;
@@ -83,16 +83,16 @@ struct rpc_client {
     struct rpc_hooks hooks;
     struct credentials *own_credentials;
 
-    struct address addresses[ADDRESSES_MAX];
+    struct rpc_address addresses[ADDRESSES_MAX];
     unsigned address_count, address_index;
     uint16_t port; /* the last one known */
     bool asks_portmapper, port_in_doubt;
-    struct port_query *port_query;
+    struct rpc_port_query *port_query;
 
-    struct channel channels[LANE_DATA + DATA_CHANNELS_MAX];
+    struct rpc_channel channels[LANE_DATA + DATA_CHANNELS_MAX];
     unsigned channel_count, troubled_count;
     struct list delayed;
-    struct channel *sending_on; /* during a call's `send` */
+    struct rpc_channel *sending_on; /* during a call's `send` */
 
     bool mounted, closing;
     bool answered;           /* so the address is the right one */
@@ -112,37 +112,37 @@ struct rpc_client {
 #define FAILURE_NOT_REGISTERED (-EPROTONOSUPPORT)
 #define FAILURE_NO_RESERVED_PORT (-ENOTUNIQ)
 
-static inline const struct address *client_address(const struct rpc_client *client)
+static inline const struct rpc_address *client_address(const struct rpc_client *client)
 {
     return &client->addresses[client->address_index];
 }
 
 /* connection.c. The outcome is `connected` or `failed`, unless this fails. */
-int connection_new(struct channel *channel, const struct connection_events *events,
-                   struct connection **connection);
+int connection_new(struct rpc_channel *channel, const struct rpc_connection_events *events,
+                   struct rpc_connection **connection);
 /* Calls that are in flight lose their tickets, and hear nothing. */
-void connection_free(struct connection *connection);
+void connection_free(struct rpc_connection *connection);
 /* Gives the call a ticket. False if its arguments cannot be encoded. */
-bool connection_queue(struct connection *connection, struct rpc_call *call, uint32_t procedure,
+bool connection_queue(struct rpc_connection *connection, struct rpc_call *call, uint32_t procedure,
                       void *arguments);
-void connection_abandon(struct connection *connection, struct rpc_call *call);
+void connection_abandon(struct rpc_connection *connection, struct rpc_call *call);
 /* Whether the socket has yet to take some of what was queued. */
-bool connection_is_backlogged(const struct connection *connection);
+bool connection_is_backlogged(const struct rpc_connection *connection);
 /* While corked, small calls share packets. */
-void connection_cork(struct connection *connection, bool corked);
-int connection_write(struct connection *connection);
+void connection_cork(struct rpc_connection *connection, bool corked);
+int connection_write(struct rpc_connection *connection);
 /* Whether the server has taken more of a backlog since this was last asked. */
-bool connection_is_draining(struct connection *connection);
+bool connection_is_draining(struct rpc_connection *connection);
 
 /* channel.c */
-void channel_init(struct channel *channel, struct rpc_client *client);
-void channel_shut_down(struct channel *channel);
-void channel_submit(struct channel *channel, struct rpc_call *call);
-void channel_port_known(struct channel *channel, int failure);
+void channel_init(struct rpc_channel *channel, struct rpc_client *client);
+void channel_shut_down(struct rpc_channel *channel);
+void channel_submit(struct rpc_channel *channel, struct rpc_call *call);
+void channel_port_known(struct rpc_channel *channel, int failure);
 
 /* portmap.c. Ends in channel_port_known() for each channel that `wants_port`. */
 void port_query_start(struct rpc_client *client);
-void port_query_free(struct port_query *query);
+void port_query_free(struct rpc_port_query *query);
 
 /* report.c */
 void report_down(struct rpc_client *client, int failure);
@@ -150,5 +150,5 @@ void report_up(struct rpc_client *client);
 
 /* identity.c */
 struct credentials *credentials_of_process(void);
-void identity_for_call(struct identity *identity, const struct credentials *credentials,
+void identity_for_call(struct rpc_identity *identity, const struct credentials *credentials,
                        const struct rpc_call *call);

@@ -114,7 +114,7 @@ bool libnfs_carries_file_data(void)
            memcmp((char *)call + zdr_getpos(&stream) - 4, "data", 4) == 0;
 }
 
-static bool queue_read(struct rpc_context *context, struct libnfs_request *request)
+static bool queue_read(struct rpc_context *context, struct rpc_libnfs_request *request)
 {
     READ3args *arguments = request->arguments;
     size_t size = max_u64(arguments->count, 1);
@@ -129,7 +129,7 @@ bool libnfs_carries_file_data(void)
     return true;
 }
 
-static bool queue_read(struct rpc_context *context, struct libnfs_request *request)
+static bool queue_read(struct rpc_context *context, struct rpc_libnfs_request *request)
 {
     return QUEUE_REQUEST(nfs3_read);
 }
@@ -143,7 +143,7 @@ void libnfs_complete_reply(void *reply, void *buffer)
         result->READ3res_u.resok.data.data_val = buffer;
 }
 
-static bool queue_nfs3(struct rpc_context *context, struct libnfs_request *request)
+static bool queue_nfs3(struct rpc_context *context, struct rpc_libnfs_request *request)
 {
     switch (request->procedure) {
     case NFS3_GETATTR:
@@ -193,7 +193,7 @@ static bool queue_nfs3(struct rpc_context *context, struct libnfs_request *reque
     }
 }
 
-static bool queue_compound(struct rpc_context *context, struct libnfs_request *request)
+static bool queue_compound(struct rpc_context *context, struct rpc_libnfs_request *request)
 {
 #ifdef LIBNFS_HAS_LARGE_COMPOUNDS
     COMPOUND4args *compound = request->arguments;
@@ -210,7 +210,7 @@ static bool queue_compound(struct rpc_context *context, struct libnfs_request *r
 #endif
 }
 
-static bool queue_portmap(struct rpc_context *context, struct libnfs_request *request)
+static bool queue_portmap(struct rpc_context *context, struct rpc_libnfs_request *request)
 {
     const pmap2_mapping *mapping = request->arguments;
 
@@ -221,7 +221,7 @@ static bool queue_portmap(struct rpc_context *context, struct libnfs_request *re
                  request->callback, request->context);
 }
 
-bool libnfs_queue(struct rpc_context *context, struct libnfs_request *request)
+bool libnfs_queue(struct rpc_context *context, struct rpc_libnfs_request *request)
 {
     if (request->procedure == 0)
         return QUEUE(null, context, request->program, request->version, request->callback,

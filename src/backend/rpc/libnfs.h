@@ -64,7 +64,7 @@
 #endif
 
 /* One call, in the form that the functions below take. */
-struct libnfs_request {
+struct rpc_libnfs_request {
     uint32_t program, version, procedure;
     void *arguments;
     rpc_cb callback;
@@ -77,7 +77,7 @@ struct rpc_context *libnfs_context_new(void);
 /* Link-local IPv6 addresses need this, because libnfs drops their scope. */
 void libnfs_use_interface(struct rpc_context *context, const char *interface);
 /* Encodes and queues a call. False if it does not fit, and then there is no callback. */
-bool libnfs_queue(struct rpc_context *context, struct libnfs_request *request);
+bool libnfs_queue(struct rpc_context *context, struct rpc_libnfs_request *request);
 /* Puts what libnfs read into a request's `buffer` where the decoded reply should have it. */
 void libnfs_complete_reply(void *reply, void *buffer);
 /* The errno for the text that a callback got with RPC_STATUS_ERROR; 0 if the link was at fault. */

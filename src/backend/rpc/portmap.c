@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct port_query {
+struct rpc_port_query {
     struct rpc_client *client, *portmapper;
     struct rpc_call call;
     struct task conclude;
@@ -25,7 +25,7 @@ static uint32_t portmapper_version(const struct rpc_client *client)
 
 static void send_query(struct rpc_call *call)
 {
-    const struct rpc_client *client = container_of(call, struct port_query, call)->client;
+    const struct rpc_client *client = container_of(call, struct rpc_port_query, call)->client;
     pmap2_mapping old = {.prog = client->program, .vers = client->version, .prot = IPPROTO_TCP};
     pmap3_mapping new = {
         .prog = client->program, .vers = client->version, .netid = "tcp6", .addr = "", .owner = ""};
@@ -47,7 +47,7 @@ static unsigned long port_of_address(const char *address)
 
 static void query_done(struct rpc_call *call, int error, void *reply)
 {
-    struct port_query *query = container_of(call, struct port_query, call);
+    struct rpc_port_query *query = container_of(call, struct rpc_port_query, call);
 
     if (error == -ESHUTDOWN)
         return;
@@ -65,7 +65,7 @@ static void query_done(struct rpc_call *call, int error, void *reply)
 
 static void conclude(struct task *task)
 {
-    struct port_query *query = container_of(task, struct port_query, conclude);
+    struct rpc_port_query *query = container_of(task, struct rpc_port_query, conclude);
     struct rpc_client *client = query->client;
     int failure = query->failure;
 
@@ -86,7 +86,7 @@ void port_query_start(struct rpc_client *client)
     if (client->port_query)
         return;
 
-    struct port_query *query = xzalloc(sizeof(*query));
+    struct rpc_port_query *query = xzalloc(sizeof(*query));
     query->client = client;
     query->portmapper =
         rpc_client_new_beside(client, PMAP_PROGRAM, portmapper_version(client), PMAP_PORT);
@@ -97,7 +97,7 @@ void port_query_start(struct rpc_client *client)
     rpc_submit(query->portmapper, &query->call);
 }
 
-void port_query_free(struct port_query *query)
+void port_query_free(struct rpc_port_query *query)
 {
     if (!query)
         return;

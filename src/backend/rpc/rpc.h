@@ -9,7 +9,7 @@
 #include "briskfs/nfs.h"
 #include "rpc/libnfs.h"
 
-struct channel;
+struct rpc_channel;
 struct rpc_client;
 struct rpc_ticket;
 
@@ -55,7 +55,7 @@ struct rpc_call {
 
     /* The client's own. */
     struct rpc_client *client;
-    struct channel *channel;
+    struct rpc_channel *channel;
     struct rpc_ticket *ticket;
     struct list link;
     struct timer delay;

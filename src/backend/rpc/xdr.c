@@ -13,12 +13,12 @@
 
 /* A linked list that is being walked. The pointer to the next item is always an item's last field.
  */
-struct chain {
+struct rpc_chain {
     zdrproc_t item_codec;
     char **next;
 };
 
-static _Thread_local struct chain *current_chain;
+static _Thread_local struct rpc_chain *current_chain;
 
 static uint32_t bytes_left(const ZDR *stream)
 {
@@ -100,14 +100,14 @@ bool_t libnfs_zdr_array(ZDR *stream, char **items, uint32_t *count, uint32_t lim
 
 bool_t libnfs_zdr_pointer(ZDR *stream, char **item, uint32_t item_size, zdrproc_t item_codec)
 {
-    struct chain *outer = current_chain;
+    struct rpc_chain *outer = current_chain;
 
     if (outer && outer->item_codec == item_codec) {
         outer->next = item;
         return TRUE;
     }
 
-    struct chain chain = {.item_codec = item_codec, .next = item};
+    struct rpc_chain chain = {.item_codec = item_codec, .next = item};
     bool good = true;
 
     current_chain = &chain;

@@ -75,7 +75,7 @@ static void only_groups_that_the_caller_has_are_put_first(void **state)
 {
     struct op op = {.kind = OP_SETATTR, .set = SET_GID, .target.gid = 7, .new_attr.gid = 139};
     struct rpc_call call = {0};
-    struct identity identity;
+    struct rpc_identity identity;
     gid_t groups[40];
 
     (void)state;
@@ -107,7 +107,7 @@ static void the_right_to_execute_opens_for_execve_only(void **state)
 
 static void a_page_skips_dots_and_refuses_impossible_names(void **state)
 {
-    struct page_builder builder = {0};
+    struct rpc_page_builder builder = {0};
     struct page_entry full = {
         .name = "abcd", .handle = (const uint8_t *)"h\0h", .handle_length = 3};
     struct op op = {0};
@@ -141,7 +141,7 @@ static unsigned flushes;
 
 static void count_flush(struct task *task)
 {
-    container_of(task, struct channel, flush)->gathered = 0;
+    container_of(task, struct rpc_channel, flush)->gathered = 0;
     flushes++;
 }
 

@@ -10,7 +10,8 @@
 #include <cmocka.h>
 
 /* From a buffer of just that length, so that a sanitizer sees any read past it. */
-static bool decode(uint64_t present, const uint32_t *values, size_t length, struct attributes *out)
+static bool decode(uint64_t present, const uint32_t *values, size_t length,
+                   struct nfs4_attributes *out)
 {
     uint32_t mask[2] = {(uint32_t)present, present >> 32};
     AUTO_FREE char *bytes = xmalloc(max_u64(length, 1));
@@ -25,7 +26,7 @@ static void attributes_are_read_in_order_and_only_if_whole(void **state)
     const uint64_t present = ATTRIBUTE(TYPE) | ATTRIBUTE(SIZE) | ATTRIBUTE(MODE) |
                              ATTRIBUTE(OWNER) | ATTRIBUTE(TIME_MODIFY);
     const uint32_t values[] = {NF4REG, 1, 2, 0170644, 1, '7' << 24, UINT32_MAX, UINT32_MAX, 5};
-    struct attributes decoded;
+    struct nfs4_attributes decoded;
 
     (void)state;
     assert_true(decode(present, values, sizeof(values), &decoded));
@@ -41,7 +42,7 @@ static void attributes_are_read_in_order_and_only_if_whole(void **state)
 static void impossible_attributes_are_refused(void **state)
 {
     const uint32_t huge[] = {UINT32_MAX, 0}, no_such_type[] = {99, 0, 0};
-    struct attributes decoded;
+    struct nfs4_attributes decoded;
 
     (void)state;
     assert_false(decode(ATTRIBUTE(OWNER), huge, sizeof(huge), &decoded));
@@ -56,7 +57,7 @@ static void a_reply_must_end_at_its_first_failure(void **state)
 {
     nfs_resop4 results[] = {{.resop = (nfs_opnum4)V4_LOOKUP}, {.resop = (nfs_opnum4)V4_REMOVE}};
     COMPOUND4res result = {.status = NFS4ERR_ACCESS, .resarray = {2, results}};
-    struct reply reply;
+    struct nfs4_reply reply;
 
     (void)state;
     results[1].nfs_resop4_u.opremove.status = NFS4ERR_ACCESS;
@@ -93,10 +94,10 @@ static void ignore_answer(void *context)
 
 static void no_odd_owner_becomes_root(void **state)
 {
-    static const struct bytes odd[] = {{"", 0},        {"4294967296", 10}, {"-0", 2}, {"0\0", 2},
-                                       {"root\0x", 6}, {"@", 1},           {"0 ", 2}};
+    static const struct nfs4_bytes odd[] = {
+        {"", 0}, {"4294967296", 10}, {"-0", 2}, {"0\0", 2}, {"root\0x", 6}, {"@", 1}, {"0 ", 2}};
     struct loop *loop = loop_new();
-    struct owners *owners = owners_new(loop, ignore_answer, NULL);
+    struct nfs4_owners *owners = owners_new(loop, ignore_answer, NULL);
     uint32_t id;
 
     (void)state;
@@ -106,8 +107,8 @@ static void no_odd_owner_becomes_root(void **state)
         assert_int_equal(id, ID_NOBODY);
     }
     /* A name is never looked up on the caller's thread. */
-    assert_false(owners_find_id(owners, OWNER_USER, (struct bytes){"root", 4}, &id));
-    while (!owners_find_id(owners, OWNER_USER, (struct bytes){"root", 4}, &id))
+    assert_false(owners_find_id(owners, OWNER_USER, (struct nfs4_bytes){"root", 4}, &id));
+    while (!owners_find_id(owners, OWNER_USER, (struct nfs4_bytes){"root", 4}, &id))
         loop_run_once(loop, LOOP_FOREVER);
     assert_int_equal(id, 0);
     owners_free(owners);
