@@ -14,6 +14,7 @@
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
+#include <time.h>
 #include <unistd.h>
 
 #define STEP_FLAGS (O_PATH | O_NOFOLLOW | O_CLOEXEC)
@@ -130,6 +131,15 @@ static void make_handle(const struct attr *attr, uint64_t generation, struct han
     memcpy(handle->bytes, &parts, sizeof(parts));
 }
 
+/* Not loop_now(): a worker that was stuck may outlive the loop. */
+static uint64_t worker_clock(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
 static int identify_volume(struct local_worker *worker, int fd, uint64_t device,
                            struct local_volume *volume)
 {
@@ -140,7 +150,7 @@ static int identify_volume(struct local_worker *worker, int fd, uint64_t device,
         return 0;
     }
     struct local_volume *known = &worker->volumes[device % ARRAY_SIZE(worker->volumes)];
-    uint64_t now = loop_now(worker->local->loop);
+    uint64_t now = worker_clock();
     if (known->device != device || known->known_until < now) {
         struct statfs about;
         if (fstatfs(fd, &about) < 0)
