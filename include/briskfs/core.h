@@ -11,10 +11,16 @@
 #include "briskfs/loop.h"
 
 struct core;
-struct node;      /* valid until the kernel has forgotten it; the root always is */
+struct job;
 struct open_file; /* valid until REQUEST_RELEASE is submitted */
 struct open_dir;  /* valid until REQUEST_RELEASEDIR is submitted */
 struct request;
+
+/*
+ * Requests name files by node ids, which the core hands out and the kernel counts. 0 is none. An id
+ * that the core does not know gives -ESTALE.
+ */
+#define CORE_ROOT_ID 1
 
 enum lookup_cache {
     LOOKUP_CACHE_ALL,
@@ -43,13 +49,13 @@ struct core_config core_default_config(void);
 /* What the core asks of the kernel and of this host. None of these may call back at once. */
 struct host {
     /* The kernel's copy of the attributes is out of date. Takes effect before it returns. */
-    void (*expire_attr)(struct host *host, struct node *node);
+    void (*expire_attr)(struct host *host, uint64_t node);
     /* The name no longer means what the kernel thinks. May take effect later. */
-    void (*expire_name)(struct host *host, struct node *dir, const char *name);
+    void (*expire_name)(struct host *host, uint64_t dir, const char *name);
     /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
-    void (*drop_data)(struct host *host, struct node *node, struct task *done);
+    void (*drop_data)(struct host *host, uint64_t node, struct task *done);
     /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */
-    void (*give_back)(struct host *host, struct node *dir, const char *name, struct node *node,
+    void (*give_back)(struct host *host, uint64_t dir, const char *name, uint64_t node,
                       bool is_dir);
 
     /* These two name this daemon in its stand-ins for open, unlinked files. */
@@ -111,7 +117,7 @@ enum request_kind {
 
 /* A node as the kernel is told of it. Telling counts one lookup, which core_forget() takes back. */
 struct found {
-    struct node *node;
+    uint64_t node;
     struct attr attr; /* `inode` is unique in the mount */
     uint64_t name_lifetime, attr_lifetime;
 };
@@ -151,7 +157,7 @@ struct request {
     uid_t uid;
     pid_t thread; /* 0 when it cannot be named */
 
-    struct node *node, *other;
+    uint64_t node, other;
     const char *name, *other_name, *text;
     struct open_file *file;
     struct open_dir *dir;
@@ -172,30 +178,7 @@ struct request {
     size_t count;
     bool keep_pages; /* the kernel's cached pages are still good */
 
-    /* The core's own. */
-    struct request_state {
-        struct core *core;
-        struct list queue_link, all_link;
-        struct caller caller;
-        struct call *call;       /* the latest, in flight or done */
-        struct node *subject;    /* the file that a name led to */
-        struct open_file *file;  /* the one in use, or being opened */
-        struct stand_in *pinned; /* a stand-in, or their directory, that is being made */
-        struct timer timer;
-        struct task task;
-        uint64_t began;
-        union {                      /* by kind */
-            uint64_t since;          /* OPENDIR, READDIR: how new what is known must be */
-            uint64_t retry_delay;    /* LOCK */
-            uint32_t names_listed;   /* LOOKUP: when it began to wait for a page */
-            unsigned orphans_reaped; /* RMDIR: when its sweep began */
-        };
-        unsigned phase, attempts, pending;
-        int error;
-        bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
-            opens_subject;
-        bool looked_up, tried_page, swept, first_lock, wrote_mapping;
-    } state;
+    struct job *job; /* the core's own, until finish() */
 };
 
 struct core *core_new(struct loop *loop, struct backend *backend, struct host *host,
@@ -203,9 +186,8 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
 /* Destroys the backend too. Requests that still wait finish with an error. */
 void core_free(struct core *core);
 
-struct node *core_root(struct core *core);
 void core_submit(struct core *core, struct request *request);
-void core_forget(struct core *core, struct node *node, uint64_t lookups);
+void core_forget(struct core *core, uint64_t node, uint64_t lookups);
 /*
  * The caller has been answered already, because it was killed. What was
  * sent runs on, and finish() still comes, perhaps at once, with -EINTR and nothing to release.

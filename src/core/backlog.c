@@ -124,9 +124,9 @@ static void adapt_window(struct core *core, uint64_t latency)
     backlog->round_count = backlog->round_latency = 0;
 }
 
-int backlog_wait_for_room(struct request *request)
+int backlog_wait_for_room(struct job *job)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     struct backlog *backlog = core->backlog;
     struct backend_status status = {0};
     uint64_t count = core->stats.backlog;
@@ -141,7 +141,7 @@ int backlog_wait_for_room(struct request *request)
     backlog->was_full = backlog->was_full || count >= backlog->window;
     if (is_quiet || count >= backlog->window ||
         count + core->dirs_being_read_ahead >= core->config.max_inflight)
-        return request_park(request, &backlog->waiters);
+        return job_park(job, &backlog->waiters);
     return 0;
 }
 
@@ -178,7 +178,7 @@ static void put_back(struct core *core, struct removal *removal, int error, cons
         dir_drop_node(core, entry);
         node_lost_link(core, removal->victim);
     } else if (removal->victim->lookups > 0) {
-        core->host->expire_attr(core->host, removal->victim);
+        core->host->expire_attr(core->host, removal->victim->id);
     }
 }
 
@@ -194,7 +194,7 @@ static void end_removal(struct core *core, struct removal *removal)
         removal->victim->removals--;
     if (--dir->removals == 0 && dir->own_removal)
         send_removal(core, dir->own_removal);
-    requests_wake(core, &core->backlog->waiters);
+    jobs_wake(core, &core->backlog->waiters);
 
     credentials_unref(removal->credentials);
     node_unref(core, removal->victim);
@@ -248,9 +248,9 @@ static void send_removal(struct core *core, struct removal *removal)
     call_send(call);
 }
 
-void backlog_add(struct request *request, struct dir *dir, struct entry *entry)
+void backlog_add(struct job *job, struct dir *dir, struct entry *entry)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     struct removal *removal = xmalloc(sizeof(*removal));
     struct node *victim = entry->node;
 
@@ -258,8 +258,8 @@ void backlog_add(struct request *request, struct dir *dir, struct entry *entry)
         .dir = node_ref(dir->node),
         .victim = node_ref(victim),
         .entry = entry,
-        .credentials = credentials_ref(request_caller(request)->credentials),
-        .pid = request_caller(request)->pid,
+        .credentials = credentials_ref(job_caller(job)->credentials),
+        .pid = job_caller(job)->pid,
         .answered = core_tick(core),
         .backend_clock = core->backend_clock,
     };
@@ -280,31 +280,31 @@ void backlog_add(struct request *request, struct dir *dir, struct entry *entry)
         send_removal(core, removal);
 }
 
-int backlog_wait_for_user(struct request *request)
+int backlog_wait_for_user(struct job *job)
 {
-    struct backlog *backlog = request->state.core->backlog;
-    const struct open_file *file = request->state.file;
+    struct backlog *backlog = job->core->backlog;
+    const struct open_file *file = job->file;
 
     list_for_each (removal, &backlog->removals, struct removal, link) {
         uid_t uid = removal->credentials->uid;
 
-        if (removal->answered > request->state.began)
+        if (removal->answered > job->began)
             break;
-        if (uid == request->uid || (file && uid == file->credentials->uid))
-            return request_park(request, &backlog->waiters);
+        if (uid == job->request->uid || (file && uid == file->credentials->uid))
+            return job_park(job, &backlog->waiters);
     }
     return 0;
 }
 
-int backlog_wait_below(struct request *request, const struct node *top)
+int backlog_wait_below(struct job *job, const struct node *top)
 {
-    struct backlog *backlog = request->state.core->backlog;
+    struct backlog *backlog = job->core->backlog;
 
     list_for_each (removal, &backlog->removals, struct removal, link) {
-        if (removal->answered > request->state.began)
+        if (removal->answered > job->began)
             break;
         if (node_is_at_or_below(removal->dir, top))
-            return request_park(request, &backlog->waiters);
+            return job_park(job, &backlog->waiters);
     }
     return 0;
 }

@@ -1,7 +1,7 @@
 /* Removals that have been answered and are not done yet. */
 #pragma once
 
-#include "request.h"
+#include "job.h"
 
 /* What a removal's -ECANCELED says about the file that it was meant for. */
 enum mismatch {
@@ -15,16 +15,16 @@ void removal_succeeded(struct core *core, struct dir *dir, const char *name, str
 void backlog_init(struct core *core);
 void backlog_free(struct core *core);
 /* Gives 0 when another removal may join, WAIT while it may not, and -EAGAIN if none will. */
-int backlog_wait_for_room(struct request *request);
+int backlog_wait_for_room(struct job *job);
 /* Hides the entry and takes over its removal. */
-void backlog_add(struct request *request, struct dir *dir, struct entry *entry);
+void backlog_add(struct job *job, struct dir *dir, struct entry *entry);
 /* A removal that its caller waited for is done. */
 void backlog_count_removal(struct core *core, uint64_t latency);
 uint64_t backlog_rate(struct core *core);
 
 /* These give 0 or WAIT, and look only at removals from before the request. */
-int backlog_wait_for_user(struct request *request);
-int backlog_wait_below(struct request *request, const struct node *top);
+int backlog_wait_for_user(struct job *job);
+int backlog_wait_below(struct job *job, const struct node *top);
 
 /* For requests that wait until some node's `removals` falls. */
 struct list *backlog_waiters(struct core *core);

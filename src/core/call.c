@@ -1,7 +1,7 @@
 #include "call.h"
 
 #include "file.h"
-#include "request.h"
+#include "job.h"
 #include "walk.h"
 
 #include <fcntl.h>
@@ -184,7 +184,7 @@ static void note_round_trip(struct call *call, uint64_t latency)
 static void complete(struct call *call)
 {
     struct core *core = call->core;
-    struct request *request = call->request;
+    struct job *job = call->job;
     uint64_t latency = core_tick(core) - call->sent;
 
     latency_record(&core->stats.ops[call->op.kind], latency, call->op.error);
@@ -202,16 +202,16 @@ static void complete(struct call *call)
     list_remove(&call->read_link);
     assert(call->target);
     if (node_is_dir(call->target) && call->target->dir) {
-        requests_wake(core, &call->target->dir->waiters);
+        jobs_wake(core, &call->target->dir->waiters);
         walk_dir_progressed(core, call->target->dir);
     }
     if (call->other && node_is_dir(call->other) && call->other->dir)
-        requests_wake(core, &call->other->dir->waiters);
+        jobs_wake(core, &call->other->dir->waiters);
 
-    if (!request || request->state.call != call)
+    if (!job || job->call != call)
         call_free(call);
-    if (request)
-        request_resume(request);
+    if (job)
+        job_resume(job);
 }
 
 /* A path is wrong without the file being gone if a rename through the mount overtook the call. */

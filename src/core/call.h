@@ -13,8 +13,8 @@ struct call {
     /* Runs first, once the attributes in the reply have been taken in. */
     void (*done)(struct call *call);
     void *context;
-    size_t index;            /* more context */
-    struct request *request; /* then runs again; it frees the call if it is its latest */
+    size_t index;    /* more context */
+    struct job *job; /* then runs again; it frees the call if it is its latest */
 
     struct list all_link, read_link, rename_link;
     /* The name by which the caller reached a file that has several; it outranks the node's own. */

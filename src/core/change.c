@@ -21,126 +21,121 @@ static int check_name(struct core *core, const char *name)
     return name_is_valid(name, strlen(name)) && !name_is_hidden(core, name) ? 0 : -EINVAL;
 }
 
-static struct node *second_dir(const struct request *request)
+static struct node *second_dir(const struct job *job)
 {
-    return request->kind == REQUEST_RENAME ? request->other : request->node;
+    return job->request->kind == REQUEST_RENAME ? job->other : job->node;
 }
 
-static int wait_for_fetch(struct request *request, struct node *node)
+static int wait_for_fetch(struct job *job, struct node *node)
 {
-    return node->dir && listing_is_fragile(node->dir->listing)
-               ? request_park(request, &node->dir->waiters)
-               : 0;
+    return node->dir && listing_is_fragile(node->dir->listing) ? job_park(job, &node->dir->waiters)
+                                                               : 0;
 }
 
-int change_check(struct request *request)
+int change_check(struct job *job)
 {
-    struct core *core = request->state.core;
-    int result = check_name(core, request->name);
+    struct core *core = job->core;
+    int result = check_name(core, job->request->name);
 
-    if (request->state.holds_dirs)
+    if (job->holds_dirs)
         return 0;
     if (result == 0)
-        result = check_name(core, request->other_name);
+        result = check_name(core, job->request->other_name);
     if (result != 0 || core->config.read_only)
         return result ? result : -EROFS;
-    if ((request->node->flags | second_dir(request)->flags) & NODE_GONE)
+    if ((job->node->flags | second_dir(job)->flags) & NODE_GONE)
         return -ENOENT;
 
-    if ((result = wait_for_fetch(request, request->node)) ||
-        (result = wait_for_fetch(request, second_dir(request))))
+    if ((result = wait_for_fetch(job, job->node)) ||
+        (result = wait_for_fetch(job, second_dir(job))))
         return result;
-    result = access_check_dir(request, request->node);
-    if (result == 0 && request->kind == REQUEST_RENAME)
-        result = access_check_dir(request, request->other);
-    if (result == 0 && request->kind == REQUEST_LINK)
-        result = access_check_above(request, request->other);
+    result = access_check_dir(job, job->node);
+    if (result == 0 && job->request->kind == REQUEST_RENAME)
+        result = access_check_dir(job, job->other);
+    if (result == 0 && job->request->kind == REQUEST_LINK)
+        result = access_check_above(job, job->other);
     return result;
 }
 
 /* The kernel does this too, but lets go when a caller is killed while its change is in flight. */
-int change_lock(struct request *request)
+int change_lock(struct job *job)
 {
-    struct dir *first = dir_of(request->state.core, request->node);
-    struct dir *second = dir_of(request->state.core, second_dir(request));
+    struct dir *first = dir_of(job->core, job->node);
+    struct dir *second = dir_of(job->core, second_dir(job));
 
-    if (request->state.holds_dirs)
+    if (job->holds_dirs)
         return 0;
     if (first->locked || second->locked)
-        return request_park(request, first->locked ? &first->waiters : &second->waiters);
-    first->locked = second->locked = request->state.holds_dirs = true;
+        return job_park(job, first->locked ? &first->waiters : &second->waiters);
+    first->locked = second->locked = job->holds_dirs = true;
     return 0;
 }
 
 static void unlock(struct core *core, struct dir *dir)
 {
     dir->locked = false;
-    requests_wake(core, &dir->waiters);
+    jobs_wake(core, &dir->waiters);
 }
 
-void change_release(struct request *request)
+void change_release(struct job *job)
 {
-    struct request_state *state = &request->state;
-
-    if (state->holds_dirs) {
-        unlock(state->core, request->node->dir);
-        unlock(state->core, second_dir(request)->dir);
+    if (job->holds_dirs) {
+        unlock(job->core, job->node->dir);
+        unlock(job->core, second_dir(job)->dir);
     }
-    if (state->claims_subject && --state->subject->removals == 0)
-        requests_wake(state->core, backlog_waiters(state->core));
-    state->holds_dirs = state->claims_subject = false;
+    if (job->claims_subject && --job->subject->removals == 0)
+        jobs_wake(job->core, backlog_waiters(job->core));
+    job->holds_dirs = job->claims_subject = false;
 }
 
-int change_wait_for_name(struct request *request, struct dir *dir, const char *name)
+int change_wait_for_name(struct job *job, struct dir *dir, const char *name)
 {
-    if (dir->removals > 0 && (request->state.core->backend->ignores_case ||
-                              entry_is(dir_find(dir, name), ENTRY_REMOVING)))
-        return request_park(request, &dir->waiters);
+    if (dir->removals > 0 &&
+        (job->core->backend->ignores_case || entry_is(dir_find(dir, name), ENTRY_REMOVING)))
+        return job_park(job, &dir->waiters);
     return 0;
 }
 
-int change_claim(struct request *request, struct dir *dir, const char *name)
+int change_claim(struct job *job, struct dir *dir, const char *name)
 {
-    struct request_state *state = &request->state;
-
-    if (!state->subject) {
+    if (!job->subject) {
         const struct entry *entry = dir_find(dir, name);
         const struct node *known = entry_node(entry);
         /* Making a stand-in would hide whatever has the name now, even a directory. */
-        bool must_ask = known ? stand_in_needed(state->core, known) && entry->tick < state->began
+        bool must_ask = known ? stand_in_needed(job->core, known) && entry->tick < job->began
                               : !entry_is(entry, ENTRY_ABSENT);
 
-        if (must_ask && !state->looked_up) {
-            struct call *call = request_new_call(request, OP_LOOKUP, dir->node, name);
-            state->looked_up = true;
+        if (must_ask && !job->looked_up) {
+            struct call *call = job_new_call(job, OP_LOOKUP, dir->node, name);
+            job->looked_up = true;
             call->done = call_learn_name;
-            return request_send_aside(request, call);
+            return job_send_aside(job, call);
         }
-        request_set_subject(request, entry_node(entry));
+        job_set_subject(job, entry_node(entry));
     }
 
-    struct node *node = state->subject;
+    struct node *node = job->subject;
     if (!node || node_is_dir(node))
         return 0;
-    node->removals += !state->claims_subject;
-    state->claims_subject = true;
+    node->removals += !job->claims_subject;
+    job->claims_subject = true;
     /* A close may still be writing, and on a kernel NFS source it would leave a stand-in. */
-    return node->use && node->use->closing > 0 ? request_park(request, &node->use->waiters) : 0;
+    return node->use && node->use->closing > 0 ? job_park(job, &node->use->waiters) : 0;
 }
 
-int change_empty_dir(struct request *request, struct node *victim, struct node *parent)
+int change_empty_dir(struct job *job, struct node *victim, struct node *parent)
 {
-    struct dir *dir = dir_of(request->state.core, victim);
+    struct dir *dir = dir_of(job->core, victim);
 
     if (dir->removals > 0 || dir->orphans_being_reaped > 0)
-        return request_park(request, &dir->waiters);
-    return stand_ins_move_out(request, victim, parent);
+        return job_park(job, &dir->waiters);
+    return stand_ins_move_out(job, victim, parent);
 }
 
 static void name_made(struct call *call)
 {
     struct core *core = call->core;
-    struct request *request = call->request;
+    struct job *job = call->job;
     struct op *op = &call->op;
     struct dir *dir = call->target->dir;
     struct node *node = NULL;
@@ -152,52 +147,52 @@ static void name_made(struct call *call)
         dir_doubt_name(core, dir, call->name);
         return;
     }
-    request_set_subject(request, node);
+    job_set_subject(job, node);
     dir_name_added(core, dir, call->name, node, true);
     if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir)
         dir_of(core, node)->complete_at = core_tick(core);
     if (op->kind == OP_CREATE)
-        request->state.file = open_file_new(core, node, op->file, op->credentials, request->flags);
+        job->file = open_file_new(core, node, op->file, op->credentials, job->request->flags);
     node_unref(core, node);
 }
 
-static int answer_with_subject(struct request *request)
+static int answer_with_subject(struct job *job)
 {
-    struct core *core = request->state.core;
-    struct dir *dir = request->node->dir;
-    const struct entry *entry = dir_find(dir, request->name);
+    struct core *core = job->core;
+    struct dir *dir = job->node->dir;
+    const struct entry *entry = dir_find(dir, job->request->name);
 
-    return request_found(request, request->state.subject,
-                         entry ? dir_name_lifetime(core, dir, entry, core_tick(core)) : 0);
+    return job_found(job, job->subject,
+                     entry ? dir_name_lifetime(core, dir, entry, core_tick(core)) : 0);
 }
 
-static int make(struct request *request, enum op_kind kind)
+static int make(struct job *job, enum op_kind kind)
 {
-    const struct op *op = request_result(request, kind);
+    const struct op *op = job_result(job, kind);
     int result;
 
     if (op)
-        return op->error != 0 ? op->error : answer_with_subject(request);
-    if ((result = change_check(request)) || (result = backlog_wait_for_user(request)) ||
-        (result = change_lock(request)) ||
-        (result = change_wait_for_name(request, request->node->dir, request->name)))
+        return op->error != 0 ? op->error : answer_with_subject(job);
+    if ((result = change_check(job)) || (result = backlog_wait_for_user(job)) ||
+        (result = change_lock(job)) ||
+        (result = change_wait_for_name(job, job->node->dir, job->request->name)))
         return result;
-    if (kind == OP_LINK && request->other->removals > 0)
-        return request_park(request, backlog_waiters(request->state.core));
+    if (kind == OP_LINK && job->other->removals > 0)
+        return job_park(job, backlog_waiters(job->core));
 
-    struct call *call = request_new_call(request, kind, request->node, request->name);
+    struct call *call = job_new_call(job, kind, job->node, job->request->name);
     if (kind == OP_LINK)
-        call_set_other(call, request->other, NULL);
-    call->op.mode = request->mode;
-    call->op.umasked_bits = request->umasked_bits;
-    call->op.rdev = request->rdev;
-    call->op.text = request->text;
-    call->op.flags = request->flags;
+        call_set_other(call, job->other, NULL);
+    call->op.mode = job->request->mode;
+    call->op.umasked_bits = job->request->umasked_bits;
+    call->op.rdev = job->request->rdev;
+    call->op.text = job->request->text;
+    call->op.flags = job->request->flags;
     call->done = name_made;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
-int step_make(struct request *request)
+int step_make(struct job *job)
 {
     static const enum op_kind op_kinds[REQUEST_KIND_COUNT] = {
         [REQUEST_MKDIR] = OP_MKDIR,
@@ -206,54 +201,52 @@ int step_make(struct request *request)
         [REQUEST_LINK] = OP_LINK,
     };
 
-    return make(request, op_kinds[request->kind]);
+    return make(job, op_kinds[job->request->kind]);
 }
 
 /* Gives -ENOENT if the name has gone again. */
-static int open_existing(struct request *request)
+static int open_existing(struct job *job)
 {
-    const struct op *op = request_result(request, OP_LOOKUP);
+    const struct op *op = job_result(job, OP_LOOKUP);
 
     if (op) {
-        struct node *node = entry_node(dir_find(request->node->dir, request->name));
+        struct node *node = entry_node(dir_find(job->node->dir, job->request->name));
 
         if (op->error != 0 || !node)
             return op->error ? op->error : -ENOENT;
         if (!S_ISREG(node->attr.mode))
             return -ESTALE;
-        request_set_subject(request, node);
-        request_drop_call(request);
+        job_set_subject(job, node);
+        job_drop_call(job);
     }
-    int result = open_subject(request);
+    int result = open_subject(job);
     if (result != 0)
         return result == -ESTALE ? -ENOENT : result;
-    result = open_truncate(request);
-    return result != 0 ? result : answer_with_subject(request);
+    result = open_truncate(job);
+    return result != 0 ? result : answer_with_subject(job);
 }
 
-int step_create(struct request *request)
+int step_create(struct job *job)
 {
-    struct request_state *state = &request->state;
-
-    if (state->phase == 1) {
-        int result = open_existing(request);
-        if (result != -ENOENT || state->file)
+    if (job->phase == 1) {
+        int result = open_existing(job);
+        if (result != -ENOENT || job->file)
             return result;
-        request_drop_call(request);
-        request_set_subject(request, NULL);
-        state->phase = 0;
+        job_drop_call(job);
+        job_set_subject(job, NULL);
+        job->phase = 0;
     }
 
-    int result = make(request, OP_CREATE);
-    if (result != -EEXIST || (request->flags & O_EXCL))
+    int result = make(job, OP_CREATE);
+    if (result != -EEXIST || (job->request->flags & O_EXCL))
         return result;
     /* It is the kernel's job to follow a link and check an open, but it tries again only once. */
-    if (!stale_retry_of(request) || ++state->attempts > CREATE_ATTEMPTS)
+    if (!stale_retry_of(job) || ++job->attempts > CREATE_ATTEMPTS)
         return -ESTALE;
-    change_release(request);
-    state->phase = 1;
+    change_release(job);
+    job->phase = 1;
 
-    struct call *call = request_new_call(request, OP_LOOKUP, request->node, request->name);
+    struct call *call = job_new_call(job, OP_LOOKUP, job->node, job->request->name);
     call->done = call_learn_name;
-    return request_send(request, call);
+    return job_send(job, call);
 }

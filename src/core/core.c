@@ -4,6 +4,7 @@
 #include "failures.h"
 #include "file.h"
 #include "link_count.h"
+#include "node_id.h"
 #include "pass.h"
 #include "stand_in.h"
 
@@ -41,7 +42,8 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
     list_init(&core->open_files);
     list_init(&core->stand_ins);
     list_init(&core->link_count_holds);
-    requests_init(core);
+    jobs_init(core);
+    node_ids_init(core);
     evictor_init(core);
     backlog_init(core);
     failures_init(core);
@@ -49,12 +51,8 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
     core->root_volume = backend->root_attr.volume;
     core->root = node_get(core, backend->root.bytes, backend->root.length, &backend->root_attr,
                           core_tick(core));
+    node_id(core, core->root);
     return core;
-}
-
-struct node *core_root(struct core *core)
-{
-    return core->root;
 }
 
 void core_shut_down(struct core *core)
@@ -94,7 +92,7 @@ void core_free(struct core *core)
     core->backend->destroy(core->backend);
     core->backend = &no_backend;
     do {
-        while (call_fail_one(core, -ESHUTDOWN) || request_fail_one(core, -ESHUTDOWN))
+        while (call_fail_one(core, -ESHUTDOWN) || job_fail_one(core, -ESHUTDOWN))
             continue;
         open_files_release(core);
     } while (!list_is_empty(&core->calls));
@@ -106,8 +104,9 @@ void core_free(struct core *core)
     failures_free(core);
     backlog_free(core);
     node_free_all(core);
+    node_ids_free(core);
     evictor_free(core);
-    list_remove(&core->run_requests.link);
+    list_remove(&core->run_jobs.link);
     free(core);
 }
 

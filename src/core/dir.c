@@ -204,8 +204,8 @@ static void expire_in_kernel(struct core *core, struct dir *dir, const struct en
         return;
     /* The name goes a moment later. */
     node_distrust_name(core, node);
-    core->host->expire_attr(core->host, node);
-    core->host->expire_name(core->host, dir->node, entry->name);
+    core->host->expire_attr(core->host, node->id);
+    core->host->expire_name(core->host, dir->node->id, entry->name);
 }
 
 static void learn_name_only(struct core *core, struct dir *dir, struct entry *entry,

@@ -125,7 +125,8 @@ void evict_review(struct core *core, struct node *node)
 
 static void give_back(struct core *core, struct node *node)
 {
-    core->host->give_back(core->host, node->parent, node->entry->name, node, node_is_dir(node));
+    core->host->give_back(core->host, node->parent->id, node->entry->name, node->id,
+                          node_is_dir(node));
 }
 
 static bool may_retire(const struct dir *dir, const struct entry *entry)
@@ -193,7 +194,7 @@ static bool evict_entry(struct core *core, struct dir *dir, struct entry *entry)
     }
     /* A second link: the kernel forgets the node only when it has dropped both names. */
     if (node && node->lookups > 0 && !node_is_dir(node) && !node_is_open(node))
-        core->host->give_back(core->host, dir->node, entry->name, node, false);
+        core->host->give_back(core->host, dir->node->id, entry->name, node->id, false);
     dir_retire(core, dir, entry);
     return false;
 }

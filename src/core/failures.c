@@ -128,21 +128,21 @@ static bool path_is_at_or_below(const char *path, const char *top)
 }
 
 /* Reports the record if it lies below `top` or the request's path. Says whether it did. */
-static bool report(struct request *request, struct record *record, const struct node *top)
+static bool report(struct job *job, struct record *record, const struct node *top)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
 
     if (!record->dir ||
         !((top && node_is_at_or_below(record->dir, top)) ||
-          (request->text && path_is_at_or_below(record->failure.path, request->text))))
+          (job->request->text && path_is_at_or_below(record->failure.path, job->request->text))))
         return false;
     /* Another user's database must neither fail for it, nor keep it from the deleter. */
-    if (request->uid != 0 && request->uid != record->uid)
+    if (job->request->uid != 0 && job->request->uid != record->uid)
         return false;
-    if (request->state.error == 0)
-        request->state.error = record->failure.error;
-    if (request->kind == REQUEST_SYNC)
-        request->requester->report_failure(request, &record->failure);
+    if (job->error == 0)
+        job->error = record->failure.error;
+    if (job->request->kind == REQUEST_SYNC)
+        job->request->requester->report_failure(job->request, &record->failure);
     record->failure.reported = true;
     core->stats.unreported_failures -= record->count;
     node_unref(core, record->dir);
@@ -150,50 +150,49 @@ static bool report(struct request *request, struct record *record, const struct 
     return true;
 }
 
-static int report_all(struct request *request, const struct node *top)
+static int report_all(struct job *job, const struct node *top)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
 
     list_for_each (mark, &core->failures->marks, struct record, link)
-        if (report(request, mark, top)) {
+        if (report(job, mark, top)) {
             core->failures->mark_count--;
             record_free(core, mark);
         }
     if (core->stats.unreported_failures > 0)
         list_for_each (record, &core->failures->recent, struct record, link)
-            report(request, record, top);
+            report(job, record, top);
     if (core->failures->unplaced == 0)
-        return request->state.error;
+        return job->error;
     /* These may lie anywhere, so every sync fails until one has covered the whole mount. */
     if (top == core->root) {
         core->stats.unreported_failures -= core->failures->unplaced;
         core->failures->unplaced = 0;
     }
-    return request->state.error ? request->state.error : -EIO;
+    return job->error ? job->error : -EIO;
 }
 
-int step_fsyncdir(struct request *request)
+int step_fsyncdir(struct job *job)
 {
-    const struct op *op = request_result(request, OP_SYNCDIR);
+    const struct op *op = job_result(job, OP_SYNCDIR);
 
     if (!op) {
-        if (backlog_wait_below(request, request->node) == WAIT)
+        if (backlog_wait_below(job, job->node) == WAIT)
             return WAIT;
-        if (!(request->node->flags & NODE_GONE))
-            return request_send(request,
-                                request_new_call(request, OP_SYNCDIR, request->node, NULL));
+        if (!(job->node->flags & NODE_GONE))
+            return job_send(job, job_new_call(job, OP_SYNCDIR, job->node, NULL));
     }
-    int error = report_all(request, request->node);
+    int error = report_all(job, job->node);
     return error == 0 && op ? op->error : error;
 }
 
-int step_sync(struct request *request)
+int step_sync(struct job *job)
 {
     bool is_whole;
-    struct node *node = resolve_cached(request->state.core, request->text, &is_whole);
+    struct node *node = resolve_cached(job->core, job->request->text, &is_whole);
 
     /* A name that is not cached, or not a directory, may be what is being removed. */
-    if (backlog_wait_below(request, node_is_dir(node) ? node : node->parent) == WAIT)
+    if (backlog_wait_below(job, node_is_dir(node) ? node : node->parent) == WAIT)
         return WAIT;
-    return report_all(request, is_whole ? node : NULL);
+    return report_all(job, is_whole ? node : NULL);
 }

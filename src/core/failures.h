@@ -1,7 +1,7 @@
 /* Removals that failed after they were answered, until somebody has been told. */
 #pragma once
 
-#include "request.h"
+#include "job.h"
 
 void failures_init(struct core *core);
 void failures_free(struct core *core);

@@ -33,17 +33,17 @@ struct open_file *file_of(const struct node *node)
 
 void file_use_ended(struct core *core, struct node *node)
 {
-    requests_wake(core, &node->use->waiters);
+    jobs_wake(core, &node->use->waiters);
     if (node->use->stand_in)
         stand_in_review(core, node->use->stand_in);
     node_trim_use(node);
 }
 
-int file_wait_for_truncations(struct request *request, struct node *node)
+int file_wait_for_truncations(struct job *job, struct node *node)
 {
     if (node_is_dir(node) || !node->use || node->use->truncations == 0)
         return 0;
-    return request_park(request, &node->use->waiters);
+    return job_park(job, &node->use->waiters);
 }
 
 static void report_loss(struct core *core, const struct open_file *file, int error)
@@ -116,34 +116,34 @@ void open_files_release(struct core *core)
             open_file_release(core, file);
 }
 
-struct call *file_new_call(struct request *request, enum op_kind kind)
+struct call *file_new_call(struct job *job, enum op_kind kind)
 {
-    struct open_file *file = request->state.file;
-    struct call *call = call_new(request->state.core, kind, file->node, NULL, file->credentials);
+    struct open_file *file = job->file;
+    struct call *call = call_new(job->core, kind, file->node, NULL, file->credentials);
 
     call_set_file(call, file);
-    call->op.offset = request->offset;
-    call->op.size = request->size;
-    call->op.source = request->source;
-    call->op.flags = request->flags;
+    call->op.offset = job->request->offset;
+    call->op.size = job->request->size;
+    call->op.source = job->request->source;
+    call->op.flags = job->request->flags;
     return call;
 }
 
-int step_read(struct request *request)
+int step_read(struct job *job)
 {
-    struct op *op = request_result(request, OP_READ);
-    struct open_file *file = request->state.file;
+    struct op *op = job_result(job, OP_READ);
+    struct open_file *file = job->file;
 
     if (op) {
-        request->data = op->data;
-        request->count = op->count;
+        job->request->data = op->data;
+        job->request->count = op->count;
         op->data = NULL;
         return op->error;
     }
     /* A read shows that the kernel has finished the open, and so has dropped the old pages. */
     if (file->node->use->page_dropper == file)
         file->node->flags |= NODE_PAGES_CURRENT;
-    return request_send(request, file_new_call(request, OP_READ));
+    return job_send(job, file_new_call(job, OP_READ));
 }
 
 static void written(struct call *call)
@@ -154,74 +154,73 @@ static void written(struct call *call)
     node_doubt_pages(call->target);
 }
 
-int step_write(struct request *request)
+int step_write(struct job *job)
 {
-    const struct op *op = request_result(request, OP_WRITE);
+    const struct op *op = job_result(job, OP_WRITE);
 
     if (op) {
-        request->count = op->count;
+        job->request->count = op->count;
         return op->error;
     }
-    if (backlog_wait_for_user(request) == WAIT ||
-        file_wait_for_truncations(request, request->state.file->node) == WAIT)
+    if (backlog_wait_for_user(job) == WAIT ||
+        file_wait_for_truncations(job, job->file->node) == WAIT)
         return WAIT;
-    struct call *call = file_new_call(request, OP_WRITE);
+    struct call *call = file_new_call(job, OP_WRITE);
     call->done = written;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
 /* The kernel may have been shown a provisional mtime, which the backend's now replaces. */
-static void settle_attr(struct request *request)
+static void settle_attr(struct job *job)
 {
-    struct core *core = request->state.core;
-    struct open_file *file = request->state.file;
+    struct core *core = job->core;
+    struct open_file *file = job->file;
 
     if (!file->has_written)
         return;
     file->has_written = false;
     if (file->node->flags & NODE_CONTENT_UNSURE)
         node_expire_attr(core, file->node);
-    core->host->expire_attr(core->host, request->node);
+    core->host->expire_attr(core->host, job->node->id);
 }
 
-int step_flush(struct request *request)
+int step_flush(struct job *job)
 {
-    struct request_state *state = &request->state;
-    const struct op *op = request_result(request, OP_FLUSH);
+    const struct op *op = job_result(job, OP_FLUSH);
 
     /* Its locks must go even if the process is killed meanwhile. */
-    state->committed = true;
-    if (state->phase++ == 0 && (state->file->flags & O_ACCMODE) != O_RDONLY)
-        return request_send(request, file_new_call(request, OP_FLUSH));
+    job->committed = true;
+    if (job->phase++ == 0 && (job->file->flags & O_ACCMODE) != O_RDONLY)
+        return job_send(job, file_new_call(job, OP_FLUSH));
     if (op) {
-        state->error = op->error;
-        settle_attr(request);
+        job->error = op->error;
+        settle_attr(job);
     }
-    if (lock_release_owner(request) == WAIT)
+    if (lock_release_owner(job) == WAIT)
         return WAIT;
-    if (state->error != 0 && state->abandoned)
-        report_loss(state->core, state->file, state->error);
-    return state->error;
+    if (job->error != 0 && job->abandoned)
+        report_loss(job->core, job->file, job->error);
+    return job->error;
 }
 
-int step_fsync(struct request *request)
+int step_fsync(struct job *job)
 {
-    const struct op *op = request_result(request, OP_FSYNC);
+    const struct op *op = job_result(job, OP_FSYNC);
 
     if (!op)
-        return request_send(request, file_new_call(request, OP_FSYNC));
-    settle_attr(request);
+        return job_send(job, file_new_call(job, OP_FSYNC));
+    settle_attr(job);
     return op->error;
 }
 
-int step_release(struct request *request)
+int step_release(struct job *job)
 {
-    struct open_file *file = request->state.file;
+    struct open_file *file = job->file;
 
     /* Closing it is an unlock. */
-    if (file->has_locked && backlog_wait_for_user(request) == WAIT)
+    if (file->has_locked && backlog_wait_for_user(job) == WAIT)
         return WAIT;
-    open_file_release(request->state.core, file);
+    open_file_release(job->core, file);
     return 0;
 }
 
@@ -239,5 +238,5 @@ void core_file_passed_through(struct core *core, struct open_file *file)
     file->passes_writes_through = true;
     file->node->use->passthrough_writers++;
     node_doubt_pages(file->node);
-    core->host->expire_attr(core->host, file->node);
+    core->host->expire_attr(core->host, file->node->id);
 }

@@ -20,7 +20,7 @@ static void release(struct hold *hold)
     list_remove(&hold->link);
     loop_stop_timer(core->loop, &hold->timer);
     if (--hold->node->removals == 0)
-        requests_wake(core, backlog_waiters(core));
+        jobs_wake(core, backlog_waiters(core));
     node_unref(core, hold->node);
     free(hold);
 }
@@ -30,16 +30,16 @@ static void expired(struct timer *timer)
     release(container_of(timer, struct hold, timer));
 }
 
-void link_count_hold(struct request *request, struct node *node)
+void link_count_hold(struct job *job, struct node *node)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
 
     if (!node || node_is_dir(node) || (node->flags & NODE_GONE) || node_stand_in(node))
         return;
     struct hold *hold = xzalloc(sizeof(*hold));
     hold->core = core;
     hold->node = node_ref(node);
-    hold->thread = request->thread;
+    hold->thread = job->request->thread;
     hold->timer.expired = expired;
     node->removals++;
     list_append(&core->link_count_holds, &hold->link);

@@ -5,10 +5,10 @@
  */
 #pragma once
 
-#include "request.h"
+#include "job.h"
 
 /* The request has removed one of the node's names, and is about to be answered. */
-void link_count_hold(struct request *request, struct node *node);
+void link_count_hold(struct job *job, struct node *node);
 /* The thread has come back, so the kernel is done with its last removal. */
 void link_count_release(struct core *core, pid_t thread);
 void link_count_release_all(struct core *core);

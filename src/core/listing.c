@@ -7,7 +7,7 @@
 #include "listing.h"
 
 #include "evict.h"
-#include "request.h"
+#include "job.h"
 #include "stand_in.h"
 
 #define OVERLAP 8
@@ -48,7 +48,7 @@ static void end_fetch(struct core *core, struct listing *listing, int error)
     free(listing->fetch->trail);
     free(listing->fetch);
     listing->fetch = NULL;
-    requests_wake(core, &listing->dir->waiters);
+    jobs_wake(core, &listing->dir->waiters);
 }
 
 static void listing_unref(struct core *core, struct listing *listing)
@@ -209,7 +209,7 @@ void listing_detach(struct core *core, struct listing *listing)
         return;
     /* Later readers may be waiting to replace it. */
     if (--listing->passes == 0)
-        requests_wake(core, &listing->dir->waiters);
+        jobs_wake(core, &listing->dir->waiters);
     if (--listing->dir->passes == 0)
         cache_unpinned(core, listing->dir);
     listing_unref(core, listing);

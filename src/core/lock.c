@@ -19,13 +19,13 @@ enum phase {
     UNDOING
 };
 
-static int refuse(struct request *request)
+static int refuse(struct job *job)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     uint64_t now = core_tick(core);
 
     if (core->last_lock_complaint + COMPLAINT_INTERVAL < now) {
-        AUTO_FREE char *path = node_path(core, request->state.file->node, NULL, true);
+        AUTO_FREE char *path = node_path(core, job->file->node, NULL, true);
         core->last_lock_complaint = now;
         log_warning("cannot lock %s: locks do not reach the server over NFSv3; mount with vers=4, "
                     "or with nolock if locks among this machine's processes are enough",
@@ -85,96 +85,93 @@ static void note_unlock(struct open_file *file, const struct file_lock *lock)
 static void end_turn(struct core *core, struct file_use *use)
 {
     use->locking = false;
-    requests_wake(core, &use->waiters);
+    jobs_wake(core, &use->waiters);
 }
 
-static int send_lock(struct request *request, enum op_kind kind, int type)
+static int send_lock(struct job *job, enum op_kind kind, int type)
 {
-    struct call *call = file_new_call(request, kind);
+    struct call *call = file_new_call(job, kind);
 
     call_locate_target(call);
-    call->op.lock = request->lock;
+    call->op.lock = job->request->lock;
     call->op.lock.type = type;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
-static int try_lock(struct request *request, struct file_use *use)
+static int try_lock(struct job *job, struct file_use *use)
 {
-    struct request_state *state = &request->state;
-
-    if (state->interrupted)
+    if (job->interrupted)
         return -EINTR;
-    if (timer_is_running(&state->timer))
+    if (timer_is_running(&job->timer))
         return WAIT;
-    if (state->core->shutting_down)
+    if (job->core->shutting_down)
         return -ESHUTDOWN;
-    if (request->lock.type != F_WRLCK && state->file->has_locked &&
-        backlog_wait_for_user(request) == WAIT)
+    if (job->request->lock.type != F_WRLCK && job->file->has_locked &&
+        backlog_wait_for_user(job) == WAIT)
         return WAIT;
     /* Whatever was written through a mapping must reach the backend while the lock holds. */
-    if (request->lock.type != F_WRLCK && state->file->has_locked && !state->wrote_mapping &&
-        (state->file->flags & O_ACCMODE) == O_RDWR) {
-        state->wrote_mapping = true;
-        return request_drop_data(request, request->node);
+    if (job->request->lock.type != F_WRLCK && job->file->has_locked && !job->wrote_mapping &&
+        (job->file->flags & O_ACCMODE) == O_RDWR) {
+        job->wrote_mapping = true;
+        return job_drop_data(job, job->node);
     }
     if (use->locking)
-        return request_park(request, &use->waiters);
-    use->locking = state->committed = true;
-    state->phase = SENT;
-    return send_lock(request, OP_LOCK, request->lock.type);
+        return job_park(job, &use->waiters);
+    use->locking = job->committed = true;
+    job->phase = SENT;
+    return send_lock(job, OP_LOCK, job->request->lock.type);
 }
 
-int step_lock(struct request *request)
+int step_lock(struct job *job)
 {
-    struct request_state *state = &request->state;
-    struct open_file *file = state->file;
+    struct open_file *file = job->file;
     struct file_use *use = file->node->use;
-    bool unlocks = request->lock.type == F_UNLCK;
+    bool unlocks = job->request->lock.type == F_UNLCK;
 
-    if (!state->core->backend->can_lock)
-        return unlocks ? 0 : refuse(request);
-    if (state->phase == TRYING)
-        return try_lock(request, use);
+    if (!job->core->backend->can_lock)
+        return unlocks ? 0 : refuse(job);
+    if (job->phase == TRYING)
+        return try_lock(job, use);
 
-    int error = state->call->op.error;
-    if (state->phase == SENT && error == 0 && unlocks)
-        note_unlock(file, &request->lock);
-    if (state->phase == SENT && error == 0 && !unlocks) {
+    int error = job->call->op.error;
+    if (job->phase == SENT && error == 0 && unlocks)
+        note_unlock(file, &job->request->lock);
+    if (job->phase == SENT && error == 0 && !unlocks) {
         /* Whoever held the lock may have written, within one tick of the timestamps too. */
-        state->first_lock = remember_owner(file, &request->lock);
-        state->phase = DROPPING_DATA;
-        node_expire_attr(state->core, file->node);
+        job->first_lock = remember_owner(file, &job->request->lock);
+        job->phase = DROPPING_DATA;
+        node_expire_attr(job->core, file->node);
         node_doubt_pages(file->node);
-        if (request_drop_data(request, request->node) == WAIT)
+        if (job_drop_data(job, job->node) == WAIT)
             return WAIT;
     }
     /* The caller was told EINTR. With other ranges held, unlocking this one might cut into them. */
-    if (state->phase == DROPPING_DATA && state->abandoned && state->first_lock) {
-        state->phase = UNDOING;
-        return send_lock(request, OP_LOCK, F_UNLCK);
+    if (job->phase == DROPPING_DATA && job->abandoned && job->first_lock) {
+        job->phase = UNDOING;
+        return send_lock(job, OP_LOCK, F_UNLCK);
     }
-    end_turn(state->core, use);
-    state->committed = false;
-    if (error != -EAGAIN || !request->wait || state->abandoned)
+    end_turn(job->core, use);
+    job->committed = false;
+    if (error != -EAGAIN || !job->request->wait || job->abandoned)
         return error;
-    if (state->interrupted)
+    if (job->interrupted)
         return -EINTR;
 
-    state->phase = TRYING;
-    state->retry_delay =
-        state->retry_delay ? min_u64(state->retry_delay * 3 / 2, RETRY_LONGEST) : RETRY_FIRST;
-    return request_sleep(request, state->retry_delay);
+    job->phase = TRYING;
+    job->retry_delay =
+        job->retry_delay ? min_u64(job->retry_delay * 3 / 2, RETRY_LONGEST) : RETRY_FIRST;
+    return job_sleep(job, job->retry_delay);
 }
 
-int step_test_lock(struct request *request)
+int step_test_lock(struct job *job)
 {
-    const struct op *op = request_result(request, OP_TEST_LOCK);
+    const struct op *op = job_result(job, OP_TEST_LOCK);
 
-    if (!request->state.core->backend->can_lock)
-        return refuse(request);
+    if (!job->core->backend->can_lock)
+        return refuse(job);
     if (!op)
-        return send_lock(request, OP_TEST_LOCK, request->lock.type);
-    request->lock = op->lock;
+        return send_lock(job, OP_TEST_LOCK, job->request->lock.type);
+    job->request->lock = op->lock;
     return op->error;
 }
 
@@ -183,24 +180,24 @@ static void owner_released(struct call *call)
     end_turn(call->core, call->target->use);
 }
 
-int lock_release_owner(struct request *request)
+int lock_release_owner(struct job *job)
 {
-    struct node *node = request->state.file->node;
-    struct open_file *file = file_locked_by(node, request->lock.owner);
+    struct node *node = job->file->node;
+    struct open_file *file = file_locked_by(node, job->request->lock.owner);
 
     if (!file)
         return 0;
-    if (backlog_wait_for_user(request) == WAIT)
+    if (backlog_wait_for_user(job) == WAIT)
         return WAIT;
     if (node->use->locking)
-        return request_park(request, &node->use->waiters);
+        return job_park(job, &node->use->waiters);
     node->use->locking = true;
-    forget_owner(file, request->lock.owner);
+    forget_owner(file, job->request->lock.owner);
 
-    struct call *call = call_new(request->state.core, OP_LOCK, node, NULL, file->credentials);
+    struct call *call = call_new(job->core, OP_LOCK, node, NULL, file->credentials);
     call_set_file(call, file);
     call->op.lock =
-        (struct file_lock){.owner = request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
+        (struct file_lock){.owner = job->request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
     call->done = owner_released;
-    return request_send(request, call);
+    return job_send(job, call);
 }

@@ -1,6 +1,7 @@
 #include "node.h"
 
 #include "evict.h"
+#include "node_id.h"
 #include "stand_in.h"
 
 /* Inode numbers from other volumes are hashed into the upper half. */
@@ -51,6 +52,7 @@ static void node_free(struct core *core, struct node *node)
         dir_free(core, node->dir);
     else
         free(node->use);
+    node_id_release(core, node);
     table_remove(&core->nodes, &node->link);
     cache_refund(core, node_bytes(node));
     free(node);
@@ -68,8 +70,12 @@ void node_unref(struct core *core, struct node *node)
         evict_review(core, node);
 }
 
-void core_forget(struct core *core, struct node *node, uint64_t lookups)
+void core_forget(struct core *core, uint64_t id, uint64_t lookups)
 {
+    struct node *node = node_by_id(core, id);
+
+    if (!node)
+        return;
     node->lookups -= min_u64(lookups, node->lookups);
     if (node->lookups == 0)
         node->flags &= ~NODE_HAS_OTHER_NAMES;
@@ -116,7 +122,7 @@ static void take_attr(struct core *core, struct node *node, const struct attr *a
         if (!own_change) {
             dir->mode_changed_at = core_tick(core);
             if (node->lookups > 0 || node == core->root)
-                core->host->expire_attr(core->host, node);
+                core->host->expire_attr(core->host, node->id);
         }
     }
     node->attr = *attr;
@@ -188,7 +194,7 @@ void node_lost_link(struct core *core, struct node *node)
         (node->attr.nlink > 1 || node_stand_in(node) || (node->flags & NODE_HAS_OTHER_NAMES))) {
         node->attr.nlink -= node->attr.nlink > 1;
         if (node->lookups > 0)
-            core->host->expire_attr(core->host, node);
+            core->host->expire_attr(core->host, node->id);
         return;
     }
     node->attr.nlink = 0;

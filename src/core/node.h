@@ -42,6 +42,7 @@ struct node {
         struct dir *dir;      /* of a directory; made on first use */
         struct file_use *use; /* of anything else */
     };
+    uint32_t id; /* 0 until the kernel is to be told of it */
     uint32_t references;
     uint32_t removals; /* removals of its names that are in flight; never of a directory */
     uint16_t flags;

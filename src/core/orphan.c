@@ -53,7 +53,7 @@ static void finished(struct call *call)
         dir->orphans_reaped++;
     else
         dir->orphans_stuck++;
-    requests_wake(core, &dir->waiters);
+    jobs_wake(core, &dir->waiters);
     if (orphan->holder && orphan->holder->dir->stand_in == &orphan->place)
         orphan->holder->dir->stand_in = NULL;
     node_unref(core, orphan->holder);

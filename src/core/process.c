@@ -42,10 +42,10 @@ static bool is_same(const struct process *process, const struct caller *caller)
             process->start_time == caller->start_time);
 }
 
-struct process *process_of(struct request *request)
+struct process *process_of(struct job *job)
 {
-    struct core *core = request->state.core;
-    const struct caller *caller = request_caller(request);
+    struct core *core = job->core;
+    const struct caller *caller = job_caller(job);
 
     if (caller->pid == 0)
         return NULL;
@@ -81,10 +81,10 @@ bool process_wants_attrs(struct core *core, const struct process *process)
     return process && process->wants_attrs_until > core_tick(core);
 }
 
-void process_count_removal(struct request *request, int error)
+void process_count_removal(struct job *job, int error)
 {
-    struct core *core = request->state.core;
-    struct process *process = process_of(request);
+    struct core *core = job->core;
+    struct process *process = process_of(job);
     uint64_t now = core_tick(core);
 
     if (!process)
@@ -105,11 +105,11 @@ void process_end_removals_of(struct core *core, pid_t pid)
         process->removals_in_a_row = 0;
 }
 
-void process_end_removals(struct request *request)
+void process_end_removals(struct job *job)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
 
     /* Naming the caller costs a read of /proc, which a write should not pay for nothing. */
-    if (core->last_removal + BULK_PAUSE > request->state.began && request->thread != 0)
-        process_end_removals_of(core, request_caller(request)->pid);
+    if (core->last_removal + BULK_PAUSE > job->began && job->request->thread != 0)
+        process_end_removals_of(core, job_caller(job)->pid);
 }

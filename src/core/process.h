@@ -1,7 +1,7 @@
 /* What the core remembers about the processes that have lately listed or removed something. */
 #pragma once
 
-#include "request.h"
+#include "job.h"
 
 struct process {
     struct table_link link;
@@ -19,11 +19,11 @@ struct process {
 };
 
 /* NULL for a caller that cannot be named. Valid until the next call of this function. */
-struct process *process_of(struct request *request);
+struct process *process_of(struct job *job);
 bool process_deletes_in_bulk(struct core *core, const struct process *process);
 bool process_wants_attrs(struct core *core, const struct process *process);
-void process_count_removal(struct request *request, int error);
+void process_count_removal(struct job *job, int error);
 /* The caller has done something other than removing. */
-void process_end_removals(struct request *request);
+void process_end_removals(struct job *job);
 void process_end_removals_of(struct core *core, pid_t pid);
 void process_free_all(struct core *core);

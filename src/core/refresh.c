@@ -31,22 +31,22 @@ static void forget(struct core *core, struct node *node)
     if (node->lookups == 0 && node != core->root)
         return;
     /* With its attributes expired, the kernel cannot use a name without asking about the file. */
-    core->host->expire_attr(core->host, node);
+    core->host->expire_attr(core->host, node->id);
     if (node->entry)
-        core->host->expire_name(core->host, node->parent, node->entry->name);
+        core->host->expire_name(core->host, node->parent->id, node->entry->name);
     if (node_is_open(node))
-        core->host->drop_data(core->host, node, NULL);
+        core->host->drop_data(core->host, node->id, NULL);
 }
 
-int step_refresh(struct request *request)
+int step_refresh(struct job *job)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     bool is_whole;
 
-    if (request->state.phase++ > 0)
+    if (job->phase++ > 0)
         return 0;
-    struct node *top = resolve_cached(core, request->text, &is_whole);
-    request_set_subject(request, top);
+    struct node *top = resolve_cached(core, job->request->text, &is_whole);
+    job_set_subject(job, top);
     if (!is_whole && node_is_dir(top)) {
         dir_doubt_all(core, dir_of(core, top));
         return 0;
@@ -64,5 +64,5 @@ int step_refresh(struct request *request)
         node_unref(core, nodes[i]);
     }
     free(nodes);
-    return request_drop_data(request, top);
+    return job_drop_data(job, top);
 }

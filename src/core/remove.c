@@ -38,18 +38,18 @@ static bool is_known_empty(struct core *core, const struct node *node,
            !stand_ins_are_in(core, node);
 }
 
-static bool may_answer_early(struct request *request, struct dir *dir, const struct entry *entry)
+static bool may_answer_early(struct job *job, struct dir *dir, const struct entry *entry)
 {
-    struct core *core = request->state.core;
-    const struct process *process = process_of(request);
+    struct core *core = job->core;
+    const struct process *process = process_of(job);
     const struct node *victim = entry_node(entry);
     const unsigned needed = RIGHT_EXECUTE | RIGHT_DELETE;
 
-    if (!core->config.pipelined_deletes || core->shutting_down || request->state.holds_dirs ||
+    if (!core->config.pipelined_deletes || core->shutting_down || job->holds_dirs ||
         !process_deletes_in_bulk(core, process))
         return false;
     if (!victim || entry->state != ENTRY_LIVE || (entry->flags & ENTRY_SUSPECT) || dir->locked ||
-        node_is_dir(victim) != (request->kind == REQUEST_RMDIR))
+        node_is_dir(victim) != (job->request->kind == REQUEST_RMDIR))
         return false;
     if ((access_known(core, dir, process->credentials) & needed) != needed ||
         !sticky_bit_allows(core, dir->node, victim, process->credentials->uid))
@@ -60,13 +60,13 @@ static bool may_answer_early(struct request *request, struct dir *dir, const str
 }
 
 /* Some deleters try rmdir first, to learn whether a directory needs listing. */
-static bool is_known_full(struct request *request, const struct entry *entry)
+static bool is_known_full(struct job *job, const struct entry *entry)
 {
-    struct core *core = request->state.core;
-    const struct process *process = process_of(request);
+    struct core *core = job->core;
+    const struct process *process = process_of(job);
     const struct node *node = entry_node(entry);
 
-    return request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
+    return job->request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
            entry->state == ENTRY_LIVE && node_is_dir(node) && node->dir &&
            process_deletes_in_bulk(core, process) && walk_has_listing(core, process, node->dir) &&
            !node->dir->listing->edited && node->dir->listing->count > 0 &&
@@ -76,7 +76,7 @@ static bool is_known_full(struct request *request, const struct entry *entry)
 static void removed(struct call *call)
 {
     struct core *core = call->core;
-    struct node *victim = call->request->state.subject;
+    struct node *victim = call->job->subject;
     struct dir *dir = call->target->dir;
 
     if (call->op.error == -ECANCELED && removal_mismatch(call, victim) == FILE_REPLACED) {
@@ -92,97 +92,96 @@ static void removed(struct call *call)
         backlog_count_removal(core, core_tick(core) - call->sent);
 }
 
-static int send_removal(struct request *request, struct dir *dir)
+static int send_removal(struct job *job, struct dir *dir)
 {
-    struct node *victim = request->state.subject;
-    bool is_rmdir = request->kind == REQUEST_RMDIR;
+    struct node *victim = job->subject;
+    bool is_rmdir = job->request->kind == REQUEST_RMDIR;
 
-    request->state.phase = SENT;
-    if (!is_rmdir && victim && stand_in_needed(request->state.core, victim))
-        return stand_in_make(request, OP_RENAME, dir->node, request->name);
+    job->phase = SENT;
+    if (!is_rmdir && victim && stand_in_needed(job->core, victim))
+        return stand_in_make(job, OP_RENAME, dir->node, job->request->name);
 
     struct call *call =
-        request_new_call(request, is_rmdir ? OP_RMDIR : OP_UNLINK, dir->node, request->name);
+        job_new_call(job, is_rmdir ? OP_RMDIR : OP_UNLINK, dir->node, job->request->name);
     call_expect(call, victim);
     call->done = removed;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
 /*
  * A directory that looks empty may hold what a dead daemon left. Listing it reaps that. Gives 0
  * if it is worth another try.
  */
-static int sweep(struct request *request)
+static int sweep(struct job *job)
 {
-    struct core *core = request->state.core;
-    struct dir *dir = dir_of(core, request->state.subject);
+    struct core *core = job->core;
+    struct dir *dir = dir_of(core, job->subject);
 
-    if (!request->state.swept) {
+    if (!job->swept) {
         if (dir->live > 0 || listing_is_busy(dir->listing))
             return -ENOTEMPTY;
-        request->state.swept = true;
-        request->state.orphans_reaped = dir->orphans_reaped;
+        job->swept = true;
+        job->orphans_reaped = dir->orphans_reaped;
         dir->orphans_stuck = 0;
-        listing_start(core, dir, request_caller(request)->credentials, false, false);
+        listing_start(core, dir, job_caller(job)->credentials, false, false);
     }
     if (listing_awaits_first_page(dir->listing) || dir->orphans_being_reaped > 0)
-        return request_park(request, &dir->waiters);
+        return job_park(job, &dir->waiters);
     if (dir->live == 0 && dir->orphans_stuck > 0)
         return -EBUSY;
-    return dir->live == 0 && dir->orphans_reaped != request->state.orphans_reaped ? 0 : -ENOTEMPTY;
+    return dir->live == 0 && dir->orphans_reaped != job->orphans_reaped ? 0 : -ENOTEMPTY;
 }
 
-static int remove_name(struct request *request)
+static int remove_name(struct job *job)
 {
-    struct request_state *state = &request->state;
-    struct dir *dir = dir_of(state->core, request->node);
+    struct dir *dir = dir_of(job->core, job->node);
     int result;
 
-    if (state->phase == SENT) {
-        result = state->call->op.error;
-        if (result == -ENOTEMPTY && state->subject && node_is_dir(state->subject) && !state->swept)
-            state->phase = SWEEPING;
-        else if (result != -ECANCELED || ++state->attempts == REMOVAL_ATTEMPTS)
+    if (job->phase == SENT) {
+        result = job->call->op.error;
+        if (result == -ENOTEMPTY && job->subject && node_is_dir(job->subject) && !job->swept)
+            job->phase = SWEEPING;
+        else if (result != -ECANCELED || ++job->attempts == REMOVAL_ATTEMPTS)
             return result == -ECANCELED ? -EIO : result;
     }
-    if (state->phase == SWEEPING && (result = sweep(request)))
+    if (job->phase == SWEEPING && (result = sweep(job)))
         return result;
-    state->phase = PREPARING;
+    job->phase = PREPARING;
 
-    if ((result = change_check(request)))
+    if ((result = change_check(job)))
         return result;
-    struct entry *entry = dir_find(dir, request->name);
-    if (is_known_full(request, entry))
+    struct entry *entry = dir_find(dir, job->request->name);
+    if (is_known_full(job, entry))
         return -ENOTEMPTY;
-    if (may_answer_early(request, dir, entry)) {
-        result = backlog_wait_for_room(request);
+    if (may_answer_early(job, dir, entry)) {
+        result = backlog_wait_for_room(job);
         if (result == 0)
-            backlog_add(request, dir, entry);
+            backlog_add(job, dir, entry);
         if (result == 0 && entry->node->attr.nlink > 1)
-            link_count_hold(request, entry->node);
+            link_count_hold(job, entry->node);
         if (result != -EAGAIN)
             return result;
     }
 
     /* A lone removal is a signal to others, like any change. Those of one bulk have no order. */
-    if (!process_deletes_in_bulk(state->core, process_of(request)) &&
-        (result = backlog_wait_for_user(request)))
+    if (!process_deletes_in_bulk(job->core, process_of(job)) &&
+        (result = backlog_wait_for_user(job)))
         return result;
-    if ((result = change_lock(request)) ||
-        (result = change_wait_for_name(request, dir, request->name)) ||
-        (result = change_claim(request, dir, request->name)))
+    if ((result = change_lock(job)) ||
+        (result = change_wait_for_name(job, dir, job->request->name)) ||
+        (result = change_claim(job, dir, job->request->name)))
         return result;
-    if (request->kind == REQUEST_RMDIR && state->subject && node_is_dir(state->subject) &&
-        (result = change_empty_dir(request, state->subject, dir->node)))
+    if (job->request->kind == REQUEST_RMDIR && job->subject && node_is_dir(job->subject) &&
+        (result = change_empty_dir(job, job->subject, dir->node)))
         return result;
-    return send_removal(request, dir);
+    return send_removal(job, dir);
 }
 
-int step_remove(struct request *request)
+int step_remove(struct job *job)
 {
-    int result = remove_name(request);
+    int result = remove_name(job);
 
     if (result != WAIT)
-        process_count_removal(request, result);
+        process_count_removal(job, result);
     return result;
 }

@@ -43,7 +43,7 @@ static void renamed(struct call *call)
 {
     struct core *core = call->core;
     struct dir *from = call->target->dir, *to = call->other->dir;
-    struct node *replaced = call->request->state.subject;
+    struct node *replaced = call->job->subject;
     struct node *moved = take_node(from, call->name), *other = take_node(to, call->other_name);
 
     if (call->op.error == -ECANCELED && removal_mismatch(call, moved) == FILE_REPLACED)
@@ -74,95 +74,93 @@ static bool is_new_name(const struct dir *dir, const char *name)
     return entry_is(entry, ENTRY_ABSENT) && (!dir->listing || entry->tick > dir->listing->started);
 }
 
-static int send_rename(struct request *request)
+static int send_rename(struct job *job)
 {
-    struct call *call = request_new_call(request, OP_RENAME, request->node, request->name);
+    struct call *call = job_new_call(job, OP_RENAME, job->node, job->request->name);
 
-    call_set_other(call, request->other, request->other_name);
-    call_expect(call, entry_node(dir_find(request->node->dir, request->name)));
-    call->op.flags = request->flags;
-    call->index = is_new_name(request->other->dir, request->other_name);
+    call_set_other(call, job->other, job->request->other_name);
+    call_expect(call, entry_node(dir_find(job->node->dir, job->request->name)));
+    call->op.flags = job->request->flags;
+    call->index = is_new_name(job->other->dir, job->request->other_name);
     call->done = renamed;
-    request->state.phase = SENT;
-    return request_send(request, call);
+    job->phase = SENT;
+    return job_send(job, call);
 }
 
-static int move_aside(struct request *request)
+static int move_aside(struct job *job)
 {
-    request->state.phase = MOVING_ASIDE;
-    request->state.committed = true;
-    return stand_in_make(request, OP_RENAME, request->other, request->other_name);
+    job->phase = MOVING_ASIDE;
+    job->committed = true;
+    return stand_in_make(job, OP_RENAME, job->other, job->request->other_name);
 }
 
-static int prepare(struct request *request)
+static int prepare(struct job *job)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     int result;
 
-    if (request->flags & ~core->backend->rename_flags)
+    if (job->request->flags & ~core->backend->rename_flags)
         return -EINVAL;
-    if ((result = change_check(request)) || (result = backlog_wait_for_user(request)) ||
-        (result = change_lock(request)) ||
-        (result = change_wait_for_name(request, request->node->dir, request->name)) ||
-        (result = change_wait_for_name(request, request->other->dir, request->other_name)))
+    if ((result = change_check(job)) || (result = backlog_wait_for_user(job)) ||
+        (result = change_lock(job)) ||
+        (result = change_wait_for_name(job, job->node->dir, job->request->name)) ||
+        (result = change_wait_for_name(job, job->other->dir, job->request->other_name)))
         return result;
-    if (request->flags & (RENAME_EXCHANGE | RENAME_NOREPLACE))
-        return send_rename(request);
-    if ((result = change_claim(request, request->other->dir, request->other_name)))
+    if (job->request->flags & (RENAME_EXCHANGE | RENAME_NOREPLACE))
+        return send_rename(job);
+    if ((result = change_claim(job, job->other->dir, job->request->other_name)))
         return result;
 
-    struct node *replaced = request->state.subject;
-    if (!replaced || replaced == entry_node(dir_find(request->node->dir, request->name)))
-        return send_rename(request);
-    if (node_is_dir(replaced) && (result = change_empty_dir(request, replaced, request->other)))
+    struct node *replaced = job->subject;
+    if (!replaced || replaced == entry_node(dir_find(job->node->dir, job->request->name)))
+        return send_rename(job);
+    if (node_is_dir(replaced) && (result = change_empty_dir(job, replaced, job->other)))
         return result;
     if (!stand_in_needed(core, replaced))
-        return send_rename(request);
+        return send_rename(job);
     /* A kernel NFS mount would still move the open name aside, to a .nfs name that is listed. */
     if (core->backend->needs_paths)
-        return move_aside(request);
-    request->state.phase = LINKING_ASIDE;
-    return stand_in_make(request, OP_LINK, request->other, request->other_name);
+        return move_aside(job);
+    job->phase = LINKING_ASIDE;
+    return stand_in_make(job, OP_LINK, job->other, job->request->other_name);
 }
 
-int step_rename(struct request *request)
+int step_rename(struct job *job)
 {
-    struct request_state *state = &request->state;
-    int error = state->call ? state->call->op.error : 0;
+    int error = job->call ? job->call->op.error : 0;
 
-    switch (state->phase) {
+    switch (job->phase) {
     case LINKING_ASIDE:
         /* If the file is gone already, there is nothing to keep. */
         if (error == 0 || error == -ESTALE || error == -ENOENT)
-            return send_rename(request);
-        return move_aside(request);
+            return send_rename(job);
+        return move_aside(job);
     case MOVING_ASIDE:
-        state->committed = error == 0;
+        job->committed = error == 0;
         if (error != 0 && error != -ENOENT)
             return error == -ECANCELED ? -EBUSY : error;
-        return send_rename(request);
+        return send_rename(job);
     case SENT:
-        if (error == -ECANCELED && ++state->attempts < RENAME_ATTEMPTS)
-            return send_rename(request);
-        state->error = error == -ECANCELED ? -EIO : error;
-        if (!state->committed)
-            return state->error;
+        if (error == -ECANCELED && ++job->attempts < RENAME_ATTEMPTS)
+            return send_rename(job);
+        job->error = error == -ECANCELED ? -EIO : error;
+        if (!job->committed)
+            return job->error;
         if (error == 0) {
-            state->phase = TIDYING;
-            return stand_in_confirm(request);
+            job->phase = TIDYING;
+            return stand_in_confirm(job);
         }
         /* A rename that timed out may have worked, and moving back would destroy its file. */
-        state->phase = CHECKING;
-        return request_send(
-            request, request_new_call(request, OP_LOOKUP, request->other, request->other_name));
+        job->phase = CHECKING;
+        return job_send(job, job_new_call(job, OP_LOOKUP, job->other, job->request->other_name));
     case CHECKING:
         if (error != -ENOENT)
-            return state->error;
-        state->phase = TIDYING;
-        return stand_in_undo(request, request->other_name);
+            return job->error;
+        job->phase = TIDYING;
+        return stand_in_undo(job, job->request->other_name);
     case TIDYING:
-        return state->error;
+        return job->error;
     default:
-        return prepare(request);
+        return prepare(job);
     }
 }

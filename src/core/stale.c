@@ -1,56 +1,59 @@
 #include "stale.h"
+#include "job.h"
+#include "node_id.h"
 
 /* The kernel retries at once, but each of its lookups may take a while. */
 #define RETRY_TIME (5 * SECOND)
 /* Ample time for the kernel to hear that a name is gone, or to go from a lookup to its call. */
 #define KERNEL_LAG SECOND
 
-struct stale_retry *stale_retry_of(struct request *request)
+struct stale_retry *stale_retry_of(struct job *job)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
 
     for (size_t i = 0; i < ARRAY_SIZE(core->stale_retries); i++) {
         struct stale_retry *retry = &core->stale_retries[i];
-        if (retry->thread == request->thread && retry->at != 0 &&
-            retry->at + RETRY_TIME > request->state.began)
+        if (retry->thread == job->request->thread && retry->at != 0 &&
+            retry->at + RETRY_TIME > job->began)
             return retry;
     }
     return NULL;
 }
 
 /* The kernel may look the last name up twice. Any other name after it is another path's. */
-static bool is_on_path(const struct stale_retry *retry, const struct request *lookup)
+static bool is_on_path(const struct stale_retry *retry, const struct job *lookup)
 {
-    return !retry->is_past_file && (!retry->has_file || (retry->dir == lookup->node &&
-                                                         strcmp(retry->name, lookup->name) == 0));
+    return !retry->is_past_file &&
+           (!retry->has_file ||
+            (retry->dir == lookup->node && strcmp(retry->name, lookup->request->name) == 0));
 }
 
-bool stale_lookup_is_retry(struct request *request)
+bool stale_lookup_is_retry(struct job *job)
 {
-    const struct stale_retry *retry = stale_retry_of(request);
+    const struct stale_retry *retry = stale_retry_of(job);
 
-    return retry && is_on_path(retry, request);
+    return retry && is_on_path(retry, job);
 }
 
-bool stale_is_second_try(struct request *request, const struct node *node)
+bool stale_is_second_try(struct job *job, const struct node *node)
 {
-    const struct stale_retry *retry = stale_retry_of(request);
+    const struct stale_retry *retry = stale_retry_of(job);
 
     /* A link looks up a second path after its file's, and then checks the file's attributes. */
-    bool is_for_link = request->kind == REQUEST_LINK || request->kind == REQUEST_GETATTR;
+    bool is_for_link = job->request->kind == REQUEST_LINK || job->request->kind == REQUEST_GETATTR;
     if (!retry || retry->found != node || (retry->is_past_file && !is_for_link))
         return false;
     /* The ESTALE may have come from the kernel's permission check, or from a call that is over. */
-    return retry->kind == request->kind || retry->at + KERNEL_LAG > request->state.began;
+    return retry->kind == job->request->kind || retry->at + KERNEL_LAG > job->began;
 }
 
-bool stale_may_use_dead_name(struct request *request)
+bool stale_may_use_dead_name(struct job *job)
 {
-    struct node *node = request->node;
+    struct node *node = job->node;
 
-    if (request->state.core->last_dead_name + KERNEL_LAG < request->state.began)
+    if (job->core->last_dead_name + KERNEL_LAG < job->began)
         node->flags &= ~NODE_HAS_DEAD_NAME;
-    return (node->flags & NODE_HAS_DEAD_NAME) && !stale_is_second_try(request, node);
+    return (node->flags & NODE_HAS_DEAD_NAME) && !stale_is_second_try(job, node);
 }
 
 static void forget_name(struct core *core, struct stale_retry *retry)
@@ -83,10 +86,10 @@ static struct stale_retry *oldest(struct core *core)
     return found;
 }
 
-static void follow_lookup(struct core *core, struct stale_retry *retry,
-                          const struct request *lookup, int error)
+static void follow_lookup(struct core *core, struct stale_retry *retry, const struct job *lookup,
+                          int error)
 {
-    const struct node *node = lookup->found.node;
+    const struct node *node = node_by_id(core, lookup->request->found.node);
 
     if (!is_on_path(retry, lookup)) {
         retry->is_past_file = true;
@@ -99,7 +102,7 @@ static void follow_lookup(struct core *core, struct stale_retry *retry,
     }
     forget_name(core, retry);
     retry->dir = node_ref(lookup->node);
-    retry->name = xstrdup(lookup->name);
+    retry->name = xstrdup(lookup->request->name);
     retry->found = node;
     retry->has_attrs = false;
     /* A path goes on through a symbolic link, unless that is what is being linked. */
@@ -136,29 +139,30 @@ static void watch_for_next_call(struct core *core, struct stale_retry *retry,
         retry->has_attrs = true;
 }
 
-void stale_track(struct request *request, int error)
+void stale_track(struct job *job, int error)
 {
-    struct core *core = request->state.core;
-    struct stale_retry *retry = stale_retry_of(request);
-    enum request_kind kind = request->kind;
+    struct core *core = job->core;
+    struct stale_retry *retry = stale_retry_of(job);
+    enum request_kind kind = job->request->kind;
 
     if (error == -ESTALE) {
         retry = retry ? retry : oldest(core);
         clear(core, retry);
-        retry->thread = request->thread;
+        retry->thread = job->request->thread;
         retry->at = core->last_retry_step = core_tick(core);
         retry->kind = kind;
-        retry->linked = kind == REQUEST_LINK ? request->other : NULL;
-        retry->found = retry->linked ? retry->linked : request->node;
+        retry->linked = kind == REQUEST_LINK ? job->other : NULL;
+        retry->found = retry->linked ? retry->linked : job->node;
     } else if (retry && kind == REQUEST_LOOKUP) {
-        follow_lookup(core, retry, request, error);
+        follow_lookup(core, retry, job, error);
     } else if (retry && kind == REQUEST_GETATTR) {
-        watch_for_next_call(core, retry, request->node);
+        watch_for_next_call(core, retry, job->node);
     } else if (retry && kind != REQUEST_GETXATTR && kind != REQUEST_READLINK) {
         clear(core, retry);
     }
 
-    const struct node *described = request->found.node ? request->found.node : request->node;
-    if (request->found.attr_lifetime > 0 && stale_forbids_caching(core, described, core_tick(core)))
-        request->found.attr_lifetime = 0;
+    const struct node *described = job->request->found.node ? job->subject : job->node;
+    if (job->request->found.attr_lifetime > 0 &&
+        stale_forbids_caching(core, described, core_tick(core)))
+        job->request->found.attr_lifetime = 0;
 }

@@ -17,22 +17,22 @@ static bool is_holder(const struct stand_in *stand_in)
 }
 
 /* Makes one that does not exist on the backend yet, pinned by the request. */
-static struct stand_in *stand_in_new(struct request *request, struct node *dir)
+static struct stand_in *stand_in_new(struct job *job, struct node *dir)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     struct stand_in *stand_in = xzalloc(sizeof(*stand_in));
 
-    stand_in_unpin(request);
+    stand_in_unpin(job);
     snprintf(stand_in->name, sizeof(stand_in->name), STAND_IN_FORMAT,
              (unsigned long long)core->host->host_id, (unsigned long long)core->host->daemon_id,
              (unsigned long long)++core->stand_ins_made);
     stand_in->dir = node_ref(dir);
-    stand_in->credentials = credentials_ref(request_caller(request)->credentials);
+    stand_in->credentials = credentials_ref(job_caller(job)->credentials);
     stand_in->pins = 1;
     stand_in->in_flight = true;
     list_append(&core->stand_ins, &stand_in->link);
     core->stats.stand_ins++;
-    request->state.pinned = stand_in;
+    job->pinned = stand_in;
     return stand_in;
 }
 
@@ -46,7 +46,7 @@ static struct node *visible_dir(const struct stand_in *stand_in)
 
 static void wake(struct core *core, const struct stand_in *stand_in)
 {
-    requests_wake(core, &dir_of(core, visible_dir(stand_in))->waiters);
+    jobs_wake(core, &dir_of(core, visible_dir(stand_in))->waiters);
 }
 
 static void leave_dir(struct core *core, struct node *dir)
@@ -125,24 +125,24 @@ void stand_in_review(struct core *core, struct stand_in *stand_in)
     call_send(call);
 }
 
-void stand_in_unpin(struct request *request)
+void stand_in_unpin(struct job *job)
 {
-    struct stand_in *stand_in = request->state.pinned;
+    struct stand_in *stand_in = job->pinned;
 
     if (!stand_in)
         return;
-    request->state.pinned = NULL;
+    job->pinned = NULL;
     stand_in->pins--;
-    wake(request->state.core, stand_in);
-    stand_in_review(request->state.core, stand_in);
+    wake(job->core, stand_in);
+    stand_in_review(job->core, stand_in);
 }
 
 static void made(struct call *call)
 {
     struct core *core = call->core;
-    struct request *request = call->request;
-    struct stand_in *stand_in = request->state.pinned;
-    struct node *node = request->state.subject;
+    struct job *job = call->job;
+    struct stand_in *stand_in = job->pinned;
+    struct node *node = job->subject;
     struct dir *dir = stand_in->dir->dir;
 
     stand_in->in_flight = false;
@@ -157,36 +157,36 @@ static void made(struct call *call)
     node_use(node)->stand_in = stand_in;
     if (call->op.kind == OP_RENAME)
         node_expire_attr(core, node);
-    if (request->kind == REQUEST_UNLINK) {
+    if (job->request->kind == REQUEST_UNLINK) {
         dir_name_removed(core, dir, call->name);
         backlog_count_removal(core, core_tick(core) - call->sent);
     }
 }
 
-int stand_in_make(struct request *request, enum op_kind how, struct node *dir, const char *name)
+int stand_in_make(struct job *job, enum op_kind how, struct node *dir, const char *name)
 {
-    struct stand_in *stand_in = stand_in_new(request, dir);
+    struct stand_in *stand_in = stand_in_new(job, dir);
     size_t length = strlen(stand_in->name);
 
-    stand_in->is_kept = how == OP_RENAME && request->kind == REQUEST_RENAME;
+    stand_in->is_kept = how == OP_RENAME && job->request->kind == REQUEST_RENAME;
     if (stand_in->is_kept)
         snprintf(stand_in->name + length, sizeof(stand_in->name) - length, KEPT_SUFFIX);
 
-    struct call *call = request_new_call(request, how, dir, how == OP_LINK ? stand_in->name : name);
+    struct call *call = job_new_call(job, how, dir, how == OP_LINK ? stand_in->name : name);
     if (how == OP_LINK) {
-        call_set_other(call, request->state.subject, NULL);
+        call_set_other(call, job->subject, NULL);
     } else {
         call_set_other(call, dir, stand_in->name);
-        call_expect(call, request->state.subject);
+        call_expect(call, job->subject);
     }
     call->done = made;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
 static void kept_file_moved(struct call *call)
 {
     struct core *core = call->core;
-    struct stand_in *stand_in = call->request->state.pinned;
+    struct stand_in *stand_in = call->job->pinned;
     struct dir *dir = stand_in->dir->dir;
 
     stand_in->in_flight = false;
@@ -202,24 +202,24 @@ static void kept_file_moved(struct call *call)
     }
 }
 
-int stand_in_undo(struct request *request, const char *name)
+int stand_in_undo(struct job *job, const char *name)
 {
-    struct stand_in *stand_in = request->state.pinned;
-    struct call *call = request_new_call(request, OP_RENAME, stand_in->dir, stand_in->name);
+    struct stand_in *stand_in = job->pinned;
+    struct call *call = job_new_call(job, OP_RENAME, stand_in->dir, stand_in->name);
 
     stand_in->in_flight = true;
     call_set_other(call, stand_in->dir, name);
     call_expect(call, stand_in->node);
     call->done = kept_file_moved;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
-int stand_in_confirm(struct request *request)
+int stand_in_confirm(struct job *job)
 {
-    AUTO_FREE char *name = xstrdup(request->state.pinned->name);
+    AUTO_FREE char *name = xstrdup(job->pinned->name);
 
     name[strlen(name) - strlen(KEPT_SUFFIX)] = '\0';
-    return stand_in_undo(request, name);
+    return stand_in_undo(job, name);
 }
 
 bool stand_ins_are_in(const struct core *core, const struct node *dir)
@@ -232,13 +232,13 @@ bool stand_ins_are_in(const struct core *core, const struct node *dir)
 
 static void holder_made(struct call *call)
 {
-    struct stand_in *holder = call->request->state.pinned;
+    struct stand_in *holder = call->job->pinned;
     struct node *node = call->op.error == 0 ? call_result_node(call) : NULL;
 
     holder->in_flight = false;
     if (!node || !node_is_dir(node)) {
         node_unref(call->core, node);
-        call->request->state.error = -EBUSY;
+        call->job->error = -EBUSY;
         return;
     }
     holder->node = node;
@@ -246,21 +246,21 @@ static void holder_made(struct call *call)
 }
 
 /* Only its maker may enter a holder, and the maker has just proved that it can reach the files. */
-static int make_holder(struct request *request, struct node *parent)
+static int make_holder(struct job *job, struct node *parent)
 {
-    struct stand_in *holder = stand_in_new(request, parent);
-    struct call *call = request_new_call(request, OP_MKDIR, parent, holder->name);
+    struct stand_in *holder = stand_in_new(job, parent);
+    struct call *call = job_new_call(job, OP_MKDIR, parent, holder->name);
 
     call->op.mode = S_IFDIR | S_IRWXU;
     call->done = holder_made;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
 static void moved(struct call *call)
 {
     struct core *core = call->core;
-    struct request *request = call->request;
-    struct stand_in *stand_in = call->context, *holder = request->state.pinned;
+    struct job *job = call->job;
+    struct stand_in *stand_in = call->context, *holder = job->pinned;
     struct node *old_dir = stand_in->dir;
 
     stand_in->in_flight = false;
@@ -274,39 +274,38 @@ static void moved(struct call *call)
     } else if (call->op.error == -ENOENT) {
         let_go_of_node(core, stand_in, true);
     } else {
-        request->state.error = -EBUSY;
+        job->error = -EBUSY;
     }
     stand_in_review(core, stand_in);
 }
 
-static int move_to_holder(struct request *request, struct stand_in *stand_in)
+static int move_to_holder(struct job *job, struct stand_in *stand_in)
 {
-    struct call *call = request_new_call(request, OP_RENAME, stand_in->dir, stand_in->name);
+    struct call *call = job_new_call(job, OP_RENAME, stand_in->dir, stand_in->name);
 
     stand_in->in_flight = true;
-    call_set_other(call, request->state.pinned->node, stand_in->name);
+    call_set_other(call, job->pinned->node, stand_in->name);
     call->done = moved;
     call->context = stand_in;
-    return request_send(request, call);
+    return job_send(job, call);
 }
 
-int stand_ins_move_out(struct request *request, struct node *dir, struct node *parent)
+int stand_ins_move_out(struct job *job, struct node *dir, struct node *parent)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     bool any = false;
 
-    if (request->state.error != 0)
-        return request->state.error;
+    if (job->error != 0)
+        return job->error;
     list_for_each (stand_in, &core->stand_ins, struct stand_in, link) {
         if (visible_dir(stand_in) != dir)
             continue;
         any = true;
         if (!stand_in->in_flight && stand_in->node && !is_holder(stand_in) && stand_in->pins == 0)
-            return request->state.pinned ? move_to_holder(request, stand_in)
-                                         : make_holder(request, parent);
+            return job->pinned ? move_to_holder(job, stand_in) : make_holder(job, parent);
     }
     /* The rest are being made or removed, and an empty holder removes itself. */
-    return any ? request_park(request, &dir->dir->waiters) : 0;
+    return any ? job_park(job, &dir->dir->waiters) : 0;
 }
 
 bool stand_in_is_in_use(const struct core *core, const char *name)

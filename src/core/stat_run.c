@@ -30,9 +30,9 @@ static void count_miss(struct core *core, struct dir *dir)
 }
 
 /* The fetch gets a page for every few misses, so a short run never lists a huge directory. */
-static void fetch_for_run(struct request *request, struct dir *dir)
+static void fetch_for_run(struct job *job, struct dir *dir)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     struct listing *listing = dir->listing;
 
     if (dir->misses % MISSES_PER_PAGE != 0)
@@ -40,20 +40,19 @@ static void fetch_for_run(struct request *request, struct dir *dir)
     if (listing && listing->fetching)
         listing_allow_pages(core, listing, 1);
     else if (!listing || listing->ended + core->config.acregmin < dir->last_miss)
-        listing_start(core, dir, request_caller(request)->credentials, true, false)
-            ->is_for_lookups = true;
+        listing_start(core, dir, job_caller(job)->credentials, true, false)->is_for_lookups = true;
 }
 
-void stat_run_count(struct request *request, struct dir *dir)
+void stat_run_count(struct job *job, struct dir *dir)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
 
     if (!pages_can_help(core) || core->config.lookup_cache == LOOKUP_CACHE_NONE)
         return;
     count_miss(core, dir);
-    fetch_for_run(request, dir);
+    fetch_for_run(job, dir);
 
-    struct process *process = dir->misses >= MISSES_PER_PAGE ? process_of(request) : NULL;
+    struct process *process = dir->misses >= MISSES_PER_PAGE ? process_of(job) : NULL;
     if (process)
         process->looks_up_until = dir->last_miss + INTEREST_TIME;
 }
@@ -62,28 +61,25 @@ void stat_run_count(struct request *request, struct dir *dir)
  * A process in a run waits for the page that the run has asked for, once. And having had a run in
  * one directory, as git status does, it will have one in the next.
  */
-int stat_run_unknown(struct request *request, struct dir *dir)
+int stat_run_unknown(struct job *job, struct dir *dir)
 {
-    struct request_state *state = &request->state;
-
-    if (!state->tried_page) {
+    if (!job->tried_page) {
         bool worth_listing =
             !dir->listing && !dir_is_complete(dir) && dir->node->attr.size <= SMALL_DIR;
 
         if (!worth_listing && !listing_awaits_page_for_lookups(dir->listing))
             return 0;
-        const struct process *process = process_of(request);
-        if (!process || process->looks_up_until <= state->began)
+        const struct process *process = process_of(job);
+        if (!process || process->looks_up_until <= job->began)
             return 0;
         if (worth_listing)
-            listing_start(state->core, dir, process->credentials, true, false)->is_for_lookups =
-                true;
-        state->tried_page = true;
-        state->names_listed = dir->listing ? dir->listing->count : 0;
+            listing_start(job->core, dir, process->credentials, true, false)->is_for_lookups = true;
+        job->tried_page = true;
+        job->names_listed = dir->listing ? dir->listing->count : 0;
     }
-    bool is_same_page = dir->listing && state->names_listed == dir->listing->count;
+    bool is_same_page = dir->listing && job->names_listed == dir->listing->count;
     return is_same_page && listing_awaits_page_for_lookups(dir->listing)
-               ? request_park(request, &dir->waiters)
+               ? job_park(job, &dir->waiters)
                : 0;
 }
 
@@ -93,45 +89,43 @@ static bool page_has_expired(const struct core *core, const struct listing_page 
            (!page->attrs_read || page->attrs_read + core->config.acregmin <= at);
 }
 
-static void refresh(struct request *request, struct dir *dir, struct listing_page *page)
+static void refresh(struct job *job, struct dir *dir, struct listing_page *page)
 {
-    struct core *core = request->state.core;
-    struct process *process = process_of(request);
+    struct core *core = job->core;
+    struct process *process = process_of(job);
 
     dir->misses = 0;
     if (process)
         process->wants_attrs_until = core_tick(core) + INTEREST_TIME;
-    listing_refresh_page(core, dir->listing, page, request_caller(request)->credentials);
+    listing_refresh_page(core, dir->listing, page, job_caller(job)->credentials);
 }
 
 /* Somebody who goes through the listing in order will want the next page too. */
-static void refresh_next(struct request *request, struct dir *dir, struct listing_page *page,
-                         uint64_t at)
+static void refresh_next(struct job *job, struct dir *dir, struct listing_page *page, uint64_t at)
 {
     if (page + 1 < dir->listing->pages + dir->listing->page_count &&
-        page_has_expired(request->state.core, page + 1, at))
-        refresh(request, dir, page + 1);
+        page_has_expired(job->core, page + 1, at))
+        refresh(job, dir, page + 1);
 }
 
-int stat_run_miss(struct request *request, struct dir *dir, const struct entry *entry)
+int stat_run_miss(struct job *job, struct dir *dir, const struct entry *entry)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     struct listing_page *page = listing_page_of(dir, entry);
 
     if (page && page->refreshing)
-        return request_park(request, &dir->waiters);
+        return job_park(job, &dir->waiters);
     /* A walk looks up subdirectories without caring about the files beside them. */
-    if (request->state.tried_page || !pages_can_help(core) ||
-        (entry->type == DT_DIR && !entry_node(entry)))
+    if (job->tried_page || !pages_can_help(core) || (entry->type == DT_DIR && !entry_node(entry)))
         return 0;
-    request->state.tried_page = true;
+    job->tried_page = true;
     count_miss(core, dir);
     if (!page) {
-        fetch_for_run(request, dir);
+        fetch_for_run(job, dir);
         return 0;
     }
 
-    const struct process *process = process_of(request);
+    const struct process *process = process_of(job);
     uint32_t size = listing_page_size(dir->listing, page);
     uint64_t now = dir->last_miss;
     bool is_keen = process_wants_attrs(core, process) || process_deletes_in_bulk(core, process);
@@ -144,10 +138,10 @@ int stat_run_miss(struct request *request, struct dir *dir, const struct entry *
                           : is_run && page->attrs_read < dir->doubted_at;
     if (!worthwhile || size < 2)
         return 0;
-    refresh(request, dir, page);
+    refresh(job, dir, page);
     if (is_reader && !core->backend->cheap_attrs)
-        refresh_next(request, dir, page, now);
-    return request_park(request, &dir->waiters);
+        refresh_next(job, dir, page, now);
+    return job_park(job, &dir->waiters);
 }
 
 /*
@@ -163,17 +157,17 @@ void stat_run_note_pass(struct core *core, struct process *process, const struct
         process->wants_attrs_until = now + INTEREST_TIME;
 }
 
-bool stat_run_read_ahead(struct request *request, struct dir *dir, const struct entry *entry,
+bool stat_run_read_ahead(struct job *job, struct dir *dir, const struct entry *entry,
                          uint64_t began)
 {
-    struct core *core = request->state.core;
+    struct core *core = job->core;
     struct listing_page *page = listing_page_of(dir, entry);
 
     if (!page || !pages_can_help(core))
         return false;
     if (page_has_expired(core, page, began))
-        refresh(request, dir, page);
+        refresh(job, dir, page);
     if (page->refreshing)
-        refresh_next(request, dir, page, began);
+        refresh_next(job, dir, page, began);
     return page->refreshing;
 }

@@ -41,13 +41,14 @@ struct core {
     bool shutting_down, freeing;
 
     struct table nodes;
+    struct node_ids *ids;
     struct node *root;
     uint64_t root_volume;
     struct list dirs;
     uint64_t last_dead_name;
 
-    struct list requests, runnable;
-    struct task run_requests;
+    struct list jobs, runnable;
+    struct task run_jobs;
     struct stale_retry stale_retries[128];
     uint64_t last_retry_step;
 

@@ -27,7 +27,7 @@
 #define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
 
 struct streak {
-    const struct node *dir; /* only ever compared */
+    uint64_t dir;
     uint64_t until;
     struct caller caller; /* without credentials when there is no streak */
 };
@@ -220,8 +220,8 @@ static bool may_begin_streak(const struct callers *callers, const struct caller 
            (has_no_group_to_lose && caller->overrides_modes);
 }
 
-void callers_identify_remover(struct callers *callers, const struct sender *sender,
-                              const struct node *dir, uint64_t now, struct caller *caller)
+void callers_identify_remover(struct callers *callers, const struct sender *sender, uint64_t dir,
+                              uint64_t now, struct caller *caller)
 {
     struct recent_thread *slot = slot_for(callers, sender->thread);
     const struct credentials *known = slot->streak.caller.credentials;

@@ -25,8 +25,8 @@ void callers_free(struct callers *callers);
 /* Does not read the start time, which would wait for a process that closes its files in an exec. */
 void callers_identify(struct callers *callers, const struct sender *sender, struct caller *caller);
 /* For a removal in `dir`. Reads the start time too. */
-void callers_identify_remover(struct callers *callers, const struct sender *sender,
-                              const struct node *dir, uint64_t now, struct caller *caller);
+void callers_identify_remover(struct callers *callers, const struct sender *sender, uint64_t dir,
+                              uint64_t now, struct caller *caller);
 /* The thread may try again with other groups. */
 void callers_removal_failed(struct callers *callers, pid_t thread);
 /* Whether the name that the thread looks up is the one that its open(2) would create. */

@@ -45,10 +45,10 @@ static struct stat stat_of(const struct attr *attr)
     };
 }
 
-static struct fuse_entry_param entry_of(const struct frontend *frontend, const struct found *found)
+static struct fuse_entry_param entry_of(const struct found *found)
 {
     return (struct fuse_entry_param){
-        .ino = id_of_node(frontend, found->node),
+        .ino = found->node,
         .attr = stat_of(&found->attr),
         .attr_timeout = seconds_of(found->attr_lifetime),
         .entry_timeout = seconds_of(found->name_lifetime),
@@ -58,7 +58,7 @@ static struct fuse_entry_param entry_of(const struct frontend *frontend, const s
 static bool add_entry(struct request *request, const struct listed_name *listed)
 {
     struct exchange *exchange = exchange_of(request);
-    struct fuse_entry_param entry = entry_of(exchange->frontend, &listed->found);
+    struct fuse_entry_param entry = entry_of(&listed->found);
     size_t room = request->size - exchange->listing_size;
 
     if (!exchange->req)
@@ -84,8 +84,8 @@ static int reply_open(struct exchange *exchange)
     struct frontend *frontend = exchange->frontend;
     struct request *request = &exchange->request;
     bool created = request->kind == REQUEST_CREATE;
-    struct fuse_entry_param entry = entry_of(frontend, &request->found);
-    struct node *node = created ? request->found.node : request->node;
+    struct fuse_entry_param entry = entry_of(&request->found);
+    uint64_t node = created ? request->found.node : request->node;
     int backing_id = passthrough_open(frontend, node, request->file);
     bool writes = (request->flags & O_ACCMODE) != O_RDONLY;
     struct fuse_file_info info = {
@@ -125,7 +125,7 @@ static int reply_result(struct exchange *exchange)
     case REQUEST_MKNOD:
     case REQUEST_SYMLINK:
     case REQUEST_LINK: {
-        struct fuse_entry_param entry = entry_of(exchange->frontend, &request->found);
+        struct fuse_entry_param entry = entry_of(&request->found);
         return fuse_reply_entry(req, &entry);
     }
     case REQUEST_GETATTR:
@@ -279,7 +279,7 @@ struct exchange *exchange_new(fuse_req_t req, enum request_kind kind, fuse_ino_t
     struct exchange *exchange = allocate(frontend, kind, sender, copy_size);
 
     exchange->req = req;
-    exchange->request.node = node_of_id(frontend, node);
+    exchange->request.node = node;
     return exchange;
 }
 
@@ -306,8 +306,7 @@ void exchange_submit(struct exchange *exchange)
     interrupts_watch(exchange);
 }
 
-static void release_unseen(const struct exchange *opening, enum request_kind kind,
-                           struct node *node)
+static void release_unseen(const struct exchange *opening, enum request_kind kind, uint64_t node)
 {
     struct exchange *exchange = allocate(opening->frontend, kind, opening->sender, 0);
 

@@ -84,7 +84,7 @@ static void handle_forget(fuse_req_t req, fuse_ino_t node, uint64_t lookups)
 {
     struct frontend *frontend = frontend_of(req);
 
-    core_forget(frontend->core, node_of_id(frontend, node), lookups);
+    core_forget(frontend->core, node, lookups);
     fuse_reply_none(req);
 }
 
@@ -93,7 +93,7 @@ static void handle_forget_multi(fuse_req_t req, size_t count, struct fuse_forget
     struct frontend *frontend = frontend_of(req);
 
     for (size_t i = 0; i < count; i++)
-        core_forget(frontend->core, node_of_id(frontend, forgets[i].ino), forgets[i].nlookup);
+        core_forget(frontend->core, forgets[i].ino, forgets[i].nlookup);
     fuse_reply_none(req);
 }
 
@@ -122,9 +122,7 @@ static void handle_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, c
 
 static void handle_link(fuse_req_t req, fuse_ino_t node, fuse_ino_t dir, const char *name)
 {
-    struct node *existing = node_of_id(frontend_of(req), node);
-
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_LINK, .other = existing});
+    submit_named(req, dir, name, &(struct request){.kind = REQUEST_LINK, .other = node});
 }
 
 static void handle_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
@@ -142,11 +140,10 @@ static void handle_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse
 {
     if (refuse_long_name(req, new_name))
         return;
-    submit_named(req, dir, name,
-                 &(struct request){.kind = REQUEST_RENAME,
-                                   .other = node_of_id(frontend_of(req), new_dir),
-                                   .other_name = new_name,
-                                   .flags = (int)flags});
+    submit_named(
+        req, dir, name,
+        &(struct request){
+            .kind = REQUEST_RENAME, .other = new_dir, .other_name = new_name, .flags = (int)flags});
 }
 
 static void handle_getattr(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)

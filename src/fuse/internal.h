@@ -5,6 +5,8 @@
 #include "callers.h"
 #include "wire.h"
 
+_Static_assert(CORE_ROOT_ID == FUSE_ROOT_ID, "node ids go to the kernel as they are");
+
 #define SPARE_BUFFERS 4
 #define JUDGED_VOLUMES 16
 
@@ -21,7 +23,6 @@ struct passthrough {
 struct frontend {
     struct loop *loop;
     struct core *core;
-    struct node *root;
     struct frontend_config config;
     struct host host;
     struct wire wire;
@@ -61,7 +62,7 @@ struct exchange {
 
     char *listing;
     size_t listing_size;
-    struct node **listed; /* the nodes in `listing`, each of which counts a lookup */
+    uint64_t *listed; /* the nodes in `listing`, each of which counts a lookup */
     size_t listed_count;
 
     char *free_space; /* in `copies` */
@@ -73,19 +74,9 @@ static inline struct frontend *frontend_of(fuse_req_t req)
     return container_of(fuse_req_userdata(req), struct frontend, wire);
 }
 
-static inline fuse_ino_t id_of_node(const struct frontend *frontend, const struct node *node)
-{
-    return node == frontend->root ? FUSE_ROOT_ID : (uintptr_t)node;
-}
-
 static inline void *pointer_of_id(uint64_t id)
 {
     return (void *)(uintptr_t)id; // NOLINT(performance-no-int-to-ptr): the kernel hands ours back
-}
-
-static inline struct node *node_of_id(const struct frontend *frontend, fuse_ino_t id)
-{
-    return id == FUSE_ROOT_ID ? frontend->root : pointer_of_id(id);
 }
 
 /* A handle is a pointer, with this bit set if it is to an open directory. */
@@ -126,9 +117,9 @@ void notices_free(struct notices *notices);
 
 /* passthrough.c */
 /* Counts an open that the kernel is about to hear of. Returns its backing id, or 0. */
-int passthrough_open(struct frontend *frontend, struct node *node, struct open_file *file);
+int passthrough_open(struct frontend *frontend, uint64_t node, struct open_file *file);
 /* Before the core closes the file, so that freeing a deleted one falls to the backend's threads. */
-void passthrough_release(struct frontend *frontend, struct node *node);
+void passthrough_release(struct frontend *frontend, uint64_t node);
 void passthrough_release_all(struct frontend *frontend);
 
 /* identity.c */

@@ -245,25 +245,25 @@ static struct frontend *frontend_of_host(struct host *host)
     return container_of(host, struct frontend, host);
 }
 
-static void expire_attr(struct host *host, struct node *node)
+static void expire_attr(struct host *host, uint64_t node)
 {
     struct frontend *frontend = frontend_of_host(host);
 
     if (frontend->wire.ready)
-        wire_expire_attr(&frontend->wire, id_of_node(frontend, node));
+        wire_expire_attr(&frontend->wire, node);
 }
 
-static void expire_name(struct host *host, struct node *dir, const char *name)
+static void expire_name(struct host *host, uint64_t dir, const char *name)
 {
     struct frontend *frontend = frontend_of_host(host);
 
-    post(frontend, LANE_NAMES, &(struct notice){.dir = id_of_node(frontend, dir)}, name);
+    post(frontend, LANE_NAMES, &(struct notice){.dir = dir}, name);
 }
 
-static void drop_data(struct host *host, struct node *node, struct task *done)
+static void drop_data(struct host *host, uint64_t node, struct task *done)
 {
     struct frontend *frontend = frontend_of_host(host);
-    struct notice fields = {.node = id_of_node(frontend, node), .done = done};
+    struct notice fields = {.node = node, .done = done};
 
     if (post(frontend, LANE_DATA, &fields, NULL))
         return;
@@ -273,13 +273,12 @@ static void drop_data(struct host *host, struct node *node, struct task *done)
         loop_defer(frontend->loop, done);
 }
 
-static void give_back(struct host *host, struct node *dir, const char *name, struct node *node,
-                      bool is_dir)
+static void give_back(struct host *host, uint64_t dir, const char *name, uint64_t node, bool is_dir)
 {
     struct frontend *frontend = frontend_of_host(host);
     struct notice fields = {
-        .node = id_of_node(frontend, node),
-        .dir = id_of_node(frontend, dir),
+        .node = node,
+        .dir = dir,
         .is_dir = is_dir,
     };
 

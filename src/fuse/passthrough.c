@@ -23,7 +23,7 @@
 
 struct open_node {
     struct table_link link;
-    struct node *node;
+    uint64_t node;
     unsigned opens;
     int backing_id; /* 0 if these opens do not pass through */
 };
@@ -81,12 +81,12 @@ static int open_backing(struct frontend *frontend, struct open_file *file)
     return 0;
 }
 
-static uint32_t hash_of(const struct node *node)
+static uint32_t hash_of(uint64_t node)
 {
     return table_hash(&node, sizeof(node));
 }
 
-static struct open_node *find(const struct passthrough *passthrough, const struct node *node)
+static struct open_node *find(const struct passthrough *passthrough, uint64_t node)
 {
     struct table_link *link = table_find(&passthrough->open_nodes, hash_of(node));
 
@@ -95,7 +95,7 @@ static struct open_node *find(const struct passthrough *passthrough, const struc
     return link ? container_of(link, struct open_node, link) : NULL;
 }
 
-int passthrough_open(struct frontend *frontend, struct node *node, struct open_file *file)
+int passthrough_open(struct frontend *frontend, uint64_t node, struct open_file *file)
 {
     struct passthrough *passthrough = &frontend->passthrough;
 
@@ -121,7 +121,7 @@ static void close_node(struct frontend *frontend, struct open_node *entry)
     free(entry);
 }
 
-void passthrough_release(struct frontend *frontend, struct node *node)
+void passthrough_release(struct frontend *frontend, uint64_t node)
 {
     if (!frontend->wire.can_pass_through)
         return;

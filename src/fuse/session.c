@@ -110,7 +110,6 @@ int frontend_start(struct frontend *frontend, struct core *core, int fd,
     struct fuse_lowlevel_ops handlers = handlers_for(&frontend->config);
 
     frontend->core = core;
-    frontend->root = core_root(core);
 
     int error = wire_open(&frontend->wire, fd, &handlers, &frontend->config);
     if (!error && fcntl(fd, F_SETFL, O_NONBLOCK) < 0)

@@ -16,12 +16,12 @@ static uint64_t next_delay(void)
     return kernel.delay ? kernel.delay() : 0;
 }
 
-static uint32_t hash_node(const struct node *node)
+static uint32_t hash_node(uint64_t node)
 {
-    return (uint64_t)(uintptr_t)node * UINT64_C(0x9e3779b97f4a7c15) >> 32;
+    return node * UINT64_C(0x9e3779b97f4a7c15) >> 32;
 }
 
-static struct inode *inode_of(const struct node *node)
+static struct inode *inode_of(uint64_t node)
 {
     for (struct table_link *link = table_find(&kernel.inodes, hash_node(node)); link;
          link = table_find_next(link))
@@ -359,9 +359,9 @@ void kernel_kill(struct process *process)
     core_abandon(kernel.core, &message->request);
 }
 
-/* An invalidation. Its nodes may be gone when it arrives, so they are only compared. */
+/* An invalidation. Its ids may have been forgotten or used again when it arrives. */
 struct notice {
-    const struct node *dir, *only_if_unused;
+    uint64_t dir, only_if_unused;
     char *name;
 };
 
@@ -384,8 +384,7 @@ static void deliver_notice(void *argument)
     free(notice);
 }
 
-static void give_back(struct host *host, struct node *dir, const char *name, struct node *node,
-                      bool is_dir)
+static void give_back(struct host *host, uint64_t dir, const char *name, uint64_t node, bool is_dir)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 
@@ -397,12 +396,12 @@ static void give_back(struct host *host, struct node *dir, const char *name, str
     fiber_spawn(deliver_notice, notice);
 }
 
-static void expire_name(struct host *host, struct node *dir, const char *name)
+static void expire_name(struct host *host, uint64_t dir, const char *name)
 {
-    give_back(host, dir, name, NULL, false);
+    give_back(host, dir, name, 0, false);
 }
 
-static void expire_attr(struct host *host, struct node *node)
+static void expire_attr(struct host *host, uint64_t node)
 {
     struct inode *inode = inode_of(node);
 
@@ -411,7 +410,7 @@ static void expire_attr(struct host *host, struct node *node)
         inode_expire_attr(inode);
 }
 
-static void drop_data(struct host *host, struct node *node, struct task *done)
+static void drop_data(struct host *host, uint64_t node, struct task *done)
 {
     struct inode *inode = inode_of(node);
 
@@ -443,7 +442,7 @@ void kernel_start(const struct core_config *config)
     list_init(&kernel.rename_lock.lock_waiters);
     kernel.core = core_new(test_loop, &server.backend, &kernel.host, config);
 
-    struct found root = {.node = core_root(kernel.core), .attr = store.root->attr};
+    struct found root = {.node = CORE_ROOT_ID, .attr = store.root->attr};
     kernel.root = inode_found(&root, moment_now());
 }
 

@@ -34,7 +34,7 @@ static inline struct process *leader_of(struct process *process)
 
 struct inode {
     struct table_link link;
-    struct node *node;
+    uint64_t node;
     uint64_t lookups;
     unsigned references;
     struct attr attr;

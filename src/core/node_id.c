@@ -1,0 +1,74 @@
+/*
+ * Owns the table that node ids index. Every id that comes from the kernel is checked against it, so
+ * a wrong one cannot reach memory. An id is used again only after the kernel has forgotten it.
+ */
+#include "node_id.h"
+
+/* Nodes are aligned, so the low bit tells a number from a pointer. Each cached file has a slot. */
+union slot {
+    struct node *node;
+    uint64_t tagged;
+};
+
+#define SLOT_FREE 1 /* the rest is the next free id, or 0 */
+#define TAG_BITS 2
+
+struct node_ids {
+    union slot *slots;
+    uint32_t count, capacity, first_free;
+};
+
+void node_ids_init(struct core *core)
+{
+    core->ids = xzalloc(sizeof(*core->ids));
+    core->ids->count = CORE_ROOT_ID;
+}
+
+void node_ids_free(struct core *core)
+{
+    free(core->ids->slots);
+    free(core->ids);
+}
+
+uint64_t node_id(struct core *core, struct node *node)
+{
+    struct node_ids *ids = core->ids;
+
+    if (node->id)
+        return node->id;
+    if (ids->first_free) {
+        node->id = ids->first_free;
+        ids->first_free = ids->slots[node->id].tagged >> TAG_BITS;
+    } else {
+        if (ids->count >= ids->capacity) {
+            ids->capacity = ids->count + ids->count / 2 + 64;
+            ids->slots = xreallocarray(ids->slots, ids->capacity, sizeof(*ids->slots));
+        }
+        node->id = ids->count++;
+    }
+    ids->slots[node->id].tagged = 0;
+    ids->slots[node->id].node = node;
+    return node->id;
+}
+
+struct node *node_by_id(const struct core *core, uint64_t id)
+{
+    const struct node_ids *ids = core->ids;
+
+    if (id < CORE_ROOT_ID || id >= ids->count || (ids->slots[id].tagged & SLOT_FREE))
+        return NULL;
+    return ids->slots[id].node;
+}
+
+static void free_slot(struct node_ids *ids, uint32_t id)
+{
+    ids->slots[id].tagged = (uint64_t)ids->first_free << TAG_BITS | SLOT_FREE;
+    ids->first_free = id;
+}
+
+void node_id_release(struct core *core, struct node *node)
+{
+    if (node->id)
+        free_slot(core->ids, node->id);
+    node->id = 0;
+}
