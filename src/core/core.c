@@ -1,12 +1,17 @@
-/* The core's beginning and end, and its statistics. */
-#include "backlog.h"
-#include "evict.h"
-#include "failures.h"
-#include "file.h"
-#include "link_count.h"
-#include "node_id.h"
-#include "pass.h"
-#include "stand_in.h"
+/*
+ * The core's beginning and end, and its statistics. Owns `struct core`. When core_free() returns,
+ * every request has been answered and every call has been completed.
+ */
+#include "cache/evict.h"
+#include "cache/node_id.h"
+#include "cache/path.h"
+#include "calls/ledger.h"
+#include "calls/stand_in.h"
+#include "calls/window.h"
+#include "dispatch.h"
+#include "ops/link_count.h"
+#include "ops/pass.h"
+#include "ops/stale.h"
 
 struct core_config core_default_config(void)
 {
@@ -42,11 +47,15 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
     list_init(&core->open_files);
     list_init(&core->stand_ins);
     list_init(&core->link_count_holds);
-    jobs_init(core);
+    list_init(&core->jobs);
+    list_init(&core->early_changes);
+    list_init(&core->early_waiters);
+    waiters_init(core);
+    budget_init(core);
     node_ids_init(core);
     evictor_init(core);
-    backlog_init(core);
-    failures_init(core);
+    window_init(core);
+    ledger_init(core);
 
     core->root_volume = backend->root_attr.volume;
     core->root = node_get(core, backend->root.bytes, backend->root.length, &backend->root_attr,
@@ -69,7 +78,7 @@ bool core_is_finished(const struct core *core)
 
 bool core_log_unfinished(struct core *core)
 {
-    backlog_log_remaining(core);
+    change_log_report_remaining(core);
     list_for_each (file, &core->open_files, struct open_file, all_link) {
         AUTO_FREE char *path = node_path(core, file->node, NULL, true);
         log_error("%s was still open: what was written since it was last synced may be lost", path);
@@ -78,7 +87,7 @@ bool core_log_unfinished(struct core *core)
     if (core->changes_in_flight > 0)
         log_error("%u changes were never answered, and may or may not have been made",
                   core->changes_in_flight);
-    return !core_is_finished(core) || failures_since_shutdown(core);
+    return !core_is_finished(core) || ledger_has_loss(core);
 }
 
 void core_free(struct core *core)
@@ -101,32 +110,20 @@ void core_free(struct core *core)
     pass_close_all(core);
     process_free_all(core);
     stale_forget_all(core);
-    failures_free(core);
-    backlog_free(core);
+    ledger_free(core);
+    assert(list_is_empty(&core->early_changes));
+    free(core->window);
     node_free_all(core);
     node_ids_free(core);
-    evictor_free(core);
-    list_remove(&core->run_jobs.link);
+    budget_free(core);
+    list_remove(&core->run_woken.link);
     free(core);
-}
-
-void latency_record(struct latency *latency, uint64_t duration, int error)
-{
-    unsigned bucket = 0;
-
-    for (uint64_t bound = 16 * MICROSECOND; duration > bound && bucket < LATENCY_BUCKETS - 1;
-         bound *= 4)
-        bucket++;
-    latency->buckets[bucket]++;
-    latency->count++;
-    latency->errors += error != 0;
-    latency->total_time += duration;
 }
 
 const struct core_stats *core_stats(struct core *core)
 {
     core->stats.cache_limit = core->config.cache_size;
     core->stats.nodes = core->nodes.count;
-    core->stats.removals_per_second = backlog_rate(core);
+    core->stats.removals_per_second = window_rate(core);
     return &core->stats;
 }

@@ -1,0 +1,100 @@
+/*
+ * Owns each node's attributes and their tick. What a call read counts from when it was sent, and
+ * what a change left counts from when its reply came; the later tick wins. A node's type never
+ * changes.
+ */
+#include "attr.h"
+
+#include "cache/freshness.h"
+
+void node_doubt_pages(struct node *node)
+{
+    node->flags &= ~NODE_PAGES_CURRENT;
+    if (!node_is_dir(node) && node->use)
+        node->use->page_dropper = NULL;
+}
+
+static void take_attr(struct core *core, struct node *node, const struct attr *attr, uint64_t sent,
+                      bool own_change)
+{
+    bool same_version = attr_same_version(&node->attr, attr);
+    bool same_rights =
+        node->attr.mode == attr->mode && node->attr.uid == attr->uid && node->attr.gid == attr->gid;
+    struct dir *dir = node_is_dir(node) ? node->dir : NULL;
+
+    if (!same_version) {
+        node->quiet_checks = 0;
+        node_doubt_pages(node);
+        if (dir)
+            dir_learn_version(core, dir, attr, sent, own_change);
+    } else if (node->quiet_checks < 16 && sent > node->attr_tick + node_cache_time(core, node)) {
+        node->quiet_checks++;
+    }
+    if (dir && !same_rights) {
+        dir->rights_doubted_at = sent;
+        if (!own_change) {
+            dir->mode_changed_at = core_tick(core);
+            if (node->lookups > 0 || node == core->root)
+                core->host->expire_attr(core->host, node->id);
+        }
+    }
+    node->attr = *attr;
+    node->flags &= ~(NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE);
+}
+
+static bool describes(const struct node *node, const struct attr *attr)
+{
+    return attr->mode != 0 && !((node->attr.mode ^ attr->mode) & S_IFMT);
+}
+
+void node_learn_attr(struct core *core, struct node *node, const struct attr *attr, uint64_t sent)
+{
+    if (!describes(node, attr))
+        return;
+    if (sent < node->attr_tick) {
+        if (node_is_dir(node) && node->dir && attr_same_version(attr, &node->attr))
+            dir_learn_version_earlier(node->dir, sent);
+        return;
+    }
+    take_attr(core, node, attr, sent, false);
+    node->attr_tick = sent;
+}
+
+void node_changed(struct core *core, struct node *node, const struct attr *attr, uint64_t sent)
+{
+    if (!describes(node, attr)) {
+        node_expire_attr(core, node);
+        node->flags |= NODE_CONTENT_UNSURE;
+        node_doubt_pages(node);
+        if (node_is_dir(node) && node->dir)
+            node->dir->expects_new_version = true;
+        return;
+    }
+    /* Changes that overlap may be answered in any order. Their ctimes tell which ran last. */
+    int order = file_time_compare(attr->ctime, node->attr.ctime);
+    bool overlapped = sent < node->attr_tick;
+    bool ambiguous =
+        overlapped && !node_is_dir(node) && (order <= 0 || (node->flags & NODE_ATTR_EXPIRED));
+
+    if (!overlapped || order >= 0)
+        take_attr(core, node, attr, sent, true);
+    if (ambiguous)
+        node->flags |= NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE;
+    node->attr_tick = core_tick(core);
+}
+
+void node_extended(struct core *core, struct node *node, uint64_t end)
+{
+    int64_t now = loop_wall_clock(core->loop);
+
+    /* The tick stays: the rest must go on ageing, and the buffer corrects replies in flight. */
+    node->attr.size = max_u64(node->attr.size, end);
+    node->attr.blocks = max_u64(node->attr.blocks, (end + 511) / 512);
+    node->attr.mtime = (struct file_time){now / (int64_t)SECOND, now % (int64_t)SECOND};
+}
+
+void node_expire_attr(struct core *core, struct node *node)
+{
+    node->flags |= NODE_ATTR_EXPIRED;
+    node->attr_tick = core_tick(core);
+}

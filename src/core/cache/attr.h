@@ -1,0 +1,14 @@
+/* Takes what replies say into a node's attributes. */
+#pragma once
+
+#include "cache/dir.h"
+
+/* Takes in attributes from a call that was sent at `sent`, unless newer ones are known. */
+void node_learn_attr(struct core *core, struct node *node, const struct attr *attr, uint64_t sent);
+/* The same for the reply to a change, which may have brought none. */
+void node_changed(struct core *core, struct node *node, const struct attr *attr, uint64_t sent);
+/* A buffered write reached `end`. Its size and mtime stand in until the backend has the data. */
+void node_extended(struct core *core, struct node *node, uint64_t end);
+void node_expire_attr(struct core *core, struct node *node);
+/* The next open must drop the pages that the kernel has cached. */
+void node_doubt_pages(struct node *node);

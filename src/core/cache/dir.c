@@ -1,0 +1,345 @@
+/*
+ * Owns each directory's index of names. A name has one entry at most. A reply changes an entry only
+ * if its call was sent after the entry's tick, and never while the entry is being removed. A name
+ * that comes back gets a new entry, so its old place in a listing stays a gap.
+ */
+#include "dir.h"
+
+#include "cache/attr.h"
+#include "cache/budget.h"
+#include "cache/freshness.h"
+#include "cache/grant.h"
+#include "cache/special_names.h"
+
+#include <dirent.h>
+
+#define ABSENT_ENTRIES_KEPT 512
+
+struct dir *dir_of(struct core *core, struct node *node)
+{
+    assert(node_is_dir(node));
+    if (node->dir)
+        return node->dir;
+
+    struct dir *dir = node->dir = xzalloc(sizeof(*dir));
+    dir->node = node;
+    dir_note_version(core, dir, &node->attr, node->attr_tick);
+    list_init(&dir->waiters);
+    list_init(&dir->reads);
+    list_init(&dir->open_dirs);
+    list_append(&core->dirs, &dir->all_link);
+    cache_charge(core, sizeof(*dir));
+    return dir;
+}
+
+void dir_clear(struct core *core, struct dir *dir)
+{
+    listing_drop(core, dir);
+    dir->complete_at = 0;
+    table_for_each (link, &dir->names) {
+        struct entry *entry = container_of(link, struct entry, link);
+        if (entry->state != ENTRY_REMOVING)
+            dir_retire(core, dir, entry);
+    }
+    table_trim(&dir->names);
+}
+
+void dir_free(struct core *core, struct dir *dir)
+{
+    if (!dir)
+        return;
+    assert(list_is_empty(&dir->waiters) && list_is_empty(&dir->reads));
+    dir_clear(core, dir);
+    grants_free(core, dir);
+    list_remove(&dir->all_link);
+    list_remove(&dir->lru_link);
+    cache_refund(core, sizeof(*dir));
+    free(dir);
+}
+
+static struct entry *find_hashed(const struct dir *dir, const char *name, uint32_t hash)
+{
+    for (struct table_link *link = table_find(&dir->names, hash); link;
+         link = table_find_next(link)) {
+        struct entry *entry = container_of(link, struct entry, link);
+        if (strcmp(entry->name, name) == 0)
+            return entry;
+    }
+    return NULL;
+}
+
+struct entry *dir_find(const struct dir *dir, const char *name)
+{
+    return find_hashed(dir, name, table_hash(name, strlen(name)));
+}
+
+static struct entry *entry_new(struct core *core, struct dir *dir, const char *name, uint32_t hash,
+                               enum entry_state state)
+{
+    struct entry *entry = xzalloc(entry_bytes(name));
+
+    memcpy(entry->name, name, strlen(name) + 1);
+    entry->references = 1;
+    entry->state = ENTRY_RETIRED;
+    dir_set_state(dir, entry, state);
+    table_insert(&dir->names, &entry->link, hash);
+    core->stats.entries++;
+    cache_charge(core, entry_bytes(name) + BUCKET_BYTES);
+    cache_touch(core, dir);
+    return entry;
+}
+
+void dir_set_state(struct dir *dir, struct entry *entry, enum entry_state state)
+{
+    dir->live += (state == ENTRY_LIVE) - (entry->state == ENTRY_LIVE);
+    dir->absent += (state == ENTRY_ABSENT) - (entry->state == ENTRY_ABSENT);
+    entry->state = state;
+}
+
+void dir_drop_node(struct core *core, struct entry *entry)
+{
+    struct node *node = entry_node(entry);
+
+    if (!node)
+        return;
+    entry->flags &= ~ENTRY_HAS_NODE;
+    entry->inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
+    if (node->entry == entry)
+        node->entry = NULL;
+    node_unref(core, node);
+}
+
+static void set_node(struct core *core, struct dir *dir, struct entry *entry, struct node *node)
+{
+    if (entry_node(entry) != node) {
+        node_ref(node);
+        /* Another file may have another place in the server's listing. */
+        if (entry_node(entry))
+            entry->flags &= ~ENTRY_FETCHED;
+        dir_drop_node(core, entry);
+        entry->node = node;
+        entry->flags |= ENTRY_HAS_NODE;
+        entry->type = IFTODT(node->attr.mode);
+    }
+    entry->flags &= ~ENTRY_SUSPECT;
+    node_set_name(core, node, dir->node, entry);
+}
+
+void dir_retire(struct core *core, struct dir *dir, struct entry *entry)
+{
+    table_remove(&dir->names, &entry->link);
+    dir_set_state(dir, entry, ENTRY_RETIRED);
+    core->stats.entries--;
+    dir_drop_node(core, entry);
+    entry_unref(core, entry);
+}
+
+uint64_t dir_oldest_read(const struct dir *dir)
+{
+    uint64_t oldest = UINT64_MAX;
+
+    if (!list_is_empty(&dir->reads))
+        oldest = container_of(dir->reads.next, struct name_read, link)->sent;
+    if (dir->listing && dir->listing->fetching)
+        oldest = min_u64(oldest, dir->listing->started);
+    return oldest;
+}
+
+/* Runs only when the absent entries are a good part of the index, so the cost per entry is fixed.
+ */
+static void purge_absent(struct core *core, struct dir *dir)
+{
+    if (dir->absent < ABSENT_ENTRIES_KEPT + 2 * dir->absent_kept + dir->live)
+        return;
+    uint64_t oldest_read = dir_oldest_read(dir);
+    table_for_each (link, &dir->names) {
+        struct entry *entry = container_of(link, struct entry, link);
+        if (entry->state == ENTRY_ABSENT && entry->tick < oldest_read)
+            dir_retire(core, dir, entry);
+    }
+    table_trim(&dir->names);
+    dir->absent_kept = dir->absent;
+}
+
+/* A name that comes back gets a new entry: its old place in a listing must stay a gap. */
+static struct entry *renew(struct core *core, struct dir *dir, struct entry *old, const char *name,
+                           uint32_t hash)
+{
+    uint32_t page = old ? old->page : 0;
+
+    if (old)
+        dir_retire(core, dir, old);
+    struct entry *entry = entry_new(core, dir, name, hash, ENTRY_LIVE);
+    entry->page = page;
+    return entry;
+}
+
+static void expire_in_kernel(struct core *core, struct dir *dir, const struct entry *entry)
+{
+    struct node *node = entry_node(entry);
+
+    if (!node)
+        return;
+    node_expire_attr(core, node);
+    if (node->lookups == 0)
+        return;
+    /* The name goes a moment later. */
+    node_distrust_name(core, node);
+    core->host->expire_attr(core->host, node->id);
+    core->host->expire_name(core->host, dir->node->id, entry->name);
+}
+
+static void learn_name_only(struct core *core, struct dir *dir, struct entry *entry,
+                            const struct page_entry *found)
+{
+    struct node *node = entry_node(entry);
+    bool same_type = found->type == DT_UNKNOWN || found->type == entry->type;
+
+    if (node && same_type && node->attr.inode == found->attr.inode)
+        return;
+    expire_in_kernel(core, dir, entry);
+    /* A mount point is listed with the number of the directory that it covers. */
+    if (node && same_type && node_is_dir(node)) {
+        entry->flags |= ENTRY_SUSPECT;
+        return;
+    }
+    dir_drop_node(core, entry);
+    entry->inode = node_map_inode(core, dir->node, dir->node->attr.volume, found->attr.inode);
+    entry->type = found->type;
+}
+
+void dir_prepare_to_learn(const struct core *core, const struct dir *dir,
+                          const struct page_entry *found, size_t count)
+{
+    uint32_t names[LEARNT_TOGETHER], handles[LEARNT_TOGETHER];
+
+    count = min_u64(count, LEARNT_TOGETHER);
+    for (size_t i = 0; i < count; i++) {
+        names[i] = table_hash(found[i].name, strlen(found[i].name));
+        handles[i] =
+            found[i].handle_length ? table_hash(found[i].handle, found[i].handle_length) : 0;
+    }
+    table_prefetch(&dir->names, names, count);
+    table_prefetch(&core->nodes, handles, count);
+}
+
+struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_entry *found,
+                        uint64_t sent)
+{
+    uint32_t hash = table_hash(found->name, strlen(found->name));
+    struct entry *entry = find_hashed(dir, found->name, hash);
+
+    if (entry && (entry->tick > sent || entry->state == ENTRY_REMOVING))
+        return entry;
+    if (!entry_is(entry, ENTRY_LIVE))
+        entry = renew(core, dir, entry, found->name, hash);
+    entry->tick = sent;
+
+    if (found->handle_length == 0 || found->attr.mode == 0) {
+        learn_name_only(core, dir, entry, found);
+        return entry;
+    }
+    struct node *node = node_get(core, found->handle, found->handle_length, &found->attr, sent);
+    if (entry_node(entry) != node)
+        expire_in_kernel(core, dir, entry);
+    set_node(core, dir, entry, node);
+    node_unref(core, node);
+    return entry;
+}
+
+static void make_absent(struct core *core, struct dir *dir, const char *name, uint64_t tick,
+                        uint8_t flags)
+{
+    purge_absent(core, dir);
+
+    uint32_t hash = table_hash(name, strlen(name));
+    struct entry *entry = find_hashed(dir, name, hash);
+    if (!entry)
+        entry = entry_new(core, dir, name, hash, ENTRY_ABSENT);
+    dir_set_state(dir, entry, ENTRY_ABSENT);
+    dir_drop_node(core, entry);
+    entry->flags = (entry->flags & ENTRY_FETCHED) | flags;
+    entry->tick = tick;
+}
+
+void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint64_t sent)
+{
+    struct entry *entry = dir_find(dir, name);
+
+    if (entry && (entry->tick > sent || entry->state == ENTRY_REMOVING))
+        return;
+    if (entry_is(entry, ENTRY_LIVE))
+        expire_in_kernel(core, dir, entry);
+    make_absent(core, dir, name, sent, 0);
+}
+
+void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, uint32_t first_page)
+{
+    dir->complete_at = started;
+    table_for_each (link, &dir->names) {
+        struct entry *entry = container_of(link, struct entry, link);
+
+        if (entry->state != ENTRY_LIVE || entry->page >= first_page || entry->tick >= started)
+            continue;
+        expire_in_kernel(core, dir, entry);
+        if (entry->page == 0 && name_may_be_unlisted(entry->name)) {
+            entry->flags |= ENTRY_SUSPECT;
+            continue;
+        }
+        dir_set_state(dir, entry, ENTRY_ABSENT);
+        dir_drop_node(core, entry);
+        entry->tick = started;
+    }
+    purge_absent(core, dir);
+}
+
+struct entry *dir_name_added(struct core *core, struct dir *dir, const char *name,
+                             struct node *node, bool is_new)
+{
+    uint32_t hash = table_hash(name, strlen(name));
+    struct entry *entry = find_hashed(dir, name, hash);
+
+    if (is_new || !entry_is(entry, ENTRY_LIVE))
+        entry = renew(core, dir, entry, name, hash);
+    /* Every pass on the fetch began before this, so it counts as listed and gets no place. */
+    if (is_new && dir->listing && dir->listing->fetching)
+        entry->page = dir->listing->first_page;
+    entry->flags &= ~ENTRY_FETCHED;
+    entry->tick = core_tick(core);
+    if (node) {
+        set_node(core, dir, entry, node);
+    } else {
+        dir_drop_node(core, entry);
+        entry->inode = UINT64_MAX;
+        entry->type = DT_UNKNOWN;
+    }
+    if (core->backend->ignores_case)
+        dir->doubted_at = entry->tick;
+    listing_edited(core, dir, true);
+    return entry;
+}
+
+void dir_name_removed(struct core *core, struct dir *dir, const char *name)
+{
+    make_absent(core, dir, name, core_tick(core), ENTRY_REMOVED_HERE);
+    /* Which of our names it was, only the server's rules of case can say. */
+    if (core->backend->ignores_case)
+        dir->doubted_at = core_tick(core);
+    listing_edited(core, dir, core->backend->ignores_case);
+}
+
+void dir_doubt_name(struct core *core, struct dir *dir, const char *name)
+{
+    struct entry *entry = dir_find(dir, name);
+
+    if (entry)
+        entry->flags |= ENTRY_SUSPECT;
+    dir->complete_at = 0;
+    listing_edited(core, dir, true);
+}
+
+void dir_doubt_all(struct core *core, struct dir *dir)
+{
+    dir->doubted_at = dir->rights_doubted_at = core_tick(core);
+    listing_edited(core, dir, true);
+}

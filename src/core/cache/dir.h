@@ -1,0 +1,147 @@
+/*
+ * What is known about the names in one directory. The index holds at most one entry for a name.
+ * Listings point at the same entries, so a change made here shows in all of them at once.
+ */
+#pragma once
+
+#include "cache/node.h"
+
+enum entry_state {
+    ENTRY_LIVE,
+    ENTRY_REMOVING, /* answered early: hidden, but it keeps its place in case that fails */
+    ENTRY_ABSENT,   /* known to be missing; outranks older replies that still show the name */
+    ENTRY_RETIRED,  /* out of the index: a gap in the listings that still point at it */
+};
+
+enum entry_flag {
+    ENTRY_HAS_NODE = 1 << 0,
+    ENTRY_SUSPECT = 1 << 1, /* still listed, but a lookup must ask the backend */
+    ENTRY_REMOVED_HERE = 1 << 2,
+    ENTRY_FETCHED = 1 << 3, /* the fetch that `page` belongs to has passed it in this place */
+};
+
+struct entry {
+    struct table_link link;
+    union {
+        struct node *node; /* with ENTRY_HAS_NODE; a reference */
+        uint64_t inode;    /* otherwise; as the mount shows it */
+    };
+    uint64_t tick;
+    uint32_t page; /* the serial of the page that last listed it, or 0 */
+    uint32_t references;
+    uint8_t state, flags, type;
+    char name[];
+};
+
+/* The last time that a process listed a directory, or had it read ahead. */
+struct visit {
+    uint64_t process, walk;
+    uint64_t since; /* what is known of the directory is at least this new */
+    bool finished;  /* a pass has reached the end */
+};
+
+/* A call in flight that will report names. */
+struct name_read {
+    struct list link;
+    uint64_t sent;
+};
+
+struct dir {
+    struct node *node;
+    struct list all_link, lru_link;
+    struct list waiters; /* woken by anything that completes here */
+
+    struct table names;
+    uint32_t live, absent, absent_kept;
+    struct list reads; /* struct name_read, oldest first */
+
+    uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
+    uint64_t still_from;      /* from this tick on, any change would have moved that stamp */
+    uint64_t doubted_at;      /* names learnt before this may have been changed by somebody else */
+    uint64_t complete_at;     /* the index held every name then; 0 if it never did */
+    bool expects_new_version; /* a change made here came without attributes */
+
+    struct listing *listing; /* the newest */
+    uint32_t pages_made;
+    unsigned passes; /* on any of its listings */
+    struct list open_dirs;
+
+    bool locked;                 /* a change is waiting for its answer */
+    unsigned changes_in_flight;  /* calls that change this directory */
+    unsigned removals;           /* early ones, of its own entries */
+    struct removal *own_removal; /* its early rmdir, until that is sent */
+    unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
+    struct stand_in *stand_in; /* if the directory itself holds stand-ins */
+
+    struct grant *grants;
+    uint64_t rights_doubted_at, mode_changed_at;
+
+    struct visit visit;
+    struct stop *stop;
+    unsigned misses;
+    uint64_t last_miss, last_read;
+};
+
+static inline struct node *entry_node(const struct entry *entry)
+{
+    return entry && (entry->flags & ENTRY_HAS_NODE) ? entry->node : NULL;
+}
+
+static inline size_t entry_bytes(const char *name)
+{
+    return max_u64(sizeof(struct entry), offsetof(struct entry, name) + strlen(name) + 1);
+}
+
+/* An entry's share of the index's buckets, and of the node table's. */
+#define BUCKET_BYTES 16
+
+static inline bool entry_is(const struct entry *entry, enum entry_state state)
+{
+    return entry && entry->state == state;
+}
+
+static inline struct stand_in *node_stand_in(const struct node *node)
+{
+    if (node_is_dir(node))
+        return node->dir ? node->dir->stand_in : NULL;
+    return node->use ? node->use->stand_in : NULL;
+}
+
+/* Open, or about to be. */
+static inline bool node_is_open(const struct node *node)
+{
+    return !node_is_dir(node) && node->use &&
+           (node->use->opening > 0 || !list_is_empty(&node->use->files));
+}
+
+struct dir *dir_of(struct core *core, struct node *node);
+/* Forgets every name, and the listing. */
+void dir_clear(struct core *core, struct dir *dir);
+void dir_free(struct core *core, struct dir *dir);
+
+struct entry *dir_find(const struct dir *dir, const char *name);
+void dir_retire(struct core *core, struct dir *dir, struct entry *entry);
+void dir_set_state(struct dir *dir, struct entry *entry, enum entry_state state);
+/* Leaves the name, and makes the next lookup fetch its node. */
+void dir_drop_node(struct core *core, struct entry *entry);
+/* Entries newer than this must stay, to outrank the replies that are still to come. */
+uint64_t dir_oldest_read(const struct dir *dir);
+
+/* Only for speed: in a large directory, learning a name mostly waits for memory. */
+#define LEARNT_TOGETHER 32
+void dir_prepare_to_learn(const struct core *core, const struct dir *dir,
+                          const struct page_entry *found, size_t count);
+/* What a call sent at `sent` found. Gives the name's entry, which is newer if one was known. */
+struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_entry *found,
+                        uint64_t sent);
+void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint64_t sent);
+/* A fetch that began at `started` has listed everything, in pages from `first_page` on. */
+void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, uint32_t first_page);
+
+/* Changes made through the mount. `node` may be NULL. `is_new`: the name did not exist before. */
+struct entry *dir_name_added(struct core *core, struct dir *dir, const char *name,
+                             struct node *node, bool is_new);
+void dir_name_removed(struct core *core, struct dir *dir, const char *name);
+/* A change failed, so the name may not be what it seemed, or the change may have half happened. */
+void dir_doubt_name(struct core *core, struct dir *dir, const char *name);
+void dir_doubt_all(struct core *core, struct dir *dir);

@@ -1,0 +1,147 @@
+/*
+ * The one place that decides whether something cached may answer a request: attributes, names,
+ * missing names, listings and rights. Owns each directory's record of its change stamp. Nothing is
+ * believed for longer than the ac* options allow, counted from when its call was sent. Names and
+ * attributes age separately.
+ */
+#include "freshness.h"
+
+#include "cache/grant.h"
+
+/* A missing name is believed for no longer than this without a word from the backend. */
+#define ABSENT_CACHE_TIME SECOND
+
+uint64_t node_cache_time(const struct core *core, const struct node *node)
+{
+    uint64_t least = node_is_dir(node) ? core->config.acdirmin : core->config.acregmin;
+    uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
+
+    return least > most >> node->quiet_checks ? most : least << node->quiet_checks;
+}
+
+uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now)
+{
+    if ((node->flags & NODE_ATTR_EXPIRED) || node->removals > 0)
+        return 0;
+    if (!node_is_dir(node) && node->use && node->use->passthrough_writers > 0)
+        return 0;
+    return time_left(node->attr_tick, node_cache_time(core, node), now);
+}
+
+bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick)
+{
+    int64_t then = loop_wall_clock(core->loop) - (int64_t)(core_tick(core) - tick + STILL_TIME);
+    struct file_time limit = {then / (int64_t)SECOND, then % (int64_t)SECOND};
+
+    return file_time_compare(attr->ctime, limit) <= 0 && file_time_compare(attr->mtime, limit) <= 0;
+}
+
+/* Attributes that were good when a pass began last through it, up to ac*max. */
+uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
+                            uint64_t now)
+{
+    uint64_t lifetime = node_attr_lifetime(core, node, now);
+    uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
+
+    if (lifetime >= SECOND || began == now || node_attr_lifetime(core, node, began) == 0)
+        return lifetime;
+    return min_u64(SECOND, time_left(node->attr_tick, most, now));
+}
+
+void dir_note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent)
+{
+    dir->version_asked = sent;
+    dir->version_seen = core_tick(core);
+    dir->still_from = node_was_still(core, attr, sent) ? sent : dir->version_seen + STILL_TIME;
+}
+
+void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent,
+                       bool own_change)
+{
+    dir_note_version(core, dir, attr, sent);
+    /*
+     * Somebody else's change can hide behind ours. No pass relies on this, and names that the
+     * stamp no longer vouches for age on their own.
+     */
+    if (!own_change && dir->changes_in_flight == 0 && !dir->expects_new_version)
+        dir->doubted_at = dir->rights_doubted_at = sent;
+    dir->expects_new_version = false;
+}
+
+void dir_learn_version_earlier(struct dir *dir, uint64_t sent)
+{
+    if (sent >= dir->version_asked)
+        return;
+    if (dir->doubted_at == dir->version_asked)
+        dir->doubted_at = sent;
+    if (dir->rights_doubted_at == dir->version_asked)
+        dir->rights_doubted_at = sent;
+    dir->version_asked = sent;
+}
+
+bool dir_seen_still(const struct dir *dir, uint64_t tick)
+{
+    return tick >= dir->version_seen + STILL_TIME;
+}
+
+uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struct entry *entry,
+                           uint64_t now)
+{
+    const struct node *node = dir->node;
+    uint64_t cache_time = node_cache_time(core, node), confirmed = entry->tick;
+    bool vouched = entry->tick >= dir->version_asked && !(node->flags & NODE_ATTR_EXPIRED);
+
+    if ((entry->flags & (ENTRY_SUSPECT | ENTRY_REMOVED_HERE)) || entry->tick < dir->doubted_at ||
+        core->config.lookup_cache == LOOKUP_CACHE_NONE)
+        return 0;
+    if (entry->state == ENTRY_ABSENT) {
+        if (core->config.lookup_cache != LOOKUP_CACHE_ALL ||
+            (dir->listing && entry->tick < dir->listing->started))
+            return 0;
+        cache_time = min_u64(cache_time, ABSENT_CACHE_TIME);
+    }
+    if (vouched && entry->tick >= dir->still_from)
+        confirmed = max_u64(confirmed, node->attr_tick);
+    return time_left(confirmed, cache_time, now);
+}
+
+bool dir_is_complete(const struct dir *dir)
+{
+    return dir->complete_at != 0 && dir->complete_at >= dir->doubted_at;
+}
+
+/*
+ * A stamp proves later that nothing has changed only if a change just after the fetch began could
+ * not have shared it. Having watched it stand still shows that. So does its age by our clock, if
+ * the server's is not behind; in case it is, that is believed only for a while.
+ */
+void listing_note_version(struct core *core, struct listing *listing, const struct attr *attr)
+{
+    const struct dir *dir = listing->dir;
+
+    listing->version = attr->mode ? *attr : dir->node->attr;
+    if (attr_same_version(&listing->version, &dir->node->attr) &&
+        dir_seen_still(dir, listing->started))
+        listing->trusted_until = UINT64_MAX;
+    else if (node_was_still(core, &listing->version, listing->started))
+        listing->trusted_until = listing->started + 60 * SECOND;
+}
+
+bool listing_is_trusted(const struct listing *listing, uint64_t now)
+{
+    return listing && !listing->error && !listing->edited && listing->trusted_until > now;
+}
+
+uint64_t rights_usable_since(struct core *core, const struct dir *dir)
+{
+    uint64_t now = core_tick(core), cache_time = node_cache_time(core, dir->node);
+
+    return max_u64(dir->rights_doubted_at, now > cache_time ? now - cache_time : 1);
+}
+
+unsigned rights_known(struct core *core, struct dir *dir, const struct credentials *credentials)
+{
+    const struct grant *grant = grant_find(dir, credentials);
+
+    return grant && grant->answered >= rights_usable_since(core, dir) ? grant->rights : 0;
+}

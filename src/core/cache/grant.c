@@ -1,0 +1,60 @@
+/*
+ * Owns the grants: the backend's last word on what one set of credentials may do with one node.
+ * There is one for each such pair at most, and it is not freed while a call for it is in flight.
+ */
+#include "grant.h"
+
+#include "cache/budget.h"
+
+#define GRANTS_PER_DIR 64
+
+struct grant *grant_find(const struct dir *dir, const struct credentials *credentials)
+{
+    struct grant *grant = dir->grants;
+
+    while (grant && !credentials_equal(grant->credentials, credentials))
+        grant = grant->next;
+    return grant;
+}
+
+static void free_grant(struct core *core, struct grant **place)
+{
+    struct grant *grant = *place;
+
+    *place = grant->next;
+    credentials_unref(grant->credentials);
+    cache_refund(core, sizeof(*grant));
+    free(grant);
+}
+
+void grants_free(struct core *core, struct dir *dir)
+{
+    while (dir->grants)
+        free_grant(core, &dir->grants);
+}
+
+/* A home directory's parent has a grant for each active user, so only idle ones make room. */
+static void drop_idle_grants(struct core *core, struct dir *dir)
+{
+    uint64_t now = core_tick(core), idle = max_u64(core->config.acdirmax, 10 * SECOND);
+    unsigned count = 0;
+
+    for (struct grant **place = &dir->grants; *place;) {
+        if (++count > GRANTS_PER_DIR && !(*place)->calls_in_flight && (*place)->asked + idle < now)
+            free_grant(core, place);
+        else
+            place = &(*place)->next;
+    }
+}
+
+struct grant *grant_new(struct core *core, struct dir *dir, struct credentials *credentials)
+{
+    struct grant *grant = xzalloc(sizeof(*grant));
+
+    drop_idle_grants(core, dir);
+    grant->credentials = credentials_ref(credentials);
+    grant->next = dir->grants;
+    dir->grants = grant;
+    cache_charge(core, sizeof(*grant));
+    return grant;
+}

@@ -1,0 +1,182 @@
+/* Inode numbers from other volumes are hashed into the upper half. */
+#include "node.h"
+
+#include "cache/attr.h"
+#include "cache/budget.h"
+#include "cache/node_id.h"
+#include "cache/special_names.h"
+
+#define FOREIGN_INODE (UINT64_C(1) << 63)
+
+struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
+                      const struct attr *attr, uint64_t tick)
+{
+    uint32_t hash = table_hash(handle, handle_length);
+    struct node *node;
+
+    for (struct table_link *link = table_find(&core->nodes, hash); link;
+         link = table_find_next(link)) {
+        node = container_of(link, struct node, link);
+        /* Another type means a reused handle, and the kernel needs a new node id for it. */
+        if ((node->flags & NODE_GONE) || !node_has_handle(node, handle, handle_length) ||
+            ((node->attr.mode ^ attr->mode) & S_IFMT))
+            continue;
+        node_learn_attr(core, node_ref(node), attr, tick);
+        return node;
+    }
+
+    node = xzalloc(max_u64(sizeof(*node), offsetof(struct node, handle) + handle_length));
+    node->attr = *attr;
+    node->attr_tick = tick;
+    node->references = 1;
+    node->handle_length = handle_length;
+    memcpy(node->handle, handle, handle_length);
+    table_insert(&core->nodes, &node->link, hash);
+    cache_charge(core, node_bytes(node));
+    return node;
+}
+
+static void node_free(struct core *core, struct node *node)
+{
+    evict_cancel(core, node);
+    if (node_is_dir(node))
+        dir_free(core, node->dir);
+    else
+        free(node->use);
+    node_id_release(core, node);
+    table_remove(&core->nodes, &node->link);
+    cache_refund(core, node_bytes(node));
+    free(node);
+}
+
+void node_unref(struct core *core, struct node *node)
+{
+    while (node && --node->references == 0 && node->lookups == 0) {
+        struct node *parent = node->parent;
+
+        node_free(core, node);
+        node = parent;
+    }
+    if (node && (node->flags & NODE_UNWANTED))
+        evict_review(core, node);
+}
+
+void node_free_all(struct core *core)
+{
+    /* An extra reference each keeps the table still while the directories are emptied. */
+    table_for_each (link, &core->nodes)
+        node_ref(container_of(link, struct node, link));
+    list_for_each (dir, &core->dirs, struct dir, all_link)
+        dir_clear(core, dir);
+    table_for_each (link, &core->nodes)
+        node_free(core, container_of(link, struct node, link));
+    table_trim(&core->nodes);
+}
+
+void node_lost_link(struct core *core, struct node *node)
+{
+    node_expire_attr(core, node);
+    /* With other names about, the count may already leave this one out. */
+    if (!node_is_dir(node) &&
+        (node->attr.nlink > 1 || node_stand_in(node) || (node->flags & NODE_HAS_OTHER_NAMES))) {
+        node->attr.nlink -= node->attr.nlink > 1;
+        if (node->lookups > 0)
+            core->host->expire_attr(core->host, node->id);
+        return;
+    }
+    node->attr.nlink = 0;
+    node->flags |= NODE_GONE;
+    if (node_is_dir(node) && node->dir)
+        dir_clear(core, node->dir);
+}
+
+uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
+                        uint64_t inode)
+{
+    uint64_t key[3] = {volume, inode, 0};
+
+    /* Some servers give every snapshot the volume and the inode numbers of the original. */
+    if (node->flags & NODE_IN_SNAPSHOT)
+        key[2] = stable_hash(node->handle, node->handle_length);
+    else if (volume == core->root_volume && inode != 0)
+        return inode;
+    return stable_hash(key, sizeof(key)) | FOREIGN_INODE;
+}
+
+static void set_parent(struct core *core, struct node *node, struct node *parent)
+{
+    struct node *old = node->parent;
+
+    node->parent = parent ? node_ref(parent) : NULL;
+    node_unref(core, old);
+}
+
+void node_set_name(struct core *core, struct node *node, struct node *parent, struct entry *entry)
+{
+    if (node->entry == entry || node == core->root)
+        return;
+    /* Decided once, so that an inode number never changes under the kernel. */
+    if (!node->parent && node->lookups == 0 && !entry->page && name_is_snapshot(entry->name) &&
+        node_is_dir(node))
+        node->flags |= NODE_IN_SNAPSHOT;
+    if (!node->parent && node->lookups == 0)
+        node->flags |= parent->flags & NODE_IN_SNAPSHOT;
+
+    if (node_is_dir(node) && node->parent != parent) {
+        if (node == parent)
+            return;
+        /* Somebody else has moved it below what we took for its own descendant. */
+        for (struct node *above = parent; above; above = above->parent) {
+            if (above->parent != node)
+                continue;
+            if (above->entry)
+                above->entry->flags |= ENTRY_SUSPECT;
+            above->entry = NULL;
+            set_parent(core, above, NULL);
+            break;
+        }
+    }
+    /* A directory has one name, so the old one is probably gone. */
+    if (node_is_dir(node) && node->entry)
+        node->entry->flags |= ENTRY_SUSPECT;
+    if (!node_is_dir(node) && node->entry && node->lookups > 0)
+        node->flags |= NODE_HAS_OTHER_NAMES;
+    node->entry = entry;
+    set_parent(core, node, parent);
+}
+
+void node_distrust_name(struct core *core, struct node *node)
+{
+    node->flags |= NODE_HAS_DEAD_NAME;
+    core->last_dead_name = core_tick(core);
+}
+
+void node_doubt_path(struct core *core, struct node *node)
+{
+    node_expire_attr(core, node);
+    for (; node; node = node->parent)
+        if (node->entry)
+            node->entry->flags |= ENTRY_SUSPECT;
+}
+
+struct file_use *node_use(struct node *node)
+{
+    assert(!node_is_dir(node));
+    if (!node->use) {
+        node->use = xzalloc(sizeof(*node->use));
+        list_init(&node->use->files);
+        list_init(&node->use->waiters);
+    }
+    return node->use;
+}
+
+void node_trim_use(struct node *node)
+{
+    struct file_use *use = node->use;
+
+    if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
+        use->locking || use->truncations || !list_is_empty(&use->waiters))
+        return;
+    free(use);
+    node->use = NULL;
+}

@@ -1,0 +1,109 @@
+/*
+ * A node is one file of the backend, found by its handle. It lives while the kernel counts lookups
+ * of it or the core holds references. It knows one of its names, the one last used, and holds a
+ * reference to that directory, so every node has a chain of ancestors without cycles.
+ */
+#pragma once
+
+#include "cache/state.h"
+
+enum node_flag {
+    NODE_GONE = 1 << 0,           /* its last name was removed here; its handle may be reused */
+    NODE_ATTR_EXPIRED = 1 << 1,   /* a change made here is not in `attr` */
+    NODE_CONTENT_UNSURE = 1 << 2, /* nor are the size and mtime that it gave */
+    NODE_PAGES_CURRENT = 1 << 3,  /* the kernel's cached pages match `attr` */
+    NODE_IN_SNAPSHOT = 1 << 4,
+    NODE_UNWANTED = 1 << 5, /* these three belong to evict.c */
+    NODE_GIVEN_BACK = 1 << 6,
+    NODE_UNDER_REVIEW = 1 << 7,
+    NODE_HAS_DEAD_NAME = 1 << 8,   /* the kernel may not have heard yet that one of them is gone */
+    NODE_HAS_OTHER_NAMES = 1 << 9, /* the kernel may know the file by more names than `entry` */
+};
+
+/* The hidden name of an open file whose own name is gone; see calls/stand_in.c. */
+struct stand_in {
+    struct list link;
+    struct node *node; /* NULL until it exists */
+    struct node *dir;
+    struct credentials *credentials;
+    unsigned pins; /* requests that are using it, and the stand-ins in a holder */
+    bool in_flight;
+    bool is_kept; /* the user's file still: its name is not hidden, and nothing removes it */
+    char name[80];
+};
+
+/* What a file has only while it is in use. */
+struct file_use {
+    struct list files;
+    unsigned opening, closing, passthrough_writers, truncations;
+    struct list waiters;
+    struct stand_in *stand_in;
+    struct node *successor;         /* see open.c */
+    struct open_file *page_dropper; /* its open emptied the kernel's cache of an unchanged file */
+    bool locking;                   /* a lock call is in flight */
+};
+
+struct node {
+    struct table_link link;
+    struct attr attr;
+    uint64_t attr_tick;
+    uint64_t lookups;
+    struct node *parent;
+    struct entry *entry; /* its name in `parent`; NULL once that is not known to hold */
+    union {
+        struct dir *dir;      /* of a directory; made on first use */
+        struct file_use *use; /* of anything else */
+    };
+    uint32_t id; /* 0 until the kernel is to be told of it */
+    uint32_t references;
+    uint32_t removals; /* removals of its names that are in flight; never of a directory */
+    uint16_t flags;
+    uint8_t quiet_checks; /* how often in a row the attributes were found unchanged */
+    uint8_t handle_length;
+    uint8_t handle[];
+};
+
+static inline bool node_is_dir(const struct node *node)
+{
+    return S_ISDIR(node->attr.mode);
+}
+
+static inline size_t node_bytes(const struct node *node)
+{
+    return offsetof(struct node, handle) + node->handle_length;
+}
+
+static inline bool node_has_handle(const struct node *node, const uint8_t *handle, uint8_t length)
+{
+    return node->handle_length == length && memcmp(node->handle, handle, length) == 0;
+}
+
+static inline struct node *node_ref(struct node *node)
+{
+    node->references++;
+    return node;
+}
+
+/* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */
+struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
+                      const struct attr *attr, uint64_t tick);
+void node_unref(struct core *core, struct node *node);
+void node_free_all(struct core *core);
+
+/* One of its names was removed through the mount. */
+void node_lost_link(struct core *core, struct node *node);
+
+/* The inode number in the mount of a file on this volume, in or below `node`. */
+uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
+                        uint64_t inode);
+
+/* Makes `entry` of `parent` the node's name. */
+void node_set_name(struct core *core, struct node *node, struct node *parent, struct entry *entry);
+/* For a moment, a stat or an open of the node is sent back to look its name up again. */
+void node_distrust_name(struct core *core, struct node *node);
+/* The backend no longer knows the node: looks up every name that leads to it again. */
+void node_doubt_path(struct core *core, struct node *node);
+
+struct file_use *node_use(struct node *node);
+/* Frees the node's file_use if nothing needs it. */
+void node_trim_use(struct node *node);

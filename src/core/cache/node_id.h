@@ -1,0 +1,14 @@
+/* The numbers by which the kernel knows nodes. */
+#pragma once
+
+#include "cache/node.h"
+
+void node_ids_init(struct core *core);
+void node_ids_free(struct core *core);
+
+/* Gives the node an id if it has none. */
+uint64_t node_id(struct core *core, struct node *node);
+/* NULL for an id that no node has. */
+struct node *node_by_id(const struct core *core, uint64_t id);
+/* The node is being freed. */
+void node_id_release(struct core *core, struct node *node);

@@ -1,0 +1,63 @@
+/*
+ * Turns nodes into paths and paths into nodes, from cached names alone. It changes nothing, and
+ * never asks the backend, so what it gives is a hint.
+ */
+#include "path.h"
+
+bool node_is_at_or_below(const struct node *node, const struct node *top)
+{
+    for (; node; node = node->parent)
+        if (node == top || node_has_handle(node, top->handle, top->handle_length))
+            return true;
+    return false;
+}
+
+struct node *node_locate(const struct node *node, const char **name)
+{
+    const struct stand_in *stand_in = node_stand_in(node);
+
+    *name = stand_in ? stand_in->name : node->entry ? node->entry->name : NULL;
+    return stand_in ? stand_in->dir : node->parent;
+}
+
+char *node_path(const struct core *core, const struct node *node, const char *name, bool lenient)
+{
+    size_t length = name ? strlen(name) + 1 : 0;
+    const char *part;
+
+    for (const struct node *at = node; at && at != core->root;) {
+        at = node_locate(at, &part);
+        if (!lenient && (!part || !at))
+            return NULL;
+        length += strlen(part ? part : "?") + 1;
+    }
+
+    char *path = xzalloc(length + 1), *start = path + length;
+    for (part = name; start > path; part = NULL) {
+        if (!part && node)
+            node = node_locate(node, &part);
+        size_t size = strlen(part ? part : "?");
+        start -= size + 1;
+        memcpy(start, part ? part : "?", size);
+        start[size] = start + size + 1 == path + length ? '\0' : '/';
+    }
+    return path;
+}
+
+struct node *resolve_cached(struct core *core, const char *path, bool *is_whole)
+{
+    AUTO_FREE char *names = xstrdup(path);
+    struct node *node = core->root;
+    char *rest = NULL;
+
+    *is_whole = false;
+    for (char *name = strtok_r(names, "/", &rest); name; name = strtok_r(NULL, "/", &rest)) {
+        struct entry *entry = node_is_dir(node) && node->dir ? dir_find(node->dir, name) : NULL;
+
+        if (!entry_is(entry, ENTRY_LIVE) || !entry_node(entry))
+            return node;
+        node = entry->node;
+    }
+    *is_whole = true;
+    return node;
+}

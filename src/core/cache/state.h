@@ -1,0 +1,99 @@
+/*
+ * What the parts of the core share.
+ *
+ * Time and order are one thing here. core_tick() is the loop's clock, made strictly increasing. A
+ * fact read from the backend carries the tick at which its call was sent, and a change carries the
+ * tick at which its reply came. Of two facts about one thing the later tick wins, which is how a
+ * reply that predates a change is kept from undoing it.
+ */
+#pragma once
+
+#include "briskfs/core.h"
+#include "briskfs/log.h"
+#include "briskfs/table.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+/* A thread that was given ESTALE, on which the kernel resolves the path once more. */
+struct stale_retry {
+    pid_t thread;
+    uint64_t at; /* its latest step */
+    enum request_kind kind;
+    bool has_file, is_past_file; /* its lookups have reached a last name, or gone on to others */
+    bool has_attrs;              /* it has asked for the attributes of what it found */
+    struct node *dir;            /* the last lookup that it made since */
+    char *name;
+    const struct node *found;  /* by that lookup, or else the stale one; only ever compared */
+    const struct node *linked; /* what a LINK was refused for; likewise */
+};
+
+struct core {
+    struct loop *loop;
+    struct backend *backend;
+    struct host *host;
+    struct core_config config;
+    struct core_stats stats;
+    uint64_t last_tick;
+    bool shutting_down, freeing;
+
+    struct table nodes;
+    struct node_ids *ids;
+    struct node *root;
+    uint64_t root_volume;
+    struct list dirs;
+    uint64_t last_dead_name;
+
+    struct list jobs, woken;
+    struct task run_woken;
+    struct stale_retry stale_retries[128];
+    uint64_t last_retry_step;
+
+    struct list calls, calls_behind_renames;
+    unsigned renames_in_flight, changes_in_flight;
+    uint64_t last_awaited_call;     /* when one was sent that is not in the background */
+    struct file_time backend_clock; /* a time that the backend's clock has reached */
+
+    struct table processes;
+    struct list processes_by_age;
+    uint64_t last_removal;
+    unsigned dirs_being_read_ahead;
+
+    struct list open_files, stand_ins, link_count_holds;
+    uint64_t last_lock_complaint;
+    uint64_t stand_ins_made;
+
+    struct list early_changes; /* oldest first */
+    struct list early_waiters; /* woken when one of those ends, or a node's `removals` falls */
+    struct window *window;
+    struct ledger *ledger;
+    struct budget *budget;
+};
+
+static inline uint64_t core_tick(struct core *core)
+{
+    core->last_tick = max_u64(core->last_tick + 1, loop_now(core->loop));
+    return core->last_tick;
+}
+
+/* What is left of a lifetime that began at `start`. */
+static inline uint64_t time_left(uint64_t start, uint64_t lifetime, uint64_t now)
+{
+    return start + lifetime > now ? start + lifetime - now : 0;
+}
+
+static inline void latency_record(struct latency *latency, uint64_t duration, int error)
+{
+    unsigned bucket = 0;
+
+    for (uint64_t bound = 16 * MICROSECOND; duration > bound && bucket < LATENCY_BUCKETS - 1;
+         bound *= 4)
+        bucket++;
+    latency->buckets[bucket]++;
+    latency->count++;
+    latency->errors += error != 0;
+    latency->total_time += duration;
+}

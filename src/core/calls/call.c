@@ -1,0 +1,313 @@
+/*
+ * Owns the list of calls in flight; every operation reaches the backend from here. A call is
+ * completed exactly once, and keeps its nodes and its file alive until it is freed. The attributes
+ * in a reply are taken in before anybody else sees it.
+ */
+#include "call.h"
+
+#include "cache/attr.h"
+#include "cache/path.h"
+#include "cache/waiters.h"
+#include "calls/open_file.h"
+
+#include <fcntl.h>
+
+struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
+                      struct credentials *credentials)
+{
+    struct call *call = xzalloc(sizeof(*call));
+
+    call->core = core;
+    call->op.kind = kind;
+    call->op.credentials = credentials_ref(credentials);
+    call->target = node_ref(target);
+    call->op.name = call->name = name ? xstrdup(name) : NULL;
+    return call;
+}
+
+void call_set_other(struct call *call, struct node *other, const char *name)
+{
+    call->other = node_ref(other);
+    call->op.other_name = call->other_name = name ? xstrdup(name) : NULL;
+}
+
+void call_locate_target(struct call *call)
+{
+    const char *name;
+    struct node *dir = node_locate(call->target, &name);
+
+    if (!dir || !name)
+        return;
+    call_set_other(call, dir, NULL);
+    call->op.name = call->name = xstrdup(name);
+}
+
+void call_set_file(struct call *call, struct open_file *file)
+{
+    if (!file)
+        return;
+    file->references++;
+    call->file = file;
+    call->op.file = file->backend_file;
+}
+
+void call_expect(struct call *call, const struct node *node)
+{
+    if (!node)
+        return;
+    call->op.expected = (struct expectation){
+        .handle = node->handle,
+        .handle_length = node->handle_length,
+        .size = node->attr.size,
+        .mtime = node->attr.mtime,
+    };
+}
+
+void call_free(struct call *call)
+{
+    if (!call)
+        return;
+    open_file_unref(call->core, call->file);
+    node_unref(call->core, call->target);
+    node_unref(call->core, call->other);
+    credentials_unref(call->op.credentials);
+    free(call->op.data);
+    node_unref(call->core, call->via_dir);
+    free(call->via_name);
+    free(call->name);
+    free(call->other_name);
+    free(call->target_path);
+    free(call->other_path);
+    free(call);
+}
+
+static bool changes_dir(enum op_kind kind)
+{
+    return kind >= OP_CREATE && kind <= OP_RENAME;
+}
+
+static bool changes_target(enum op_kind kind)
+{
+    return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
+}
+
+static void count_change(struct call *call, int step)
+{
+    struct core *core = call->core;
+
+    if (call->op.kind == OP_SETATTR && (call->op.set & SET_SIZE) && !node_is_dir(call->target)) {
+        node_use(call->target)->truncations += step;
+        if (step < 0)
+            file_use_ended(core, call->target);
+    }
+    if (!changes_dir(call->op.kind))
+        return;
+    core->changes_in_flight += step;
+    dir_of(core, call->target)->changes_in_flight += step;
+    if (call->op.kind == OP_RENAME)
+        dir_of(core, call->other)->changes_in_flight += step;
+}
+
+/* Says whether the node's path differs from the one that was sent last. */
+static bool describe(struct call *call, struct object *object, const struct node *node, char **path)
+{
+    struct core *core = call->core;
+
+    if (!node)
+        return false;
+
+    char *old = *path;
+    *path = NULL;
+    if (core->backend->needs_paths)
+        *path = call->via_dir && !node_is_dir(node)
+                    ? node_path(core, call->via_dir, call->via_name, false)
+                    : node_path(core, node, NULL, false);
+    *object = (struct object){
+        .handle = node->handle,
+        .handle_length = node->handle_length,
+        .mode = node->attr.mode,
+        .uid = node->attr.uid,
+        .gid = node->attr.gid,
+        .path = *path,
+    };
+    bool moved = *path && (!old || strcmp(old, *path) != 0);
+    free(old);
+    return moved;
+}
+
+static bool describe_both(struct call *call)
+{
+    bool moved = describe(call, &call->op.target, call->target, &call->target_path);
+
+    return describe(call, &call->op.other, call->other, &call->other_path) || moved;
+}
+
+static void submit(struct call *call)
+{
+    struct core *core = call->core;
+
+    core->renames_in_flight += call->op.kind == OP_RENAME;
+    if (!core->freeing)
+        core->backend->submit(core->backend, &call->op);
+}
+
+static void take_attributes(struct call *call)
+{
+    struct core *core = call->core;
+    struct op *op = &call->op;
+
+    if (changes_dir(op->kind)) {
+        node_changed(core, call->target, &op->dir_attr, call->sent);
+        if (op->kind == OP_RENAME && call->other != call->target)
+            node_changed(core, call->other, &op->other_dir_attr, call->sent);
+        if (op->kind == OP_LINK)
+            node_changed(core, call->other, &op->attr, call->sent);
+        if (op->error == 0 && op->dir_attr.mode)
+            core->backend_clock = op->dir_attr.ctime;
+    } else if (op->kind == OP_LOOKUP || op->kind == OP_LIST) {
+        node_learn_attr(core, call->target, &op->dir_attr, call->sent);
+    } else if (op->kind == OP_WRITE && op->error == 0 && op->attr.mode == 0 &&
+               !(op->flags & O_APPEND) && core->backend->cheap_attrs) {
+        node_extended(core, call->target, op->offset + op->count);
+    } else if (changes_target(op->kind)) {
+        node_changed(core, call->target, &op->attr, call->sent);
+    } else {
+        node_learn_attr(core, call->target, &op->attr, call->sent);
+    }
+}
+
+static void note_round_trip(struct call *call, uint64_t latency)
+{
+    uint64_t *smoothed = &call->core->stats.round_trip;
+    enum op_kind kind = call->op.kind;
+
+    if (kind != OP_LOOKUP && kind != OP_ACCESS && kind != OP_GETATTR)
+        return;
+    /* One outage must not count for long. */
+    *smoothed = *smoothed ? (7 * *smoothed + min_u64(latency, 8 * *smoothed)) / 8 : latency;
+}
+
+static void complete(struct call *call)
+{
+    struct core *core = call->core;
+    uint64_t latency = core_tick(core) - call->sent;
+
+    latency_record(&core->stats.ops[call->op.kind], latency, call->op.error);
+    note_round_trip(call, latency);
+    list_remove(&call->all_link);
+    take_attributes(call);
+    count_change(call, -1);
+    if (call->op.error == -ESTALE) {
+        node_doubt_path(core, call->target);
+        if (call->other && changes_dir(call->op.kind))
+            node_doubt_path(core, call->other);
+    }
+    if (call->done)
+        call->done(call);
+    list_remove(&call->read.link);
+    assert(call->target);
+    if (node_is_dir(call->target) && call->target->dir)
+        waiters_wake(core, &call->target->dir->waiters);
+    if (call->other && node_is_dir(call->other) && call->other->dir)
+        waiters_wake(core, &call->other->dir->waiters);
+
+    if (call->hand_back)
+        call->hand_back(call);
+    else
+        call_free(call);
+}
+
+/* A path is wrong without the file being gone if a rename through the mount overtook the call. */
+static void retry_or_complete(struct call *call)
+{
+    struct core *core = call->core;
+
+    if (describe_both(call)) {
+        call->op.error = 0;
+        call->op.attr = call->op.dir_attr = call->op.other_dir_attr = (struct attr){0};
+        call->op.backend_link = (struct list){0};
+        call->op.backend_state = NULL;
+        submit(call);
+    } else if (core->renames_in_flight > 0) {
+        list_append(&core->calls_behind_renames, &call->rename_link);
+    } else {
+        complete(call);
+    }
+}
+
+static void op_done(struct op *op)
+{
+    struct call *call = container_of(op, struct call, op);
+    struct core *core = call->core;
+    bool is_rename = op->kind == OP_RENAME;
+
+    core->renames_in_flight -= is_rename;
+    if (op->error == -ESTALE && core->backend->needs_paths && !core->freeing)
+        retry_or_complete(call);
+    else
+        complete(call);
+    if (!is_rename || core->freeing)
+        return;
+
+    struct list waiting;
+    list_init(&waiting);
+    list_splice(&waiting, &core->calls_behind_renames);
+    for (struct list *link; (link = list_pop(&waiting));)
+        retry_or_complete(container_of(link, struct call, rename_link));
+}
+
+void call_send(struct call *call)
+{
+    struct core *core = call->core;
+
+    call->op.done = op_done;
+    call->sent = call->read.sent = core_tick(core);
+    if (!call->op.background)
+        core->last_awaited_call = call->sent;
+    list_append(&core->calls, &call->all_link);
+    if (call->op.kind == OP_LOOKUP || call->op.kind == OP_LIST)
+        list_append(&dir_of(core, call->target)->reads, &call->read.link);
+    count_change(call, 1);
+    describe_both(call);
+    submit(call);
+}
+
+bool call_fail_one(struct core *core, int error)
+{
+    struct list *link = list_pop(&core->calls);
+
+    if (!link)
+        return false;
+    struct call *call = container_of(link, struct call, all_link);
+    list_remove(&call->rename_link);
+    call->op.error = error;
+    complete(call);
+    return true;
+}
+
+struct node *call_result_node(struct call *call)
+{
+    const struct op *op = &call->op;
+
+    if (op->handle.length == 0 || op->attr.mode == 0)
+        return NULL;
+    return node_get(call->core, op->handle.bytes, op->handle.length, &op->attr, call->sent);
+}
+
+void call_learn_name(struct call *call)
+{
+    struct op *op = &call->op;
+    struct page_entry found = {
+        .name = call->name,
+        .handle = op->handle.bytes,
+        .handle_length = op->handle.length,
+        .attr = op->attr,
+    };
+
+    if (op->error == 0 && (op->handle.length == 0 || op->attr.mode == 0))
+        op->error = -EIO;
+    if (op->error == 0)
+        dir_learn(call->core, call->target->dir, &found, call->sent);
+    else if (op->error == -ENOENT)
+        dir_learn_absent(call->core, call->target->dir, call->name, call->sent);
+}

@@ -1,0 +1,45 @@
+/* A call is one backend operation, with the references that it needs while it is in flight. */
+#pragma once
+
+#include "cache/dir.h"
+
+struct call {
+    struct op op;
+    struct core *core;
+    struct node *target, *other;
+    struct open_file *file;
+    uint64_t sent;
+
+    /* Runs first, once the attributes in the reply have been taken in. */
+    void (*done)(struct call *call);
+    void *context;
+    size_t index; /* more context */
+    /* Runs last, and takes the call over. Without it, the call is freed. */
+    void (*hand_back)(struct call *call);
+    struct job *job; /* for those two */
+
+    struct list all_link, rename_link;
+    struct name_read read;
+    /* The name by which the caller reached a file that has several; it outranks the node's own. */
+    struct node *via_dir;
+    char *via_name;
+    char *name, *other_name, *target_path, *other_path;
+};
+
+struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
+                      struct credentials *credentials);
+void call_set_other(struct call *call, struct node *other, const char *name);
+/* Tells the backend where the target was last seen, since NFSv4.0 can only open by name. */
+void call_locate_target(struct call *call);
+void call_set_file(struct call *call, struct open_file *file);
+/* Says which file a removal or a rename is meant for. */
+void call_expect(struct call *call, const struct node *node);
+void call_send(struct call *call);
+void call_free(struct call *call);
+
+/* The node for the handle and attributes in a reply, or NULL if it has none. */
+struct node *call_result_node(struct call *call);
+/* Takes the reply to a lookup into the directory's index. Fits `done`. */
+void call_learn_name(struct call *call);
+/* Completes a call that the backend never will. False when there is none left. */
+bool call_fail_one(struct core *core, int error);

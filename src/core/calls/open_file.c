@@ -1,0 +1,132 @@
+/*
+ * Owns the open files. The kernel and each call hold a reference, and the last one to go closes the
+ * file on the backend, so nothing is in flight on a file that is being closed.
+ */
+#include "open_file.h"
+
+#include "cache/attr.h"
+#include "cache/path.h"
+#include "cache/waiters.h"
+#include "calls/ledger.h"
+#include "calls/stand_in.h"
+
+#include <fcntl.h>
+
+struct open_file *open_file_new(struct core *core, struct node *node,
+                                struct backend_file *backend_file, struct credentials *credentials,
+                                int flags)
+{
+    struct open_file *file = xzalloc(sizeof(*file));
+
+    file->references = 1;
+    file->node = node_ref(node);
+    file->backend_file = backend_file;
+    file->credentials = credentials_ref(credentials);
+    file->flags = flags;
+    list_append(&core->open_files, &file->all_link);
+    list_append(&node_use(node)->files, &file->node_link);
+    core->stats.open_files++;
+    return file;
+}
+
+struct open_file *file_of(const struct node *node)
+{
+    if (node_is_dir(node) || !node->use)
+        return NULL;
+    return list_item_or_null(node->use->files.next, &node->use->files, struct open_file, node_link);
+}
+
+void file_use_ended(struct core *core, struct node *node)
+{
+    waiters_wake(core, &node->use->waiters);
+    if (node->use->stand_in)
+        stand_in_review(core, node->use->stand_in);
+    node_trim_use(node);
+}
+
+void open_file_report_loss(struct core *core, const struct open_file *file, int error)
+{
+    AUTO_FREE char *path = node_path(core, file->node, NULL, true);
+
+    log_error("closing %s failed, and data written since it was last synced may be lost: %s", path,
+              strerror(-error));
+    ledger_note_loss(core);
+}
+
+static void closed(struct call *call)
+{
+    struct core *core = call->core;
+    struct open_file *file = call->context;
+    int error = call->op.error;
+
+    /* Pages of a mapping are written after the last close(2), so only the log can tell. */
+    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
+        open_file_report_loss(core, file, error);
+    if (file->predecessor) {
+        file->predecessor->use->successor = NULL;
+        node_trim_use(file->predecessor);
+        node_unref(core, file->predecessor);
+    }
+    if (file->passes_writes_through) {
+        file->node->use->passthrough_writers--;
+        node_expire_attr(core, file->node);
+    }
+    file->node->use->closing--;
+    file_use_ended(core, file->node);
+    node_unref(core, file->node);
+
+    core->stats.open_files--;
+    list_remove(&file->all_link);
+    credentials_unref(file->credentials);
+    free(file->lock_owners);
+    free(file);
+}
+
+void open_file_unref(struct core *core, struct open_file *file)
+{
+    if (!file || --file->references > 0)
+        return;
+    struct file_use *use = file->node->use;
+    list_remove(&file->node_link);
+    use->closing++;
+    if (use->page_dropper == file)
+        use->page_dropper = NULL;
+
+    struct call *call = call_new(core, OP_CLOSE, file->node, NULL, file->credentials);
+    call->op.file = file->backend_file;
+    call->done = closed;
+    call->context = file;
+    call_send(call);
+}
+
+void open_file_release(struct core *core, struct open_file *file)
+{
+    if (file->released)
+        return;
+    file->released = true;
+    open_file_unref(core, file);
+}
+
+void open_files_release(struct core *core)
+{
+    list_for_each (file, &core->open_files, struct open_file, all_link)
+        if (file->is_the_kernels)
+            open_file_release(core, file);
+}
+
+int core_file_descriptor(struct core *core, struct open_file *file)
+{
+    if (!core->backend->file_descriptor || file->predecessor)
+        return -1;
+    return core->backend->file_descriptor(core->backend, file->backend_file);
+}
+
+void core_file_passed_through(struct core *core, struct open_file *file)
+{
+    if ((file->flags & O_ACCMODE) == O_RDONLY || file->passes_writes_through)
+        return;
+    file->passes_writes_through = true;
+    file->node->use->passthrough_writers++;
+    node_doubt_pages(file->node);
+    core->host->expire_attr(core->host, file->node->id);
+}

@@ -1,0 +1,35 @@
+/* Open files. One is closed on the backend when the kernel and every call have let go of it. */
+#pragma once
+
+#include "calls/call.h"
+
+struct open_file {
+    struct list all_link, node_link;
+    unsigned references;
+    struct node *node;
+    struct node *predecessor; /* the node that the kernel opened, if another; see open.c */
+    struct backend_file *backend_file;
+    struct credentials *credentials;
+    int flags;
+    bool is_the_kernels; /* its open has been answered */
+    bool has_written;    /* since its last flush */
+    bool released, passes_writes_through, has_locked, has_flock;
+
+    uint64_t *lock_owners; /* those that may hold POSIX locks through it */
+    size_t lock_owner_count;
+};
+
+/* The reference that it returns is the kernel's, which open_file_release() gives up. */
+struct open_file *open_file_new(struct core *core, struct node *node,
+                                struct backend_file *backend_file, struct credentials *credentials,
+                                int flags);
+void open_file_release(struct core *core, struct open_file *file);
+void open_file_unref(struct core *core, struct open_file *file);
+void open_files_release(struct core *core);
+/* Any file that has the node open, or NULL. */
+struct open_file *file_of(const struct node *node);
+/* Something that used the file has ended. */
+void file_use_ended(struct core *core, struct node *node);
+
+/* Logs an error of close that no caller will hear of. */
+void open_file_report_loss(struct core *core, const struct open_file *file, int error);

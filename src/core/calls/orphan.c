@@ -1,0 +1,114 @@
+/*
+ * An orphan is a stand-in that nobody uses: a dead daemon of this host left it, or this one could
+ * not remove it. It is never listed, and is removed when a listing comes across it.
+ */
+#include "cache/special_names.h"
+#include "cache/waiters.h"
+#include "calls/stand_in.h"
+
+#include <stdio.h>
+
+struct orphan {
+    struct node *dir, *holder;
+    struct credentials *credentials;
+    unsigned calls_in_flight, removed;
+    bool is_last_page;
+    struct stand_in place; /* only its `dir` and `name`, which give a holder its path */
+};
+
+static void send_for(struct core *core, struct orphan *orphan, enum op_kind kind, struct node *dir,
+                     const char *name, void (*done)(struct call *call))
+{
+    struct call *call = call_new(core, kind, dir, name, orphan->credentials);
+
+    call->done = done;
+    call->context = orphan;
+    orphan->calls_in_flight++;
+    call_send(call);
+}
+
+static void finished(struct call *call)
+{
+    struct core *core = call->core;
+    struct orphan *orphan = call->context;
+    struct dir *dir = orphan->dir->dir;
+
+    dir->orphans_being_reaped--;
+    if (call->op.error == 0 || call->op.error == -ENOENT)
+        dir->orphans_reaped++;
+    else
+        dir->orphans_stuck++;
+    waiters_wake(core, &dir->waiters);
+    if (orphan->holder && orphan->holder->dir->stand_in == &orphan->place)
+        orphan->holder->dir->stand_in = NULL;
+    node_unref(core, orphan->holder);
+    node_unref(core, orphan->dir);
+    credentials_unref(orphan->credentials);
+    free(orphan);
+}
+
+static void holder_listed(struct call *call);
+
+static void member_removed(struct call *call)
+{
+    struct orphan *orphan = call->context;
+
+    orphan->removed += call->op.kind == OP_UNLINK && call->op.error == 0;
+    if (--orphan->calls_in_flight > 0)
+        return;
+    if (orphan->removed > 0 && !orphan->is_last_page)
+        send_for(call->core, orphan, OP_LIST, orphan->holder, NULL, holder_listed);
+    else
+        send_for(call->core, orphan, OP_RMDIR, orphan->dir, orphan->place.name, finished);
+}
+
+static void holder_listed(struct call *call)
+{
+    struct orphan *orphan = call->context;
+    const struct page *page = &call->op.page;
+
+    orphan->removed = 0;
+    orphan->is_last_page = page->end;
+    for (size_t i = 0; call->op.error == 0 && i < page->count; i++) {
+        const char *name = page->entries[i].name;
+
+        if (name_is_hidden(call->core, name) && !stand_in_is_in_use(call->core, name))
+            send_for(call->core, orphan, OP_UNLINK, orphan->holder, name, member_removed);
+    }
+    member_removed(call);
+}
+
+static bool adopt_holder(struct call *call, struct orphan *orphan)
+{
+    orphan->holder = call_result_node(call);
+    if (orphan->holder && !dir_of(call->core, orphan->holder)->stand_in)
+        orphan->holder->dir->stand_in = &orphan->place;
+    return orphan->holder != NULL;
+}
+
+static void looked_up(struct call *call)
+{
+    struct orphan *orphan = call->context;
+
+    orphan->calls_in_flight--;
+    if (call->op.error != 0)
+        finished(call);
+    else if (S_ISDIR(call->op.attr.mode) && adopt_holder(call, orphan))
+        send_for(call->core, orphan, OP_LIST, orphan->holder, NULL, holder_listed);
+    else
+        send_for(call->core, orphan, OP_UNLINK, orphan->dir, orphan->place.name, finished);
+}
+
+void orphan_reap(struct core *core, struct dir *dir, const char *name,
+                 struct credentials *credentials)
+{
+    if (core->config.read_only || stand_in_is_in_use(core, name))
+        return;
+
+    struct orphan *orphan = xzalloc(sizeof(*orphan));
+    snprintf(orphan->place.name, sizeof(orphan->place.name), "%s", name);
+    orphan->place.dir = orphan->dir = node_ref(dir->node);
+    orphan->credentials = credentials_ref(credentials);
+    dir->orphans_being_reaped++;
+    send_for(core, orphan, OP_LOOKUP, dir->node, name, looked_up);
+}

@@ -1,0 +1,151 @@
+/*
+ * Owns the removals that were answered early. Each is in the change log, and its entry stays hidden
+ * in the index, until the backend has answered. A file's call is in flight from the start; a
+ * directory's is sent when the last removal in it is done. A failure puts the name back.
+ */
+#include "removal.h"
+
+#include "cache/attr.h"
+#include "calls/ledger.h"
+#include "calls/window.h"
+
+#define ATTEMPTS 4
+
+struct removal {
+    struct early_change change;
+    struct node *victim;
+    struct entry *entry;            /* stays in the index for as long as it is ENTRY_REMOVING */
+    struct file_time backend_clock; /* the backend's was at least this when it was answered */
+    unsigned attempts;
+};
+
+enum mismatch removal_mismatch(struct call *call, struct node *victim)
+{
+    const struct op *op = &call->op;
+
+    if (!victim || !node_has_handle(victim, op->handle.bytes, op->handle.length))
+        return FILE_REPLACED;
+    node_changed(call->core, victim, &op->attr, core_tick(call->core));
+    return FILE_CHANGED;
+}
+
+void removal_succeeded(struct core *core, struct dir *dir, const char *name, struct node *victim)
+{
+    dir_name_removed(core, dir, name);
+    if (victim)
+        node_lost_link(core, victim);
+    else
+        dir_doubt_name(core, dir, name);
+}
+
+static void put_back(struct core *core, struct removal *removal, int error, const char *cause)
+{
+    struct dir *dir = removal->change.dir->dir;
+    struct entry *entry = removal->entry;
+
+    ledger_add(core, &removal->change, error, cause);
+    dir_set_state(dir, entry, ENTRY_LIVE);
+    dir_doubt_name(core, dir, entry->name);
+    /* The kernel holds a removed directory's inode to be dead for good, so it needs a new one. */
+    if (node_is_dir(removal->victim)) {
+        dir_drop_node(core, entry);
+        node_lost_link(core, removal->victim);
+    } else if (removal->victim->lookups > 0) {
+        core->host->expire_attr(core->host, removal->victim->id);
+    }
+}
+
+static void send_removal(struct core *core, struct removal *removal);
+
+static void end_removal(struct core *core, struct removal *removal)
+{
+    struct dir *dir = removal->change.dir->dir;
+
+    if (!node_is_dir(removal->victim))
+        removal->victim->removals--;
+    if (--dir->removals == 0 && dir->own_removal)
+        send_removal(core, dir->own_removal);
+    node_unref(core, removal->victim);
+    change_log_end(core, &removal->change);
+    free(removal);
+}
+
+static void removal_answered(struct call *call)
+{
+    struct core *core = call->core;
+    struct removal *removal = call->context;
+    struct dir *dir = call->target->dir;
+    const struct op *op = &call->op;
+
+    window_note_progress(core);
+    if (op->error == 0 || op->error == -ENOENT) {
+        removal_succeeded(core, dir, call->name, op->error == 0 ? removal->victim : NULL);
+        window_count_removal(core, core_tick(core) - call->sent);
+        window_adapt(core, core_tick(core) - call->sent);
+    } else if (op->error != -ECANCELED) {
+        put_back(core, removal, op->error, strerror(-op->error));
+    } else if (removal_mismatch(call, removal->victim) == FILE_REPLACED) {
+        if (op->resent)
+            removal_succeeded(core, dir, call->name, NULL);
+        else
+            put_back(core, removal, -EBUSY, "another client has replaced it, so it was kept");
+    } else if (op->attr.mode && file_time_compare(op->attr.ctime, removal->backend_clock) < 0 &&
+               ++removal->attempts < ATTEMPTS) {
+        /* It was changed before the caller removed it. Only our cache had not heard. */
+        send_removal(core, removal);
+        return;
+    } else {
+        put_back(core, removal, -EBUSY, "another client has changed it, so it was kept");
+    }
+    end_removal(core, removal);
+}
+
+static void send_removal(struct core *core, struct removal *removal)
+{
+    bool is_dir = node_is_dir(removal->victim);
+    struct call *call = call_new(core, is_dir ? OP_RMDIR : OP_UNLINK, removal->change.dir,
+                                 removal->entry->name, removal->change.credentials);
+
+    if (is_dir)
+        removal->victim->dir->own_removal = NULL;
+    call_expect(call, removal->victim);
+    call->op.expected.always = true;
+    call->op.background = true;
+    call->done = removal_answered;
+    call->context = removal;
+    call_send(call);
+}
+
+void removal_start(struct core *core, struct dir *dir, struct entry *entry,
+                   const struct caller *caller)
+{
+    struct removal *removal = xmalloc(sizeof(*removal));
+    struct node *victim = entry->node;
+
+    *removal = (struct removal){
+        .change = {.verb = "remove",
+                   .participle = "removed",
+                   .dir = dir->node,
+                   .name = entry->name,
+                   .credentials = caller->credentials,
+                   .pid = caller->pid},
+        .victim = node_ref(victim),
+        .entry = entry,
+        .backend_clock = core->backend_clock,
+    };
+    if (core->stats.backlog == 0)
+        window_note_progress(core);
+    change_log_add(core, &removal->change);
+    core->stats.early_removals++;
+    dir->removals++;
+    dir_set_state(dir, entry, ENTRY_REMOVING);
+    if (core->backend->ignores_case)
+        dir_doubt_all(core, dir);
+
+    if (!node_is_dir(victim))
+        victim->removals++;
+    if (node_is_dir(victim) && victim->dir->removals > 0)
+        victim->dir->own_removal = removal;
+    else
+        send_removal(core, removal);
+}

@@ -1,0 +1,114 @@
+/*
+ * Owns the size of the window: how many early changes may be in flight. It never exceeds
+ * max_inflight.
+ *
+ * It grows while changes take little longer than one alone does, and shrinks when they queue, so
+ * that they do not slow down whatever shares the link or the server. While nothing else uses the
+ * mount they may queue for longer, which lets a server that is short of CPU batch them.
+ */
+#include "window.h"
+
+#define WINDOW_LEAST 32
+#define WINDOW_FIRST 64
+#define QUEUEING_ALLOWED (2 * MILLISECOND)
+#define QUEUEING_ALONE_LEAST (10 * MILLISECOND)
+#define QUEUEING_ALONE_MOST (40 * MILLISECOND)
+#define ALONE_AFTER (100 * MILLISECOND)
+#define QUIET_TIME (500 * MILLISECOND)
+
+struct window {
+    uint64_t last_progress;
+
+    unsigned size;
+    bool was_full;
+    uint64_t least_latency;
+    uint64_t round_count, round_latency;
+
+    uint64_t second_began, in_this_second, in_last_second;
+};
+
+static void set_window(struct core *core, uint64_t size)
+{
+    size = min_u64(max_u64(size, WINDOW_LEAST), core->config.max_inflight);
+    core->stats.delete_window = core->window->size = size;
+}
+
+void window_init(struct core *core)
+{
+    core->window = xzalloc(sizeof(*core->window));
+    set_window(core, WINDOW_FIRST);
+}
+
+uint64_t window_rate(struct core *core)
+{
+    struct window *window = core->window;
+    uint64_t seconds = (core_tick(core) - window->second_began) / SECOND;
+
+    if (seconds > 0) {
+        window->in_last_second = seconds == 1 ? window->in_this_second : 0;
+        window->in_this_second = 0;
+        window->second_began += seconds * SECOND;
+    }
+    return window->in_last_second;
+}
+
+void window_count_removal(struct core *core, uint64_t latency)
+{
+    struct window *window = core->window;
+
+    /* After a pause, the link and the server may be different ones. */
+    if (window_rate(core) + window->in_this_second == 0 || latency < window->least_latency)
+        window->least_latency = latency;
+    window->in_this_second++;
+    core->stats.removals++;
+}
+
+static uint64_t queueing_allowed(struct core *core, uint64_t latency)
+{
+    if (core_tick(core) <= core->last_awaited_call + ALONE_AFTER + 2 * latency)
+        return QUEUEING_ALLOWED;
+    return min_u64(QUEUEING_ALONE_LEAST + 3 * core->window->least_latency, QUEUEING_ALONE_MOST);
+}
+
+void window_adapt(struct core *core, uint64_t latency)
+{
+    struct window *window = core->window;
+
+    window->round_latency += latency;
+    if (++window->round_count < window->size)
+        return;
+
+    uint64_t mean = window->round_latency / window->round_count;
+    uint64_t target = window->least_latency * 5 / 4 + queueing_allowed(core, mean);
+    if (mean > target * 5 / 4) {
+        /* If the smallest window is this slow, the delay is not of our making. */
+        if (window->size <= WINDOW_LEAST)
+            window->least_latency += (mean - window->least_latency) / 8;
+        set_window(core, window->size * 7 / 8);
+    } else if (mean <= target && window->was_full) {
+        set_window(core, window->size * 3 / 2);
+    }
+    window->was_full = false;
+    window->round_count = window->round_latency = 0;
+}
+
+void window_note_progress(struct core *core)
+{
+    core->window->last_progress = core_tick(core);
+}
+
+enum room window_room(struct core *core)
+{
+    struct window *window = core->window;
+    struct backend_status status = {0};
+    uint64_t count = core->stats.backlog;
+    bool is_braked = count + core->dirs_being_read_ahead >= core->config.max_inflight;
+
+    core->backend->status(core->backend, &status);
+    if (count == 0)
+        return status.reachable && !is_braked ? ROOM_NOW : ROOM_NEVER;
+    bool is_quiet = !status.reachable || core_tick(core) > window->last_progress + QUIET_TIME +
+                                                               4 * window->least_latency;
+    window->was_full = window->was_full || count >= window->size;
+    return is_quiet || is_braked || count >= window->size ? ROOM_LATER : ROOM_NOW;
+}

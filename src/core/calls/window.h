@@ -1,0 +1,22 @@
+/* How many early changes may be in flight. */
+#pragma once
+
+#include "cache/state.h"
+
+enum room {
+    ROOM_NOW,
+    ROOM_LATER, /* ask again when `early_waiters` is woken */
+    ROOM_NEVER, /* nothing is in flight whose end would make some */
+};
+
+void window_init(struct core *core);
+enum room window_room(struct core *core);
+/* The backend has answered, or the first change has joined an empty log. */
+void window_note_progress(struct core *core);
+/* An early change has taken this long. */
+void window_adapt(struct core *core, uint64_t latency);
+
+/* A removal is done, early or not. */
+void window_count_removal(struct core *core, uint64_t latency);
+/* Removals in the last whole second. */
+uint64_t window_rate(struct core *core);

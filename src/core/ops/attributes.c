@@ -1,0 +1,206 @@
+/*
+ * Requests about one node that need no open file: attributes, rights, link text, statfs and xattrs.
+ * They own nothing. A change waits for its user's early changes, and for any truncation in flight.
+ */
+#include "cache/describe.h"
+#include "cache/freshness.h"
+#include "ops/file.h"
+#include "ops/pass.h"
+#include "ops/rights.h"
+#include "ops/stale.h"
+#include "ops/steps.h"
+
+static struct node *node_of(const struct job *job)
+{
+    struct node *node = job->node;
+
+    return !node_is_dir(node) && node->use && node->use->successor ? node->use->successor : node;
+}
+
+/* An open file reaches the node even when no name does. */
+static struct call *new_call(struct job *job, enum op_kind kind, const char *name)
+{
+    struct call *call = job_new_call(job, kind, node_of(job), name);
+
+    call_set_file(call, job->file ? job->file : file_of(call->target));
+    return call;
+}
+
+static int answer(struct job *job, struct node *node, uint64_t lifetime)
+{
+    struct core *core = job->core;
+
+    node_describe(core, node, core_tick(core), &job->request->found);
+    job->request->found.attr_lifetime = node == job->node ? lifetime : 0;
+    return 0;
+}
+
+static uint64_t lifetime_for_caller(struct job *job, struct node *node, uint64_t now)
+{
+    struct core *core = job->core;
+    uint64_t lifetime = node_attr_lifetime(core, node, now);
+
+    if (lifetime > 0 || !node->entry || list_is_empty(&node->parent->dir->open_dirs))
+        return lifetime;
+    return pass_attr_lifetime(core, node, pass_began_or(node->parent->dir, job_process(job), now),
+                              now);
+}
+
+/* Also finishes a SETATTR. */
+int step_getattr(struct job *job)
+{
+    struct core *core = job->core;
+    struct node *node = node_of(job);
+    const struct op *op = job_result(job, OP_GETATTR);
+    uint64_t now = core_tick(core), lifetime = lifetime_for_caller(job, node, now);
+    bool is_expired = node->flags & NODE_ATTR_EXPIRED;
+
+    if (op && op->error != 0)
+        return op->error;
+    /* Only where the kernel can try again: it cannot for a descriptor or a working directory. */
+    if (job->request->kind == REQUEST_GETATTR && node == job->node && !node_is_dir(node) &&
+        !node_is_open(node) && stale_may_use_dead_name(job))
+        return -ESTALE;
+    if (node->removals > 0)
+        return job_park(job, &core->early_waiters);
+    if ((node->flags & NODE_GONE) && !file_of(node))
+        return answer(job, node, 0);
+    if (lifetime > 0 || (!is_expired && node->attr_tick >= job->began)) {
+        *(job->waited ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
+        return answer(job, node, lifetime);
+    }
+    /* Changes keep overtaking the reply. It is new enough for a request that came before them. */
+    if (op) {
+        if (op->attr.mode == 0)
+            return -EIO;
+        uint64_t size = max_u64(op->attr.size, node->attr.size);
+        node->attr = op->attr;
+        node->attr.size = size;
+        return answer(job, node, 0);
+    }
+
+    if (node->entry && !is_expired && !node_is_open(node) &&
+        stat_run_miss(core, job_caller(job), node->parent->dir, node->entry, &job->page_wait))
+        return job_park(job, &node->parent->dir->waiters);
+    /* The next request will want the caller's rights there, and that call brings attributes. */
+    if (node_is_dir(node) && !job->looked_up) {
+        unsigned rights;
+        if (rights_get(job, dir_of(core, node), job->began, &rights) == WAIT)
+            return WAIT;
+        job->looked_up = true;
+    }
+    return job_send(job, new_call(job, OP_GETATTR, NULL));
+}
+
+/* What must hold before a node is changed. */
+static int may_change(struct job *job)
+{
+    if (job->core->config.read_only)
+        return -EROFS;
+    int result = job->file ? 0 : rights_check_above(job, node_of(job));
+    if (result == 0)
+        result = file_wait_for_truncations(job, node_of(job));
+    return result != 0 ? result : job_wait_for_user(job);
+}
+
+static void rights_may_have_changed(struct call *call)
+{
+    if (node_is_dir(call->target) && call->target->dir)
+        call->target->dir->rights_doubted_at = core_tick(call->core);
+}
+
+int step_setattr(struct job *job)
+{
+    const struct op *op = job_result(job, OP_SETATTR);
+
+    if (op && op->error != 0)
+        return op->error;
+    if (job->phase > 0 || job->request->set == 0)
+        return step_getattr(job);
+    int result = may_change(job);
+    if (result != 0)
+        return result;
+
+    struct call *call = new_call(job, OP_SETATTR, NULL);
+    struct open_file *file = job->file;
+    call->op.set = job->request->set;
+    call->op.new_attr = job->request->new_attr;
+    if (file && (job->request->set & SET_SIZE)) {
+        call->op.set |= SET_THROUGH_FILE;
+        credentials_unref(call->op.credentials);
+        call->op.credentials = credentials_ref(file->credentials);
+    }
+    if (job->request->set & (SET_MODE | SET_UID | SET_GID))
+        call->done = rights_may_have_changed;
+    job->phase = 1;
+    return job_send(job, call);
+}
+
+/* Hands the reply's data to the request. */
+static int take_data(struct job *job, struct op *op)
+{
+    job->request->data = op->data;
+    job->request->count = op->count;
+    op->data = NULL;
+    return op->error;
+}
+
+int step_readlink(struct job *job)
+{
+    struct op *op = job_result(job, OP_READLINK);
+
+    if (op && op->error == 0) {
+        op->data = xreallocarray(op->data, op->count + 1, 1);
+        ((char *)op->data)[op->count] = '\0';
+    }
+    if (op)
+        return take_data(job, op);
+    int result = rights_check_above(job, job->node);
+    return result != 0 ? result : job_send(job, new_call(job, OP_READLINK, NULL));
+}
+
+int step_statfs(struct job *job)
+{
+    struct core *core = job->core;
+    const struct op *op = job_result(job, OP_STATFS);
+    struct node *node = job->node ? job->node : core->root;
+
+    /* df must work in a directory that is gone. */
+    if (op && op->error == -ESTALE && job->call->target != core->root)
+        node = core->root;
+    else if (op)
+        return op->error;
+    while (node != core->root && (!node_is_dir(node) || (node->flags & NODE_GONE)))
+        node = node->parent ? node->parent : core->root;
+
+    struct call *call = job_new_call(job, OP_STATFS, node, NULL);
+    call->op.statfs = &job->request->statfs;
+    return job_send(job, call);
+}
+
+int step_xattr(struct job *job)
+{
+    static const enum op_kind op_kinds[REQUEST_KIND_COUNT] = {
+        [REQUEST_GETXATTR] = OP_GETXATTR,
+        [REQUEST_LISTXATTR] = OP_LISTXATTR,
+        [REQUEST_SETXATTR] = OP_SETXATTR,
+        [REQUEST_REMOVEXATTR] = OP_REMOVEXATTR,
+    };
+    enum op_kind kind = op_kinds[job->request->kind];
+    struct op *op = job_result(job, kind);
+    bool changes = kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
+
+    if (op)
+        return take_data(job, op);
+    int result = changes ? may_change(job) : rights_check_above(job, node_of(job));
+    if (result != 0)
+        return result;
+
+    struct call *call = new_call(job, kind, job->request->name);
+    call->op.source = job->request->source;
+    call->op.size = job->request->size;
+    call->op.flags = job->request->flags;
+    if (changes)
+        call->done = rights_may_have_changed;
+    return job_send(job, call);
+}

@@ -1,0 +1,20 @@
+/* What every change to a directory goes through. Each of these gives 0, WAIT or an error. */
+#pragma once
+
+#include "ops/job.h"
+
+/* Checks the caller's path, and that the mount and the names allow a change. */
+int change_check(struct job *job);
+/* Takes the request's directories. Changes to one directory reach the backend one at a time. */
+int change_lock(struct job *job);
+/* Waits until no early removal could take the name. */
+int change_wait_for_name(struct job *job, struct dir *dir, const char *name);
+/*
+ * Makes the file under this name, if any, the request's subject, and keeps others from opening it
+ * until the request is done.
+ */
+int change_claim(struct job *job, struct dir *dir, const char *name);
+/* Waits for the removals in a directory that is to go, and moves the stand-ins out of it. */
+int change_empty_dir(struct job *job, struct node *victim, struct node *parent);
+/* Gives back what the functions above took. */
+void change_release(struct job *job);

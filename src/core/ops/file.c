@@ -1,0 +1,124 @@
+/*
+ * Reads, writes and closes, which the backend buffers if it must. They own nothing, and all run
+ * with the opener's credentials. A write never overtakes a truncation, or its user's early changes.
+ */
+#include "file.h"
+
+#include "cache/attr.h"
+#include "ops/steps.h"
+
+#include <fcntl.h>
+
+int file_wait_for_truncations(struct job *job, struct node *node)
+{
+    if (node_is_dir(node) || !node->use || node->use->truncations == 0)
+        return 0;
+    return job_park(job, &node->use->waiters);
+}
+
+struct call *file_new_call(struct job *job, enum op_kind kind)
+{
+    struct open_file *file = job->file;
+    struct call *call = call_new(job->core, kind, file->node, NULL, file->credentials);
+
+    call_set_file(call, file);
+    call->op.offset = job->request->offset;
+    call->op.size = job->request->size;
+    call->op.source = job->request->source;
+    call->op.flags = job->request->flags;
+    return call;
+}
+
+int step_read(struct job *job)
+{
+    struct op *op = job_result(job, OP_READ);
+    struct open_file *file = job->file;
+
+    if (op) {
+        job->request->data = op->data;
+        job->request->count = op->count;
+        op->data = NULL;
+        return op->error;
+    }
+    /* A read shows that the kernel has finished the open, and so has dropped the old pages. */
+    if (file->node->use->page_dropper == file)
+        file->node->flags |= NODE_PAGES_CURRENT;
+    return job_send(job, file_new_call(job, OP_READ));
+}
+
+static void written(struct call *call)
+{
+    /* The mtime is provisional until the backend has the data. */
+    call->target->flags |= NODE_CONTENT_UNSURE;
+    call->file->has_written = true;
+    node_doubt_pages(call->target);
+}
+
+int step_write(struct job *job)
+{
+    const struct op *op = job_result(job, OP_WRITE);
+
+    if (op) {
+        job->request->count = op->count;
+        return op->error;
+    }
+    if (job_wait_for_user(job) == WAIT || file_wait_for_truncations(job, job->file->node) == WAIT)
+        return WAIT;
+    struct call *call = file_new_call(job, OP_WRITE);
+    call->done = written;
+    return job_send(job, call);
+}
+
+/* The kernel may have been shown a provisional mtime, which the backend's now replaces. */
+static void settle_attr(struct job *job)
+{
+    struct core *core = job->core;
+    struct open_file *file = job->file;
+
+    if (!file->has_written)
+        return;
+    file->has_written = false;
+    if (file->node->flags & NODE_CONTENT_UNSURE)
+        node_expire_attr(core, file->node);
+    core->host->expire_attr(core->host, job->node->id);
+}
+
+int step_flush(struct job *job)
+{
+    const struct op *op = job_result(job, OP_FLUSH);
+
+    /* Its locks must go even if the process is killed meanwhile. */
+    job->committed = true;
+    if (job->phase++ == 0 && (job->file->flags & O_ACCMODE) != O_RDONLY)
+        return job_send(job, file_new_call(job, OP_FLUSH));
+    if (op) {
+        job->error = op->error;
+        settle_attr(job);
+    }
+    if (lock_release_owner(job) == WAIT)
+        return WAIT;
+    if (job->error != 0 && job->abandoned)
+        open_file_report_loss(job->core, job->file, job->error);
+    return job->error;
+}
+
+int step_fsync(struct job *job)
+{
+    const struct op *op = job_result(job, OP_FSYNC);
+
+    if (!op)
+        return job_send(job, file_new_call(job, OP_FSYNC));
+    settle_attr(job);
+    return op->error;
+}
+
+int step_release(struct job *job)
+{
+    struct open_file *file = job->file;
+
+    /* Closing it is an unlock. */
+    if (file->has_locked && job_wait_for_user(job) == WAIT)
+        return WAIT;
+    open_file_release(job->core, file);
+    return 0;
+}

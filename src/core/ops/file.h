@@ -1,0 +1,25 @@
+/* What the steps on files share. */
+#pragma once
+
+#include "ops/job.h"
+
+/* A call on the request's file, as its opener. */
+struct call *file_new_call(struct job *job, enum op_kind kind);
+/*
+ * Gives 0 or WAIT. The kernel lets go of a file when a caller is killed, though its truncation is
+ * still in flight, and that must not land on what is written next.
+ */
+int file_wait_for_truncations(struct job *job, struct node *node);
+
+/* Open the request's subject, and then truncate it if asked. Each gives 0, WAIT or an error. */
+int open_subject(struct job *job);
+int open_truncate(struct job *job);
+/*
+ * Makes sure that the name which the kernel followed still leads to the node, since it may have
+ * come from a cache. The first starts that; the second gives 0 or -ESTALE once it is done.
+ */
+void open_start_name_check(struct job *job, struct node *node);
+int open_finish_name_check(struct job *job, struct node *node);
+
+/* close(2) drops all of an owner's POSIX locks on the file. Gives 0 or WAIT. */
+int lock_release_owner(struct job *job);

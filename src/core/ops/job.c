@@ -1,0 +1,154 @@
+/*
+ * What every step uses: its caller, its calls and its ways to wait. A job that waits is on one
+ * queue, has a timer running, or counts something in `pending`; it runs again only when that count
+ * is 0. The caller is named once, before the first wait, while its thread is still in the kernel.
+ */
+#include "job.h"
+
+#include "cache/describe.h"
+#include "cache/node_id.h"
+#include "ops/stale.h"
+
+const struct caller *job_caller(struct job *job)
+{
+    if (!job->identified) {
+        job->identified = true;
+        job->request->requester->identify(job->request, &job->caller);
+    }
+    return &job->caller;
+}
+
+struct process *job_process(struct job *job)
+{
+    return process_of(job->core, job_caller(job));
+}
+
+int job_park(struct job *job, struct list *queue)
+{
+    waiter_park(&job->waiter, queue);
+    return WAIT;
+}
+
+int job_wait_at(struct job *job, const struct barrier *barrier)
+{
+    return change_log_blocks(job->core, barrier) ? job_park(job, &job->core->early_waiters) : 0;
+}
+
+int job_wait_for_user(struct job *job)
+{
+    uid_t users[] = {job->request->uid, job->file ? job->file->credentials->uid : 0};
+
+    return job_wait_at(job, &(struct barrier){job->began, NULL, users, job->file ? 2 : 1});
+}
+
+static void sleep_ended(struct timer *timer)
+{
+    struct job *job = container_of(timer, struct job, timer);
+
+    job->waiter.woken(&job->waiter);
+}
+
+int job_sleep(struct job *job, uint64_t duration)
+{
+    job->timer.expired = sleep_ended;
+    loop_start_timer(job->core->loop, &job->timer, duration);
+    return WAIT;
+}
+
+/* One of the things that the job waits for is done. */
+static void resume(struct job *job)
+{
+    job->pending--;
+    job->waiter.woken(&job->waiter);
+}
+
+static void call_ended(struct call *call)
+{
+    struct job *job = call->job;
+
+    if (job->call != call)
+        call_free(call);
+    resume(job);
+}
+
+static void data_dropped(struct task *task)
+{
+    resume(container_of(task, struct job, task));
+}
+
+int job_drop_data(struct job *job, struct node *node)
+{
+    struct core *core = job->core;
+
+    if (core->freeing)
+        return -ESHUTDOWN;
+    job->pending++;
+    job->task.run = data_dropped;
+    core->host->drop_data(core->host, node->id, &job->task);
+    return WAIT;
+}
+
+struct call *job_new_call(struct job *job, enum op_kind kind, struct node *target, const char *name)
+{
+    return call_new(job->core, kind, target, name, job_caller(job)->credentials);
+}
+
+int job_send_aside(struct job *job, struct call *call)
+{
+    const struct node *file = call->op.kind == OP_LINK ? call->other : call->target;
+
+    if ((file->flags & NODE_HAS_OTHER_NAMES) && stale_is_second_try(job, file) &&
+        stale_retry_of(job)->dir) {
+        call->via_dir = node_ref(stale_retry_of(job)->dir);
+        call->via_name = xstrdup(stale_retry_of(job)->name);
+    }
+    call->job = job;
+    call->hand_back = call_ended;
+    job->pending++;
+    call_send(call);
+    return WAIT;
+}
+
+int job_send(struct job *job, struct call *call)
+{
+    job_drop_call(job);
+    job->call = call;
+    return job_send_aside(job, call);
+}
+
+struct op *job_result(struct job *job, enum op_kind kind)
+{
+    struct call *call = job->call;
+
+    return call && call->op.kind == kind ? &call->op : NULL;
+}
+
+void job_drop_call(struct job *job)
+{
+    call_free(job->call);
+    job->call = NULL;
+}
+
+void job_set_subject(struct job *job, struct node *node)
+{
+    struct node *old = job->subject;
+
+    job->subject = node ? node_ref(node) : NULL;
+    if (job->opens_subject) {
+        job->opens_subject = false;
+        old->use->opening--;
+        file_use_ended(job->core, old);
+    }
+    node_unref(job->core, old);
+}
+
+int job_found(struct job *job, struct node *node, uint64_t name_lifetime)
+{
+    struct core *core = job->core;
+
+    node_describe_by_name(core, node, core_tick(core), &job->request->found);
+    job->request->found.node = node_id(core, node);
+    /* The kernel would keep other spellings of a name that is removed. */
+    job->request->found.name_lifetime = core->backend->ignores_case ? 0 : name_lifetime;
+    return 0;
+}

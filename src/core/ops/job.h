@@ -1,0 +1,70 @@
+/*
+ * Each kind of request has a step function. It gives the answer, or WAIT once it has parked the
+ * request or sent a call for it, and is then run again from the top. So a step checks its
+ * conditions afresh each time, and whatever a request holds is given back when it finishes.
+ */
+#pragma once
+
+#include "cache/listing.h"
+#include "cache/waiters.h"
+#include "calls/call.h"
+#include "calls/change_log.h"
+#include "calls/open_file.h"
+#include "predict/stat_run.h"
+
+#define WAIT 1
+
+/* A request, while the core works on it. */
+struct job {
+    struct core *core;
+    struct request *request;
+    struct node *node, *other; /* what the request's ids stood for when it came */
+    struct list all_link;
+    struct waiter waiter;
+    struct caller caller;
+    struct call *call;       /* the latest, in flight or done */
+    struct node *subject;    /* the file that a name led to */
+    struct open_file *file;  /* the one in use, or being opened */
+    struct stand_in *pinned; /* a stand-in, or their directory, that is being made */
+    struct timer timer;
+    struct task task;
+    uint64_t began;
+    union {                         /* by kind */
+        uint64_t since;             /* OPENDIR, READDIR: how new what is known must be */
+        uint64_t retry_delay;       /* LOCK */
+        struct page_wait page_wait; /* LOOKUP, GETATTR, SETATTR */
+        unsigned orphans_reaped;    /* RMDIR: when its sweep began */
+    };
+    unsigned phase, attempts, pending;
+    int error;
+    bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
+        opens_subject;
+    bool looked_up, swept, first_lock, wrote_mapping;
+};
+
+/* Whoever the request waits for must keep `queue` alive, and wake it. */
+int job_park(struct job *job, struct list *queue);
+/* These give 0 or WAIT. The second waits for the earlier changes of the caller and the opener. */
+int job_wait_at(struct job *job, const struct barrier *barrier);
+int job_wait_for_user(struct job *job);
+int job_sleep(struct job *job, uint64_t duration);
+/* Waits until the kernel has dropped what it caches of the node. */
+int job_drop_data(struct job *job, struct node *node);
+
+const struct caller *job_caller(struct job *job);
+/* NULL for a caller that cannot be named. Valid until another caller's is asked for. */
+struct process *job_process(struct job *job);
+/* A call as the request's caller. */
+struct call *job_new_call(struct job *job, enum op_kind kind, struct node *target,
+                          const char *name);
+/* Sends it as the request's latest call. The step runs again once all of its calls are done. */
+int job_send(struct job *job, struct call *call);
+/* The same, for a call whose `done` does all that is needed. */
+int job_send_aside(struct job *job, struct call *call);
+/* The operation of the latest call, if it is of this kind. */
+struct op *job_result(struct job *job, enum op_kind kind);
+void job_drop_call(struct job *job);
+
+void job_set_subject(struct job *job, struct node *node);
+/* Answers with this node. */
+int job_found(struct job *job, struct node *node, uint64_t name_lifetime);

@@ -1,0 +1,141 @@
+/* LOOKUP: a name, from the index where that may be believed, and otherwise from the backend. */
+#include "cache/budget.h"
+#include "cache/freshness.h"
+#include "cache/special_names.h"
+#include "ops/rights.h"
+#include "ops/stale.h"
+#include "ops/steps.h"
+#include "predict/walk.h"
+
+/*
+ * An open that would create the file need not ask first, if the name is probably free: the create
+ * is exclusive on the backend, and turns into an open if the file exists. The caller must be
+ * allowed to create it, or the kernel would refuse without asking. Nor need a walk that looks for
+ * the same name in every directory.
+ */
+static bool may_assume_absent(struct job *job, struct dir *dir, const struct entry *entry)
+{
+    struct core *core = job->core;
+    const struct requester *requester = job->request->requester;
+
+    if (entry ? entry->state != ENTRY_ABSENT || (entry->flags & ENTRY_SUSPECT)
+              : !dir_is_complete(dir))
+        return false;
+    if (core->config.lookup_cache != LOOKUP_CACHE_ALL || core->config.acdirmin == 0 ||
+        !core->backend->cheap_attrs || core->backend->ignores_case)
+        return false;
+    if (walk_knows_missing(core, job_process(job), dir, job->request->name))
+        return true;
+    return !core->config.read_only && access_may_create(job, dir) && requester->is_creating &&
+           requester->is_creating(job->request);
+}
+
+static bool can_answer(struct job *job, struct dir *dir, const struct entry *entry, uint64_t now)
+{
+    struct core *core = job->core;
+    const struct node *node = entry_node(entry);
+
+    if (!entry)
+        return false;
+    if (entry->state == ENTRY_REMOVING)
+        return true;
+    if (entry->state == ENTRY_LIVE && (!node || (node->flags & NODE_GONE)))
+        return false;
+    if (job_result(job, OP_LOOKUP) && entry->tick >= job->call->sent)
+        return true;
+    if (entry->flags & ENTRY_SUSPECT)
+        return false;
+    if (node && !node_is_dir(node) && stale_lookup_is_retry(job))
+        return entry->tick >= job->began;
+    return entry->tick >= job->began || dir_name_lifetime(core, dir, entry, now) > 0;
+}
+
+/* A removal goes by name, so an entry that is in doubt will do for that, and for nothing else. */
+static bool will_do_for_removal(struct job *job, const struct entry *entry, uint64_t now)
+{
+    struct core *core = job->core;
+    const struct node *node = entry_node(entry);
+
+    if (!node || node_is_dir(node) || (node->flags & NODE_GONE) || (entry->flags & ENTRY_SUSPECT) ||
+        entry->tick + min_u64(core->config.acdirmax, core->config.acregmax) <= now)
+        return false;
+    return core->config.pipelined_deletes && core->config.lookup_cache != LOOKUP_CACHE_NONE &&
+           !core->backend->ignores_case && !node_is_open(node) && !stale_lookup_is_retry(job) &&
+           process_deletes_in_bulk(core, job_process(job));
+}
+
+static void looked_up(struct call *call)
+{
+    struct dir *dir = call->target->dir;
+    bool was_known = entry_is(dir_find(dir, call->name), ENTRY_LIVE);
+
+    call_learn_name(call);
+    if (call->op.error == 0 && !was_known)
+        stat_run_count(call->core, job_caller(call->job), dir);
+    if (call->op.error == -ENOENT)
+        walk_note_missing(job_process(call->job), call->name);
+}
+
+static int ask_backend(struct job *job, struct dir *dir, const struct entry *entry)
+{
+    struct core *core = job->core;
+
+    /* It would find another spelling of a name that is being removed. */
+    if (core->backend->ignores_case && dir->removals > 0)
+        return job_park(job, &dir->waiters);
+    if (entry_is(entry, ENTRY_LIVE) && !(entry->flags & ENTRY_SUSPECT) &&
+        core->config.lookup_cache != LOOKUP_CACHE_NONE &&
+        stat_run_miss(core, job_caller(job), dir, entry, &job->page_wait))
+        return job_park(job, &dir->waiters);
+    if (!entry && stat_run_unknown(core, job_caller(job), dir, &job->page_wait))
+        return job_park(job, &dir->waiters);
+
+    struct call *call = job_new_call(job, OP_LOOKUP, dir->node, job->request->name);
+    call->done = looked_up;
+    return job_send(job, call);
+}
+
+int step_lookup(struct job *job)
+{
+    struct core *core = job->core;
+    struct dir *dir = dir_of(core, job->node);
+    const struct op *op = job_result(job, OP_LOOKUP);
+    uint64_t now = core_tick(core);
+
+    if (!name_is_valid(job->request->name, strlen(job->request->name)))
+        return strlen(job->request->name) > NAME_LENGTH_MAX ? -ENAMETOOLONG : -ENOENT;
+    if (op && op->error != 0 && op->error != -ENOENT)
+        return op->error;
+    /* The lookup need not wait for the caller's rights; only its answer does. */
+    int access = rights_check_dir(job, dir->node);
+    if (access < 0)
+        return access;
+    if ((dir->node->flags & NODE_GONE) || name_is_hidden(core, job->request->name))
+        return access == WAIT ? WAIT : -ENOENT;
+
+    struct entry *entry = dir_find(dir, job->request->name);
+    bool is_known = can_answer(job, dir, entry, now);
+    bool is_for_removal = !is_known && will_do_for_removal(job, entry, now);
+    if (!is_known && !is_for_removal && !may_assume_absent(job, dir, entry))
+        return ask_backend(job, dir, entry);
+    if (access == WAIT)
+        return WAIT;
+
+    *(op ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
+    cache_touch(core, dir);
+    if (!entry_is(entry, ENTRY_LIVE))
+        return -ENOENT;
+    if (entry->node == core->root)
+        return -ELOOP;
+    node_set_name(core, entry->node, dir->node, entry);
+    job_set_subject(job, entry->node);
+    job_found(job, entry->node, dir_name_lifetime(core, dir, entry, now));
+    /* What follows counts as the second try, so it must come with a lookup of its own. */
+    if (!node_is_dir(entry->node) && stale_lookup_is_retry(job))
+        job->request->found.name_lifetime = 0;
+    if (is_for_removal) {
+        node_distrust_name(core, entry->node);
+        job->request->found.attr_lifetime = 0;
+    }
+    return 0;
+}

@@ -1,0 +1,303 @@
+/*
+ * A pass is a position in a listing. At its start it joins a listing that is known to be current,
+ * or starts a fetch, and from then on it only reads. Offsets 0 and 1 are "." and "..", and slot i
+ * has offset i + 2.
+ */
+#include "pass.h"
+
+#include "cache/budget.h"
+#include "cache/describe.h"
+#include "cache/freshness.h"
+#include "cache/node_id.h"
+#include "calls/fetch.h"
+#include "ops/file.h"
+#include "ops/rights.h"
+#include "ops/stale.h"
+#include "ops/steps.h"
+#include "predict/walk.h"
+
+#include <dirent.h>
+
+#define FIRST_SLOT_OFFSET 2
+/* opendir(3) reaches us as two requests. This close together, the first one's check serves both. */
+#define SAME_CALL_GAP (500 * MICROSECOND)
+#define READING_PAUSE (2 * SECOND)
+
+/* A directory whose stamp has not moved has the same rights too, so the name check can do both. */
+static int get_rights(struct job *job, struct dir *dir, unsigned *rights)
+{
+    struct core *core = job->core;
+    const struct node *node = dir->node;
+    uint64_t since = job->since;
+
+    *rights = rights_known(core, dir, job_caller(job)->credentials);
+    if (*rights != 0 && listing_is_trusted(dir->listing, since)) {
+        if (job->pending > 0)
+            return WAIT;
+        if (node->attr_tick >= since && !(node->flags & NODE_ATTR_EXPIRED) &&
+            attr_same_version(&node->attr, &dir->listing->version))
+            return 0;
+    }
+    return rights_get(job, dir, since, rights);
+}
+
+int step_opendir(struct job *job)
+{
+    struct core *core = job->core;
+    struct node *node = job->node;
+    struct dir *dir = dir_of(core, node);
+    uint64_t *since = &job->since;
+    unsigned rights = 0;
+
+    if (node->flags & NODE_GONE)
+        return -ENOENT;
+    if (*since == 0) {
+        *since = walk_accepts_since(core, job_process(job), dir);
+        if (*since != 0) {
+            *since = max_u64(*since, dir->rights_doubted_at);
+        } else {
+            *since = job->began;
+            open_start_name_check(job, node);
+        }
+    }
+    int here = get_rights(job, dir, &rights);
+    int above = rights_check_above(job, node);
+    if (job->pending > 0 || here == WAIT || above == WAIT)
+        return WAIT;
+    int error = above ? above : here ? here : open_finish_name_check(job, node);
+    if (error != 0 || !(rights & RIGHT_READ))
+        return error ? error : -EACCES;
+
+    struct open_dir *open_dir = job->request->dir = xzalloc(sizeof(*open_dir));
+    open_dir->node = node_ref(node);
+    open_dir->credentials = credentials_ref(job_caller(job)->credentials);
+    open_dir->may_search = rights & RIGHT_EXECUTE;
+    open_dir->checked_since = *since == job->began ? *since : 0;
+    open_dir->opened = core_tick(core);
+    list_append(&dir->open_dirs, &open_dir->link);
+    return 0;
+}
+
+void pass_close(struct core *core, struct open_dir *open_dir)
+{
+    listing_detach(core, open_dir->listing);
+    list_remove(&open_dir->link);
+    credentials_unref(open_dir->credentials);
+    node_unref(core, open_dir->node);
+    free(open_dir);
+}
+
+int step_releasedir(struct job *job)
+{
+    pass_close(job->core, job->request->dir);
+    return 0;
+}
+
+void pass_close_all(struct core *core)
+{
+    struct list all;
+
+    list_init(&all);
+    list_for_each (dir, &core->dirs, struct dir, all_link)
+        list_splice(&all, &dir->open_dirs);
+    for (struct list *link; (link = list_pop(&all));)
+        pass_close(core, container_of(link, struct open_dir, link));
+}
+
+uint64_t pass_began_or(const struct dir *dir, const struct process *process, uint64_t now)
+{
+    const struct open_dir *open_dir = process ? dir_reader(dir, process->id) : NULL;
+
+    return open_dir && open_dir->last_read + READING_PAUSE > now ? open_dir->began : now;
+}
+
+/* Decides how new the pass's knowledge of the directory must be. */
+static void begin_pass(struct job *job, struct dir *dir)
+{
+    struct core *core = job->core;
+    struct open_dir *open_dir = job->request->dir;
+    struct process *process = job_process(job);
+    uint64_t began = job->began, since = 0;
+
+    if (open_dir->opened) {
+        since = walk_accepts_since(core, process, dir);
+        if (!since && began - open_dir->opened < min_u64(SAME_CALL_GAP, core->stats.round_trip / 8))
+            since = open_dir->checked_since;
+    }
+    job->since = since ? since : began;
+    listing_detach(core, open_dir->listing);
+    open_dir->listing = NULL;
+    open_dir->opened = 0;
+    open_dir->began = began;
+    open_dir->reader = process ? process->id : 0;
+    stat_run_note_pass(core, process, dir);
+    walk_visit(core, process, dir, job->since);
+}
+
+enum verdict {
+    STALE,
+    CURRENT,
+    UNDECIDED
+};
+
+/* Whether a listing from before the pass still holds. May send a call to find out. */
+static enum verdict confirm(struct job *job, const struct listing *listing)
+{
+    struct node *node = job->node;
+    bool is_known = node->attr_tick >= job->since && !(node->flags & NODE_ATTR_EXPIRED);
+
+    if (listing->edited ||
+        !(listing_awaits_first_page(listing) || listing_is_trusted(listing, job->began)))
+        return STALE;
+    if (!is_known && !job_result(job, OP_GETATTR)) {
+        job_send(job, call_new(job->core, OP_GETATTR, node, NULL, job->request->dir->credentials));
+        return UNDECIDED;
+    }
+    if (is_known && listing_awaits_first_page(listing))
+        return UNDECIDED;
+    return is_known && attr_same_version(&node->attr, &listing->version) ? CURRENT : STALE;
+}
+
+static int choose_listing(struct job *job, struct dir *dir)
+{
+    struct core *core = job->core;
+    struct listing *listing = dir->listing;
+    enum verdict verdict = STALE;
+
+    if (job->node->flags & NODE_GONE)
+        return -ENOENT;
+    if (listing && !listing->error &&
+        (!listing->superseded_at || listing->superseded_at > job->began))
+        verdict = listing->started >= job->since ? CURRENT : confirm(job, listing);
+    /* Those who wait here share the next fetch, which starts after all of them began. */
+    if (verdict == UNDECIDED || (verdict == STALE && listing_is_busy(listing)))
+        return job_park(job, &dir->waiters);
+
+    if (verdict == CURRENT) {
+        core->stats.cache_hits++;
+        core->stats.shared_fetches += listing_is_busy(listing);
+    } else {
+        core->stats.cache_misses++;
+        listing = fetch_start(core, dir, job->request->dir->credentials,
+                              process_wants_attrs(core, job_process(job)), false);
+    }
+    job->request->dir->listing = listing;
+    fetch_attach(core, listing);
+    return 0;
+}
+
+static bool add_dot(struct job *job, uint32_t offset)
+{
+    struct node *node = job->node;
+    struct listed_name dot = {.name = offset == 0 ? "." : "..", .next_offset = offset + 1};
+
+    if (offset == 1 && node->parent)
+        node = node->parent;
+    dot.found.attr.mode = S_IFDIR;
+    dot.found.attr.inode = node_map_inode(job->core, node, node->attr.volume, node->attr.inode);
+    return job->request->requester->add_entry(job->request, &dot);
+}
+
+static bool add_name(struct job *job, struct entry *entry, uint32_t slot, uint64_t now)
+{
+    struct core *core = job->core;
+    struct dir *dir = job->node->dir;
+    struct node *node = entry_node(entry);
+    struct listed_name listed = {.name = entry->name, .next_offset = slot + FIRST_SLOT_OFFSET + 1};
+
+    if (node) {
+        node_describe_by_name(core, node, now, &listed.found);
+        listed.found.attr_lifetime = 0;
+    } else {
+        listed.found.attr.inode = entry->inode;
+        listed.found.attr.mode = DTTOIF(entry->type);
+    }
+    if (node && job->request->dir->may_search && node != core->root && !(node->flags & NODE_GONE) &&
+        !(entry->flags & ENTRY_SUSPECT)) {
+        listed.found.node = node_id(core, node);
+        if (!stale_forbids_caching(core, node, now))
+            listed.found.attr_lifetime =
+                pass_attr_lifetime(core, node, job->request->dir->began, now);
+        if (!core->backend->ignores_case)
+            listed.found.name_lifetime = dir_name_lifetime(core, dir, entry, now);
+    }
+    if (!job->request->requester->add_entry(job->request, &listed))
+        return false;
+    if (node && listed.found.node) {
+        node_set_name(core, node, dir->node, entry);
+        node_tell_kernel(core, node);
+    }
+    return true;
+}
+
+static bool lacks_attrs(struct core *core, const struct entry *entry, uint64_t began)
+{
+    return !entry_node(entry) || node_attr_lifetime(core, entry->node, began) == 0;
+}
+
+static int read_listing(struct job *job, struct dir *dir)
+{
+    struct core *core = job->core;
+    struct open_dir *open_dir = job->request->dir;
+    struct listing *listing = open_dir->listing;
+    struct process *process = job_process(job);
+    bool wants_attrs = open_dir->may_search && process_wants_attrs(core, process);
+    uint64_t now = core_tick(core), offset = job->request->offset;
+    bool added = false;
+
+    if (wants_attrs)
+        listing_want_attrs(listing);
+    if (listing->count == 0 && (listing->fetching || listing->error))
+        return listing->fetching ? job_park(job, &dir->waiters) : listing->error;
+    dir->last_read = open_dir->last_read = now;
+    for (; offset < FIRST_SLOT_OFFSET; offset++, added = true)
+        if (!add_dot(job, offset))
+            return 0;
+
+    /* A deleter that keeps reopening a directory must not pay for its gaps each time. */
+    while (listing->leading_gaps < listing->count &&
+           listing->slots[listing->leading_gaps]->state >= ENTRY_ABSENT)
+        listing->leading_gaps++;
+    for (uint64_t slot = max_u64(offset - FIRST_SLOT_OFFSET, listing->leading_gaps);
+         slot < listing->count; slot++) {
+        struct entry *entry = listing->slots[slot];
+
+        if (entry->state != ENTRY_LIVE)
+            continue;
+        if (wants_attrs && lacks_attrs(core, entry, open_dir->began) &&
+            stat_run_read_ahead(core, job_caller(job), dir, entry, open_dir->began))
+            return added ? 0 : job_park(job, &dir->waiters);
+        if (!add_name(job, entry, slot, now))
+            return 0;
+        added = true;
+    }
+    if (added)
+        return 0;
+    if (listing->fetching)
+        return job_park(job, &dir->waiters);
+    if (dir->visit.process == open_dir->reader)
+        dir->visit.finished = true;
+    return listing->error;
+}
+
+int step_readdir(struct job *job)
+{
+    struct core *core = job->core;
+    struct open_dir *open_dir = job->request->dir;
+    struct dir *dir = job->node->dir;
+    const struct listing *listing = open_dir->listing;
+
+    if (job->phase++ == 0) {
+        cache_touch(core, dir);
+        if (job->request->offset == 0 || !listing)
+            begin_pass(job, dir);
+    } else if (listing && listing->error == -EACCES && job->request->offset == 0 &&
+               job->attempts++ == 0) {
+        /* The fetch may have been somebody else's, with fewer rights. */
+        listing_detach(core, open_dir->listing);
+        open_dir->listing = NULL;
+    }
+
+    int result = open_dir->listing ? 0 : choose_listing(job, dir);
+    return result != 0 ? result : read_listing(job, dir);
+}

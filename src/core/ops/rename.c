@@ -1,0 +1,168 @@
+/*
+ * RENAME. An open file that is renamed over first gets a stand-in by a hard link, so that its name
+ * never goes missing. Only where links are refused is it moved aside, and back if the rename fails.
+ */
+#include "cache/attr.h"
+#include "calls/removal.h"
+#include "calls/stand_in.h"
+#include "ops/aside.h"
+#include "ops/change.h"
+#include "ops/steps.h"
+
+#include <stdio.h>
+
+#define RENAME_ATTEMPTS 16
+
+enum phase {
+    PREPARING,
+    LINKING_ASIDE,
+    MOVING_ASIDE,
+    SENT,
+    CHECKING,
+    TIDYING
+};
+
+static struct node *take_node(const struct dir *dir, const char *name)
+{
+    struct node *node = entry_node(dir_find(dir, name));
+
+    return node ? node_ref(node) : NULL;
+}
+
+/* The backend moved whatever had the name, which need not be the file that we knew by it. */
+static void place(struct core *core, struct dir *dir, const char *name, struct node *node,
+                  bool is_new)
+{
+    dir_name_added(core, dir, name, node, is_new)->flags |= ENTRY_SUSPECT;
+    if (!node)
+        return;
+    node_expire_attr(core, node);
+    if (node_is_dir(node) && node->dir)
+        node->dir->expects_new_version = true;
+}
+
+static void renamed(struct call *call)
+{
+    struct core *core = call->core;
+    struct dir *from = call->target->dir, *to = call->other->dir;
+    struct node *replaced = call->job->subject;
+    struct node *moved = take_node(from, call->name), *other = take_node(to, call->other_name);
+
+    if (call->op.error == -ECANCELED && removal_mismatch(call, moved) == FILE_REPLACED)
+        call->op.error = -ENOENT;
+
+    if (call->op.error != 0 || (moved && moved == replaced)) {
+        dir_doubt_name(core, from, call->name);
+        dir_doubt_name(core, to, call->other_name);
+    } else if (call->op.flags & RENAME_EXCHANGE) {
+        place(core, from, call->name, other, false);
+        place(core, to, call->other_name, moved, false);
+    } else {
+        dir_name_removed(core, from, call->name);
+        /* A fetch may have seen the outcome before we did. */
+        place(core, to, call->other_name, moved || other == replaced ? moved : other, call->index);
+        if (replaced)
+            node_lost_link(core, replaced);
+    }
+    node_unref(core, moved);
+    node_unref(core, other);
+}
+
+/* Whether the name is missing from the fetch in flight for certain, and not just so far. */
+static bool is_new_name(const struct dir *dir, const char *name)
+{
+    const struct entry *entry = dir_find(dir, name);
+
+    return entry_is(entry, ENTRY_ABSENT) && (!dir->listing || entry->tick > dir->listing->started);
+}
+
+static int send_rename(struct job *job)
+{
+    struct call *call = job_new_call(job, OP_RENAME, job->node, job->request->name);
+
+    call_set_other(call, job->other, job->request->other_name);
+    call_expect(call, entry_node(dir_find(job->node->dir, job->request->name)));
+    call->op.flags = job->request->flags;
+    call->index = is_new_name(job->other->dir, job->request->other_name);
+    call->done = renamed;
+    job->phase = SENT;
+    return job_send(job, call);
+}
+
+static int move_aside(struct job *job)
+{
+    job->phase = MOVING_ASIDE;
+    job->committed = true;
+    return stand_in_make(job, OP_RENAME, job->other, job->request->other_name);
+}
+
+static int prepare(struct job *job)
+{
+    struct core *core = job->core;
+    int result;
+
+    if (job->request->flags & ~core->backend->rename_flags)
+        return -EINVAL;
+    if ((result = change_check(job)) || (result = job_wait_for_user(job)) ||
+        (result = change_lock(job)) ||
+        (result = change_wait_for_name(job, job->node->dir, job->request->name)) ||
+        (result = change_wait_for_name(job, job->other->dir, job->request->other_name)))
+        return result;
+    if (job->request->flags & (RENAME_EXCHANGE | RENAME_NOREPLACE))
+        return send_rename(job);
+    if ((result = change_claim(job, job->other->dir, job->request->other_name)))
+        return result;
+
+    struct node *replaced = job->subject;
+    if (!replaced || replaced == entry_node(dir_find(job->node->dir, job->request->name)))
+        return send_rename(job);
+    if (node_is_dir(replaced) && (result = change_empty_dir(job, replaced, job->other)))
+        return result;
+    if (!stand_in_needed(core, replaced))
+        return send_rename(job);
+    /* A kernel NFS mount would still move the open name aside, to a .nfs name that is listed. */
+    if (core->backend->needs_paths)
+        return move_aside(job);
+    job->phase = LINKING_ASIDE;
+    return stand_in_make(job, OP_LINK, job->other, job->request->other_name);
+}
+
+int step_rename(struct job *job)
+{
+    int error = job->call ? job->call->op.error : 0;
+
+    switch (job->phase) {
+    case LINKING_ASIDE:
+        /* If the file is gone already, there is nothing to keep. */
+        if (error == 0 || error == -ESTALE || error == -ENOENT)
+            return send_rename(job);
+        return move_aside(job);
+    case MOVING_ASIDE:
+        job->committed = error == 0;
+        if (error != 0 && error != -ENOENT)
+            return error == -ECANCELED ? -EBUSY : error;
+        return send_rename(job);
+    case SENT:
+        if (error == -ECANCELED && ++job->attempts < RENAME_ATTEMPTS)
+            return send_rename(job);
+        job->error = error == -ECANCELED ? -EIO : error;
+        if (!job->committed)
+            return job->error;
+        if (error == 0) {
+            job->phase = TIDYING;
+            return stand_in_confirm(job);
+        }
+        /* A rename that timed out may have worked, and moving back would destroy its file. */
+        job->phase = CHECKING;
+        return job_send(job, job_new_call(job, OP_LOOKUP, job->other, job->request->other_name));
+    case CHECKING:
+        if (error != -ENOENT)
+            return job->error;
+        job->phase = TIDYING;
+        return stand_in_undo(job, job->request->other_name);
+    case TIDYING:
+        return job->error;
+    default:
+        return prepare(job);
+    }
+}

@@ -1,0 +1,121 @@
+/*
+ * Owns what is remembered of recent callers, and tells which are deleting in bulk. The oldest
+ * record makes room for a new one; a process without one is only served more slowly. Other
+ * credentials, or another start time, make it a new process.
+ */
+#include "process.h"
+
+#include "cache/listing.h"
+#include "calls/ledger.h"
+#include "predict/walk.h"
+
+#define PROCESSES_KEPT 1024
+#define BULK_REMOVALS 16
+/* After this long without a removal, the count starts again. */
+#define BULK_PAUSE (10 * SECOND)
+
+static struct process *find(struct core *core, pid_t pid)
+{
+    struct table_link *link = table_find(&core->processes, (uint32_t)pid);
+
+    return link ? container_of(link, struct process, link) : NULL;
+}
+
+static void process_free(struct core *core, struct process *process)
+{
+    walk_end(process);
+    table_remove(&core->processes, &process->link);
+    list_remove(&process->age_link);
+    credentials_unref(process->credentials);
+    free(process);
+}
+
+static void free_oldest(struct core *core)
+{
+    process_free(core, container_of(list_pop(&core->processes_by_age), struct process, age_link));
+}
+
+void process_free_all(struct core *core)
+{
+    while (core->processes.count > 0)
+        free_oldest(core);
+    table_trim(&core->processes);
+}
+
+static bool is_same(const struct process *process, const struct caller *caller)
+{
+    return credentials_equal(process->credentials, caller->credentials) &&
+           (!process->start_time || !caller->start_time ||
+            process->start_time == caller->start_time);
+}
+
+struct process *process_of(struct core *core, const struct caller *caller)
+{
+    if (caller->pid == 0)
+        return NULL;
+    struct process *process = find(core, caller->pid);
+    if (process && !is_same(process, caller)) {
+        process_free(core, process);
+        process = NULL;
+    }
+    if (!process) {
+        if (core->processes.count >= PROCESSES_KEPT)
+            free_oldest(core);
+        process = xzalloc(sizeof(*process));
+        process->id = core_tick(core);
+        process->pid = caller->pid;
+        process->failures_seen = core->stats.late_failures;
+        process->credentials = credentials_ref(caller->credentials);
+        table_insert(&core->processes, &process->link, (uint32_t)caller->pid);
+    }
+    if (caller->start_time)
+        process->start_time = caller->start_time;
+    list_remove(&process->age_link);
+    list_append(&core->processes_by_age, &process->age_link);
+    return process;
+}
+
+bool process_deletes_in_bulk(struct core *core, struct process *process)
+{
+    if (process && ledger_blames(core, process->pid, &process->failures_seen))
+        process->removals_in_a_row = 0;
+    return process && process->removals_in_a_row >= BULK_REMOVALS &&
+           process->last_removal + BULK_PAUSE > core_tick(core);
+}
+
+bool process_wants_attrs(struct core *core, const struct process *process)
+{
+    return process && process->wants_attrs_until > core_tick(core);
+}
+
+void process_count_removal(struct core *core, struct process *process, int error)
+{
+    uint64_t now = core_tick(core);
+
+    if (!process)
+        return;
+    if (process->last_removal + BULK_PAUSE <= now)
+        process->removals_in_a_row = 0;
+    /* A refusal neither counts nor interrupts: some deleters try unlink on every directory. */
+    if (error == 0 && process->removals_in_a_row < BULK_REMOVALS)
+        process->removals_in_a_row++;
+    process->last_removal = core->last_removal = now;
+}
+
+void process_end_removals(struct core *core, pid_t pid)
+{
+    struct process *process = find(core, pid);
+
+    if (process)
+        process->removals_in_a_row = 0;
+}
+
+bool processes_may_be_removing(const struct core *core, uint64_t now)
+{
+    return core->last_removal + BULK_PAUSE > now;
+}
+
+bool process_holds_pass(const struct process *process, const struct dir *dir)
+{
+    return process && dir_reader(dir, process->id);
+}

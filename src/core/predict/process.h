@@ -1,0 +1,34 @@
+/* What the core remembers about the processes that have lately listed or removed something. */
+#pragma once
+
+#include "cache/dir.h"
+
+struct process {
+    struct table_link link;
+    struct list age_link;
+    uint64_t id; /* changes with the process's start time and credentials */
+    pid_t pid;
+    uint64_t start_time;
+    struct credentials *credentials;
+
+    unsigned removals_in_a_row;
+    uint64_t last_removal, failures_seen;
+    uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
+    uint64_t looks_up_until;    /* it has been looking up one name after another */
+    struct walk *walk;
+};
+
+/* NULL for a caller that cannot be named. Valid until the next call of this function. */
+struct process *process_of(struct core *core, const struct caller *caller);
+bool process_wants_attrs(struct core *core, const struct process *process);
+/* Whether it has listed the directory on a handle that is still open. */
+bool process_holds_pass(const struct process *process, const struct dir *dir);
+
+bool process_deletes_in_bulk(struct core *core, struct process *process);
+void process_count_removal(struct core *core, struct process *process, int error);
+/* Whether any process may be in a run of removals. */
+bool processes_may_be_removing(const struct core *core, uint64_t now);
+/* The process has done something other than removing. */
+void process_end_removals(struct core *core, pid_t pid);
+
+void process_free_all(struct core *core);

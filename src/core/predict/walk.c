@@ -1,0 +1,398 @@
+/*
+ * A walk begins when a process lists a directory and then one of its subdirectories. The
+ * directories that it may come to are kept as stops in depth-first order, and those just after the
+ * last one visited are read ahead. Reading one costs a credit, and only visits earn credits, so
+ * what a walk wastes is in proportion to what it uses.
+ */
+#include "walk.h"
+
+#include "cache/budget.h"
+#include "cache/freshness.h"
+#include "cache/special_names.h"
+#include "cache/waiters.h"
+#include "calls/access.h"
+#include "calls/fetch.h"
+
+#include <dirent.h>
+
+/* What was read ahead serves the walk for this long. */
+#define FRESH_TIME (3 * SECOND)
+#define IDLE_TIME (5 * SECOND)
+#define FIRST_CREDITS 4
+#define CREDITS_PER_HIT 3
+#define REACH_MOST 256
+#define IN_FLIGHT_MOST 64
+#define CALLS_PER_DIR 2 /* its listing and the walker's rights */
+#define NAMES_AHEAD_MOST 50000
+#define MISSING_NAMES 8
+#define CACHE_BYTES_PER_STOP 2048
+
+struct stop {
+    struct list link;
+    struct waiter waiter; /* for replies about its directory */
+    struct walk *walk;
+    struct node *node;
+    unsigned depth;
+    uint64_t read_at; /* 0 until it is read ahead */
+    uint32_t slots_expanded;
+    bool visited, in_flight;
+};
+
+struct walk {
+    struct core *core;
+    struct process *process;
+    uint64_t id;
+    struct list stops;
+    size_t stop_count;
+    struct stop *cursor; /* the last one visited */
+    unsigned credits, reach;
+    struct timer idle;
+    char *missing[MISSING_NAMES];
+    unsigned missing_count;
+};
+
+static void land(struct stop *stop)
+{
+    stop->walk->core->dirs_being_read_ahead -= stop->in_flight;
+    stop->in_flight = false;
+}
+
+static void stop_free(struct stop *stop)
+{
+    land(stop);
+    list_remove(&stop->link);
+    list_remove(&stop->waiter.link);
+    stop->walk->stop_count--;
+    if (stop->node->dir->stop == stop)
+        stop->node->dir->stop = NULL;
+    node_unref(stop->walk->core, stop->node);
+    free(stop);
+}
+
+void walk_end(struct process *process)
+{
+    struct walk *walk = process->walk;
+
+    if (!walk)
+        return;
+    for (struct list *link; (link = list_pop(&walk->stops));)
+        stop_free(container_of(link, struct stop, link));
+    loop_stop_timer(walk->core->loop, &walk->idle);
+    for (size_t i = 0; i < MISSING_NAMES; i++)
+        free(walk->missing[i]);
+    process->walk = NULL;
+    free(walk);
+}
+
+static void went_idle(struct timer *timer)
+{
+    walk_end(container_of(timer, struct walk, idle)->process);
+}
+
+static void progressed(struct waiter *waiter);
+
+static struct stop *stop_new(struct walk *walk, struct node *node, unsigned depth,
+                             struct list *after)
+{
+    struct stop *stop = xzalloc(sizeof(*stop));
+
+    stop->walk = walk;
+    stop->node = node_ref(node);
+    stop->depth = depth;
+    list_insert_after(after, &stop->link);
+    walk->stop_count++;
+    dir_of(walk->core, node)->stop = stop;
+    stop->waiter.woken = progressed;
+    waiter_park(&stop->waiter, &node->dir->waiters);
+    return stop;
+}
+
+/* The first stop is the one that the walk passed by longest ago. */
+static bool make_room(struct walk *walk, const struct stop *parent, const struct list *place)
+{
+    const struct stop *first = container_of(walk->stops.next, struct stop, link);
+
+    if (walk->stop_count <
+        max_u64(REACH_MOST, walk->core->config.cache_size / CACHE_BYTES_PER_STOP))
+        return true;
+    if (first == walk->cursor || first == parent || &first->link == place)
+        return false;
+    stop_free(container_of(list_pop(&walk->stops), struct stop, link));
+    return true;
+}
+
+/* Adds the subdirectories that the stop's listing has brought since the last time. */
+static void expand(struct stop *stop)
+{
+    struct walk *walk = stop->walk;
+    const struct listing *listing = stop->node->dir->listing;
+    struct list *place = &stop->link;
+
+    if (!listing || stop->slots_expanded >= listing->count)
+        return;
+    while (stop->slots_expanded > 0 && place->next != &walk->stops &&
+           container_of(place->next, struct stop, link)->depth > stop->depth)
+        place = place->next;
+    for (; stop->slots_expanded < listing->count; stop->slots_expanded++) {
+        const struct entry *entry = listing->slots[stop->slots_expanded];
+        struct node *node = entry_node(entry);
+
+        if (entry->type != DT_DIR || entry->state != ENTRY_LIVE || !node ||
+            (node->dir && (node->dir->visit.walk == walk->id ||
+                           (node->dir->stop && node->dir->stop->walk == walk))))
+            continue;
+        if (!make_room(walk, stop, place))
+            break;
+        place = &stop_new(walk, node, stop->depth + 1, place)->link;
+    }
+}
+
+static void fetch_stop(struct stop *stop)
+{
+    struct core *core = stop->walk->core;
+    const struct process *process = stop->walk->process;
+    struct dir *dir = stop->node->dir;
+
+    if (listing_is_busy(dir->listing) || listing_awaits_first_page(dir->listing))
+        return;
+    stop->slots_expanded = 0;
+    fetch_start(core, dir, process->credentials, process_wants_attrs(core, process), true);
+}
+
+/* A listing that only needs confirming will do, unless the walk would then miss its attributes. */
+static bool may_be_enough(struct core *core, const struct process *process,
+                          const struct listing *listing, uint64_t now)
+{
+    if (!listing_is_trusted(listing, now))
+        return false;
+    return !process_wants_attrs(core, process) || listing->page_count == 0 ||
+           listing->pages[0].attrs_read + core->config.acregmin > now;
+}
+
+static void read_ahead(struct stop *stop)
+{
+    struct walk *walk = stop->walk;
+    struct core *core = walk->core;
+    struct dir *dir = stop->node->dir;
+
+    walk->credits--;
+    stop->read_at = core_tick(core);
+    stop->in_flight = true;
+    core->dirs_being_read_ahead++;
+    core->stats.dirs_read_ahead++;
+    dir->visit = (struct visit){walk->process->id, walk->id, stop->read_at, false};
+    if (!may_be_enough(core, walk->process, dir->listing, stop->read_at))
+        fetch_stop(stop);
+    access_ask(core, dir, walk->process->credentials, stop->read_at);
+}
+
+static bool may_send(const struct walk *walk)
+{
+    const struct core *core = walk->core;
+
+    return walk->credits > 0 && !core->shutting_down && !cache_is_full(core) &&
+           core->dirs_being_read_ahead < IN_FLIGHT_MOST &&
+           CALLS_PER_DIR * core->dirs_being_read_ahead + core->stats.backlog <
+               core->config.max_inflight;
+}
+
+/* Goes round the end of the list, since some programs take directories in an order of their own. */
+static void pump(struct walk *walk)
+{
+    uint64_t now = core_tick(walk->core), names = 0;
+    struct list *link = walk->cursor->link.next;
+
+    for (unsigned seen = 0; link != &walk->cursor->link && seen < walk->reach &&
+                            names < NAMES_AHEAD_MOST && may_send(walk);
+         link = link->next, seen++) {
+        if (link == &walk->stops)
+            continue;
+        struct stop *stop = container_of(link, struct stop, link);
+        const struct dir *dir = stop->node->dir;
+
+        if (stop->visited || dir->stop != stop || (stop->node->flags & NODE_GONE))
+            continue;
+        if (stop->read_at == 0)
+            read_ahead(stop);
+        else if (dir->listing && stop->read_at + FRESH_TIME > now)
+            names += dir->listing->count;
+    }
+}
+
+static void progressed(struct waiter *waiter)
+{
+    struct stop *stop = container_of(waiter, struct stop, waiter);
+    struct core *core = stop->walk->core;
+    struct dir *dir = stop->node->dir;
+
+    waiter_park(waiter, &dir->waiters);
+    if (dir->stop != stop || (!stop->visited && stop->read_at == 0))
+        return;
+    const struct listing *listing = dir->listing;
+    if (stop->in_flight && listing && listing->started < stop->read_at &&
+        !attr_same_version(&listing->version, &dir->node->attr) && !core->shutting_down)
+        fetch_stop(stop);
+    if (listing_awaits_first_page(dir->listing))
+        return;
+    bool had_news = stop->in_flight || (dir->listing && stop->slots_expanded < dir->listing->count);
+    land(stop);
+    expand(stop);
+    if (had_news)
+        pump(stop->walk);
+}
+
+uint64_t walk_accepts_since(struct core *core, struct process *process, const struct dir *dir)
+{
+    const struct visit *visit = &dir->visit;
+    const struct listing *listing = dir->listing;
+    uint64_t age = core_tick(core) - visit->since;
+
+    if (!process || visit->process != process->id || visit->finished)
+        return 0;
+    if (process->walk && visit->walk == process->walk->id && age < FRESH_TIME)
+        return visit->since;
+    /*
+     * A deleter that drops a pass half way and opens the directory again is still on its walk.
+     * Reading a huge directory again every few seconds would make that quadratic.
+     */
+    uint64_t fetch_time = listing && listing->ended ? listing->ended - listing->started : 0;
+    if (process_deletes_in_bulk(core, process) && core->config.pipelined_deletes &&
+        age < max_u64(FRESH_TIME, 4 * fetch_time))
+        return visit->since;
+    return 0;
+}
+
+bool walk_has_listing(struct core *core, const struct process *process, const struct dir *dir)
+{
+    const struct listing *listing = dir->listing;
+    uint64_t since = dir->visit.since, now = core_tick(core);
+
+    if (!process || !process->walk || dir->visit.walk != process->walk->id ||
+        since + FRESH_TIME <= now || !listing || listing->error || listing->superseded_at ||
+        listing->started < dir->doubted_at)
+        return false;
+    return listing->started >= since ||
+           (listing_is_trusted(listing, now) && dir->node->attr_tick >= since &&
+            attr_same_version(&listing->version, &dir->node->attr));
+}
+
+static bool was_missing(const struct walk *walk, const char *name)
+{
+    for (size_t i = 0; i < MISSING_NAMES && walk->missing[i]; i++)
+        if (strcmp(walk->missing[i], name) == 0)
+            return true;
+    return false;
+}
+
+void walk_note_missing(struct process *process, const char *name)
+{
+    struct walk *walk = process ? process->walk : NULL;
+
+    /* Snapshot directories exist in some places only. */
+    if (!walk || name_is_snapshot(name) || was_missing(walk, name))
+        return;
+    char **place = &walk->missing[walk->missing_count++ % MISSING_NAMES];
+    free(*place);
+    *place = xstrdup(name);
+}
+
+bool walk_knows_missing(struct core *core, const struct process *process, const struct dir *dir,
+                        const char *name)
+{
+    return walk_has_listing(core, process, dir) && !dir->listing->fetching &&
+           was_missing(process->walk, name);
+}
+
+static bool is_descent(struct core *core, const struct process *process, const struct dir *dir,
+                       const struct dir *parent)
+{
+    if (!parent || parent->visit.process != process->id)
+        return false;
+    if (process->walk)
+        return parent->visit.walk == process->walk->id && dir->visit.walk != process->walk->id;
+    return (dir->visit.process != process->id || dir->visit.since < parent->visit.since) &&
+           (parent->last_read + FRESH_TIME > core_tick(core) ||
+            process_holds_pass(process, parent));
+}
+
+static struct walk *walk_new(struct core *core, struct process *process, struct dir *top)
+{
+    struct walk *walk = process->walk = xzalloc(sizeof(*walk));
+
+    walk->core = core;
+    walk->process = process;
+    walk->id = core_tick(core);
+    walk->credits = FIRST_CREDITS;
+    walk->reach = REACH_MOST;
+    walk->idle.expired = went_idle;
+    list_init(&walk->stops);
+    top->visit.walk = walk->id;
+    top->visit.finished = true;
+    walk->cursor = stop_new(walk, top->node, 0, &walk->stops);
+    walk->cursor->visited = true;
+    expand(walk->cursor);
+    return walk;
+}
+
+static void arrive(struct walk *walk, struct stop *stop, uint64_t now)
+{
+    struct stop *left = walk->cursor;
+    const struct listing *listing = left->node->dir->listing;
+
+    if (stop->read_at == 0) {
+        walk->credits++;
+    } else if (stop->read_at + FRESH_TIME > now) {
+        walk->credits += CREDITS_PER_HIT;
+        walk->reach = min_u64(walk->reach + 1, REACH_MOST);
+    } else {
+        /* The walk is slower than we thought. */
+        walk->reach = max_u64(walk->reach / 2, 2);
+    }
+    walk->credits = min_u64(walk->credits, REACH_MOST);
+    stop->visited = true;
+    walk->cursor = stop;
+    if (!listing || !listing->fetching)
+        stop_free(left);
+}
+
+static struct stop *stop_on(const struct walk *walk, const struct dir *dir)
+{
+    return walk && dir->stop && dir->stop->walk == walk ? dir->stop : NULL;
+}
+
+void walk_visit(struct core *core, struct process *process, struct dir *dir, uint64_t since)
+{
+    if (!process)
+        return;
+    struct dir *parent = dir->node->parent ? dir->node->parent->dir : NULL;
+    struct stop *stop = stop_on(process->walk, dir);
+    bool is_expected = stop && !stop->visited;
+    bool is_same_visit =
+        !is_expected && dir->visit.process == process->id && dir->visit.since == since;
+
+    if (is_same_visit)
+        return;
+    /* Coming back to a directory, or jumping elsewhere, is the start of something new. */
+    if (!is_expected && !is_descent(core, process, dir, parent))
+        walk_end(process);
+    if (parent && !process->walk && core->config.acdirmin > 0 &&
+        is_descent(core, process, dir, parent))
+        walk_new(core, process, parent);
+
+    struct walk *walk = process->walk;
+    dir->visit = (struct visit){process->id, walk ? walk->id : 0, since, false};
+    if (!walk)
+        return;
+    stop = stop_on(walk, dir);
+    if (!stop)
+        stop = stop_new(walk, dir->node, walk->cursor->depth + 1, &walk->cursor->link);
+    if (stop != walk->cursor)
+        arrive(walk, stop, core_tick(core));
+    /* A listing that this pass is about to replace has its subdirectories in other slots. */
+    if (stop->read_at != since)
+        stop->slots_expanded = 0;
+    loop_start_timer(core->loop, &walk->idle, IDLE_TIME);
+    if (listing_is_trusted(dir->listing, since))
+        expand(stop);
+    pump(walk);
+}
