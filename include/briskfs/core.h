@@ -50,8 +50,11 @@ struct core_config core_default_config(void);
 struct host {
     /* The kernel's copy of the attributes is out of date. Takes effect before it returns. */
     void (*expire_attr)(struct host *host, uint64_t node);
-    /* The name no longer means what the kernel thinks. May take effect later. */
-    void (*expire_name)(struct host *host, uint64_t dir, const char *name);
+    /*
+     * Makes the kernel look the name up before it next uses it, once any change to that name has
+     * returned. Then runs `done`, if given, on the loop.
+     */
+    void (*expire_name)(struct host *host, uint64_t dir, const char *name, struct task *done);
     /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
     void (*drop_data)(struct host *host, uint64_t node, struct task *done);
     /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */
@@ -183,7 +186,10 @@ struct request {
 
 struct core *core_new(struct loop *loop, struct backend *backend, struct host *host,
                       const struct core_config *config);
-/* Destroys the backend too. Requests that still wait finish with an error. */
+/*
+ * Destroys the backend too. Requests that still wait finish with an error. The host must not queue
+ * any `done` from now on.
+ */
 void core_free(struct core *core);
 
 void core_submit(struct core *core, struct request *request);

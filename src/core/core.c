@@ -4,14 +4,13 @@
  */
 #include "cache/evict.h"
 #include "cache/node_id.h"
+#include "cache/notice.h"
 #include "cache/path.h"
 #include "calls/ledger.h"
 #include "calls/stand_in.h"
 #include "calls/window.h"
 #include "dispatch.h"
-#include "ops/link_count.h"
 #include "ops/pass.h"
-#include "ops/stale.h"
 
 struct core_config core_default_config(void)
 {
@@ -41,12 +40,12 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
     core->config = *config;
     core->stats.server_permissions = config->server_permissions;
     list_init(&core->dirs);
+    list_init(&core->notices);
     list_init(&core->calls);
     list_init(&core->calls_behind_renames);
     list_init(&core->processes_by_age);
     list_init(&core->open_files);
     list_init(&core->stand_ins);
-    list_init(&core->link_count_holds);
     list_init(&core->jobs);
     list_init(&core->early_changes);
     list_init(&core->early_waiters);
@@ -106,10 +105,9 @@ void core_free(struct core *core)
         open_files_release(core);
     } while (!list_is_empty(&core->calls));
 
-    link_count_release_all(core);
+    notices_give_up(core);
     pass_close_all(core);
     process_free_all(core);
-    stale_forget_all(core);
     ledger_free(core);
     assert(list_is_empty(&core->early_changes));
     free(core->window);

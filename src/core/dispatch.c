@@ -5,19 +5,16 @@
  */
 #include "dispatch.h"
 
-#include "cache/describe.h"
+#include "cache/names.h"
 #include "cache/node_id.h"
 #include "ops/aside.h"
 #include "ops/change.h"
-#include "ops/link_count.h"
 #include "ops/pass.h"
-#include "ops/stale.h"
 #include "ops/steps.h"
 
 enum trait {
     ENDS_BULK = 1 << 0, /* starts the caller's count of removals again */
     ANONYMOUS = 1 << 1, /* never acts as its caller */
-    TELLS_NODE = 1 << 2,
 };
 
 static const struct {
@@ -25,12 +22,12 @@ static const struct {
     int (*step)(struct job *job);
     unsigned traits;
 } kinds[REQUEST_KIND_COUNT] = {
-    [REQUEST_LOOKUP] = {"lookup", step_lookup, TELLS_NODE},
-    [REQUEST_CREATE] = {"create", step_create, ENDS_BULK | TELLS_NODE},
-    [REQUEST_MKDIR] = {"mkdir", step_make, ENDS_BULK | TELLS_NODE},
-    [REQUEST_MKNOD] = {"mknod", step_make, ENDS_BULK | TELLS_NODE},
-    [REQUEST_SYMLINK] = {"symlink", step_make, ENDS_BULK | TELLS_NODE},
-    [REQUEST_LINK] = {"link", step_make, ENDS_BULK | TELLS_NODE},
+    [REQUEST_LOOKUP] = {"lookup", step_lookup, 0},
+    [REQUEST_CREATE] = {"create", step_create, ENDS_BULK},
+    [REQUEST_MKDIR] = {"mkdir", step_make, ENDS_BULK},
+    [REQUEST_MKNOD] = {"mknod", step_make, ENDS_BULK},
+    [REQUEST_SYMLINK] = {"symlink", step_make, ENDS_BULK},
+    [REQUEST_LINK] = {"link", step_make, ENDS_BULK},
     [REQUEST_UNLINK] = {"unlink", step_remove, 0},
     [REQUEST_RMDIR] = {"rmdir", step_remove, 0},
     [REQUEST_RENAME] = {"rename", step_rename, ENDS_BULK},
@@ -68,11 +65,10 @@ static void settle_results(struct job *job, int error)
 {
     bool opens = job->request->kind == REQUEST_OPEN || job->request->kind == REQUEST_CREATE;
 
-    if (error == 0 && (kinds[job->request->kind].traits & TELLS_NODE))
-        node_tell_kernel(job->core, job->subject);
     if (opens && error == 0) {
         job->request->file = job->file;
-        job->request->file->is_the_kernels = true;
+        job->file->is_the_kernels = true;
+        open_file_hold_id(job->file, job->file->node);
     } else {
         open_file_unref(job->core, job->file);
     }
@@ -96,11 +92,9 @@ static void finish(struct job *job, int error)
     list_remove(&job->all_link);
     loop_stop_timer(core->loop, &job->timer);
     latency_record(&core->stats.requests[job->request->kind], core_tick(core) - job->began, error);
-    if (!(kinds[job->request->kind].traits & ANONYMOUS))
-        stale_track(job, error);
 
     if (error == 0 && job->claims_subject)
-        link_count_hold(job, job->subject);
+        change_note_removal(job);
     settle_results(job, error);
     job_drop_call(job);
     stand_in_unpin(job);
@@ -164,7 +158,6 @@ void core_submit(struct core *core, struct request *request)
         .began = core_tick(core),
     };
     list_append(&core->jobs, &job->all_link);
-    link_count_release(core, request->thread);
     if (job->file)
         job->file->references++;
     /* Naming the caller costs a read of /proc, which a write should not pay for nothing. */
@@ -210,10 +203,15 @@ void core_forget(struct core *core, uint64_t id, uint64_t lookups)
 {
     struct node *node = node_by_id(core, id);
 
-    if (!node)
+    if (!node) {
+        node_id_forget_retired(core, id, lookups);
         return;
+    }
+    node_ref(node);
     node->lookups -= min_u64(lookups, node->lookups);
-    if (node->lookups == 0)
-        node->flags &= ~NODE_HAS_OTHER_NAMES;
-    node_unref(core, node_ref(node));
+    if (node->lookups == 0) {
+        node_forgotten(core, node);
+        change_drop_keeper(core, node);
+    }
+    node_unref(core, node);
 }

@@ -253,11 +253,12 @@ static void expire_attr(struct host *host, uint64_t node)
         wire_expire_attr(&frontend->wire, node);
 }
 
-static void expire_name(struct host *host, uint64_t dir, const char *name)
+static void expire_name(struct host *host, uint64_t dir, const char *name, struct task *done)
 {
     struct frontend *frontend = frontend_of_host(host);
 
-    post(frontend, LANE_NAMES, &(struct notice){.dir = dir}, name);
+    if (!post(frontend, LANE_NAMES, &(struct notice){.dir = dir, .done = done}, name) && done)
+        loop_defer(frontend->loop, done);
 }
 
 static void drop_data(struct host *host, uint64_t node, struct task *done)

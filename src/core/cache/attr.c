@@ -38,6 +38,9 @@ static void take_attr(struct core *core, struct node *node, const struct attr *a
                 core->host->expire_attr(core->host, node->id);
         }
     }
+    if (!same_rights || node->attr.size != attr->size ||
+        file_time_compare(node->attr.mtime, attr->mtime) != 0)
+        node->flags |= NODE_HAS_NEWS;
     node->attr = *attr;
     node->flags &= ~(NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE);
 }

@@ -1,14 +1,24 @@
-/* x */
+/*
+ * Turns nodes into the attributes that the kernel is told. A stat always gets the true link count,
+ * and the kernel's own count never reaches zero while the file has a name.
+ *
+ * That takes care, because the kernel subtracts a removal from its count a moment after it has been
+ * answered, even if it has been shown the new count meanwhile. At zero it refuses to link the file.
+ * So until a notice shows that the removal has returned, a lookup gives one link too many, with no
+ * lifetime. A stat gives the true count, and an invalidation sent just before makes the kernel pass
+ * that reply on without keeping it.
+ */
 #include "describe.h"
 
 #include "cache/budget.h"
-#include "cache/freshness.h"
+#include "cache/names.h"
+#include "cache/node_id.h"
+#include "cache/notice.h"
 
-void node_describe(struct core *core, struct node *node, uint64_t now, struct found *found)
+static void describe(struct core *core, const struct node *node, struct found *found)
 {
     found->attr = node->attr;
     found->attr.inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
-    found->attr_lifetime = node_attr_lifetime(core, node, now);
     /* rm and find skip subdirectories that a stale count leaves out. 1 tells them not to count. */
     if (node_is_dir(node))
         found->attr.nlink = !(node->flags & NODE_GONE);
@@ -16,20 +26,58 @@ void node_describe(struct core *core, struct node *node, uint64_t now, struct fo
         found->attr.nlink--;
 }
 
-/*
- * The kernel subtracts each removal from its own count, also from one that already leaves it out,
- * and refuses to link a file that it takes to have no names. A stat never sees this number.
- */
-void node_describe_by_name(struct core *core, struct node *node, uint64_t now, struct found *found)
+static void removal_counted(struct core *core, struct node *node, uint64_t sent)
 {
-    node_describe(core, node, now, found);
-    if (node->removals > 0 ||
-        ((node->flags & NODE_HAS_OTHER_NAMES) && (node->flags & NODE_ATTR_EXPIRED)))
-        found->attr.nlink += node->removals + 1;
+    struct last_name *last = node_last_name(node);
+
+    if (last && last->removed_at < sent)
+        last->removed_at = 0;
+    node_unref(core, node);
+}
+
+/* Most such files are never looked at again, so the kernel is asked only when one is. */
+static bool may_await_subtraction(struct core *core, struct node *node)
+{
+    struct last_name *last = node_last_name(node);
+
+    if (!last || !last->removed_at)
+        return false;
+    if (!last->is_being_counted)
+        notice_send(core, last->dir, last->name, node, removal_counted);
+    last->is_being_counted = true;
+    return true;
+}
+
+void node_describe_for_stat(struct core *core, struct node *node, uint64_t lifetime,
+                            struct found *found)
+{
+    describe(core, node, found);
+    found->attr_lifetime = lifetime;
+    if (may_await_subtraction(core, node) && found->attr.nlink == 1 &&
+        !(node->flags & NODE_HAS_NEWS))
+        core->host->expire_attr(core->host, node->id);
+    node->flags &= ~NODE_HAS_NEWS;
+}
+
+void node_describe_by_name(struct core *core, struct node *node, uint64_t lifetime,
+                           struct found *found)
+{
+    describe(core, node, found);
+    found->node = node_id(core, node);
+    found->attr_lifetime = lifetime;
+    if (node_is_dir(node))
+        return;
+    uint32_t least = max_u64(found->attr.nlink, node_has_aliases(node) ? 2 : 1);
+    uint32_t count =
+        min_u64((uint64_t)least + node->removals + may_await_subtraction(core, node), UINT32_MAX);
+
+    if (count != found->attr.nlink)
+        found->attr_lifetime = 0;
+    found->attr.nlink = count;
 }
 
 void node_tell_kernel(struct core *core, struct node *node)
 {
-    node->lookups++;
+    node->flags &= ~NODE_HAS_NEWS;
     evict_cancel(core, node);
 }

@@ -3,9 +3,10 @@
 
 #include "cache/dir.h"
 
-/* The attributes as the kernel is to see them. */
-void node_describe(struct core *core, struct node *node, uint64_t now, struct found *found);
-/* The same, for the answer to a lookup or in a listing. */
-void node_describe_by_name(struct core *core, struct node *node, uint64_t now, struct found *found);
-/* Counts a lookup for the kernel. */
+/* These fill in all but the name's timeout. The attributes may be kept for `lifetime` at most. */
+void node_describe_for_stat(struct core *core, struct node *node, uint64_t lifetime,
+                            struct found *found);
+void node_describe_by_name(struct core *core, struct node *node, uint64_t lifetime,
+                           struct found *found);
+/* What the second one gave is on its way to the kernel. */
 void node_tell_kernel(struct core *core, struct node *node);

@@ -5,10 +5,10 @@
  */
 #include "dir.h"
 
-#include "cache/attr.h"
 #include "cache/budget.h"
 #include "cache/freshness.h"
 #include "cache/grant.h"
+#include "cache/names.h"
 #include "cache/special_names.h"
 
 #include <dirent.h>
@@ -104,8 +104,7 @@ void dir_drop_node(struct core *core, struct entry *entry)
         return;
     entry->flags &= ~ENTRY_HAS_NODE;
     entry->inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
-    if (node->entry == entry)
-        node->entry = NULL;
+    node_drop_name(core, node, entry);
     node_unref(core, node);
 }
 
@@ -122,7 +121,7 @@ static void set_node(struct core *core, struct dir *dir, struct entry *entry, st
         entry->type = IFTODT(node->attr.mode);
     }
     entry->flags &= ~ENTRY_SUSPECT;
-    node_set_name(core, node, dir->node, entry);
+    node_add_name(core, node, dir->node, entry);
 }
 
 void dir_retire(struct core *core, struct dir *dir, struct entry *entry)
@@ -166,27 +165,22 @@ static struct entry *renew(struct core *core, struct dir *dir, struct entry *old
                            uint32_t hash)
 {
     uint32_t page = old ? old->page : 0;
+    uint8_t history = old ? old->flags & ENTRY_HISTORY : 0;
 
     if (old)
         dir_retire(core, dir, old);
     struct entry *entry = entry_new(core, dir, name, hash, ENTRY_LIVE);
     entry->page = page;
+    entry->flags = history;
     return entry;
 }
 
-static void expire_in_kernel(struct core *core, struct dir *dir, const struct entry *entry)
+/* The name may have been taken, or may only be left out of listings. A lookup will tell. */
+static void doubt_in_kernel(struct core *core, struct dir *dir, struct entry *entry)
 {
-    struct node *node = entry_node(entry);
-
-    if (!node)
-        return;
-    node_expire_attr(core, node);
-    if (node->lookups == 0)
-        return;
-    /* The name goes a moment later. */
-    node_distrust_name(core, node);
-    core->host->expire_attr(core->host, node->id);
-    core->host->expire_name(core->host, dir->node->id, entry->name);
+    entry->flags |= ENTRY_SUSPECT;
+    if (entry->lease_end)
+        core->host->expire_name(core->host, dir->node->id, entry->name, NULL);
 }
 
 static void learn_name_only(struct core *core, struct dir *dir, struct entry *entry,
@@ -197,12 +191,12 @@ static void learn_name_only(struct core *core, struct dir *dir, struct entry *en
 
     if (node && same_type && node->attr.inode == found->attr.inode)
         return;
-    expire_in_kernel(core, dir, entry);
     /* A mount point is listed with the number of the directory that it covers. */
     if (node && same_type && node_is_dir(node)) {
-        entry->flags |= ENTRY_SUSPECT;
+        doubt_in_kernel(core, dir, entry);
         return;
     }
+    entry_taken(core, dir->node, entry);
     dir_drop_node(core, entry);
     entry->inode = node_map_inode(core, dir->node, dir->node->attr.volume, found->attr.inode);
     entry->type = found->type;
@@ -229,21 +223,22 @@ struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_en
     uint32_t hash = table_hash(found->name, strlen(found->name));
     struct entry *entry = find_hashed(dir, found->name, hash);
 
-    if (entry && (entry->tick > sent || entry->state == ENTRY_REMOVING))
+    if (entry_outranks(entry, sent))
         return entry;
     if (!entry_is(entry, ENTRY_LIVE))
         entry = renew(core, dir, entry, found->name, hash);
-    entry->tick = sent;
 
     if (found->handle_length == 0 || found->attr.mode == 0) {
         learn_name_only(core, dir, entry, found);
-        return entry;
+    } else {
+        struct node *node = node_get(core, found->handle, found->handle_length, &found->attr, sent);
+
+        if (entry_node(entry) != node)
+            entry_taken(core, dir->node, entry);
+        set_node(core, dir, entry, node);
+        node_unref(core, node);
     }
-    struct node *node = node_get(core, found->handle, found->handle_length, &found->attr, sent);
-    if (entry_node(entry) != node)
-        expire_in_kernel(core, dir, entry);
-    set_node(core, dir, entry, node);
-    node_unref(core, node);
+    entry->tick = sent;
     return entry;
 }
 
@@ -258,7 +253,7 @@ static void make_absent(struct core *core, struct dir *dir, const char *name, ui
         entry = entry_new(core, dir, name, hash, ENTRY_ABSENT);
     dir_set_state(dir, entry, ENTRY_ABSENT);
     dir_drop_node(core, entry);
-    entry->flags = (entry->flags & ENTRY_FETCHED) | flags;
+    entry->flags = (entry->flags & (ENTRY_FETCHED | ENTRY_HISTORY)) | flags;
     entry->tick = tick;
 }
 
@@ -266,10 +261,10 @@ void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint
 {
     struct entry *entry = dir_find(dir, name);
 
-    if (entry && (entry->tick > sent || entry->state == ENTRY_REMOVING))
+    if (entry_outranks(entry, sent))
         return;
     if (entry_is(entry, ENTRY_LIVE))
-        expire_in_kernel(core, dir, entry);
+        entry_taken(core, dir->node, entry);
     make_absent(core, dir, name, sent, 0);
 }
 
@@ -279,13 +274,14 @@ void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, ui
     table_for_each (link, &dir->names) {
         struct entry *entry = container_of(link, struct entry, link);
 
-        if (entry->state != ENTRY_LIVE || entry->page >= first_page || entry->tick >= started)
+        if (entry->state != ENTRY_LIVE || entry->page >= first_page ||
+            entry_outranks(entry, started - 1))
             continue;
-        expire_in_kernel(core, dir, entry);
         if (entry->page == 0 && name_may_be_unlisted(entry->name)) {
-            entry->flags |= ENTRY_SUSPECT;
+            doubt_in_kernel(core, dir, entry);
             continue;
         }
+        entry_taken(core, dir->node, entry);
         dir_set_state(dir, entry, ENTRY_ABSENT);
         dir_drop_node(core, entry);
         entry->tick = started;
@@ -342,4 +338,10 @@ void dir_doubt_all(struct core *core, struct dir *dir)
 {
     dir->doubted_at = dir->rights_doubted_at = core_tick(core);
     listing_edited(core, dir, true);
+}
+
+void dir_mark_volatile(struct core *core, struct dir *dir, struct entry *entry)
+{
+    entry->flags |= ENTRY_VOLATILE;
+    dir->name_replaced_at = core_tick(core);
 }

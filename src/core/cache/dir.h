@@ -17,8 +17,14 @@ enum entry_flag {
     ENTRY_HAS_NODE = 1 << 0,
     ENTRY_SUSPECT = 1 << 1, /* still listed, but a lookup must ask the backend */
     ENTRY_REMOVED_HERE = 1 << 2,
-    ENTRY_FETCHED = 1 << 3, /* the fetch that `page` belongs to has passed it in this place */
+    ENTRY_FETCHED = 1 << 3,   /* the fetch that `page` belongs to has passed it in this place */
+    ENTRY_CHANGING = 1 << 4,  /* a change made here is in flight, and only its reply counts */
+    ENTRY_VOLATILE = 1 << 5,  /* other clients keep replacing it, so each lookup asks the backend */
+    ENTRY_CONTESTED = 1 << 6, /* an open has lost its file to a change made here */
 };
+
+/* These describe the name, and so outlast its files. */
+#define ENTRY_HISTORY (ENTRY_VOLATILE | ENTRY_CONTESTED)
 
 struct entry {
     struct table_link link;
@@ -29,6 +35,7 @@ struct entry {
     uint64_t tick;
     uint32_t page; /* the serial of the page that last listed it, or 0 */
     uint32_t references;
+    uint32_t lease_end; /* when the kernel's timeout for it runs out, in LEASE_UNITs */
     uint8_t state, flags, type;
     char name[];
 };
@@ -53,7 +60,9 @@ struct dir {
 
     struct table names;
     uint32_t live, absent, absent_kept;
-    struct list reads; /* struct name_read, oldest first */
+    struct withdrawal withdrawal; /* of its own name */
+    uint64_t name_replaced_at;    /* when one of its names last became ENTRY_VOLATILE */
+    struct list reads;            /* struct name_read, oldest first */
 
     uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
     uint64_t still_from;      /* from this tick on, any change would have moved that stamp */
@@ -95,6 +104,16 @@ static inline size_t entry_bytes(const char *name)
 /* An entry's share of the index's buckets, and of the node table's. */
 #define BUCKET_BYTES 16
 
+/*
+ * Whether a reply to a call sent at `sent` must leave the entry alone. While a change made here is
+ * in flight, a reply cannot tell its effect from another client's.
+ */
+static inline bool entry_outranks(const struct entry *entry, uint64_t sent)
+{
+    return entry && (entry->tick > sent || entry->state == ENTRY_REMOVING ||
+                     (entry->flags & ENTRY_CHANGING));
+}
+
 static inline bool entry_is(const struct entry *entry, enum entry_state state)
 {
     return entry && entry->state == state;
@@ -112,6 +131,12 @@ static inline bool node_is_open(const struct node *node)
 {
     return !node_is_dir(node) && node->use &&
            (node->use->opening > 0 || !list_is_empty(&node->use->files));
+}
+
+/* The queue that is woken when a call on the node ends. A file must have its `use`. */
+static inline struct list *node_waiters(const struct node *node)
+{
+    return node_is_dir(node) ? &node->dir->waiters : &node->use->waiters;
 }
 
 struct dir *dir_of(struct core *core, struct node *node);
@@ -144,4 +169,6 @@ struct entry *dir_name_added(struct core *core, struct dir *dir, const char *nam
 void dir_name_removed(struct core *core, struct dir *dir, const char *name);
 /* A change failed, so the name may not be what it seemed, or the change may have half happened. */
 void dir_doubt_name(struct core *core, struct dir *dir, const char *name);
+/* A request has been misled by this name, so its retry must not be. */
+void dir_mark_volatile(struct core *core, struct dir *dir, struct entry *entry);
 void dir_doubt_all(struct core *core, struct dir *dir);

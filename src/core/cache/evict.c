@@ -7,6 +7,7 @@
 #include "evict.h"
 
 #include "cache/listing.h"
+#include "cache/names.h"
 
 static void give_back(struct core *core, struct node *node)
 {
@@ -16,7 +17,8 @@ static void give_back(struct core *core, struct node *node)
 
 static bool may_retire(const struct dir *dir, const struct entry *entry)
 {
-    return entry->state != ENTRY_REMOVING && entry->tick < dir_oldest_read(dir);
+    return entry->state != ENTRY_REMOVING && !(entry->flags & ENTRY_CHANGING) &&
+           entry->tick < dir_oldest_read(dir);
 }
 
 static bool is_being_read(const struct dir *dir)
@@ -71,14 +73,17 @@ static bool evict_entry(struct core *core, struct dir *dir, struct entry *entry)
 
     if (!may_retire(dir, entry))
         return true;
-    if (node && node->entry == entry) {
+    if (node && node->entry == entry && !node_has_aliases(node)) {
         node->flags |= NODE_UNWANTED;
         evict_review(core, node);
         return false;
     }
-    /* A second link: the kernel forgets the node only when it has dropped both names. */
+    /* The kernel forgets a file only when it has dropped all of its names. */
     if (node && node->lookups > 0 && !node_is_dir(node) && !node_is_open(node))
         core->host->give_back(core->host, dir->node->id, entry->name, node->id, false);
+    /* An open may be on its way by this name. */
+    if (node && entry_is_handed_out(core, entry))
+        return true;
     dir_retire(core, dir, entry);
     return false;
 }

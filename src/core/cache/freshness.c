@@ -7,9 +7,12 @@
 #include "freshness.h"
 
 #include "cache/grant.h"
+#include "cache/names.h"
 
 /* A missing name is believed for no longer than this without a word from the backend. */
 #define ABSENT_CACHE_TIME SECOND
+/* After this long without a replacement, a name is cached like any other again. */
+#define CALM_TIME SECOND
 
 uint64_t node_cache_time(const struct core *core, const struct node *node)
 {
@@ -144,4 +147,31 @@ unsigned rights_known(struct core *core, struct dir *dir, const struct credentia
     const struct grant *grant = grant_find(dir, credentials);
 
     return grant && grant->answered >= rights_usable_since(core, dir) ? grant->rights : 0;
+}
+
+uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
+                       uint64_t now)
+{
+    const struct node *node = entry->node;
+
+    /* The kernel would keep other spellings of a name that is removed. */
+    if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
+        return 0;
+    if (!node_is_dir(node) &&
+        (node->attr.nlink > 1 || node_has_aliases(node) || node_is_withdrawing(node)))
+        return 0;
+    return dir_name_lifetime(core, dir, entry, now);
+}
+
+/* The kernel repeats a lookup whose timeout still runs only on a retry, or for a name in the way.
+ */
+bool entry_needs_backend(const struct entry *entry, uint64_t now)
+{
+    return entry && ((entry->flags & ENTRY_VOLATILE) || entry->lease_end * LEASE_UNIT > now);
+}
+
+void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t now)
+{
+    if (dir->name_replaced_at + CALM_TIME < now)
+        entry->flags &= ~ENTRY_VOLATILE;
 }

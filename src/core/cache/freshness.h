@@ -24,6 +24,13 @@ void dir_learn_version_earlier(struct dir *dir, uint64_t sent);
 /* How much longer the entry may answer lookups, whether it is live or absent. */
 uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struct entry *entry,
                            uint64_t now);
+/* How long the kernel may use a live entry without a lookup. */
+uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
+                       uint64_t now);
+/* Whether a lookup that comes now must be answered by the backend, however new the entry is. */
+bool entry_needs_backend(const struct entry *entry, uint64_t now);
+/* The backend has just answered a lookup of it. */
+void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t now);
 /* Whether the current stamp had been seen for long enough at `tick` that a change would move it. */
 bool dir_seen_still(const struct dir *dir, uint64_t tick);
 bool dir_is_complete(const struct dir *dir);

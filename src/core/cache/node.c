@@ -1,10 +1,14 @@
-/* Inode numbers from other volumes are hashed into the upper half. */
+/*
+ * Owns the table of nodes, and their lives. A handle has one node that is not gone. A node is freed
+ * when neither the kernel nor the core refers to it, and its type never changes, so a handle that
+ * comes back as another type gets a new one.
+ */
 #include "node.h"
 
 #include "cache/attr.h"
 #include "cache/budget.h"
+#include "cache/names.h"
 #include "cache/node_id.h"
-#include "cache/special_names.h"
 
 #define FOREIGN_INODE (UINT64_C(1) << 63)
 
@@ -66,19 +70,21 @@ void node_free_all(struct core *core)
     /* An extra reference each keeps the table still while the directories are emptied. */
     table_for_each (link, &core->nodes)
         node_ref(container_of(link, struct node, link));
+    table_for_each (link, &core->nodes)
+        node_forgotten(core, container_of(link, struct node, link));
     list_for_each (dir, &core->dirs, struct dir, all_link)
         dir_clear(core, dir);
     table_for_each (link, &core->nodes)
         node_free(core, container_of(link, struct node, link));
     table_trim(&core->nodes);
+    table_trim(&core->aliases);
 }
 
 void node_lost_link(struct core *core, struct node *node)
 {
     node_expire_attr(core, node);
     /* With other names about, the count may already leave this one out. */
-    if (!node_is_dir(node) &&
-        (node->attr.nlink > 1 || node_stand_in(node) || (node->flags & NODE_HAS_OTHER_NAMES))) {
+    if (!node_is_dir(node) && (node->attr.nlink > 1 || node_stand_in(node) || node->entry)) {
         node->attr.nlink -= node->attr.nlink > 1;
         if (node->lookups > 0)
             core->host->expire_attr(core->host, node->id);
@@ -103,54 +109,6 @@ uint64_t node_map_inode(const struct core *core, const struct node *node, uint64
     return stable_hash(key, sizeof(key)) | FOREIGN_INODE;
 }
 
-static void set_parent(struct core *core, struct node *node, struct node *parent)
-{
-    struct node *old = node->parent;
-
-    node->parent = parent ? node_ref(parent) : NULL;
-    node_unref(core, old);
-}
-
-void node_set_name(struct core *core, struct node *node, struct node *parent, struct entry *entry)
-{
-    if (node->entry == entry || node == core->root)
-        return;
-    /* Decided once, so that an inode number never changes under the kernel. */
-    if (!node->parent && node->lookups == 0 && !entry->page && name_is_snapshot(entry->name) &&
-        node_is_dir(node))
-        node->flags |= NODE_IN_SNAPSHOT;
-    if (!node->parent && node->lookups == 0)
-        node->flags |= parent->flags & NODE_IN_SNAPSHOT;
-
-    if (node_is_dir(node) && node->parent != parent) {
-        if (node == parent)
-            return;
-        /* Somebody else has moved it below what we took for its own descendant. */
-        for (struct node *above = parent; above; above = above->parent) {
-            if (above->parent != node)
-                continue;
-            if (above->entry)
-                above->entry->flags |= ENTRY_SUSPECT;
-            above->entry = NULL;
-            set_parent(core, above, NULL);
-            break;
-        }
-    }
-    /* A directory has one name, so the old one is probably gone. */
-    if (node_is_dir(node) && node->entry)
-        node->entry->flags |= ENTRY_SUSPECT;
-    if (!node_is_dir(node) && node->entry && node->lookups > 0)
-        node->flags |= NODE_HAS_OTHER_NAMES;
-    node->entry = entry;
-    set_parent(core, node, parent);
-}
-
-void node_distrust_name(struct core *core, struct node *node)
-{
-    node->flags |= NODE_HAS_DEAD_NAME;
-    core->last_dead_name = core_tick(core);
-}
-
 void node_doubt_path(struct core *core, struct node *node)
 {
     node_expire_attr(core, node);
@@ -166,6 +124,7 @@ struct file_use *node_use(struct node *node)
         node->use = xzalloc(sizeof(*node->use));
         list_init(&node->use->files);
         list_init(&node->use->waiters);
+        list_init(&node->use->aliases);
     }
     return node->use;
 }
@@ -175,7 +134,8 @@ void node_trim_use(struct node *node)
     struct file_use *use = node->use;
 
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
-        use->locking || use->truncations || !list_is_empty(&use->waiters))
+        use->locking || use->truncations || !list_is_empty(&use->waiters) || use->held ||
+        !list_is_empty(&use->aliases) || use->last_name || use->withdrawal.notices)
         return;
     free(use);
     node->use = NULL;

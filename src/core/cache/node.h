@@ -1,7 +1,6 @@
 /*
  * A node is one file of the backend, found by its handle. It lives while the kernel counts lookups
- * of it or the core holds references. It knows one of its names, the one last used, and holds a
- * reference to that directory, so every node has a chain of ancestors without cycles.
+ * of it or the core holds references.
  */
 #pragma once
 
@@ -16,8 +15,10 @@ enum node_flag {
     NODE_UNWANTED = 1 << 5, /* these three belong to evict.c */
     NODE_GIVEN_BACK = 1 << 6,
     NODE_UNDER_REVIEW = 1 << 7,
-    NODE_HAS_DEAD_NAME = 1 << 8,   /* the kernel may not have heard yet that one of them is gone */
-    NODE_HAS_OTHER_NAMES = 1 << 9, /* the kernel may know the file by more names than `entry` */
+    NODE_LEASED = 1 << 8,     /* the kernel may use `entry` without a lookup */
+    NODE_UNCHECKED = 1 << 9,  /* or has been given it from the cache */
+    NODE_CONTESTED = 1 << 10, /* it was looked up by an ENTRY_CONTESTED name */
+    NODE_HAS_NEWS = 1 << 11,  /* the kernel has not been told its size, mtime or mode */
 };
 
 /* The hidden name of an open file whose own name is gone; see calls/stand_in.c. */
@@ -32,15 +33,28 @@ struct stand_in {
     char name[80];
 };
 
-/* What a file has only while it is in use. */
+/* How far the kernel has got with giving up names of a node; see names.c. */
+struct withdrawal {
+    unsigned notices; /* on their way */
+    uint64_t ended;   /* a request that came earlier may have followed such a name */
+};
+
+/* What a file has only while it is in use, or has more than one name. */
 struct file_use {
     struct list files;
     unsigned opening, closing, passthrough_writers, truncations;
+    unsigned held; /* open files that the kernel has under this node's id */
     struct list waiters;
     struct stand_in *stand_in;
-    struct node *successor;         /* see open.c */
+    struct node *successor;         /* see ops/open.c */
+    struct open_file *keeper;       /* see ops/change.c */
     struct open_file *page_dropper; /* its open emptied the kernel's cache of an unchanged file */
     bool locking;                   /* a lock call is in flight */
+
+    struct list aliases;
+    struct last_name *last_name;
+    struct withdrawal withdrawal;
+    uint64_t forgotten_at; /* what the kernel was told before this no longer counts */
 };
 
 struct node {
@@ -49,7 +63,7 @@ struct node {
     uint64_t attr_tick;
     uint64_t lookups;
     struct node *parent;
-    struct entry *entry; /* its name in `parent`; NULL once that is not known to hold */
+    struct entry *entry; /* its first name, in `parent`; NULL once it has none that is known */
     union {
         struct dir *dir;      /* of a directory; made on first use */
         struct file_use *use; /* of anything else */
@@ -97,10 +111,6 @@ void node_lost_link(struct core *core, struct node *node);
 uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
                         uint64_t inode);
 
-/* Makes `entry` of `parent` the node's name. */
-void node_set_name(struct core *core, struct node *node, struct node *parent, struct entry *entry);
-/* For a moment, a stat or an open of the node is sent back to look its name up again. */
-void node_distrust_name(struct core *core, struct node *node);
 /* The backend no longer knows the node: looks up every name that leads to it again. */
 void node_doubt_path(struct core *core, struct node *node);
 

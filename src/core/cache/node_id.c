@@ -10,7 +10,8 @@ union slot {
     uint64_t tagged;
 };
 
-#define SLOT_FREE 1 /* the rest is the next free id, or 0 */
+#define SLOT_FREE 1    /* the rest is the next free id, or 0 */
+#define SLOT_RETIRED 3 /* the rest is the count of lookups that the kernel still has */
 #define TAG_BITS 2
 
 struct node_ids {
@@ -71,4 +72,24 @@ void node_id_release(struct core *core, struct node *node)
     if (node->id)
         free_slot(core->ids, node->id);
     node->id = 0;
+}
+
+void node_id_retire(struct core *core, struct node *node)
+{
+    assert(node->id > CORE_ROOT_ID && node->lookups > 0);
+    core->ids->slots[node->id].tagged = node->lookups << TAG_BITS | SLOT_RETIRED;
+    node->id = 0;
+}
+
+void node_id_forget_retired(struct core *core, uint64_t id, uint64_t lookups)
+{
+    struct node_ids *ids = core->ids;
+
+    if (id < CORE_ROOT_ID || id >= ids->count ||
+        (ids->slots[id].tagged & SLOT_RETIRED) != SLOT_RETIRED)
+        return;
+    if (lookups < ids->slots[id].tagged >> TAG_BITS)
+        ids->slots[id].tagged -= lookups << TAG_BITS;
+    else
+        free_slot(ids, id);
 }

@@ -12,3 +12,7 @@ uint64_t node_id(struct core *core, struct node *node);
 struct node *node_by_id(const struct core *core, uint64_t id);
 /* The node is being freed. */
 void node_id_release(struct core *core, struct node *node);
+
+/* Parts the node from its id, which stands for nothing until the kernel has forgotten it. */
+void node_id_retire(struct core *core, struct node *node);
+void node_id_forget_retired(struct core *core, uint64_t id, uint64_t lookups);

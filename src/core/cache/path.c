@@ -4,7 +4,9 @@
  */
 #include "path.h"
 
-bool node_is_at_or_below(const struct node *node, const struct node *top)
+#include "cache/names.h"
+
+static bool is_on_chain(const struct node *node, const struct node *top)
 {
     for (; node; node = node->parent)
         if (node == top || node_has_handle(node, top->handle, top->handle_length))
@@ -12,12 +14,36 @@ bool node_is_at_or_below(const struct node *node, const struct node *top)
     return false;
 }
 
+bool node_is_at_or_below(const struct node *node, const struct node *top)
+{
+    list_for_each (alias, node_aliases(node), struct alias, link)
+        if (is_on_chain(alias->dir, top))
+            return true;
+    return is_on_chain(node, top);
+}
+
+struct entry *node_best_name(const struct node *node, struct node **dir)
+{
+    *dir = node->parent;
+    if (!node->entry || !(node->entry->flags & ENTRY_SUSPECT))
+        return node->entry;
+    list_for_each (alias, node_aliases(node), struct alias, link) {
+        if (!(alias->entry->flags & ENTRY_SUSPECT)) {
+            *dir = alias->dir;
+            return alias->entry;
+        }
+    }
+    return node->entry;
+}
+
 struct node *node_locate(const struct node *node, const char **name)
 {
     const struct stand_in *stand_in = node_stand_in(node);
+    struct node *dir;
+    const struct entry *entry = node_best_name(node, &dir);
 
-    *name = stand_in ? stand_in->name : node->entry ? node->entry->name : NULL;
-    return stand_in ? stand_in->dir : node->parent;
+    *name = stand_in ? stand_in->name : entry ? entry->name : NULL;
+    return stand_in ? stand_in->dir : dir;
 }
 
 char *node_path(const struct core *core, const struct node *node, const char *name, bool lenient)

@@ -5,6 +5,8 @@
 
 /* Compares handles, so that a directory that was given a new node is still itself. */
 bool node_is_at_or_below(const struct node *node, const struct node *top);
+/* The first of its names that is not in doubt, if there is one. */
+struct entry *node_best_name(const struct node *node, struct node **dir);
 /* The directory and the name by which the node can be reached now. Either may be NULL. */
 struct node *node_locate(const struct node *node, const char **name);
 /* From the root, with `name` added if given. Where a name is unknown: NULL, or "?" if `lenient`. */

@@ -18,19 +18,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* A thread that was given ESTALE, on which the kernel resolves the path once more. */
-struct stale_retry {
-    pid_t thread;
-    uint64_t at; /* its latest step */
-    enum request_kind kind;
-    bool has_file, is_past_file; /* its lookups have reached a last name, or gone on to others */
-    bool has_attrs;              /* it has asked for the attributes of what it found */
-    struct node *dir;            /* the last lookup that it made since */
-    char *name;
-    const struct node *found;  /* by that lookup, or else the stale one; only ever compared */
-    const struct node *linked; /* what a LINK was refused for; likewise */
-};
-
 struct core {
     struct loop *loop;
     struct backend *backend;
@@ -45,12 +32,12 @@ struct core {
     struct node *root;
     uint64_t root_volume;
     struct list dirs;
-    uint64_t last_dead_name;
+    struct table aliases;
+    struct list notices;
+    unsigned withdrawals; /* names that the kernel is being told to look up again */
 
     struct list jobs, woken;
     struct task run_woken;
-    struct stale_retry stale_retries[128];
-    uint64_t last_retry_step;
 
     struct list calls, calls_behind_renames;
     unsigned renames_in_flight, changes_in_flight;
@@ -62,7 +49,7 @@ struct core {
     uint64_t last_removal;
     unsigned dirs_being_read_ahead;
 
-    struct list open_files, stand_ins, link_count_holds;
+    struct list open_files, stand_ins;
     uint64_t last_lock_complaint;
     uint64_t stand_ins_made;
 

@@ -6,6 +6,8 @@
 #include "call.h"
 
 #include "cache/attr.h"
+#include "cache/freshness.h"
+#include "cache/names.h"
 #include "cache/path.h"
 #include "cache/waiters.h"
 #include "calls/open_file.h"
@@ -36,6 +38,14 @@ void call_locate_target(struct call *call)
     const char *name;
     struct node *dir = node_locate(call->target, &name);
 
+    /* The caller may have no right to use that name, and have come by another. */
+    list_for_each (alias, node_aliases(call->target), struct alias, link) {
+        if (dir && (rights_known(call->core, dir_of(call->core, dir), call->op.credentials) &
+                    RIGHT_EXECUTE))
+            break;
+        dir = alias->dir;
+        name = alias->entry->name;
+    }
     if (!dir || !name)
         return;
     call_set_other(call, dir, NULL);
@@ -72,8 +82,6 @@ void call_free(struct call *call)
     node_unref(call->core, call->other);
     credentials_unref(call->op.credentials);
     free(call->op.data);
-    node_unref(call->core, call->via_dir);
-    free(call->via_name);
     free(call->name);
     free(call->other_name);
     free(call->target_path);
@@ -91,6 +99,16 @@ static bool changes_target(enum op_kind kind)
     return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
 }
 
+static void mark_name(struct dir *dir, const char *name, bool is_changing)
+{
+    struct entry *entry = dir_find(dir, name);
+
+    if (entry && is_changing && entry->state == ENTRY_LIVE)
+        entry->flags |= ENTRY_CHANGING;
+    else if (entry)
+        entry->flags &= ~ENTRY_CHANGING;
+}
+
 static void count_change(struct call *call, int step)
 {
     struct core *core = call->core;
@@ -104,8 +122,12 @@ static void count_change(struct call *call, int step)
         return;
     core->changes_in_flight += step;
     dir_of(core, call->target)->changes_in_flight += step;
-    if (call->op.kind == OP_RENAME)
+    if (call->op.kind >= OP_UNLINK && !call->op.background)
+        mark_name(call->target->dir, call->name, step > 0);
+    if (call->op.kind == OP_RENAME) {
         dir_of(core, call->other)->changes_in_flight += step;
+        mark_name(call->other->dir, call->other_name, step > 0);
+    }
 }
 
 /* Says whether the node's path differs from the one that was sent last. */
@@ -117,11 +139,7 @@ static bool describe(struct call *call, struct object *object, const struct node
         return false;
 
     char *old = *path;
-    *path = NULL;
-    if (core->backend->needs_paths)
-        *path = call->via_dir && !node_is_dir(node)
-                    ? node_path(core, call->via_dir, call->via_name, false)
-                    : node_path(core, node, NULL, false);
+    *path = core->backend->needs_paths ? node_path(core, node, NULL, false) : NULL;
     *object = (struct object){
         .handle = node->handle,
         .handle_length = node->handle_length,
@@ -217,19 +235,35 @@ static void complete(struct call *call)
         call_free(call);
 }
 
-/* A path is wrong without the file being gone if a rename through the mount overtook the call. */
+static void doubt_path_taken(const struct node *node)
+{
+    struct node *dir;
+
+    if (node && node_has_aliases(node))
+        node_best_name(node, &dir)->flags |= ENTRY_SUSPECT;
+}
+
+/*
+ * A path is wrong without the file being gone if a rename through the mount overtook the call, or
+ * if the file lives on under another name.
+ */
 static void retry_or_complete(struct call *call)
 {
     struct core *core = call->core;
+    bool moved = describe_both(call);
 
-    if (describe_both(call)) {
+    if (!moved) {
+        doubt_path_taken(call->op.kind == OP_LINK ? call->other : call->target);
+        moved = describe_both(call);
+    }
+    if (moved) {
         call->op.error = 0;
         call->op.attr = call->op.dir_attr = call->op.other_dir_attr = (struct attr){0};
         call->op.backend_link = (struct list){0};
         call->op.backend_state = NULL;
         submit(call);
     } else if (core->renames_in_flight > 0) {
-        list_append(&core->calls_behind_renames, &call->rename_link);
+        list_append(&core->calls_behind_renames, &call->wait_link);
     } else {
         complete(call);
     }
@@ -253,7 +287,7 @@ static void op_done(struct op *op)
     list_init(&waiting);
     list_splice(&waiting, &core->calls_behind_renames);
     for (struct list *link; (link = list_pop(&waiting));)
-        retry_or_complete(container_of(link, struct call, rename_link));
+        retry_or_complete(container_of(link, struct call, wait_link));
 }
 
 void call_send(struct call *call)
@@ -279,7 +313,7 @@ bool call_fail_one(struct core *core, int error)
     if (!link)
         return false;
     struct call *call = container_of(link, struct call, all_link);
-    list_remove(&call->rename_link);
+    list_remove(&call->wait_link);
     call->op.error = error;
     complete(call);
     return true;
@@ -294,6 +328,12 @@ struct node *call_result_node(struct call *call)
     return node_get(call->core, op->handle.bytes, op->handle.length, &op->attr, call->sent);
 }
 
+bool call_found(const struct call *call, const struct node *node)
+{
+    return call->op.error == 0 &&
+           node_has_handle(node, call->op.handle.bytes, call->op.handle.length);
+}
+
 void call_learn_name(struct call *call)
 {
     struct op *op = &call->op;
@@ -306,8 +346,17 @@ void call_learn_name(struct call *call)
 
     if (op->error == 0 && (op->handle.length == 0 || op->attr.mode == 0))
         op->error = -EIO;
+    if (op->error != 0 && op->error != -ENOENT)
+        return;
+
+    struct dir *dir = call->target->dir;
+    struct entry *entry = dir_find(dir, call->name);
+    const struct node *node = entry_node(entry);
+    if (node && node->lookups > 0 && !node_is_dir(node) && !call_found(call, node) &&
+        !entry_outranks(entry, call->sent))
+        dir_mark_volatile(call->core, dir, entry);
     if (op->error == 0)
-        dir_learn(call->core, call->target->dir, &found, call->sent);
-    else if (op->error == -ENOENT)
-        dir_learn_absent(call->core, call->target->dir, call->name, call->sent);
+        dir_learn(call->core, dir, &found, call->sent);
+    else
+        dir_learn_absent(call->core, dir, call->name, call->sent);
 }

@@ -18,11 +18,8 @@ struct call {
     void (*hand_back)(struct call *call);
     struct job *job; /* for those two */
 
-    struct list all_link, rename_link;
+    struct list all_link, wait_link;
     struct name_read read;
-    /* The name by which the caller reached a file that has several; it outranks the node's own. */
-    struct node *via_dir;
-    char *via_name;
     char *name, *other_name, *target_path, *other_path;
 };
 
@@ -39,6 +36,8 @@ void call_free(struct call *call);
 
 /* The node for the handle and attributes in a reply, or NULL if it has none. */
 struct node *call_result_node(struct call *call);
+/* Whether the reply to a lookup is this node. */
+bool call_found(const struct call *call, const struct node *node);
 /* Takes the reply to a lookup into the directory's index. Fits `done`. */
 void call_learn_name(struct call *call);
 /* Completes a call that the backend never will. False when there is none left. */

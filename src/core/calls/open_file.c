@@ -62,11 +62,6 @@ static void closed(struct call *call)
     /* Pages of a mapping are written after the last close(2), so only the log can tell. */
     if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
         open_file_report_loss(core, file, error);
-    if (file->predecessor) {
-        file->predecessor->use->successor = NULL;
-        node_trim_use(file->predecessor);
-        node_unref(core, file->predecessor);
-    }
     if (file->passes_writes_through) {
         file->node->use->passthrough_writers--;
         node_expire_attr(core, file->node);
@@ -82,6 +77,24 @@ static void closed(struct call *call)
     free(file);
 }
 
+void open_file_hold_id(struct open_file *file, struct node *node)
+{
+    if (file->known_as)
+        return;
+    file->known_as = node_ref(node);
+    node_use(node)->held++;
+}
+
+static void let_go_of_id(struct core *core, struct node *node)
+{
+    if (!node)
+        return;
+    if (--node->use->held == 0)
+        node->use->successor = NULL;
+    node_trim_use(node);
+    node_unref(core, node);
+}
+
 void open_file_unref(struct core *core, struct open_file *file)
 {
     if (!file || --file->references > 0)
@@ -91,6 +104,9 @@ void open_file_unref(struct core *core, struct open_file *file)
     use->closing++;
     if (use->page_dropper == file)
         use->page_dropper = NULL;
+    if (use->keeper == file)
+        use->keeper = NULL;
+    let_go_of_id(core, file->known_as);
 
     struct call *call = call_new(core, OP_CLOSE, file->node, NULL, file->credentials);
     call->op.file = file->backend_file;
@@ -116,7 +132,7 @@ void open_files_release(struct core *core)
 
 int core_file_descriptor(struct core *core, struct open_file *file)
 {
-    if (!core->backend->file_descriptor || file->predecessor)
+    if (!core->backend->file_descriptor || file->known_as != file->node)
         return -1;
     return core->backend->file_descriptor(core->backend, file->backend_file);
 }

@@ -7,7 +7,8 @@ struct open_file {
     struct list all_link, node_link;
     unsigned references;
     struct node *node;
-    struct node *predecessor; /* the node that the kernel opened, if another; see open.c */
+    struct node
+        *known_as; /* whose id the kernel has it under: `node`, unless that is a successor */
     struct backend_file *backend_file;
     struct credentials *credentials;
     int flags;
@@ -23,6 +24,8 @@ struct open_file {
 struct open_file *open_file_new(struct core *core, struct node *node,
                                 struct backend_file *backend_file, struct credentials *credentials,
                                 int flags);
+/* From now on the file keeps this node's id from being retired. */
+void open_file_hold_id(struct open_file *file, struct node *node);
 void open_file_release(struct core *core, struct open_file *file);
 void open_file_unref(struct core *core, struct open_file *file);
 void open_files_release(struct core *core);

@@ -5,9 +5,9 @@
 #include "cache/describe.h"
 #include "cache/freshness.h"
 #include "ops/file.h"
+#include "ops/name_check.h"
 #include "ops/pass.h"
 #include "ops/rights.h"
-#include "ops/stale.h"
 #include "ops/steps.h"
 
 static struct node *node_of(const struct job *job)
@@ -28,10 +28,7 @@ static struct call *new_call(struct job *job, enum op_kind kind, const char *nam
 
 static int answer(struct job *job, struct node *node, uint64_t lifetime)
 {
-    struct core *core = job->core;
-
-    node_describe(core, node, core_tick(core), &job->request->found);
-    job->request->found.attr_lifetime = node == job->node ? lifetime : 0;
+    node_describe_for_stat(job->core, node, node == job->node ? lifetime : 0, &job->request->found);
     return 0;
 }
 
@@ -57,10 +54,6 @@ int step_getattr(struct job *job)
 
     if (op && op->error != 0)
         return op->error;
-    /* Only where the kernel can try again: it cannot for a descriptor or a working directory. */
-    if (job->request->kind == REQUEST_GETATTR && node == job->node && !node_is_dir(node) &&
-        !node_is_open(node) && stale_may_use_dead_name(job))
-        return -ESTALE;
     if (node->removals > 0)
         return job_park(job, &core->early_waiters);
     if ((node->flags & NODE_GONE) && !file_of(node))
@@ -109,6 +102,20 @@ static void rights_may_have_changed(struct call *call)
         call->target->dir->rights_doubted_at = core_tick(call->core);
 }
 
+/* truncate(2) destroys as much as an open does. With a file it is ftruncate(2), which has no name.
+ */
+static int check_truncated_name(struct job *job)
+{
+    if (!(job->request->set & SET_SIZE) || job->file || node_is_dir(job->node))
+        return 0;
+    if (!job->subject) {
+        job_set_subject(job, job->node);
+        job_begin_open(job);
+        name_check_start(job, job->node);
+    }
+    return job->pending > 0 ? WAIT : name_check_finish(job, job->node);
+}
+
 int step_setattr(struct job *job)
 {
     const struct op *op = job_result(job, OP_SETATTR);
@@ -118,7 +125,7 @@ int step_setattr(struct job *job)
     if (job->phase > 0 || job->request->set == 0)
         return step_getattr(job);
     int result = may_change(job);
-    if (result != 0)
+    if (result != 0 || (result = check_truncated_name(job)))
         return result;
 
     struct call *call = new_call(job, OP_SETATTR, NULL);

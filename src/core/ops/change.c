@@ -5,19 +5,13 @@
  */
 #include "change.h"
 
-#include "cache/freshness.h"
+#include "cache/names.h"
 #include "cache/special_names.h"
 #include "calls/stand_in.h"
 #include "ops/aside.h"
-#include "ops/file.h"
 #include "ops/rights.h"
-#include "ops/stale.h"
-#include "ops/steps.h"
 
 #include <fcntl.h>
-
-/* How often a create may find the name taken, and then find it gone again. */
-#define CREATE_ATTEMPTS 16
 
 static int check_name(struct core *core, const char *name)
 {
@@ -84,12 +78,23 @@ static void unlock(struct core *core, struct dir *dir)
     waiters_wake(core, &dir->waiters);
 }
 
+void change_note_removal(struct job *job)
+{
+    const struct request *request = job->request;
+
+    node_note_removal(job->core, job->subject, second_dir(job),
+                      request->kind == REQUEST_RENAME ? request->other_name : request->name);
+}
+
 void change_release(struct job *job)
 {
     if (job->holds_dirs) {
         unlock(job->core, job->node->dir);
         unlock(job->core, second_dir(job)->dir);
     }
+    /* A file that still has a name would be kept for as long as the kernel caches that. */
+    if (job->tried_keeping && job->subject->entry)
+        change_drop_keeper(job->core, job->subject);
     if (job->claims_subject && --job->subject->removals == 0)
         waiters_wake(job->core, &job->core->early_waiters);
     job->holds_dirs = job->claims_subject = false;
@@ -101,6 +106,52 @@ int change_wait_for_name(struct job *job, struct dir *dir, const char *name)
         (job->core->backend->ignores_case || entry_is(dir_find(dir, name), ENTRY_REMOVING)))
         return job_park(job, &dir->waiters);
     return 0;
+}
+
+static void keeper_opened(struct call *call)
+{
+    struct node *node = call->target;
+
+    if (call->op.error != 0)
+        return;
+    struct open_file *file =
+        open_file_new(call->core, node, call->op.file, call->op.credentials, O_RDONLY);
+    if (node->use->keeper || node->lookups == 0 || call->core->shutting_down) {
+        open_file_release(call->core, file);
+        return;
+    }
+    file->is_the_kernels = true;
+    open_file_hold_id(file, node);
+    node->use->keeper = file;
+}
+
+void change_drop_keeper(struct core *core, struct node *node)
+{
+    if (!node_is_dir(node) && node->use && node->use->keeper)
+        open_file_release(core, node->use->keeper);
+}
+
+/*
+ * An open that has looked a name up, and not reached us yet, loses its file to a removal. It gets
+ * ESTALE, and the kernel tries once more. So where that has happened, the next files are kept open
+ * until the kernel forgets them, which it does when no such open is left.
+ */
+static int keep_for_late_opens(struct job *job, struct node *node)
+{
+    bool is_contested =
+        (node->flags & NODE_CONTESTED) || (node->entry && (node->entry->flags & ENTRY_CONTESTED));
+    bool stays_in_reach =
+        node_has_aliases(node) ||
+        (!job->core->backend->needs_paths && node->attr.nlink > (node_stand_in(node) ? 2 : 1));
+
+    if (job->tried_keeping || !is_contested || stays_in_reach || !S_ISREG(node->attr.mode))
+        return 0;
+    job->tried_keeping = true;
+
+    struct call *call = job_new_call(job, OP_OPEN, node, NULL);
+    call_locate_target(call);
+    call->done = keeper_opened;
+    return job_send_aside(job, call);
 }
 
 int change_claim(struct job *job, struct dir *dir, const char *name)
@@ -126,6 +177,8 @@ int change_claim(struct job *job, struct dir *dir, const char *name)
         return 0;
     node->removals += !job->claims_subject;
     job->claims_subject = true;
+    if (keep_for_late_opens(job, node) == WAIT)
+        return WAIT;
     /* A close may still be writing, and on a kernel NFS source it would leave a stand-in. */
     return node->use && node->use->closing > 0 ? job_park(job, &node->use->waiters) : 0;
 }
@@ -137,123 +190,4 @@ int change_empty_dir(struct job *job, struct node *victim, struct node *parent)
     if (dir->removals > 0 || dir->orphans_being_reaped > 0)
         return job_park(job, &dir->waiters);
     return stand_ins_move_out(job, victim, parent);
-}
-
-static void name_made(struct call *call)
-{
-    struct core *core = call->core;
-    struct job *job = call->job;
-    struct op *op = &call->op;
-    struct dir *dir = call->target->dir;
-    struct node *node = NULL;
-
-    if (op->error == 0)
-        node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
-    if (!node) {
-        op->error = op->error ? op->error : -EIO;
-        dir_doubt_name(core, dir, call->name);
-        return;
-    }
-    job_set_subject(job, node);
-    dir_name_added(core, dir, call->name, node, true);
-    if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir)
-        dir_of(core, node)->complete_at = core_tick(core);
-    if (op->kind == OP_CREATE)
-        job->file = open_file_new(core, node, op->file, op->credentials, job->request->flags);
-    node_unref(core, node);
-}
-
-static int answer_with_subject(struct job *job)
-{
-    struct core *core = job->core;
-    struct dir *dir = job->node->dir;
-    const struct entry *entry = dir_find(dir, job->request->name);
-
-    return job_found(job, job->subject,
-                     entry ? dir_name_lifetime(core, dir, entry, core_tick(core)) : 0);
-}
-
-static int make(struct job *job, enum op_kind kind)
-{
-    const struct op *op = job_result(job, kind);
-    int result;
-
-    if (op)
-        return op->error != 0 ? op->error : answer_with_subject(job);
-    if ((result = change_check(job)) || (result = job_wait_for_user(job)) ||
-        (result = change_lock(job)) ||
-        (result = change_wait_for_name(job, job->node->dir, job->request->name)))
-        return result;
-    if (kind == OP_LINK && job->other->removals > 0)
-        return job_park(job, &job->core->early_waiters);
-
-    struct call *call = job_new_call(job, kind, job->node, job->request->name);
-    if (kind == OP_LINK)
-        call_set_other(call, job->other, NULL);
-    call->op.mode = job->request->mode;
-    call->op.umasked_bits = job->request->umasked_bits;
-    call->op.rdev = job->request->rdev;
-    call->op.text = job->request->text;
-    call->op.flags = job->request->flags;
-    call->done = name_made;
-    return job_send(job, call);
-}
-
-int step_make(struct job *job)
-{
-    static const enum op_kind op_kinds[REQUEST_KIND_COUNT] = {
-        [REQUEST_MKDIR] = OP_MKDIR,
-        [REQUEST_MKNOD] = OP_MKNOD,
-        [REQUEST_SYMLINK] = OP_SYMLINK,
-        [REQUEST_LINK] = OP_LINK,
-    };
-
-    return make(job, op_kinds[job->request->kind]);
-}
-
-/* Gives -ENOENT if the name has gone again. */
-static int open_existing(struct job *job)
-{
-    const struct op *op = job_result(job, OP_LOOKUP);
-
-    if (op) {
-        struct node *node = entry_node(dir_find(job->node->dir, job->request->name));
-
-        if (op->error != 0 || !node)
-            return op->error ? op->error : -ENOENT;
-        if (!S_ISREG(node->attr.mode))
-            return -ESTALE;
-        job_set_subject(job, node);
-        job_drop_call(job);
-    }
-    int result = open_subject(job);
-    if (result != 0)
-        return result == -ESTALE ? -ENOENT : result;
-    result = open_truncate(job);
-    return result != 0 ? result : answer_with_subject(job);
-}
-
-int step_create(struct job *job)
-{
-    if (job->phase == 1) {
-        int result = open_existing(job);
-        if (result != -ENOENT || job->file)
-            return result;
-        job_drop_call(job);
-        job_set_subject(job, NULL);
-        job->phase = 0;
-    }
-
-    int result = make(job, OP_CREATE);
-    if (result != -EEXIST || (job->request->flags & O_EXCL))
-        return result;
-    /* It is the kernel's job to follow a link and check an open, but it tries again only once. */
-    if (!stale_retry_of(job) || ++job->attempts > CREATE_ATTEMPTS)
-        return -ESTALE;
-    change_release(job);
-    job->phase = 1;
-
-    struct call *call = job_new_call(job, OP_LOOKUP, job->node, job->request->name);
-    call->done = call_learn_name;
-    return job_send(job, call);
 }

@@ -18,3 +18,8 @@ int change_claim(struct job *job, struct dir *dir, const char *name);
 int change_empty_dir(struct job *job, struct node *victim, struct node *parent);
 /* Gives back what the functions above took. */
 void change_release(struct job *job);
+
+/* The file that the request has claimed has lost its name. */
+void change_note_removal(struct job *job);
+/* No open can be on its way to this node any more. */
+void change_drop_keeper(struct core *core, struct node *node);

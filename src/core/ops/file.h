@@ -14,12 +14,6 @@ int file_wait_for_truncations(struct job *job, struct node *node);
 /* Open the request's subject, and then truncate it if asked. Each gives 0, WAIT or an error. */
 int open_subject(struct job *job);
 int open_truncate(struct job *job);
-/*
- * Makes sure that the name which the kernel followed still leads to the node, since it may have
- * come from a cache. The first starts that; the second gives 0 or -ESTALE once it is done.
- */
-void open_start_name_check(struct job *job, struct node *node);
-int open_finish_name_check(struct job *job, struct node *node);
 
 /* close(2) drops all of an owner's POSIX locks on the file. Gives 0 or WAIT. */
 int lock_release_owner(struct job *job);

@@ -6,8 +6,8 @@
 #include "job.h"
 
 #include "cache/describe.h"
-#include "cache/node_id.h"
-#include "ops/stale.h"
+#include "cache/freshness.h"
+#include "cache/names.h"
 
 const struct caller *job_caller(struct job *job)
 {
@@ -95,13 +95,6 @@ struct call *job_new_call(struct job *job, enum op_kind kind, struct node *targe
 
 int job_send_aside(struct job *job, struct call *call)
 {
-    const struct node *file = call->op.kind == OP_LINK ? call->other : call->target;
-
-    if ((file->flags & NODE_HAS_OTHER_NAMES) && stale_is_second_try(job, file) &&
-        stale_retry_of(job)->dir) {
-        call->via_dir = node_ref(stale_retry_of(job)->dir);
-        call->via_name = xstrdup(stale_retry_of(job)->name);
-    }
     call->job = job;
     call->hand_back = call_ended;
     job->pending++;
@@ -129,6 +122,12 @@ void job_drop_call(struct job *job)
     job->call = NULL;
 }
 
+void job_begin_open(struct job *job)
+{
+    node_use(job->subject)->opening += !job->opens_subject;
+    job->opens_subject = true;
+}
+
 void job_set_subject(struct job *job, struct node *node)
 {
     struct node *old = job->subject;
@@ -142,13 +141,19 @@ void job_set_subject(struct job *job, struct node *node)
     node_unref(job->core, old);
 }
 
-int job_found(struct job *job, struct node *node, uint64_t name_lifetime)
+int job_found(struct job *job, struct node *node, struct entry *entry)
 {
     struct core *core = job->core;
+    struct found *found = &job->request->found;
+    uint64_t now = core_tick(core);
 
-    node_describe_by_name(core, node, core_tick(core), &job->request->found);
-    job->request->found.node = node_id(core, node);
-    /* The kernel would keep other spellings of a name that is removed. */
-    job->request->found.name_lifetime = core->backend->ignores_case ? 0 : name_lifetime;
+    node_describe_by_name(core, node, node_attr_lifetime(core, node, now), found);
+    if (entry_is(entry, ENTRY_LIVE) && entry_node(entry) == node) {
+        found->name_lifetime = entry_timeout(core, job->node->dir, entry, now);
+        node_hand_out(core, job->node, entry, job->began, found->name_lifetime);
+    } else {
+        node->lookups++;
+    }
+    node_tell_kernel(core, node);
     return 0;
 }

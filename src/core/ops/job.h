@@ -35,11 +35,11 @@ struct job {
         struct page_wait page_wait; /* LOOKUP, GETATTR, SETATTR */
         unsigned orphans_reaped;    /* RMDIR: when its sweep began */
     };
-    unsigned phase, attempts, pending;
+    unsigned phase, attempts, rounds, pending;
     int error;
     bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
         opens_subject;
-    bool looked_up, swept, first_lock, wrote_mapping;
+    bool needs_backend, recheck, tried_keeping, looked_up, swept, first_lock, wrote_mapping;
 };
 
 /* Whoever the request waits for must keep `queue` alive, and wake it. */
@@ -66,5 +66,7 @@ struct op *job_result(struct job *job, enum op_kind kind);
 void job_drop_call(struct job *job);
 
 void job_set_subject(struct job *job, struct node *node);
-/* Answers with this node. */
-int job_found(struct job *job, struct node *node, uint64_t name_lifetime);
+/* The subject counts as open until it is replaced, or the job ends. */
+void job_begin_open(struct job *job);
+/* Answers with this node, and counts a lookup. `entry` is the request's name, if it is cached. */
+int job_found(struct job *job, struct node *node, struct entry *entry);

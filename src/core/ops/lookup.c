@@ -3,7 +3,6 @@
 #include "cache/freshness.h"
 #include "cache/special_names.h"
 #include "ops/rights.h"
-#include "ops/stale.h"
 #include "ops/steps.h"
 #include "predict/walk.h"
 
@@ -45,23 +44,8 @@ static bool can_answer(struct job *job, struct dir *dir, const struct entry *ent
         return true;
     if (entry->flags & ENTRY_SUSPECT)
         return false;
-    if (node && !node_is_dir(node) && stale_lookup_is_retry(job))
-        return entry->tick >= job->began;
-    return entry->tick >= job->began || dir_name_lifetime(core, dir, entry, now) > 0;
-}
-
-/* A removal goes by name, so an entry that is in doubt will do for that, and for nothing else. */
-static bool will_do_for_removal(struct job *job, const struct entry *entry, uint64_t now)
-{
-    struct core *core = job->core;
-    const struct node *node = entry_node(entry);
-
-    if (!node || node_is_dir(node) || (node->flags & NODE_GONE) || (entry->flags & ENTRY_SUSPECT) ||
-        entry->tick + min_u64(core->config.acdirmax, core->config.acregmax) <= now)
-        return false;
-    return core->config.pipelined_deletes && core->config.lookup_cache != LOOKUP_CACHE_NONE &&
-           !core->backend->ignores_case && !node_is_open(node) && !stale_lookup_is_retry(job) &&
-           process_deletes_in_bulk(core, job_process(job));
+    return entry->tick >= job->began ||
+           (!job->needs_backend && dir_name_lifetime(core, dir, entry, now) > 0);
 }
 
 static void looked_up(struct call *call)
@@ -83,7 +67,9 @@ static int ask_backend(struct job *job, struct dir *dir, const struct entry *ent
     /* It would find another spelling of a name that is being removed. */
     if (core->backend->ignores_case && dir->removals > 0)
         return job_park(job, &dir->waiters);
-    if (entry_is(entry, ENTRY_LIVE) && !(entry->flags & ENTRY_SUSPECT) &&
+    if (entry && (entry->flags & ENTRY_CHANGING))
+        return job_park(job, &dir->waiters);
+    if (entry_is(entry, ENTRY_LIVE) && !job->needs_backend && !(entry->flags & ENTRY_SUSPECT) &&
         core->config.lookup_cache != LOOKUP_CACHE_NONE &&
         stat_run_miss(core, job_caller(job), dir, entry, &job->page_wait))
         return job_park(job, &dir->waiters);
@@ -114,28 +100,24 @@ int step_lookup(struct job *job)
         return access == WAIT ? WAIT : -ENOENT;
 
     struct entry *entry = dir_find(dir, job->request->name);
-    bool is_known = can_answer(job, dir, entry, now);
-    bool is_for_removal = !is_known && will_do_for_removal(job, entry, now);
-    if (!is_known && !is_for_removal && !may_assume_absent(job, dir, entry))
+    if (job->phase++ == 0)
+        job->needs_backend = entry_needs_backend(entry, now);
+    if (!can_answer(job, dir, entry, now) && !may_assume_absent(job, dir, entry))
         return ask_backend(job, dir, entry);
     if (access == WAIT)
         return WAIT;
 
+    struct node *node = entry_is(entry, ENTRY_LIVE) ? entry->node : NULL;
+    if (node && (entry->flags & ENTRY_CONTESTED) && !node_is_dir(node)) {
+        /* That removal is too far on to keep the file for an open that follows this lookup. */
+        if (node->removals > 0)
+            return job_park(job, &core->early_waiters);
+        node->flags |= NODE_CONTESTED;
+    }
     *(op ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
     cache_touch(core, dir);
-    if (!entry_is(entry, ENTRY_LIVE))
-        return -ENOENT;
-    if (entry->node == core->root)
-        return -ELOOP;
-    node_set_name(core, entry->node, dir->node, entry);
-    job_set_subject(job, entry->node);
-    job_found(job, entry->node, dir_name_lifetime(core, dir, entry, now));
-    /* What follows counts as the second try, so it must come with a lookup of its own. */
-    if (!node_is_dir(entry->node) && stale_lookup_is_retry(job))
-        job->request->found.name_lifetime = 0;
-    if (is_for_removal) {
-        node_distrust_name(core, entry->node);
-        job->request->found.attr_lifetime = 0;
-    }
-    return 0;
+    int result = !node ? -ENOENT : node == core->root ? -ELOOP : job_found(job, node, entry);
+    if (entry)
+        entry_review_volatile(dir, entry, now);
+    return result;
 }

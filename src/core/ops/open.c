@@ -1,49 +1,22 @@
 /*
- * OPEN. The kernel names a file by its node, which it may have cached under a name that another
- * client has since given to a new file. ESTALE makes it look the name up again, but only once. If
- * the file is replaced even then, the newest is opened as the old node's successor, and answers
- * for it until it is closed.
+ * OPEN. It succeeds only if the name that the caller took led to the file at some time during the
+ * open, and truncates only after that is known. Owns the nodes' successors.
+ *
+ * When a name has been replaced, ESTALE makes the kernel look it up again, but only once. If it is
+ * replaced even between that lookup and the open, and the kernel has had the node by no other name,
+ * the newest file is opened as the old node's successor. It answers for that node until it is
+ * closed.
  */
 #include "cache/freshness.h"
+#include "cache/names.h"
 #include "ops/file.h"
+#include "ops/name_check.h"
 #include "ops/rights.h"
-#include "ops/stale.h"
 #include "ops/steps.h"
 
 #include <fcntl.h>
 
 #define SUCCESSOR_ATTEMPTS 64
-
-static void name_checked(struct call *call)
-{
-    if (call->op.error == -ESTALE)
-        call->op.error = -ENOENT;
-    call_learn_name(call);
-}
-
-void open_start_name_check(struct job *job, struct node *node)
-{
-    struct core *core = job->core;
-
-    if (node == core->root || !core->config.close_to_open)
-        return;
-    /* A second try has had a file's name from the backend, but a directory's from the cache. */
-    if (stale_is_second_try(job, node) &&
-        (!node_is_dir(node) || stale_retry_of(job)->kind == job->request->kind))
-        return;
-    job->looked_up = true;
-    /* A backend that goes by paths checks the name as it opens. */
-    if (!node->entry || core->backend->needs_paths)
-        return;
-    struct call *call = job_new_call(job, OP_LOOKUP, node->parent, node->entry->name);
-    call->done = name_checked;
-    job_send_aside(job, call);
-}
-
-int open_finish_name_check(struct job *job, struct node *node)
-{
-    return job->looked_up && (!node->entry || stale_may_use_dead_name(job)) ? -ESTALE : 0;
-}
 
 static void opened(struct call *call)
 {
@@ -60,18 +33,17 @@ static int send_open(struct job *job, struct node *node)
         return WAIT;
     if ((node->flags & NODE_GONE) && (!file_of(node) || node->use->successor))
         return -ESTALE;
-    node_use(node)->opening += !job->opens_subject;
-    job->opens_subject = true;
+    job_begin_open(job);
 
     struct call *call = job_new_call(job, OP_OPEN, node, NULL);
     call_locate_target(call);
-    if (job->core->backend->needs_paths && !call->name)
+    if (job->core->backend->needs_paths)
         call_set_file(call, file_of(node));
     call->op.flags = job->request->flags & ~(O_TRUNC | O_CREAT | O_EXCL);
     call->done = opened;
     job_send(job, call);
     if (node == job->node)
-        open_start_name_check(job, node);
+        name_check_start(job, node);
     return WAIT;
 }
 
@@ -97,22 +69,35 @@ int open_subject(struct job *job)
 
     if (!op && !job->file)
         return send_open(job, node);
-    if (op && node == job->node && open_finish_name_check(job, node) != 0)
-        return -ESTALE;
-    return op ? op->error : 0;
+    /* Once the file holds the id, the open is decided. */
+    int result = op && node == job->node && !(job->file && job->file->known_as)
+                     ? name_check_finish(job, node)
+                     : 0;
+    return result != 0 || !op ? result : op->error;
 }
 
-/* Looks for the file that has the name now. */
+/* The file is gone, or has lost the name. Looks for the one that has it now, if the name is known.
+ */
 static int find_successor(struct job *job)
 {
-    const struct stale_retry *retry = stale_retry_of(job);
+    const struct last_name *last = node_last_name(job->node);
+    struct entry *entry = last ? dir_find(last->dir->dir, last->name) : NULL;
 
-    if (!stale_is_second_try(job, job->node) || !retry->dir || job->file ||
+    if (entry && !last->is_only_way)
+        entry->flags |= ENTRY_CONTESTED;
+    if (!last || !last->is_only_way || (job->node->flags & NODE_UNCHECKED) || job->file ||
         ++job->attempts > SUCCESSOR_ATTEMPTS)
         return -ESTALE;
-    job_set_subject(job, NULL);
 
-    struct call *call = job_new_call(job, OP_LOOKUP, retry->dir, retry->name);
+    struct node *chosen = job->node->use->successor;
+    if (chosen && chosen == job->subject)
+        return -ESTALE;
+    job_drop_call(job);
+    job_set_subject(job, chosen);
+    if (chosen)
+        return step_open(job);
+
+    struct call *call = job_new_call(job, OP_LOOKUP, last->dir, last->name);
     call->done = call_learn_name;
     return job_send(job, call);
 }
@@ -122,9 +107,9 @@ static int take_successor(struct job *job)
     const struct call *call = job->call;
     struct node *node = entry_node(dir_find(call->target->dir, call->name));
 
-    if (call->op.error != 0 || !node)
-        return call->op.error ? call->op.error : -ENOENT;
-    if (!S_ISREG(node->attr.mode))
+    if (call->op.error != 0 && call->op.error != -ENOENT)
+        return call->op.error;
+    if (!node || !S_ISREG(node->attr.mode))
         return -ESTALE;
     job_set_subject(job, node);
     job_drop_call(job);
@@ -132,14 +117,16 @@ static int take_successor(struct job *job)
 }
 
 /* The two would share the old node's cached pages, so it must be in no other use. */
-static int succeed(struct core *core, struct node *old, struct open_file *file)
+static int succeed(struct job *job)
 {
-    if (old->entry || (old->use && (file_of(old) || old->use->successor)))
+    struct node *old = job->node, *successor = job->file->node;
+
+    if (old->id != job->request->node ||
+        (node_use(old)->held > 0 && old->use->successor != successor))
         return -ESTALE;
     old->flags |= NODE_GONE;
-    node_use(old)->successor = file->node;
-    file->predecessor = node_ref(old);
-    core->host->expire_attr(core->host, old->id);
+    old->use->successor = successor;
+    job->core->host->expire_attr(job->core->host, old->id);
     return 0;
 }
 
@@ -177,9 +164,9 @@ int step_open(struct job *job)
     result = open_subject(job);
     if (result != 0)
         return result == -ESTALE ? find_successor(job) : result;
-    if (job->subject != job->node && !job->file->predecessor &&
-        (result = succeed(job->core, job->node, job->file)))
+    if (job->subject != job->node && !job->file->known_as && (result = succeed(job)))
         return result;
+    open_file_hold_id(job->file, job->node);
     /* Last, so that an open which fails has not emptied the file. */
     if ((result = open_truncate(job)))
         return result;

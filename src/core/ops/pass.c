@@ -8,11 +8,10 @@
 #include "cache/budget.h"
 #include "cache/describe.h"
 #include "cache/freshness.h"
-#include "cache/node_id.h"
+#include "cache/names.h"
 #include "calls/fetch.h"
-#include "ops/file.h"
+#include "ops/name_check.h"
 #include "ops/rights.h"
-#include "ops/stale.h"
 #include "ops/steps.h"
 #include "predict/walk.h"
 
@@ -57,14 +56,14 @@ int step_opendir(struct job *job)
             *since = max_u64(*since, dir->rights_doubted_at);
         } else {
             *since = job->began;
-            open_start_name_check(job, node);
+            name_check_start(job, node);
         }
     }
     int here = get_rights(job, dir, &rights);
     int above = rights_check_above(job, node);
     if (job->pending > 0 || here == WAIT || above == WAIT)
         return WAIT;
-    int error = above ? above : here ? here : open_finish_name_check(job, node);
+    int error = above ? above : here ? here : name_check_finish(job, node);
     if (error != 0 || !(rights & RIGHT_READ))
         return error ? error : -EACCES;
 
@@ -201,30 +200,25 @@ static bool add_dot(struct job *job, uint32_t offset)
 static bool add_name(struct job *job, struct entry *entry, uint32_t slot, uint64_t now)
 {
     struct core *core = job->core;
-    struct dir *dir = job->node->dir;
+    const struct open_dir *open_dir = job->request->dir;
     struct node *node = entry_node(entry);
     struct listed_name listed = {.name = entry->name, .next_offset = slot + FIRST_SLOT_OFFSET + 1};
+    bool gives_node = node && open_dir->may_search && node != core->root &&
+                      !(node->flags & NODE_GONE) && !(entry->flags & ENTRY_SUSPECT);
 
-    if (node) {
-        node_describe_by_name(core, node, now, &listed.found);
-        listed.found.attr_lifetime = 0;
+    if (gives_node) {
+        node_describe_by_name(core, node, pass_attr_lifetime(core, node, open_dir->began, now),
+                              &listed.found);
+        listed.found.name_lifetime = entry_timeout(core, job->node->dir, entry, now);
     } else {
-        listed.found.attr.inode = entry->inode;
+        listed.found.attr.inode =
+            node ? node_map_inode(core, node, node->attr.volume, node->attr.inode) : entry->inode;
         listed.found.attr.mode = DTTOIF(entry->type);
-    }
-    if (node && job->request->dir->may_search && node != core->root && !(node->flags & NODE_GONE) &&
-        !(entry->flags & ENTRY_SUSPECT)) {
-        listed.found.node = node_id(core, node);
-        if (!stale_forbids_caching(core, node, now))
-            listed.found.attr_lifetime =
-                pass_attr_lifetime(core, node, job->request->dir->began, now);
-        if (!core->backend->ignores_case)
-            listed.found.name_lifetime = dir_name_lifetime(core, dir, entry, now);
     }
     if (!job->request->requester->add_entry(job->request, &listed))
         return false;
-    if (node && listed.found.node) {
-        node_set_name(core, node, dir->node, entry);
+    if (gives_node) {
+        node_hand_out(core, job->node, entry, 0, listed.found.name_lifetime);
         node_tell_kernel(core, node);
     }
     return true;

@@ -4,13 +4,13 @@
  * in the window. A file that is open gets a stand-in instead.
  */
 #include "cache/freshness.h"
+#include "cache/names.h"
 #include "calls/fetch.h"
 #include "calls/removal.h"
 #include "calls/stand_in.h"
 #include "calls/window.h"
 #include "ops/aside.h"
 #include "ops/change.h"
-#include "ops/link_count.h"
 #include "ops/steps.h"
 #include "predict/walk.h"
 
@@ -44,6 +44,13 @@ static bool is_known_empty(struct core *core, const struct node *node,
            !stand_ins_are_in(core, node);
 }
 
+static bool is_in_use(const struct node *file)
+{
+    const struct file_use *use = file->use;
+
+    return use && (node_is_open(file) || use->closing || use->truncations || use->stand_in);
+}
+
 static bool may_answer_early(struct job *job, struct dir *dir, const struct entry *entry)
 {
     struct core *core = job->core;
@@ -62,7 +69,7 @@ static bool may_answer_early(struct job *job, struct dir *dir, const struct entr
         return false;
     if (node_is_dir(victim))
         return is_known_empty(core, victim, process) && process_holds_pass(process, dir);
-    return !victim->use && !(victim->flags & (NODE_CONTENT_UNSURE | NODE_GONE));
+    return !is_in_use(victim) && !(victim->flags & (NODE_CONTENT_UNSURE | NODE_GONE));
 }
 
 /* Some deleters try rmdir first, to learn whether a directory needs listing. */
@@ -166,8 +173,8 @@ static int remove_name(struct job *job)
             return job_park(job, &job->core->early_waiters);
         if (room == ROOM_NOW) {
             removal_start(job->core, dir, entry, job_caller(job));
-            if (entry->node->attr.nlink > 1)
-                link_count_hold(job, entry->node);
+            if (entry->node->attr.nlink > 1 || node_has_aliases(entry->node))
+                node_note_removal(job->core, entry->node, dir->node, entry->name);
             return 0;
         }
     }

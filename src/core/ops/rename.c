@@ -3,6 +3,7 @@
  * never goes missing. Only where links are refused is it moved aside, and back if the rename fails.
  */
 #include "cache/attr.h"
+#include "cache/names.h"
 #include "calls/removal.h"
 #include "calls/stand_in.h"
 #include "ops/aside.h"
@@ -22,20 +23,36 @@ enum phase {
     TIDYING
 };
 
-static struct node *take_node(const struct dir *dir, const char *name)
-{
-    struct node *node = entry_node(dir_find(dir, name));
+/* What a name led to, and how the kernel had it. */
+struct source {
+    struct node *node; /* a reference, or NULL */
+    bool was_first;
+    uint32_t lease_end;
+};
 
-    return node ? node_ref(node) : NULL;
+static struct source take_source(const struct dir *dir, const char *name)
+{
+    const struct entry *entry = dir_find(dir, name);
+    struct node *node = entry_node(entry);
+
+    return node ? (struct source){node_ref(node), node->entry == entry, entry->lease_end}
+                : (struct source){0};
 }
 
 /* The backend moved whatever had the name, which need not be the file that we knew by it. */
-static void place(struct core *core, struct dir *dir, const char *name, struct node *node,
+static void place(struct core *core, struct dir *dir, const char *name, struct source source,
                   bool is_new)
 {
-    dir_name_added(core, dir, name, node, is_new)->flags |= ENTRY_SUSPECT;
+    struct node *node = source.node;
+    struct entry *entry = dir_name_added(core, dir, name, node, is_new);
+
+    entry->flags |= ENTRY_SUSPECT;
+    /* The kernel may have moved a name from under the notice that withdraws it. */
+    if (core->withdrawals > 0)
+        core->host->expire_name(core->host, dir->node->id, name, NULL);
     if (!node)
         return;
+    node_move_name(core, dir->node, entry, source.was_first, source.lease_end);
     node_expire_attr(core, node);
     if (node_is_dir(node) && node->dir)
         node->dir->expects_new_version = true;
@@ -46,12 +63,12 @@ static void renamed(struct call *call)
     struct core *core = call->core;
     struct dir *from = call->target->dir, *to = call->other->dir;
     struct node *replaced = call->job->subject;
-    struct node *moved = take_node(from, call->name), *other = take_node(to, call->other_name);
+    struct source moved = take_source(from, call->name), other = take_source(to, call->other_name);
 
-    if (call->op.error == -ECANCELED && removal_mismatch(call, moved) == FILE_REPLACED)
+    if (call->op.error == -ECANCELED && removal_mismatch(call, moved.node) == FILE_REPLACED)
         call->op.error = -ENOENT;
 
-    if (call->op.error != 0 || (moved && moved == replaced)) {
+    if (call->op.error != 0 || (moved.node && moved.node == replaced)) {
         dir_doubt_name(core, from, call->name);
         dir_doubt_name(core, to, call->other_name);
     } else if (call->op.flags & RENAME_EXCHANGE) {
@@ -60,12 +77,13 @@ static void renamed(struct call *call)
     } else {
         dir_name_removed(core, from, call->name);
         /* A fetch may have seen the outcome before we did. */
-        place(core, to, call->other_name, moved || other == replaced ? moved : other, call->index);
+        place(core, to, call->other_name, moved.node || other.node == replaced ? moved : other,
+              call->index);
         if (replaced)
             node_lost_link(core, replaced);
     }
-    node_unref(core, moved);
-    node_unref(core, other);
+    node_unref(core, moved.node);
+    node_unref(core, other.node);
 }
 
 /* Whether the name is missing from the fetch in flight for certain, and not just so far. */

@@ -6,8 +6,8 @@
 #include "rights.h"
 
 #include "cache/freshness.h"
+#include "cache/names.h"
 #include "calls/access.h"
-#include "ops/stale.h"
 
 /* For this long a path walk may still be under way that the old mode bits let through. */
 #define MODE_CHANGE_GRACE SECOND
@@ -77,34 +77,10 @@ static bool is_open_by_caller(struct job *job, const struct node *node)
     return false;
 }
 
-/* Like stat, these are asked for in the middle of other calls, and must not use up their retry. */
-static bool reads_only(const struct job *job)
+static int check_chain(struct job *job, const struct node *node)
 {
-    return job->request->kind == REQUEST_READLINK || job->request->kind == REQUEST_GETXATTR ||
-           job->request->kind == REQUEST_LISTXATTR;
-}
-
-int rights_check_above(struct job *job, struct node *node)
-{
-    const struct core_config *config = &job->core->config;
     int verdict = 0;
 
-    /* The kernel caches no names then, so each directory was checked by a lookup in it. */
-    if (config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE)
-        return 0;
-    /* It may be a call on a descriptor, which gets no second try and needs no path. */
-    if (job->request->kind != REQUEST_OPEN && job->request->kind != REQUEST_LINK &&
-        is_open_by_caller(job, node))
-        return 0;
-    if (node->flags & NODE_HAS_OTHER_NAMES) {
-        const struct stale_retry *retry = stale_retry_of(job);
-
-        /* The lookups of a second try have checked the very path that the caller took. */
-        if (stale_is_second_try(job, node) && retry->dir)
-            return 0;
-        if (!stale_is_second_try(job, node) && !reads_only(job))
-            return -ESTALE;
-    }
     /* Goes on past a directory that must be waited for, so that all are asked about at once. */
     for (struct node *above = node->parent; above && !(above->flags & NODE_GONE);
          above = above->parent) {
@@ -121,6 +97,40 @@ int rights_check_above(struct job *job, struct node *node)
         }
     }
     return verdict;
+}
+
+/* The id under which the request named one of its nodes. */
+static uint64_t id_of(const struct job *job, const struct node *node)
+{
+    if (node == job->other)
+        return job->request->other;
+    return node == job->node ? job->request->node : node->id;
+}
+
+int rights_check_above(struct job *job, struct node *node)
+{
+    const struct core_config *config = &job->core->config;
+    enum request_kind kind = job->request->kind;
+
+    /* A name without a timeout was looked up just now, and judged then. */
+    if (node_is_dir(node) ? config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE
+                          : !(node->flags & NODE_LEASED) &&
+                                !node_was_withdrawn(node, id_of(job, node), job->began))
+        return 0;
+    /* It may be a call on a descriptor, which gets no second try and needs no path. */
+    if (kind != REQUEST_OPEN && kind != REQUEST_LINK && is_open_by_caller(job, node))
+        return 0;
+    if (!node_is_dir(node) && node->id != id_of(job, node))
+        return -ESTALE;
+
+    int result = check_chain(job, node);
+    if (result != -EACCES || !node_has_aliases(node))
+        return result;
+    /* The caller may have come by another name. Without the lease, the retry will show. */
+    if (node->flags & NODE_LEASED)
+        node_withdraw_lease(job->core, node);
+    return kind == REQUEST_OPEN && node_is_withdrawing(node) ? job_park(job, node_waiters(node))
+                                                             : -ESTALE;
 }
 
 int rights_check_dir(struct job *job, struct node *dir)

@@ -363,6 +363,7 @@ void kernel_kill(struct process *process)
 struct notice {
     uint64_t dir, only_if_unused;
     char *name;
+    struct task *done;
 };
 
 static void deliver_notice(void *argument)
@@ -379,26 +380,35 @@ static void deliver_notice(void *argument)
             dentry_drop(dentry);
         inode_unlock(dir);
     }
+    if (notice->done && kernel.core)
+        loop_defer(test_loop, notice->done);
     kernel.notices--;
     free(notice->name);
     free(notice);
 }
 
-static void give_back(struct host *host, uint64_t dir, const char *name, uint64_t node, bool is_dir)
+static void post_notice(uint64_t dir, const char *name, uint64_t node, struct task *done)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 
-    (void)host;
-    (void)is_dir;
     trace("  core %s %s", node ? "gives back" : "expires", name);
-    *notice = (struct notice){dir, node, xstrdup(name)};
+    *notice =
+        (struct notice){.dir = dir, .only_if_unused = node, .name = xstrdup(name), .done = done};
     kernel.notices++;
     fiber_spawn(deliver_notice, notice);
 }
 
-static void expire_name(struct host *host, uint64_t dir, const char *name)
+static void give_back(struct host *host, uint64_t dir, const char *name, uint64_t node, bool is_dir)
 {
-    give_back(host, dir, name, 0, false);
+    (void)host;
+    (void)is_dir;
+    post_notice(dir, name, node, NULL);
+}
+
+static void expire_name(struct host *host, uint64_t dir, const char *name, struct task *done)
+{
+    (void)host;
+    post_notice(dir, name, 0, done);
 }
 
 static void expire_attr(struct host *host, uint64_t node)

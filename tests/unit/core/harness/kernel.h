@@ -90,7 +90,7 @@ struct kernel {
     struct list posted;      /* releases that have not reached the core */
     unsigned notices;        /* forgets and invalidations on their way */
     uint64_t (*delay)(void); /* how long those, releases and wake-ups take; none if NULL */
-    bool caches_nothing;     /* asks the core at every step */
+    bool caches_nothing;     /* forgets its names before each call, and keeps no attributes */
     bool other_daemons_live;
     unsigned data_drops, reported_failures;
 };

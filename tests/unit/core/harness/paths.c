@@ -11,13 +11,13 @@
 
 static bool is_fresh(uint64_t expiry)
 {
-    return !kernel.caches_nothing && expiry > loop_now(test_loop);
+    return expiry > loop_now(test_loop);
 }
 
 int refresh_attr(struct process *process, struct inode *inode, struct attr *attr)
 {
     *attr = inode->attr;
-    if (is_fresh(inode->attr_expiry))
+    if (!kernel.caches_nothing && is_fresh(inode->attr_expiry))
         return 0;
 
     AUTO_MESSAGE *message = message_new(process, REQUEST_GETATTR, inode, NULL);
@@ -153,6 +153,10 @@ int walk_with_retry(int (*attempt)(struct walk *walk), struct walk walk)
     walk.path = path;
     walk.new_path = new_path;
     trace("pid %d: %s %s %s", walk.process->pid, request_kind_name(walk.kind), path, new_path);
+    if (kernel.caches_nothing) {
+        kernel_drop_caches();
+        pass_time(0);
+    }
     int error = attempt(&walk);
     if (error == -ESTALE) {
         walk.distrust = true;

@@ -1,0 +1,47 @@
+/*
+ * Owns the notices that are on their way to the kernel. Each ends exactly once. A notice waits for
+ * its directory's lock, so no request that may hold a lock in the kernel may wait for a notice.
+ */
+#include "notice.h"
+
+struct notice {
+    struct list link;
+    struct task task;
+    struct core *core;
+    struct node *node;
+    notice_heard *heard;
+    uint64_t sent;
+};
+
+static void arrived(struct task *task)
+{
+    struct notice *notice = container_of(task, struct notice, task);
+
+    list_remove(&notice->link);
+    list_remove(&task->link);
+    notice->heard(notice->core, notice->node, notice->sent);
+    free(notice);
+}
+
+void notice_send(struct core *core, const struct node *dir, const char *name, struct node *node,
+                 notice_heard *heard)
+{
+    struct notice *notice = xmalloc(sizeof(*notice));
+
+    *notice = (struct notice){
+        .task.run = arrived,
+        .core = core,
+        .node = node_ref(node),
+        .heard = heard,
+        .sent = core_tick(core),
+    };
+    list_append(&core->notices, &notice->link);
+    if (!core->freeing)
+        core->host->expire_name(core->host, dir->id, name, &notice->task);
+}
+
+void notices_give_up(struct core *core)
+{
+    for (struct list *link; (link = list_pop(&core->notices));)
+        arrived(&container_of(link, struct notice, link)->task);
+}

@@ -1,0 +1,138 @@
+/*
+ * The requests that add a name: CREATE, MKDIR, MKNOD, SYMLINK and LINK. They own nothing. Each
+ * waits for the backend, where it is exclusive, so none can replace what another client has made.
+ */
+#include "ops/change.h"
+#include "ops/file.h"
+#include "ops/steps.h"
+
+#include <fcntl.h>
+
+/* How often a create may find the name taken, and then find it gone again. */
+#define CREATE_ATTEMPTS 16
+
+static void name_made(struct call *call)
+{
+    struct core *core = call->core;
+    struct job *job = call->job;
+    struct op *op = &call->op;
+    struct dir *dir = call->target->dir;
+    struct node *node = NULL;
+
+    if (op->error == 0)
+        node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
+    if (!node) {
+        op->error = op->error ? op->error : -EIO;
+        dir_doubt_name(core, dir, call->name);
+        return;
+    }
+    job_set_subject(job, node);
+    dir_name_added(core, dir, call->name, node, true);
+    if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir)
+        dir_of(core, node)->complete_at = core_tick(core);
+    if (op->kind == OP_CREATE)
+        job->file = open_file_new(core, node, op->file, op->credentials, job->request->flags);
+    node_unref(core, node);
+}
+
+static int answer_with_subject(struct job *job)
+{
+    return job_found(job, job->subject, dir_find(job->node->dir, job->request->name));
+}
+
+static int make(struct job *job, enum op_kind kind)
+{
+    const struct op *op = job_result(job, kind);
+    int result;
+
+    if (op)
+        return op->error != 0 ? op->error : answer_with_subject(job);
+    if ((result = change_check(job)) || (result = job_wait_for_user(job)) ||
+        (result = change_lock(job)) ||
+        (result = change_wait_for_name(job, job->node->dir, job->request->name)))
+        return result;
+    if (kind == OP_LINK && job->other->removals > 0)
+        return job_park(job, &job->core->early_waiters);
+
+    struct call *call = job_new_call(job, kind, job->node, job->request->name);
+    if (kind == OP_LINK)
+        call_set_other(call, job->other, NULL);
+    call->op.mode = job->request->mode;
+    call->op.umasked_bits = job->request->umasked_bits;
+    call->op.rdev = job->request->rdev;
+    call->op.text = job->request->text;
+    call->op.flags = job->request->flags;
+    call->done = name_made;
+    return job_send(job, call);
+}
+
+int step_make(struct job *job)
+{
+    static const enum op_kind op_kinds[REQUEST_KIND_COUNT] = {
+        [REQUEST_MKDIR] = OP_MKDIR,
+        [REQUEST_MKNOD] = OP_MKNOD,
+        [REQUEST_SYMLINK] = OP_SYMLINK,
+        [REQUEST_LINK] = OP_LINK,
+    };
+
+    return make(job, op_kinds[job->request->kind]);
+}
+
+/* Gives -ENOENT if the name has gone again. */
+static int open_existing(struct job *job)
+{
+    const struct op *op = job_result(job, OP_LOOKUP);
+
+    if (op) {
+        struct node *node = entry_node(dir_find(job->node->dir, job->request->name));
+
+        if (op->error != 0 || !node)
+            return op->error ? op->error : -ENOENT;
+        if (!S_ISREG(node->attr.mode))
+            return -ESTALE;
+        job_set_subject(job, node);
+        job_drop_call(job);
+    }
+    int result = open_subject(job);
+    if (result != 0)
+        return result == -ESTALE ? -ENOENT : result;
+    result = open_truncate(job);
+    return result != 0 ? result : answer_with_subject(job);
+}
+
+/* Says whether the name was marked already, so that the lookup before had the backend's word. */
+static bool mark_raced(struct job *job)
+{
+    struct dir *dir = job->node->dir;
+    struct entry *entry = dir_find(dir, job->request->name);
+    bool was_marked = entry && (entry->flags & ENTRY_VOLATILE);
+
+    if (entry)
+        dir_mark_volatile(job->core, dir, entry);
+    return was_marked;
+}
+
+int step_create(struct job *job)
+{
+    if (job->phase == 1) {
+        int result = open_existing(job);
+        if (result != -ENOENT || job->file)
+            return result;
+        job_drop_call(job);
+        job_set_subject(job, NULL);
+        job->phase = 0;
+    }
+
+    int result = make(job, OP_CREATE);
+    if (result != -EEXIST || (job->request->flags & O_EXCL))
+        return result;
+    /* It is the kernel's job to follow a link and check an open, but it tries again only once. */
+    if (!mark_raced(job) || ++job->attempts > CREATE_ATTEMPTS)
+        return -ESTALE;
+    change_release(job);
+    job->phase = 1;
+
+    struct call *call = job_new_call(job, OP_LOOKUP, job->node, job->request->name);
+    call->done = call_learn_name;
+    return job_send(job, call);
+}

@@ -1,0 +1,78 @@
+/*
+ * The kernel names a file by its node, and does not say which name led there. So an open confirms
+ * every name that may be stale, in one batch. It gets ESTALE only if one of them is really gone,
+ * and not before the retry is sure to miss that name; cache/names.c has the rules. This owns
+ * nothing.
+ */
+#include "name_check.h"
+
+#include "cache/names.h"
+
+/* A round is repeated only for a change made here that crossed it. */
+#define ROUNDS_MOST 16
+
+static void name_checked(struct call *call)
+{
+    struct job *job = call->job;
+
+    if (call->op.error == -ESTALE)
+        call->op.error = -ENOENT;
+    call_learn_name(call);
+    /* The caller cannot have come by a name that it may not look up. */
+    if (call->op.error != 0 && call->op.error != -ENOENT && call->op.error != -EACCES)
+        job->error = call->op.error;
+    else if (call->op.error != -EACCES && !call_found(call, job->node))
+        job->recheck = true;
+}
+
+static void check(struct job *job, struct node *dir, const struct entry *entry)
+{
+    if (entry->tick >= job->began && !(entry->flags & ENTRY_SUSPECT))
+        return;
+    struct call *call = job_new_call(job, OP_LOOKUP, dir, entry->name);
+    call->done = name_checked;
+    job_send_aside(job, call);
+}
+
+void name_check_start(struct job *job, struct node *node)
+{
+    if (!job->core->config.close_to_open)
+        return;
+    /* A backend that goes by paths checks a lone name as it reaches the node. */
+    if (job->core->backend->needs_paths && !node_has_aliases(node) && !file_of(node))
+        return;
+    if (node->entry && (node->flags & NODE_UNCHECKED))
+        check(job, node->parent, node->entry);
+    for (struct alias *alias = NULL; (alias = node_next_unchecked(node, alias));)
+        check(job, alias->dir, alias->entry);
+}
+
+static struct dir *dir_changing_name_of(struct node *node)
+{
+    if (node->entry && (node->entry->flags & ENTRY_CHANGING))
+        return node->parent->dir;
+    for (struct alias *alias = NULL; (alias = node_next_unchecked(node, alias));)
+        if (alias->entry->flags & ENTRY_CHANGING)
+            return alias->dir->dir;
+    return NULL;
+}
+
+int name_check_finish(struct job *job, struct node *node)
+{
+    /* A SETATTR holds its file's lock, which the notice may be waiting for by way of an unlink. */
+    if (node_is_withdrawing(node) && job->request->kind != REQUEST_SETATTR)
+        return job_park(job, node_waiters(node));
+    if (node_was_withdrawn(node, job->request->node, job->began))
+        return -ESTALE;
+    if (job->error != 0 || !job->recheck)
+        return job->error;
+
+    struct dir *changing = dir_changing_name_of(node);
+    if (changing)
+        return job_park(job, &changing->waiters);
+    if (++job->rounds > ROUNDS_MOST)
+        return -ESTALE;
+    job->recheck = false;
+    name_check_start(job, node);
+    return job->pending > 0 ? WAIT : 0;
+}

@@ -1,0 +1,9 @@
+/* Makes sure that the name which the kernel followed to a request's node still leads there. */
+#pragma once
+
+#include "ops/job.h"
+
+/* Sends the lookups, if any are needed, beside the job's other calls. */
+void name_check_start(struct job *job, struct node *node);
+/* Gives 0, WAIT, or an error: -ESTALE makes the kernel look the path up again. */
+int name_check_finish(struct job *job, struct node *node);
