@@ -148,8 +148,6 @@ struct requester {
     void (*identify)(struct request *request, struct caller *caller);
     /* False, having added nothing, when the reply is full. */
     bool (*add_entry)(struct request *request, const struct listed_name *entry);
-    /* Optional: whether a lookup is known to be for the last name of an open(2) with O_CREAT. */
-    bool (*is_creating)(struct request *request);
     void (*report_failure)(struct request *request, const struct late_failure *failure);
 };
 

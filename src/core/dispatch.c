@@ -93,6 +93,8 @@ static void finish(struct job *job, int error)
     loop_stop_timer(core->loop, &job->timer);
     latency_record(&core->stats.requests[job->request->kind], core_tick(core) - job->began, error);
 
+    /* A thread that has not been named may be taken for idle, which only costs its walk time. */
+    process_note_activity(core, job->identified ? job->caller.pid : request->thread, job->began);
     if (error == 0 && job->claims_subject)
         change_note_removal(job);
     settle_results(job, error);

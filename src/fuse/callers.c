@@ -13,12 +13,10 @@
 
 #include <fcntl.h>
 #include <linux/capability.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define RECENT_THREADS 16
@@ -249,47 +247,6 @@ void callers_removal_failed(struct callers *callers, pid_t thread)
 
     if (slot->id == thread)
         end_streak(slot);
-}
-
-/* `text` is a system call's number, and then its arguments. */
-static bool is_open_with_create(const char *text)
-{
-    char *cursor;
-    long number = strtol(text, &cursor, 10);
-    unsigned long arguments[3];
-
-    if (cursor == text)
-        return false;
-    for (size_t i = 0; i < ARRAY_SIZE(arguments); i++)
-        arguments[i] = strtoul(cursor, &cursor, 16);
-#ifdef SYS_open
-    if (number == SYS_creat || (number == SYS_open && (arguments[1] & O_CREAT)))
-        return true;
-#endif
-    return number == SYS_openat && (arguments[2] & O_CREAT);
-}
-
-bool callers_is_creating(struct callers *callers, pid_t thread)
-{
-    char text[2048];
-
-    if (thread <= 0 || callers->proc_fd < 0)
-        return false;
-    /* The request can get here before its thread has gone to sleep. */
-    for (int attempt = 0; attempt < 4; attempt++) {
-        proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", thread);
-        if (strncmp(text, "running", 7) != 0)
-            break;
-        sched_yield();
-    }
-    /*
-     * The same call looks up the directories on the way, which must not be taken for missing. The
-     * kernel's stack tells the last name apart. Reading the path from the caller's memory would
-     * too, but can wait for a lock whose holder waits for this daemon.
-     */
-    return is_open_with_create(text) &&
-           proc_read(callers->proc_fd, text, sizeof(text), "%d/stack", thread) &&
-           strstr(text, " fuse_atomic_open+");
 }
 
 enum fate callers_fate(struct callers *callers, pid_t thread)

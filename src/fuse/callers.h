@@ -29,6 +29,4 @@ void callers_identify_remover(struct callers *callers, const struct sender *send
                               uint64_t now, struct caller *caller);
 /* The thread may try again with other groups. */
 void callers_removal_failed(struct callers *callers, pid_t thread);
-/* Whether the name that the thread looks up is the one that its open(2) would create. */
-bool callers_is_creating(struct callers *callers, pid_t thread);
 enum fate callers_fate(struct callers *callers, pid_t thread);

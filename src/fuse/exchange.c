@@ -239,19 +239,10 @@ static void identify(struct request *request, struct caller *caller)
         callers_identify(frontend->callers, &sender, caller);
 }
 
-static bool is_creating(struct request *request)
-{
-    struct exchange *exchange = exchange_of(request);
-
-    return exchange->req && request->kind == REQUEST_LOOKUP &&
-           callers_is_creating(exchange->frontend->callers, request->thread);
-}
-
 static const struct requester kernel_requester = {
     .finish = finish,
     .identify = identify,
     .add_entry = add_entry,
-    .is_creating = is_creating,
 };
 
 static struct exchange *allocate(struct frontend *frontend, enum request_kind kind,

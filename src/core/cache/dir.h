@@ -65,9 +65,11 @@ struct dir {
     struct list reads;            /* struct name_read, oldest first */
 
     uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
-    uint64_t still_from;      /* from this tick on, any change would have moved that stamp */
-    uint64_t doubted_at;      /* names learnt before this may have been changed by somebody else */
-    uint64_t complete_at;     /* the index held every name then; 0 if it never did */
+    uint64_t still_from;   /* from this tick on, any change would have moved that stamp */
+    uint64_t doubted_at;   /* names learnt before this may have been changed by somebody else */
+    uint64_t complete_at;  /* the index held every name then; 0 if it never did */
+    struct stamp whole_as; /* it still held them all at `whole_at`, under this stamp */
+    uint64_t whole_at;
     bool expects_new_version; /* a change made here came without attributes */
 
     struct listing *listing; /* the newest */

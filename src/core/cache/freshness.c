@@ -8,9 +8,8 @@
 
 #include "cache/grant.h"
 #include "cache/names.h"
+#include "cache/special_names.h"
 
-/* A missing name is believed for no longer than this without a word from the backend. */
-#define ABSENT_CACHE_TIME SECOND
 /* After this long without a replacement, a name is cached like any other again. */
 #define CALM_TIME SECOND
 
@@ -87,25 +86,83 @@ bool dir_seen_still(const struct dir *dir, uint64_t tick)
     return tick >= dir->version_seen + STILL_TIME;
 }
 
-uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struct entry *entry,
-                           uint64_t now)
+/* When the entry was last known to be right, or 0 if it is in doubt. */
+static uint64_t confirmed_at(const struct core *core, const struct dir *dir,
+                             const struct entry *entry)
 {
     const struct node *node = dir->node;
-    uint64_t cache_time = node_cache_time(core, node), confirmed = entry->tick;
-    bool vouched = entry->tick >= dir->version_asked && !(node->flags & NODE_ATTR_EXPIRED);
+    bool is_vouched_for = entry->tick >= max_u64(dir->version_asked, dir->still_from) &&
+                          !(node->flags & NODE_ATTR_EXPIRED);
 
-    if ((entry->flags & (ENTRY_SUSPECT | ENTRY_REMOVED_HERE)) || entry->tick < dir->doubted_at ||
+    if ((entry->flags & ENTRY_SUSPECT) || entry->tick < dir->doubted_at ||
         core->config.lookup_cache == LOOKUP_CACHE_NONE)
         return 0;
-    if (entry->state == ENTRY_ABSENT) {
-        if (core->config.lookup_cache != LOOKUP_CACHE_ALL ||
-            (dir->listing && entry->tick < dir->listing->started))
-            return 0;
-        cache_time = min_u64(cache_time, ABSENT_CACHE_TIME);
-    }
-    if (vouched && entry->tick >= dir->still_from)
+    return is_vouched_for ? max_u64(entry->tick, node->attr_tick) : entry->tick;
+}
+
+static bool may_answer_lookup(const struct core *core, const struct dir *dir, uint64_t confirmed,
+                              uint64_t began)
+{
+    return confirmed && confirmed + min_u64(LOOKUP_TIME, node_cache_time(core, dir->node)) > began;
+}
+
+bool entry_may_answer(const struct core *core, const struct dir *dir, const struct entry *entry,
+                      uint64_t began, bool needs_backend)
+{
+    if (entry->tick >= began && !(entry->flags & ENTRY_SUSPECT))
+        return true;
+    if (entry->state == ENTRY_ABSENT &&
+        (core->config.lookup_cache != LOOKUP_CACHE_ALL || core->backend->ignores_case ||
+         (dir->listing && entry->tick < dir->listing->started)))
+        return false;
+    return !needs_backend && may_answer_lookup(core, dir, confirmed_at(core, dir, entry), began);
+}
+
+static bool has_stamp(const struct attr *attr, const struct stamp *stamp)
+{
+    if (stamp->change || attr->change)
+        return stamp->change == attr->change;
+    return file_time_compare(stamp->mtime, attr->mtime) == 0 &&
+           file_time_compare(stamp->ctime, attr->ctime) == 0;
+}
+
+void dir_note_whole(struct dir *dir, const struct attr *version, uint64_t tick)
+{
+    dir->whole_as =
+        (struct stamp){version->mode != 0, version->change, version->mtime, version->ctime};
+    dir->whole_at = version->mode ? tick : 0;
+}
+
+void dir_carry_whole(struct dir *dir, const struct stamp *before, const struct attr *after,
+                     uint64_t sent)
+{
+    struct attr was = {.change = before->change, .mtime = before->mtime, .ctime = before->ctime};
+
+    if (before->known && dir->whole_as.known && has_stamp(&was, &dir->whole_as))
+        dir_note_whole(dir, after, sent);
+    else
+        dir->whole_as.known = false;
+}
+
+uint64_t dir_lacks_name(const struct core *core, const struct dir *dir, const char *name,
+                        uint64_t began)
+{
+    const struct node *node = dir->node;
+    const struct entry *entry = dir_find(dir, name);
+    uint64_t confirmed = dir->whole_at;
+
+    /* Another client's change can hide behind ours, so a name that is polled for is asked about. */
+    if (entry &&
+        (entry->state != ENTRY_ABSENT || (entry->flags & (ENTRY_SUSPECT | ENTRY_VOLATILE)) ||
+         (entry->tick >= dir->complete_at && !(entry->flags & ENTRY_REMOVED_HERE))))
+        return 0;
+    if (!dir_is_complete(dir) || core->config.lookup_cache != LOOKUP_CACHE_ALL ||
+        !core->backend->cheap_attrs || core->backend->ignores_case ||
+        (node->flags & NODE_IN_SNAPSHOT) || name_is_snapshot(name))
+        return 0;
+    if (listing_holds_since(dir->listing, node->attr_tick) && !dir->listing->fetching)
         confirmed = max_u64(confirmed, node->attr_tick);
-    return time_left(confirmed, cache_time, now);
+    return may_answer_lookup(core, dir, confirmed, began) ? confirmed : 0;
 }
 
 bool dir_is_complete(const struct dir *dir)
@@ -160,7 +217,8 @@ uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct en
     if (!node_is_dir(node) &&
         (node->attr.nlink > 1 || node_has_aliases(node) || node_is_withdrawing(node)))
         return 0;
-    return dir_name_lifetime(core, dir, entry, now);
+    uint64_t confirmed = confirmed_at(core, dir, entry);
+    return confirmed ? time_left(confirmed, node_cache_time(core, dir->node), now) : 0;
 }
 
 /* The kernel repeats a lookup whose timeout still runs only on a retry, or for a name in the way.
@@ -174,4 +232,39 @@ void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t 
 {
     if (dir->name_replaced_at + CALM_TIME < now)
         entry->flags &= ~ENTRY_VOLATILE;
+}
+
+bool node_attr_is_since(const struct node *node, uint64_t since)
+{
+    return node->attr_tick >= since && !(node->flags & NODE_ATTR_EXPIRED);
+}
+
+bool listing_holds_since(const struct listing *listing, uint64_t since)
+{
+    return listing_is_trusted(listing, since) && node_attr_is_since(listing->dir->node, since) &&
+           attr_same_version(&listing->dir->node->attr, &listing->version);
+}
+
+enum verdict listing_verdict(const struct dir *dir, uint64_t since, uint64_t began)
+{
+    const struct listing *listing = dir->listing;
+
+    if (!listing || listing->error || (listing->superseded_at && listing->superseded_at <= began))
+        return LISTING_STALE;
+    if (listing->started >= since)
+        return LISTING_CURRENT;
+    if (listing->edited ||
+        !(listing_awaits_first_page(listing) || listing_is_trusted(listing, began)))
+        return LISTING_STALE;
+    if (!node_attr_is_since(dir->node, since))
+        return LISTING_NEEDS_STAMP;
+    if (listing_awaits_first_page(listing))
+        return LISTING_NEEDS_PAGE;
+    return attr_same_version(&dir->node->attr, &listing->version) ? LISTING_CURRENT : LISTING_STALE;
+}
+
+bool visit_may_serve(const struct visit *visit, uint64_t resumed_at, uint64_t lifetime,
+                     uint64_t now)
+{
+    return visit->since >= resumed_at && visit->since + lifetime > now;
 }

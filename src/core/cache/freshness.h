@@ -5,12 +5,22 @@
 
 /* The coarsest timestamps in use: two changes this far apart cannot share one. */
 #define STILL_TIME (2 * SECOND)
+/*
+ * No lookup is answered from anything older. It may be for a name that is awaited, or for one that
+ * is in the way, where the kernel makes EEXIST of the answer.
+ */
+#define LOOKUP_TIME SECOND
+/* What was read ahead serves a walk for this long, and not after a pause of this long. */
+#define WALK_TIME (3 * SECOND)
+#define WALK_PAUSE (100 * MILLISECOND)
 
 /* How long what is read about this node may be used, as the ac* options say. */
 uint64_t node_cache_time(const struct core *core, const struct node *node);
 uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now);
 /* Whether any change after `tick` must have moved the ctime, if the backend's clock is right. */
 bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick);
+/* Whether the attributes were read at `since` or later, and nothing has outdated them. */
+bool node_attr_is_since(const struct node *node, uint64_t since);
 /* As node_attr_lifetime(), for a process that is reading the node's directory since `began`. */
 uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
                             uint64_t now);
@@ -21,9 +31,9 @@ void dir_learn_version(struct core *core, struct dir *dir, const struct attr *at
                        bool own_change);
 /* A call that was overtaken shows the current stamp too, so what it brings is not in doubt. */
 void dir_learn_version_earlier(struct dir *dir, uint64_t sent);
-/* How much longer the entry may answer lookups, whether it is live or absent. */
-uint64_t dir_name_lifetime(struct core *core, const struct dir *dir, const struct entry *entry,
-                           uint64_t now);
+/* Whether a live or absent entry may answer a lookup that came at `began`. */
+bool entry_may_answer(const struct core *core, const struct dir *dir, const struct entry *entry,
+                      uint64_t began, bool needs_backend);
 /* How long the kernel may use a live entry without a lookup. */
 uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
                        uint64_t now);
@@ -34,6 +44,14 @@ void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t 
 /* Whether the current stamp had been seen for long enough at `tick` that a change would move it. */
 bool dir_seen_still(const struct dir *dir, uint64_t tick);
 bool dir_is_complete(const struct dir *dir);
+/* The index held every name at `tick`, when the directory had these attributes. */
+void dir_note_whole(struct dir *dir, const struct attr *version, uint64_t tick);
+/* A change made here has succeeded. The index stays whole if no other came before it. */
+void dir_carry_whole(struct dir *dir, const struct stamp *before, const struct attr *after,
+                     uint64_t sent);
+/* If a whole index may tell this lookup that the name is missing, the tick of that. Otherwise 0. */
+uint64_t dir_lacks_name(const struct core *core, const struct dir *dir, const char *name,
+                        uint64_t began);
 
 void listing_note_version(struct core *core, struct listing *listing, const struct attr *attr);
 /* Whether an unchanged directory would prove the listing current. */
@@ -43,3 +61,20 @@ bool listing_is_trusted(const struct listing *listing, uint64_t now);
 uint64_t rights_usable_since(struct core *core, const struct dir *dir);
 /* The rights, if they are known and recent; otherwise none. */
 unsigned rights_known(struct core *core, struct dir *dir, const struct credentials *credentials);
+
+/* Whether its directory has been seen unchanged at `since` or later. */
+bool listing_holds_since(const struct listing *listing, uint64_t since);
+
+enum verdict {
+    LISTING_STALE,
+    LISTING_CURRENT,
+    LISTING_NEEDS_STAMP, /* the directory's present attributes will tell */
+    LISTING_NEEDS_PAGE,  /* the stamp in its first page will */
+};
+
+/* Whether the listing may serve a pass that came at `began`, and must see all before `since`. */
+enum verdict listing_verdict(const struct dir *dir, uint64_t since, uint64_t began);
+
+/* Whether what was read for a walker may still serve it, given when it last resumed. */
+bool visit_may_serve(const struct visit *visit, uint64_t resumed_at, uint64_t lifetime,
+                     uint64_t now);

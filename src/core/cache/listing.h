@@ -42,7 +42,8 @@ struct listing {
     uint32_t count, capacity;
     uint32_t leading_gaps;
     struct listing_page *pages;
-    uint32_t page_count, first_page;
+    uint32_t page_count, first_page, last_missed_page;
+    uint64_t page_time; /* how long the latest took to come */
 
     uint64_t started, ended;
     int error;

@@ -176,8 +176,12 @@ static void take_attributes(struct call *call)
 
     if (changes_dir(op->kind)) {
         node_changed(core, call->target, &op->dir_attr, call->sent);
-        if (op->kind == OP_RENAME && call->other != call->target)
+        dir_carry_whole(call->target->dir, &op->dir_before, &op->dir_attr, call->sent);
+        if (op->kind == OP_RENAME && call->other != call->target) {
             node_changed(core, call->other, &op->other_dir_attr, call->sent);
+            dir_carry_whole(call->other->dir, &op->other_dir_before, &op->other_dir_attr,
+                            call->sent);
+        }
         if (op->kind == OP_LINK)
             node_changed(core, call->other, &op->attr, call->sent);
         if (op->error == 0 && op->dir_attr.mode)

@@ -265,6 +265,7 @@ static void page_arrived(struct call *call)
     if (listing->fetching) {
         listing->fetch->in_flight = false;
         listing->fetch->last_reply = core_tick(core);
+        listing->page_time = listing->fetch->last_reply - call->sent;
 
         int result = take_page(core, listing, call);
         if (result == WAIT)
@@ -274,6 +275,7 @@ static void page_arrived(struct call *call)
         if (result == 0) {
             listing_resize(core, listing, listing->count);
             dir_learn_complete(core, listing->dir, listing->started, listing->first_page);
+            dir_note_whole(listing->dir, &listing->version, listing->started);
             /* Megabytes of replies have left holes between the entries. */
             if (listing->count >= LARGE_LISTING)
                 cache_trim_now(core);
@@ -289,6 +291,7 @@ static void page_refreshed(struct call *call)
 
     page->refreshing = false;
     page->attrs_read = call->sent;
+    listing->page_time = core_tick(call->core) - call->sent;
     for (size_t i = 0; call->op.error == 0 && i < call->op.page.count; i++) {
         const struct page_entry *found = &call->op.page.entries[i];
 

@@ -58,7 +58,7 @@ int step_getattr(struct job *job)
         return job_park(job, &core->early_waiters);
     if ((node->flags & NODE_GONE) && !file_of(node))
         return answer(job, node, 0);
-    if (lifetime > 0 || (!is_expired && node->attr_tick >= job->began)) {
+    if (lifetime > 0 || node_attr_is_since(node, job->began)) {
         *(job->waited ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
         return answer(job, node, lifetime);
     }
@@ -98,8 +98,14 @@ static int may_change(struct job *job)
 
 static void rights_may_have_changed(struct call *call)
 {
-    if (node_is_dir(call->target) && call->target->dir)
-        call->target->dir->rights_doubted_at = core_tick(call->core);
+    struct node *node = call->target;
+
+    if (!node_is_dir(node))
+        return;
+    dir_of(call->core, node)->rights_doubted_at = core_tick(call->core);
+    /* The kernel ends a directory's timeout at a chmod, so its next lookup is an ordinary one. */
+    if (node->entry && (call->op.set & SET_MODE))
+        node->entry->lease_end = 0;
 }
 
 /* truncate(2) destroys as much as an open does. With a file it is ftruncate(2), which has no name.

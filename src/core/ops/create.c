@@ -2,6 +2,7 @@
  * The requests that add a name: CREATE, MKDIR, MKNOD, SYMLINK and LINK. They own nothing. Each
  * waits for the backend, where it is exclusive, so none can replace what another client has made.
  */
+#include "cache/freshness.h"
 #include "ops/change.h"
 #include "ops/file.h"
 #include "ops/steps.h"
@@ -28,8 +29,10 @@ static void name_made(struct call *call)
     }
     job_set_subject(job, node);
     dir_name_added(core, dir, call->name, node, true);
-    if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir)
+    if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir) {
         dir_of(core, node)->complete_at = core_tick(core);
+        dir_note_whole(node->dir, &op->attr, call->sent);
+    }
     if (op->kind == OP_CREATE)
         job->file = open_file_new(core, node, op->file, op->credentials, job->request->flags);
     node_unref(core, node);

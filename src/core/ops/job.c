@@ -20,7 +20,10 @@ const struct caller *job_caller(struct job *job)
 
 struct process *job_process(struct job *job)
 {
-    return process_of(job->core, job_caller(job));
+    struct process *process = process_of(job->core, job_caller(job));
+
+    process_note_activity(job->core, job->caller.pid, job->began);
+    return process;
 }
 
 int job_park(struct job *job, struct list *queue)

@@ -1,51 +1,24 @@
-/* LOOKUP: a name, from the index where that may be believed, and otherwise from the backend. */
+/*
+ * LOOKUP: a name, from the index where that may be believed, and otherwise from the backend. It
+ * owns nothing. No answer is given before the caller is known to have the right to search, and none
+ * is older than LOOKUP_TIME.
+ */
 #include "cache/budget.h"
 #include "cache/freshness.h"
 #include "cache/special_names.h"
 #include "ops/rights.h"
 #include "ops/steps.h"
-#include "predict/walk.h"
 
-/*
- * An open that would create the file need not ask first, if the name is probably free: the create
- * is exclusive on the backend, and turns into an open if the file exists. The caller must be
- * allowed to create it, or the kernel would refuse without asking. Nor need a walk that looks for
- * the same name in every directory.
- */
-static bool may_assume_absent(struct job *job, struct dir *dir, const struct entry *entry)
+static bool can_answer(struct job *job, struct dir *dir, const struct entry *entry)
 {
-    struct core *core = job->core;
-    const struct requester *requester = job->request->requester;
-
-    if (entry ? entry->state != ENTRY_ABSENT || (entry->flags & ENTRY_SUSPECT)
-              : !dir_is_complete(dir))
-        return false;
-    if (core->config.lookup_cache != LOOKUP_CACHE_ALL || core->config.acdirmin == 0 ||
-        !core->backend->cheap_attrs || core->backend->ignores_case)
-        return false;
-    if (walk_knows_missing(core, job_process(job), dir, job->request->name))
-        return true;
-    return !core->config.read_only && access_may_create(job, dir) && requester->is_creating &&
-           requester->is_creating(job->request);
-}
-
-static bool can_answer(struct job *job, struct dir *dir, const struct entry *entry, uint64_t now)
-{
-    struct core *core = job->core;
     const struct node *node = entry_node(entry);
 
-    if (!entry)
-        return false;
-    if (entry->state == ENTRY_REMOVING)
-        return true;
+    if (!entry || entry->state == ENTRY_REMOVING)
+        return entry != NULL;
     if (entry->state == ENTRY_LIVE && (!node || (node->flags & NODE_GONE)))
         return false;
-    if (job_result(job, OP_LOOKUP) && entry->tick >= job->call->sent)
-        return true;
-    if (entry->flags & ENTRY_SUSPECT)
-        return false;
-    return entry->tick >= job->began ||
-           (!job->needs_backend && dir_name_lifetime(core, dir, entry, now) > 0);
+    return (job_result(job, OP_LOOKUP) && entry->tick >= job->call->sent) ||
+           entry_may_answer(job->core, dir, entry, job->began, job->needs_backend);
 }
 
 static void looked_up(struct call *call)
@@ -54,10 +27,12 @@ static void looked_up(struct call *call)
     bool was_known = entry_is(dir_find(dir, call->name), ENTRY_LIVE);
 
     call_learn_name(call);
-    if (call->op.error == 0 && !was_known)
-        stat_run_count(call->core, job_caller(call->job), dir);
-    if (call->op.error == -ENOENT)
-        walk_note_missing(job_process(call->job), call->name);
+    if (call->op.error != 0 || was_known)
+        return;
+    /* The server hides such names, or its stamps have hidden a change. */
+    if (!name_is_snapshot(call->name))
+        dir_note_whole(dir, &(struct attr){0}, 0);
+    stat_run_count(call->core, job_caller(call->job), dir);
 }
 
 static int ask_backend(struct job *job, struct dir *dir, const struct entry *entry)
@@ -102,8 +77,14 @@ int step_lookup(struct job *job)
     struct entry *entry = dir_find(dir, job->request->name);
     if (job->phase++ == 0)
         job->needs_backend = entry_needs_backend(entry, now);
-    if (!can_answer(job, dir, entry, now) && !may_assume_absent(job, dir, entry))
-        return ask_backend(job, dir, entry);
+    if (!can_answer(job, dir, entry)) {
+        uint64_t lacked_at = dir_lacks_name(core, dir, job->request->name, job->began);
+
+        if (!lacked_at)
+            return ask_backend(job, dir, entry);
+        dir_learn_absent(core, dir, job->request->name, lacked_at);
+        entry = NULL;
+    }
     if (access == WAIT)
         return WAIT;
 

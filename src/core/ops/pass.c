@@ -26,15 +26,13 @@
 static int get_rights(struct job *job, struct dir *dir, unsigned *rights)
 {
     struct core *core = job->core;
-    const struct node *node = dir->node;
     uint64_t since = job->since;
 
     *rights = rights_known(core, dir, job_caller(job)->credentials);
     if (*rights != 0 && listing_is_trusted(dir->listing, since)) {
         if (job->pending > 0)
             return WAIT;
-        if (node->attr_tick >= since && !(node->flags & NODE_ATTR_EXPIRED) &&
-            attr_same_version(&node->attr, &dir->listing->version))
+        if (listing_holds_since(dir->listing, since))
             return 0;
     }
     return rights_get(job, dir, since, rights);
@@ -58,6 +56,7 @@ int step_opendir(struct job *job)
             *since = job->began;
             name_check_start(job, node);
         }
+        walk_resume(job_process(job));
     }
     int here = get_rights(job, dir, &rights);
     int above = rights_check_above(job, node);
@@ -133,46 +132,22 @@ static void begin_pass(struct job *job, struct dir *dir)
     walk_visit(core, process, dir, job->since);
 }
 
-enum verdict {
-    STALE,
-    CURRENT,
-    UNDECIDED
-};
-
-/* Whether a listing from before the pass still holds. May send a call to find out. */
-static enum verdict confirm(struct job *job, const struct listing *listing)
-{
-    struct node *node = job->node;
-    bool is_known = node->attr_tick >= job->since && !(node->flags & NODE_ATTR_EXPIRED);
-
-    if (listing->edited ||
-        !(listing_awaits_first_page(listing) || listing_is_trusted(listing, job->began)))
-        return STALE;
-    if (!is_known && !job_result(job, OP_GETATTR)) {
-        job_send(job, call_new(job->core, OP_GETATTR, node, NULL, job->request->dir->credentials));
-        return UNDECIDED;
-    }
-    if (is_known && listing_awaits_first_page(listing))
-        return UNDECIDED;
-    return is_known && attr_same_version(&node->attr, &listing->version) ? CURRENT : STALE;
-}
-
 static int choose_listing(struct job *job, struct dir *dir)
 {
     struct core *core = job->core;
     struct listing *listing = dir->listing;
-    enum verdict verdict = STALE;
+    enum verdict verdict = listing_verdict(dir, job->since, job->began);
 
     if (job->node->flags & NODE_GONE)
         return -ENOENT;
-    if (listing && !listing->error &&
-        (!listing->superseded_at || listing->superseded_at > job->began))
-        verdict = listing->started >= job->since ? CURRENT : confirm(job, listing);
+    if (verdict == LISTING_NEEDS_STAMP && !job_result(job, OP_GETATTR))
+        return job_send(
+            job, call_new(core, OP_GETATTR, job->node, NULL, job->request->dir->credentials));
     /* Those who wait here share the next fetch, which starts after all of them began. */
-    if (verdict == UNDECIDED || (verdict == STALE && listing_is_busy(listing)))
+    if (verdict == LISTING_NEEDS_PAGE || (verdict != LISTING_CURRENT && listing_is_busy(listing)))
         return job_park(job, &dir->waiters);
 
-    if (verdict == CURRENT) {
+    if (verdict == LISTING_CURRENT) {
         core->stats.cache_hits++;
         core->stats.shared_fetches += listing_is_busy(listing);
     } else {
@@ -236,6 +211,8 @@ static int read_listing(struct job *job, struct dir *dir)
     struct listing *listing = open_dir->listing;
     struct process *process = job_process(job);
     bool wants_attrs = open_dir->may_search && process_wants_attrs(core, process);
+    /* It will need these names for a while, and a lookup of each would wait for the backend. */
+    bool deletes = open_dir->may_search && process_deletes_in_bulk(core, process);
     uint64_t now = core_tick(core), offset = job->request->offset;
     bool added = false;
 
@@ -258,8 +235,10 @@ static int read_listing(struct job *job, struct dir *dir)
 
         if (entry->state != ENTRY_LIVE)
             continue;
-        if (wants_attrs && lacks_attrs(core, entry, open_dir->began) &&
-            stat_run_read_ahead(core, job_caller(job), dir, entry, open_dir->began))
+        bool is_wanting = (wants_attrs && lacks_attrs(core, entry, open_dir->began)) ||
+                          (deletes && entry->tick + core->config.acdirmin / 2 < now);
+        if (is_wanting &&
+            stat_run_read_ahead(core, job_caller(job), dir, entry, deletes ? now : open_dir->began))
             return added ? 0 : job_park(job, &dir->waiters);
         if (!add_name(job, entry, slot, now))
             return 0;

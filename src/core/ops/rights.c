@@ -47,14 +47,6 @@ static bool mode_bits_give(const struct credentials *credentials, const struct a
            (credentials_in_group(credentials, attr->gid) ? others_bit << 3 : others_bit);
 }
 
-bool access_may_create(struct job *job, struct dir *dir)
-{
-    const struct credentials *credentials = job_caller(job)->credentials;
-
-    return (rights_known(job->core, dir, credentials) & RIGHT_WRITE) &&
-           (credentials->uid == 0 || mode_bits_give(credentials, &dir->node->attr, S_IWOTH));
-}
-
 /*
  * The kernel would have stopped a path walk here, so the caller must have started below, from a
  * working directory or a descriptor. That is allowed.

@@ -10,5 +10,3 @@ int rights_get(struct job *job, struct dir *dir, uint64_t since, unsigned *right
 int rights_check_dir(struct job *job, struct node *dir);
 /* The same for the directories above a node. */
 int rights_check_above(struct job *job, struct node *node);
-/* Whether both the backend and the kernel are known to let the caller add a name. */
-bool access_may_create(struct job *job, struct dir *dir);

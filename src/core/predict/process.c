@@ -5,7 +5,7 @@
  */
 #include "process.h"
 
-#include "cache/listing.h"
+#include "cache/freshness.h"
 #include "calls/ledger.h"
 #include "predict/walk.h"
 
@@ -73,6 +73,17 @@ struct process *process_of(struct core *core, const struct caller *caller)
     list_remove(&process->age_link);
     list_append(&core->processes_by_age, &process->age_link);
     return process;
+}
+
+void process_note_activity(struct core *core, pid_t pid, uint64_t began)
+{
+    struct process *process = find(core, pid);
+
+    if (!process)
+        return;
+    if (began > process->last_active + WALK_PAUSE)
+        process->resumed_at = began;
+    process->last_active = core->last_tick;
 }
 
 bool process_deletes_in_bulk(struct core *core, struct process *process)

@@ -11,6 +11,8 @@ struct process {
     uint64_t start_time;
     struct credentials *credentials;
 
+    uint64_t last_active; /* when a request of its last came, or was answered */
+    uint64_t resumed_at;  /* when the first one came after its last pause */
     unsigned removals_in_a_row;
     uint64_t last_removal, failures_seen;
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
@@ -20,6 +22,8 @@ struct process {
 
 /* NULL for a caller that cannot be named. Valid until the next call of this function. */
 struct process *process_of(struct core *core, const struct caller *caller);
+/* A request of this process, if it is known, has been with the core from `began` until now. */
+void process_note_activity(struct core *core, pid_t pid, uint64_t began);
 bool process_wants_attrs(struct core *core, const struct process *process);
 /* Whether it has listed the directory on a handle that is still open. */
 bool process_holds_pass(const struct process *process, const struct dir *dir);

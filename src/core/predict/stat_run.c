@@ -17,6 +17,7 @@
 #define INTEREST_TIME (2 * SECOND)
 /* By its size attribute: listing such a directory costs little more than a lookup. */
 #define SMALL_DIR 8192
+#define FEW_PAGES 16
 
 /* Without a cache, a page would answer only the request that asked for it. */
 static bool pages_can_help(const struct core *core)
@@ -110,6 +111,15 @@ static void refresh_next(struct core *core, const struct caller *caller, struct 
         refresh(core, caller, dir, page + 1);
 }
 
+/* A page answers lookups only for a moment, so it must come quickly and be the one that they want.
+ */
+static bool helps_lookups(const struct listing *listing, const struct listing_page *page,
+                          uint64_t now)
+{
+    return page->attrs_read + LOOKUP_TIME <= now && listing->page_time < LOOKUP_TIME / 2 &&
+           (listing->page_count <= FEW_PAGES || page == &listing->pages[listing->last_missed_page]);
+}
+
 bool stat_run_miss(struct core *core, const struct caller *caller, struct dir *dir,
                    const struct entry *entry, struct page_wait *wait)
 {
@@ -137,7 +147,9 @@ bool stat_run_miss(struct core *core, const struct caller *caller, struct dir *d
         (process && dir->visit.process == process->id && dir->last_read + SECOND > now);
     bool worthwhile = page_has_expired(core, page, now)
                           ? is_run || is_reader
-                          : is_run && page->attrs_read < dir->doubted_at;
+                          : is_run && (page->attrs_read < dir->doubted_at ||
+                                       helps_lookups(dir->listing, page, now));
+    dir->listing->last_missed_page = page - dir->listing->pages;
     if (!worthwhile || size < 2)
         return false;
     refresh(core, caller, dir, page);

@@ -1,22 +1,20 @@
 /*
- * A walk begins when a process lists a directory and then one of its subdirectories. The
- * directories that it may come to are kept as stops in depth-first order, and those just after the
- * last one visited are read ahead. Reading one costs a credit, and only visits earn credits, so
- * what a walk wastes is in proportion to what it uses.
+ * Owns the walks. One begins when a process lists a directory and then one of its subdirectories.
+ * The directories that it may come to are kept as stops in depth-first order, and those just after
+ * the last one visited are read ahead. Reading one costs a credit, and only visits earn credits, so
+ * what a walk wastes is in proportion to what it uses. After a pause, each stop is read or
+ * confirmed again before it serves the walk.
  */
 #include "walk.h"
 
 #include "cache/budget.h"
 #include "cache/freshness.h"
-#include "cache/special_names.h"
 #include "cache/waiters.h"
 #include "calls/access.h"
 #include "calls/fetch.h"
 
 #include <dirent.h>
 
-/* What was read ahead serves the walk for this long. */
-#define FRESH_TIME (3 * SECOND)
 #define IDLE_TIME (5 * SECOND)
 #define FIRST_CREDITS 4
 #define CREDITS_PER_HIT 3
@@ -24,7 +22,6 @@
 #define IN_FLIGHT_MOST 64
 #define CALLS_PER_DIR 2 /* its listing and the walker's rights */
 #define NAMES_AHEAD_MOST 50000
-#define MISSING_NAMES 8
 #define CACHE_BYTES_PER_STOP 2048
 
 struct stop {
@@ -41,14 +38,12 @@ struct stop {
 struct walk {
     struct core *core;
     struct process *process;
-    uint64_t id;
+    uint64_t id, resumed_at;
     struct list stops;
     size_t stop_count;
     struct stop *cursor; /* the last one visited */
     unsigned credits, reach;
     struct timer idle;
-    char *missing[MISSING_NAMES];
-    unsigned missing_count;
 };
 
 static void land(struct stop *stop)
@@ -78,8 +73,6 @@ void walk_end(struct process *process)
     for (struct list *link; (link = list_pop(&walk->stops));)
         stop_free(container_of(link, struct stop, link));
     loop_stop_timer(walk->core->loop, &walk->idle);
-    for (size_t i = 0; i < MISSING_NAMES; i++)
-        free(walk->missing[i]);
     process->walk = NULL;
     free(walk);
 }
@@ -175,6 +168,7 @@ static void read_ahead(struct stop *stop)
     struct core *core = walk->core;
     struct dir *dir = stop->node->dir;
 
+    land(stop);
     walk->credits--;
     stop->read_at = core_tick(core);
     stop->in_flight = true;
@@ -212,9 +206,9 @@ static void pump(struct walk *walk)
 
         if (stop->visited || dir->stop != stop || (stop->node->flags & NODE_GONE))
             continue;
-        if (stop->read_at == 0)
+        if (stop->read_at <= walk->process->resumed_at)
             read_ahead(stop);
-        else if (dir->listing && stop->read_at + FRESH_TIME > now)
+        else if (dir->listing && stop->read_at + WALK_TIME > now)
             names += dir->listing->count;
     }
 }
@@ -245,62 +239,41 @@ uint64_t walk_accepts_since(struct core *core, struct process *process, const st
 {
     const struct visit *visit = &dir->visit;
     const struct listing *listing = dir->listing;
-    uint64_t age = core_tick(core) - visit->since;
+    uint64_t lifetime = 0;
 
     if (!process || visit->process != process->id || visit->finished)
         return 0;
-    if (process->walk && visit->walk == process->walk->id && age < FRESH_TIME)
-        return visit->since;
+    if (process->walk && visit->walk == process->walk->id)
+        lifetime = WALK_TIME;
     /*
      * A deleter that drops a pass half way and opens the directory again is still on its walk.
      * Reading a huge directory again every few seconds would make that quadratic.
      */
-    uint64_t fetch_time = listing && listing->ended ? listing->ended - listing->started : 0;
-    if (process_deletes_in_bulk(core, process) && core->config.pipelined_deletes &&
-        age < max_u64(FRESH_TIME, 4 * fetch_time))
-        return visit->since;
-    return 0;
+    if (core->config.pipelined_deletes && process_deletes_in_bulk(core, process))
+        lifetime = max_u64(WALK_TIME,
+                           listing && listing->ended ? 4 * (listing->ended - listing->started) : 0);
+    return visit_may_serve(visit, process->resumed_at, lifetime, core_tick(core)) ? visit->since
+                                                                                  : 0;
+}
+
+void walk_resume(struct process *process)
+{
+    struct walk *walk = process ? process->walk : NULL;
+
+    if (!walk || walk->resumed_at >= process->resumed_at)
+        return;
+    walk->resumed_at = process->resumed_at;
+    pump(walk);
 }
 
 bool walk_has_listing(struct core *core, const struct process *process, const struct dir *dir)
 {
-    const struct listing *listing = dir->listing;
-    uint64_t since = dir->visit.since, now = core_tick(core);
+    uint64_t now = core_tick(core);
 
-    if (!process || !process->walk || dir->visit.walk != process->walk->id ||
-        since + FRESH_TIME <= now || !listing || listing->error || listing->superseded_at ||
-        listing->started < dir->doubted_at)
-        return false;
-    return listing->started >= since ||
-           (listing_is_trusted(listing, now) && dir->node->attr_tick >= since &&
-            attr_same_version(&listing->version, &dir->node->attr));
-}
-
-static bool was_missing(const struct walk *walk, const char *name)
-{
-    for (size_t i = 0; i < MISSING_NAMES && walk->missing[i]; i++)
-        if (strcmp(walk->missing[i], name) == 0)
-            return true;
-    return false;
-}
-
-void walk_note_missing(struct process *process, const char *name)
-{
-    struct walk *walk = process ? process->walk : NULL;
-
-    /* Snapshot directories exist in some places only. */
-    if (!walk || name_is_snapshot(name) || was_missing(walk, name))
-        return;
-    char **place = &walk->missing[walk->missing_count++ % MISSING_NAMES];
-    free(*place);
-    *place = xstrdup(name);
-}
-
-bool walk_knows_missing(struct core *core, const struct process *process, const struct dir *dir,
-                        const char *name)
-{
-    return walk_has_listing(core, process, dir) && !dir->listing->fetching &&
-           was_missing(process->walk, name);
+    return process && process->walk && dir->visit.walk == process->walk->id &&
+           visit_may_serve(&dir->visit, process->resumed_at, WALK_TIME, now) &&
+           listing_verdict(dir, dir->visit.since, now) == LISTING_CURRENT &&
+           dir->listing->started >= dir->doubted_at;
 }
 
 static bool is_descent(struct core *core, const struct process *process, const struct dir *dir,
@@ -311,8 +284,7 @@ static bool is_descent(struct core *core, const struct process *process, const s
     if (process->walk)
         return parent->visit.walk == process->walk->id && dir->visit.walk != process->walk->id;
     return (dir->visit.process != process->id || dir->visit.since < parent->visit.since) &&
-           (parent->last_read + FRESH_TIME > core_tick(core) ||
-            process_holds_pass(process, parent));
+           (parent->last_read + WALK_TIME > core_tick(core) || process_holds_pass(process, parent));
 }
 
 static struct walk *walk_new(struct core *core, struct process *process, struct dir *top)
@@ -321,7 +293,7 @@ static struct walk *walk_new(struct core *core, struct process *process, struct 
 
     walk->core = core;
     walk->process = process;
-    walk->id = core_tick(core);
+    walk->id = walk->resumed_at = core_tick(core);
     walk->credits = FIRST_CREDITS;
     walk->reach = REACH_MOST;
     walk->idle.expired = went_idle;
@@ -341,7 +313,7 @@ static void arrive(struct walk *walk, struct stop *stop, uint64_t now)
 
     if (stop->read_at == 0) {
         walk->credits++;
-    } else if (stop->read_at + FRESH_TIME > now) {
+    } else if (stop->read_at + WALK_TIME > now) {
         walk->credits += CREDITS_PER_HIT;
         walk->reach = min_u64(walk->reach + 1, REACH_MOST);
     } else {

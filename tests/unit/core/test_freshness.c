@@ -216,13 +216,18 @@ static void lookupcache_is_honoured(void)
 
 static void attributes_are_cached_for_acregmin(void)
 {
+    struct descriptor file;
+    struct attr attr;
+
     mount_with_files(NULL, NULL, 1);
     kernel.caches_nothing = true;
-    assert_int_equal(size_at("d/f0"), 3);
+    assert_ok(sys_open(alice(), "d/f0", O_RDONLY, &file));
     server_reset_counts();
     pass_time(core_default_config().acregmin - SECOND);
-    assert_int_equal(size_at("d/f0"), 3);
+    assert_ok(sys_fstat(&file, &attr));
+    assert_int_equal(attr.size, 3);
     assert_int_equal(server.sent[ANY_OP], 0);
+    sys_close(&file);
 }
 
 static void attributes_are_never_older_than_acregmax(void)
