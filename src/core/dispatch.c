@@ -7,6 +7,7 @@
 
 #include "cache/names.h"
 #include "cache/node_id.h"
+#include "cache/path.h"
 #include "ops/aside.h"
 #include "ops/change.h"
 #include "ops/pass.h"
@@ -84,6 +85,10 @@ static void finish(struct job *job, int error)
     struct request *request = job->request;
     void *data = request->data;
 
+    /* To the caller of a name in it, a directory that another client has removed is simply empty.
+     */
+    if (error == -ESTALE && request->kind <= REQUEST_RENAME && dir_fate(job->node) == FATE_REMOVED)
+        error = -ENOENT;
     if (job->abandoned)
         error = -EINTR;
     else if (error == 0 && core->shutting_down && job->file && !job->file->is_the_kernels)

@@ -9,6 +9,7 @@
 #include "cache/freshness.h"
 #include "cache/grant.h"
 #include "cache/names.h"
+#include "cache/path.h"
 #include "cache/special_names.h"
 
 #include <dirent.h>
@@ -26,6 +27,7 @@ struct dir *dir_of(struct core *core, struct node *node)
     dir_note_version(core, dir, &node->attr, node->attr_tick);
     list_init(&dir->waiters);
     list_init(&dir->reads);
+    list_init(&dir->stale_calls);
     list_init(&dir->open_dirs);
     list_append(&core->dirs, &dir->all_link);
     cache_charge(core, sizeof(*dir));
@@ -196,7 +198,7 @@ static void learn_name_only(struct core *core, struct dir *dir, struct entry *en
         doubt_in_kernel(core, dir, entry);
         return;
     }
-    entry_taken(core, dir->node, entry);
+    entry_taken(core, dir->node, entry, FATE_REPLACED);
     dir_drop_node(core, entry);
     entry->inode = node_map_inode(core, dir->node, dir->node->attr.volume, found->attr.inode);
     entry->type = found->type;
@@ -234,7 +236,7 @@ struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_en
         struct node *node = node_get(core, found->handle, found->handle_length, &found->attr, sent);
 
         if (entry_node(entry) != node)
-            entry_taken(core, dir->node, entry);
+            entry_taken(core, dir->node, entry, FATE_REPLACED);
         set_node(core, dir, entry, node);
         node_unref(core, node);
     }
@@ -264,7 +266,8 @@ void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint
     if (entry_outranks(entry, sent))
         return;
     if (entry_is(entry, ENTRY_LIVE))
-        entry_taken(core, dir->node, entry);
+        entry_taken(core, dir->node, entry,
+                    dir_fate(dir->node) == FATE_REPLACED ? FATE_REPLACED : FATE_REMOVED);
     make_absent(core, dir, name, sent, 0);
 }
 
@@ -281,7 +284,7 @@ void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, ui
             doubt_in_kernel(core, dir, entry);
             continue;
         }
-        entry_taken(core, dir->node, entry);
+        entry_taken(core, dir->node, entry, FATE_REMOVED);
         dir_set_state(dir, entry, ENTRY_ABSENT);
         dir_drop_node(core, entry);
         entry->tick = started;

@@ -53,6 +53,13 @@ struct name_read {
     uint64_t sent;
 };
 
+/* What has become of a directory that the backend no longer finds. */
+enum fate {
+    FATE_UNKNOWN,  /* it may be out of reach only for now, or the whole export may have gone */
+    FATE_REPLACED, /* its name, or one above it, leads elsewhere */
+    FATE_REMOVED,  /* its name, or one above it, is missing */
+};
+
 struct dir {
     struct node *node;
     struct list all_link, lru_link;
@@ -61,8 +68,12 @@ struct dir {
     struct table names;
     uint32_t live, absent, absent_kept;
     struct withdrawal withdrawal; /* of its own name */
-    uint64_t name_replaced_at;    /* when one of its names last became ENTRY_VOLATILE */
-    struct list reads;            /* struct name_read, oldest first */
+    enum fate name_fate;          /* what its parent last said of that name */
+    bool is_stale;                /* the last reply about it was ESTALE */
+    bool is_asking_parent;
+    struct list stale_calls;   /* those that wait for the parent's answer */
+    uint64_t name_replaced_at; /* when one of its names last became ENTRY_VOLATILE */
+    struct list reads;         /* struct name_read, oldest first */
 
     uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
     uint64_t still_from;   /* from this tick on, any change would have moved that stamp */

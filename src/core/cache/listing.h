@@ -96,6 +96,7 @@ struct open_dir {
     struct node *node;
     struct credentials *credentials;
     bool may_search;
+    bool is_dead; /* it was gone when it was opened, so nobody has judged the right to read it */
     uint64_t checked_since, opened; /* 0 once a pass has begun */
 
     struct listing *listing; /* NULL until the pass has one */

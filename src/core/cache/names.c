@@ -124,6 +124,8 @@ static void move_dir(struct core *core, struct node *node, struct node *parent, 
     }
     if (node->entry)
         node->entry->flags |= ENTRY_SUSPECT;
+    if (node->dir)
+        node->dir->name_fate = FATE_UNKNOWN;
     set_first_name(core, node, parent, entry);
 }
 
@@ -326,7 +328,7 @@ static void withdraw(struct core *core, struct node *dir, struct entry *entry)
     }
 }
 
-void entry_taken(struct core *core, struct node *dir, struct entry *entry)
+void entry_taken(struct core *core, struct node *dir, struct entry *entry, enum fate fate)
 {
     struct node *node = entry_node(entry);
 
@@ -342,6 +344,8 @@ void entry_taken(struct core *core, struct node *dir, struct entry *entry)
         node_expire_attr(core, node);
     if (is_in_doubt && node->lookups > 0)
         withdraw(core, dir, entry);
+    if (is_first && node_is_dir(node) && (node->dir || node->lookups > 0))
+        dir_of(core, node)->name_fate = fate;
 }
 
 void node_withdraw_lease(struct core *core, struct node *node)

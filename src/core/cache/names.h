@@ -60,7 +60,7 @@ bool entry_is_handed_out(const struct core *core, const struct entry *entry);
 struct alias *node_next_unchecked(struct node *node, struct alias *alias);
 
 /* Another client has taken this name from its node. Call it before the entry changes. */
-void entry_taken(struct core *core, struct node *dir, struct entry *entry);
+void entry_taken(struct core *core, struct node *dir, struct entry *entry, enum fate fate);
 /* Makes every request by the node's first name begin with a lookup. */
 void node_withdraw_lease(struct core *core, struct node *node);
 /* Whether the kernel may still be using a name that was withdrawn. Its end wakes the node. */

@@ -247,6 +247,46 @@ static void doubt_path_taken(const struct node *node)
         node_best_name(node, &dir)->flags |= ENTRY_SUSPECT;
 }
 
+static void parent_answered(struct call *call)
+{
+    struct node *node = call->context;
+
+    call_learn_name(call);
+    node->dir->is_asking_parent = false;
+    node->dir->is_stale = !call_found(call, node);
+    for (struct list *link; (link = list_pop(&node->dir->stale_calls));)
+        complete(container_of(link, struct call, wait_link));
+    node_unref(call->core, node);
+}
+
+/*
+ * ESTALE does not say whether a directory was removed or the export has gone, so its parent is
+ * asked. With two objects in the call, it does not even say which is meant.
+ */
+static void ask_parent_or_complete(struct call *call)
+{
+    struct node *node = call->target;
+    struct dir *dir = node_is_dir(node) && !call->other ? node->dir : NULL;
+
+    if (dir)
+        dir->is_stale = call->op.error == -ESTALE;
+    if (!dir || !dir->is_stale || !node->entry || dir_fate(node) != FATE_UNKNOWN ||
+        call->core->freeing) {
+        complete(call);
+        return;
+    }
+    list_append(&dir->stale_calls, &call->wait_link);
+    if (dir->is_asking_parent)
+        return;
+    dir->is_asking_parent = true;
+
+    struct call *lookup =
+        call_new(call->core, OP_LOOKUP, node->parent, node->entry->name, call->op.credentials);
+    lookup->done = parent_answered;
+    lookup->context = node_ref(node);
+    call_send(lookup);
+}
+
 /*
  * A path is wrong without the file being gone if a rename through the mount overtook the call, or
  * if the file lives on under another name.
@@ -269,7 +309,7 @@ static void retry_or_complete(struct call *call)
     } else if (core->renames_in_flight > 0) {
         list_append(&core->calls_behind_renames, &call->wait_link);
     } else {
-        complete(call);
+        ask_parent_or_complete(call);
     }
 }
 
@@ -283,7 +323,7 @@ static void op_done(struct op *op)
     if (op->error == -ESTALE && core->backend->needs_paths && !core->freeing)
         retry_or_complete(call);
     else
-        complete(call);
+        ask_parent_or_complete(call);
     if (!is_rename || core->freeing)
         return;
 

@@ -227,6 +227,10 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
         call->op.error == -ENOENT || (call->op.error == -ESTALE && !core->backend->needs_paths &&
                                       ++fetch->stale_replies <= STALE_RETRIES);
 
+    /* A directory that is reached by its path may only have been renamed, and be full of names. */
+    if (call->op.error == -ESTALE && !core->backend->needs_paths &&
+        dir_fate(call->target) == FATE_REMOVED)
+        return -ENOENT;
     if (call->op.error != 0 && call->op.error != -ESPIPE && !lost_a_race)
         return call->op.error;
     if (listing->count + page->count > LISTING_MAX)

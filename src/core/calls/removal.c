@@ -6,6 +6,7 @@
 #include "removal.h"
 
 #include "cache/attr.h"
+#include "cache/path.h"
 #include "calls/ledger.h"
 #include "calls/window.h"
 
@@ -70,6 +71,14 @@ static void end_removal(struct core *core, struct removal *removal)
     free(removal);
 }
 
+/* By its path, a backend also loses a directory that was only renamed to make way for another. */
+static bool went_with_its_dir(const struct call *call)
+{
+    enum fate fate = call->op.error == -ESTALE ? dir_fate(call->target) : FATE_UNKNOWN;
+
+    return fate == FATE_REMOVED || (fate == FATE_REPLACED && !call->core->backend->needs_paths);
+}
+
 static void removal_answered(struct call *call)
 {
     struct core *core = call->core;
@@ -78,10 +87,14 @@ static void removal_answered(struct call *call)
     const struct op *op = &call->op;
 
     window_note_progress(core);
-    if (op->error == 0 || op->error == -ENOENT) {
+    if (op->error == 0 || op->error == -ENOENT || went_with_its_dir(call)) {
         removal_succeeded(core, dir, call->name, op->error == 0 ? removal->victim : NULL);
         window_count_removal(core, core_tick(core) - call->sent);
         window_adapt(core, core_tick(core) - call->sent);
+    } else if (op->error == -ESTALE && !dir->is_stale && ++removal->attempts < ATTEMPTS) {
+        /* The directory is there, so the server meant the file. It may have lost a race for it. */
+        send_removal(core, removal);
+        return;
     } else if (op->error != -ECANCELED) {
         put_back(core, removal, op->error, strerror(-op->error));
     } else if (removal_mismatch(call, removal->victim) == FILE_REPLACED) {

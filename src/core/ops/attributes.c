@@ -4,6 +4,7 @@
  */
 #include "cache/describe.h"
 #include "cache/freshness.h"
+#include "cache/path.h"
 #include "ops/file.h"
 #include "ops/name_check.h"
 #include "ops/pass.h"
@@ -52,6 +53,14 @@ int step_getattr(struct job *job)
     uint64_t now = core_tick(core), lifetime = lifetime_for_caller(job, node, now);
     bool is_expired = node->flags & NODE_ATTR_EXPIRED;
 
+    if (!job->waited)
+        job->removed_before = node_is_dir(node) && dir_fate(node) == FATE_REMOVED;
+    /* The kernel asks at each step through a directory, also of a deleter on its way back up. */
+    if (job->removed_before && op && op->error == -ESTALE) {
+        answer(job, node, 0);
+        job->request->found.attr.nlink = 0;
+        return 0;
+    }
     if (op && op->error != 0)
         return op->error;
     if (node->removals > 0)

@@ -39,6 +39,7 @@ struct job {
     int error;
     bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
         opens_subject;
+    bool removed_before; /* its directory was known to be gone when it came */
     bool needs_backend, recheck, tried_keeping, looked_up, swept, first_lock, wrote_mapping;
 };
 

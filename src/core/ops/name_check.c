@@ -7,6 +7,7 @@
 #include "name_check.h"
 
 #include "cache/names.h"
+#include "cache/path.h"
 
 /* A round is repeated only for a change made here that crossed it. */
 #define ROUNDS_MOST 16
@@ -15,7 +16,7 @@ static void name_checked(struct call *call)
 {
     struct job *job = call->job;
 
-    if (call->op.error == -ESTALE)
+    if (call->op.error == -ESTALE && dir_fate(call->target) != FATE_UNKNOWN)
         call->op.error = -ENOENT;
     call_learn_name(call);
     /* The caller cannot have come by a name that it may not look up. */

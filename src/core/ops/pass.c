@@ -9,6 +9,7 @@
 #include "cache/describe.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "cache/path.h"
 #include "calls/fetch.h"
 #include "ops/name_check.h"
 #include "ops/rights.h"
@@ -49,6 +50,7 @@ int step_opendir(struct job *job)
     if (node->flags & NODE_GONE)
         return -ENOENT;
     if (*since == 0) {
+        job->removed_before = dir_fate(node) == FATE_REMOVED;
         *since = walk_accepts_since(core, job_process(job), dir);
         if (*since != 0) {
             *since = max_u64(*since, dir->rights_doubted_at);
@@ -62,13 +64,16 @@ int step_opendir(struct job *job)
     int above = rights_check_above(job, node);
     if (job->pending > 0 || here == WAIT || above == WAIT)
         return WAIT;
-    int error = above ? above : here ? here : name_check_finish(job, node);
-    if (error != 0 || !(rights & RIGHT_READ))
-        return error ? error : -EACCES;
+    int error = above ? above : name_check_finish(job, node);
+    /* Whoever holds a removed directory may open it, as a deleter does on its way back up. */
+    bool is_dead = here == -ESTALE && job->removed_before;
+    if (error != 0 || (!is_dead && (here != 0 || !(rights & RIGHT_READ))))
+        return error ? error : here ? here : -EACCES;
 
     struct open_dir *open_dir = job->request->dir = xzalloc(sizeof(*open_dir));
     open_dir->node = node_ref(node);
     open_dir->credentials = credentials_ref(job_caller(job)->credentials);
+    open_dir->is_dead = is_dead;
     open_dir->may_search = rights & RIGHT_EXECUTE;
     open_dir->checked_since = *since == job->began ? *since : 0;
     open_dir->opened = core_tick(core);
@@ -260,6 +265,8 @@ int step_readdir(struct job *job)
     struct dir *dir = job->node->dir;
     const struct listing *listing = open_dir->listing;
 
+    if (open_dir->is_dead)
+        return core->backend->needs_paths ? -ESTALE : -ENOENT;
     if (job->phase++ == 0) {
         cache_touch(core, dir);
         if (job->request->offset == 0 || !listing)
