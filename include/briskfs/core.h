@@ -132,9 +132,10 @@ struct listed_name {
     struct found found;
 };
 
-/* A removal that was answered early and then failed. */
+/* A change or a write that was answered early and then failed. */
 struct late_failure {
-    const char *path; /* from the root */
+    const char *action; /* "remove" or "write" */
+    const char *path;   /* from the root */
     int error;
     int64_t wall_clock;
     bool reported; /* by fsync or briskctl sync */

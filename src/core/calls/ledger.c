@@ -79,7 +79,8 @@ void ledger_add(struct core *core, const struct early_change *change, int error,
 
     *record = (struct record){
         .dir = node_ref(change->dir),
-        .failure = {.path = node_path(core, change->dir, change->name, true),
+        .failure = {.action = change->verb,
+                    .path = node_path(core, change->dir, change->name, true),
                     .error = error,
                     .wall_clock = loop_wall_clock(core->loop)},
         .uid = change->credentials->uid,

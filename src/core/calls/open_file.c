@@ -146,3 +146,17 @@ void core_file_passed_through(struct core *core, struct open_file *file)
     node_doubt_pages(file->node);
     core->host->expire_attr(core->host, file->node->id);
 }
+
+void open_file_flushed(struct call *call)
+{
+    struct core *core = call->core;
+    struct open_file *file = call->file;
+
+    if (file->written_at <= file->flushed_at)
+        return;
+    file->flushed_at = max_u64(file->flushed_at, call->sent);
+    /* The kernel may have been shown a provisional mtime, which the backend's now replaces. */
+    if (file->node->flags & NODE_CONTENT_UNSURE)
+        node_expire_attr(core, file->node);
+    core->host->expire_attr(core->host, file->known_as->id);
+}

@@ -12,8 +12,8 @@ struct open_file {
     struct backend_file *backend_file;
     struct credentials *credentials;
     int flags;
-    bool is_the_kernels; /* its open has been answered */
-    bool has_written;    /* since its last flush */
+    bool is_the_kernels;             /* its open has been answered */
+    uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
     bool released, passes_writes_through, has_locked, has_flock;
 
     uint64_t *lock_owners; /* those that may hold POSIX locks through it */
@@ -36,3 +36,6 @@ void file_use_ended(struct core *core, struct node *node);
 
 /* Logs an error of close that no caller will hear of. */
 void open_file_report_loss(struct core *core, const struct open_file *file, int error);
+
+/* Takes the reply to a flush or an fsync. Fits `done`. */
+void open_file_flushed(struct call *call);

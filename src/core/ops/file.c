@@ -50,7 +50,7 @@ static void written(struct call *call)
 {
     /* The mtime is provisional until the backend has the data. */
     call->target->flags |= NODE_CONTENT_UNSURE;
-    call->file->has_written = true;
+    call->file->written_at = core_tick(call->core);
     node_doubt_pages(call->target);
 }
 
@@ -69,18 +69,12 @@ int step_write(struct job *job)
     return job_send(job, call);
 }
 
-/* The kernel may have been shown a provisional mtime, which the backend's now replaces. */
-static void settle_attr(struct job *job)
+static int send_flush(struct job *job, enum op_kind kind)
 {
-    struct core *core = job->core;
-    struct open_file *file = job->file;
+    struct call *call = file_new_call(job, kind);
 
-    if (!file->has_written)
-        return;
-    file->has_written = false;
-    if (file->node->flags & NODE_CONTENT_UNSURE)
-        node_expire_attr(core, file->node);
-    core->host->expire_attr(core->host, job->node->id);
+    call->done = open_file_flushed;
+    return job_send(job, call);
 }
 
 int step_flush(struct job *job)
@@ -90,11 +84,9 @@ int step_flush(struct job *job)
     /* Its locks must go even if the process is killed meanwhile. */
     job->committed = true;
     if (job->phase++ == 0 && (job->file->flags & O_ACCMODE) != O_RDONLY)
-        return job_send(job, file_new_call(job, OP_FLUSH));
-    if (op) {
+        return send_flush(job, OP_FLUSH);
+    if (op)
         job->error = op->error;
-        settle_attr(job);
-    }
     if (lock_release_owner(job) == WAIT)
         return WAIT;
     if (job->error != 0 && job->abandoned)
@@ -106,10 +98,7 @@ int step_fsync(struct job *job)
 {
     const struct op *op = job_result(job, OP_FSYNC);
 
-    if (!op)
-        return job_send(job, file_new_call(job, OP_FSYNC));
-    settle_attr(job);
-    return op->error;
+    return op ? op->error : send_flush(job, OP_FSYNC);
 }
 
 int step_release(struct job *job)

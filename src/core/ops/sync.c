@@ -1,14 +1,60 @@
 /*
- * FSYNCDIR and briskctl's sync. They own nothing. Each returns only when every change below its
- * directory that was answered before it began has ended, and then reports the failures among them.
+ * FSYNCDIR and briskctl's sync. They own nothing. Each returns only when every change and every
+ * write below its directory that was answered before it began has reached the backend or failed. It
+ * then reports those failures to their user, or to root.
  */
 #include "cache/path.h"
 #include "calls/ledger.h"
 #include "ops/steps.h"
 
+static void flushed(struct call *call)
+{
+    struct job *job = call->job;
+    struct request *request = job->request;
+    int error = call->op.error;
+
+    /* Somebody else's sync must not keep a failure from the writer's. */
+    if (error != 0 && request->uid != 0 && request->uid != call->op.credentials->uid)
+        return;
+    open_file_flushed(call);
+    if (error == 0)
+        return;
+    job->error = job->error ? job->error : error;
+    if (request->kind != REQUEST_SYNC || job->abandoned)
+        return;
+
+    AUTO_FREE char *path = node_path(job->core, call->target, NULL, true);
+    request->requester->report_failure(
+        request,
+        &(struct late_failure){"write", path, error, loop_wall_clock(job->core->loop), true});
+}
+
+/* Gives 0 or WAIT. A file that is being closed may hold the last pages of a mapping. */
+static int write_out(struct job *job, const struct node *top)
+{
+    struct core *core = job->core;
+    bool is_first_round = job->rounds++ == 0;
+
+    list_for_each (file, &core->open_files, struct open_file, all_link) {
+        if (file->written_at <= file->flushed_at || !node_is_at_or_below(file->node, top))
+            continue;
+        if (file->references == 0 && file->written_at < job->began && !is_first_round)
+            return job_park(job, &file->node->use->waiters);
+        if (file->references == 0 || !is_first_round)
+            continue;
+        struct call *call = call_new(core, OP_FLUSH, file->node, NULL, file->credentials);
+        call_set_file(call, file);
+        call->done = flushed;
+        job_send_aside(job, call);
+    }
+    return job->pending > 0 ? WAIT : is_first_round ? write_out(job, top) : 0;
+}
+
 static int wait_below(struct job *job, const struct node *top)
 {
-    return job_wait_at(job, &(struct barrier){.before = job->began, .top = top});
+    return write_out(job, top) == WAIT
+               ? WAIT
+               : job_wait_at(job, &(struct barrier){.before = job->began, .top = top});
 }
 
 int step_fsyncdir(struct job *job)
@@ -22,7 +68,7 @@ int step_fsyncdir(struct job *job)
             return job_send(job, job_new_call(job, OP_SYNCDIR, job->node, NULL));
     }
     int error = ledger_report(job->core, job->request, job->node);
-    return error == 0 && op ? op->error : error;
+    return error ? error : job->error ? job->error : op ? op->error : 0;
 }
 
 int step_sync(struct job *job)
@@ -33,5 +79,6 @@ int step_sync(struct job *job)
     /* A name that is not cached, or not a directory, may be what is being removed. */
     if (wait_below(job, node_is_dir(node) ? node : node->parent) == WAIT)
         return WAIT;
-    return ledger_report(job->core, job->request, is_whole ? node : NULL);
+    int error = ledger_report(job->core, job->request, is_whole ? node : NULL);
+    return error ? error : job->error;
 }
