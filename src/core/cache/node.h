@@ -43,7 +43,8 @@ struct withdrawal {
 struct file_use {
     struct list files;
     unsigned opening, closing, passthrough_writers, truncations;
-    unsigned held; /* open files that the kernel has under this node's id */
+    unsigned lockers_leaving; /* files that the kernel has let go of, and that may hold locks */
+    unsigned held;            /* open files that the kernel has under this node's id */
     struct list waiters;
     struct stand_in *stand_in;
     struct node *successor;         /* see ops/open.c */

@@ -66,6 +66,7 @@ static void closed(struct call *call)
         file->node->use->passthrough_writers--;
         node_expire_attr(core, file->node);
     }
+    file->node->use->lockers_leaving -= file->is_leaving;
     file->node->use->closing--;
     file_use_ended(core, file->node);
     node_unref(core, file->node);

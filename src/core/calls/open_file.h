@@ -14,7 +14,7 @@ struct open_file {
     int flags;
     bool is_the_kernels;             /* its open has been answered */
     uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
-    bool released, passes_writes_through, has_locked, has_flock;
+    bool released, passes_writes_through, has_locked, has_flock, is_leaving;
 
     uint64_t *lock_owners; /* those that may hold POSIX locks through it */
     size_t lock_owner_count;

@@ -106,6 +106,10 @@ int step_release(struct job *job)
     struct open_file *file = job->file;
 
     /* Closing it is an unlock. */
+    if (file->has_locked && !file->is_leaving) {
+        file->is_leaving = true;
+        file->node->use->lockers_leaving++;
+    }
     if (file->has_locked && job_wait_for_user(job) == WAIT)
         return WAIT;
     open_file_release(job->core, file);

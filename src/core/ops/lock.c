@@ -1,7 +1,8 @@
 /*
- * File locks. The backend never waits for one, so a blocking request tries again and again. One
- * lock call at a time is in flight for a file, so that an interrupted one can be taken back
- * before its owner's next is sent.
+ * File locks. Owns each open file's record of who may hold locks through it. The backend never
+ * waits for a lock, so a blocking request tries again and again. One lock call at a time is in
+ * flight for a file, so that an interrupted one can be taken back before its owner's next is sent.
+ * No lock is tried while a file that has been closed may still hold one.
  */
 #include "cache/attr.h"
 #include "cache/path.h"
@@ -117,7 +118,8 @@ static int try_lock(struct job *job, struct file_use *use)
         job->wrote_mapping = true;
         return job_drop_data(job, job->node);
     }
-    if (use->locking)
+    /* close(2) returns before we hear of it, and its caller takes the lock to be free by then. */
+    if (use->locking || (use->lockers_leaving > 0 && job->request->lock.type != F_UNLCK))
         return job_park(job, &use->waiters);
     use->locking = job->committed = true;
     job->phase = SENT;
