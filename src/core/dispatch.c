@@ -145,11 +145,19 @@ static void run_again(struct waiter *waiter)
     run(container_of(waiter, struct job, waiter));
 }
 
+/* What is open must still be closed. */
+static bool may_serve(const struct request *request, const struct node *node)
+{
+    return node && (!(node->flags & NODE_DISOWNED) || request->kind == REQUEST_FLUSH ||
+                    request->kind == REQUEST_RELEASE || request->kind == REQUEST_RELEASEDIR);
+}
+
 void core_submit(struct core *core, struct request *request)
 {
     struct node *node = node_by_id(core, request->node), *other = node_by_id(core, request->other);
 
-    if ((request->node && !node) || (request->other && !other)) {
+    if ((request->node && !may_serve(request, node)) ||
+        (request->other && !may_serve(request, other))) {
         latency_record(&core->stats.requests[request->kind], 0, -ESTALE);
         request->requester->finish(request, -ESTALE);
         return;

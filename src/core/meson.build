@@ -31,6 +31,7 @@ core = declare_dependency(
       'calls/open_file.c',
       'calls/orphan.c',
       'calls/removal.c',
+      'calls/reply.c',
       'calls/stand_in.c',
       'calls/window.c',
       'cache/attr.c',

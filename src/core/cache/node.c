@@ -12,22 +12,44 @@
 
 #define FOREIGN_INODE (UINT64_C(1) << 63)
 
+static struct node *find_hashed(const struct core *core, const uint8_t *handle, uint8_t length,
+                                uint32_t hash)
+{
+    for (struct table_link *link = table_find(&core->nodes, hash); link;
+         link = table_find_next(link)) {
+        struct node *node = container_of(link, struct node, link);
+        if (!(node->flags & NODE_GONE) && node_has_handle(node, handle, length))
+            return node;
+    }
+    return NULL;
+}
+
+struct node *node_find(const struct core *core, const uint8_t *handle, uint8_t length)
+{
+    return find_hashed(core, handle, length, table_hash(handle, length));
+}
+
+void node_disown_handle(struct core *core, struct node *node)
+{
+    if (node == core->root)
+        return;
+    node->flags |= NODE_GONE | NODE_DISOWNED;
+    if (node->lookups > 0)
+        core->host->expire_attr(core->host, node->id);
+}
+
 struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
                       const struct attr *attr, uint64_t tick)
 {
     uint32_t hash = table_hash(handle, handle_length);
-    struct node *node;
+    struct node *node = find_hashed(core, handle, handle_length, hash);
 
-    for (struct table_link *link = table_find(&core->nodes, hash); link;
-         link = table_find_next(link)) {
-        node = container_of(link, struct node, link);
-        /* Another type means a reused handle, and the kernel needs a new node id for it. */
-        if ((node->flags & NODE_GONE) || !node_has_handle(node, handle, handle_length) ||
-            ((node->attr.mode ^ attr->mode) & S_IFMT))
-            continue;
+    if (node && !((node->attr.mode ^ attr->mode) & S_IFMT)) {
         node_learn_attr(core, node_ref(node), attr, tick);
         return node;
     }
+    if (node)
+        node_disown_handle(core, node);
 
     node = xzalloc(max_u64(sizeof(*node), offsetof(struct node, handle) + handle_length));
     node->attr = *attr;

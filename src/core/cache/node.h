@@ -19,6 +19,7 @@ enum node_flag {
     NODE_UNCHECKED = 1 << 9,  /* or has been given it from the cache */
     NODE_CONTESTED = 1 << 10, /* it was looked up by an ENTRY_CONTESTED name */
     NODE_HAS_NEWS = 1 << 11,  /* the kernel has not been told its size, mtime or mode */
+    NODE_DISOWNED = 1 << 12,  /* gone, and its handle is another file's: no request may use it */
 };
 
 /* The hidden name of an open file whose own name is gone; see calls/stand_in.c. */
@@ -102,6 +103,10 @@ static inline struct node *node_ref(struct node *node)
 /* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */
 struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
                       const struct attr *attr, uint64_t tick);
+/* The node that has this handle and is not gone, or NULL. */
+struct node *node_find(const struct core *core, const uint8_t *handle, uint8_t length);
+/* The server has given the node's handle to another file. */
+void node_disown_handle(struct core *core, struct node *node);
 void node_unref(struct core *core, struct node *node);
 void node_free_all(struct core *core);
 

@@ -5,14 +5,12 @@
  */
 #include "call.h"
 
-#include "cache/attr.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
 #include "cache/path.h"
 #include "cache/waiters.h"
 #include "calls/open_file.h"
-
-#include <fcntl.h>
+#include "calls/reply.h"
 
 struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
                       struct credentials *credentials)
@@ -89,16 +87,6 @@ void call_free(struct call *call)
     free(call);
 }
 
-static bool changes_dir(enum op_kind kind)
-{
-    return kind >= OP_CREATE && kind <= OP_RENAME;
-}
-
-static bool changes_target(enum op_kind kind)
-{
-    return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
-}
-
 static void mark_name(struct dir *dir, const char *name, bool is_changing)
 {
     struct entry *entry = dir_find(dir, name);
@@ -118,7 +106,7 @@ static void count_change(struct call *call, int step)
         if (step < 0)
             file_use_ended(core, call->target);
     }
-    if (!changes_dir(call->op.kind))
+    if (!op_changes_dir(call->op.kind))
         return;
     core->changes_in_flight += step;
     dir_of(core, call->target)->changes_in_flight += step;
@@ -169,35 +157,6 @@ static void submit(struct call *call)
         core->backend->submit(core->backend, &call->op);
 }
 
-static void take_attributes(struct call *call)
-{
-    struct core *core = call->core;
-    struct op *op = &call->op;
-
-    if (changes_dir(op->kind)) {
-        node_changed(core, call->target, &op->dir_attr, call->sent);
-        dir_carry_whole(call->target->dir, &op->dir_before, &op->dir_attr, call->sent);
-        if (op->kind == OP_RENAME && call->other != call->target) {
-            node_changed(core, call->other, &op->other_dir_attr, call->sent);
-            dir_carry_whole(call->other->dir, &op->other_dir_before, &op->other_dir_attr,
-                            call->sent);
-        }
-        if (op->kind == OP_LINK)
-            node_changed(core, call->other, &op->attr, call->sent);
-        if (op->error == 0 && op->dir_attr.mode)
-            core->backend_clock = op->dir_attr.ctime;
-    } else if (op->kind == OP_LOOKUP || op->kind == OP_LIST) {
-        node_learn_attr(core, call->target, &op->dir_attr, call->sent);
-    } else if (op->kind == OP_WRITE && op->error == 0 && op->attr.mode == 0 &&
-               !(op->flags & O_APPEND) && core->backend->cheap_attrs) {
-        node_extended(core, call->target, op->offset + op->count);
-    } else if (changes_target(op->kind)) {
-        node_changed(core, call->target, &op->attr, call->sent);
-    } else {
-        node_learn_attr(core, call->target, &op->attr, call->sent);
-    }
-}
-
 static void note_round_trip(struct call *call, uint64_t latency)
 {
     uint64_t *smoothed = &call->core->stats.round_trip;
@@ -209,6 +168,15 @@ static void note_round_trip(struct call *call, uint64_t latency)
     *smoothed = *smoothed ? (7 * *smoothed + min_u64(latency, 8 * *smoothed)) / 8 : latency;
 }
 
+static void close_stray_file(const struct call *opening)
+{
+    struct call *call =
+        call_new(opening->core, OP_CLOSE, opening->target, NULL, opening->op.credentials);
+
+    call->op.file = opening->op.file;
+    call_send(call);
+}
+
 static void complete(struct call *call)
 {
     struct core *core = call->core;
@@ -217,11 +185,13 @@ static void complete(struct call *call)
     latency_record(&core->stats.ops[call->op.kind], latency, call->op.error);
     note_round_trip(call, latency);
     list_remove(&call->all_link);
-    take_attributes(call);
+    reply_take_in(call);
+    if (call->has_stray_file)
+        close_stray_file(call);
     count_change(call, -1);
     if (call->op.error == -ESTALE) {
         node_doubt_path(core, call->target);
-        if (call->other && changes_dir(call->op.kind))
+        if (call->other && op_changes_dir(call->op.kind))
             node_doubt_path(core, call->other);
     }
     if (call->done)
@@ -361,46 +331,4 @@ bool call_fail_one(struct core *core, int error)
     call->op.error = error;
     complete(call);
     return true;
-}
-
-struct node *call_result_node(struct call *call)
-{
-    const struct op *op = &call->op;
-
-    if (op->handle.length == 0 || op->attr.mode == 0)
-        return NULL;
-    return node_get(call->core, op->handle.bytes, op->handle.length, &op->attr, call->sent);
-}
-
-bool call_found(const struct call *call, const struct node *node)
-{
-    return call->op.error == 0 &&
-           node_has_handle(node, call->op.handle.bytes, call->op.handle.length);
-}
-
-void call_learn_name(struct call *call)
-{
-    struct op *op = &call->op;
-    struct page_entry found = {
-        .name = call->name,
-        .handle = op->handle.bytes,
-        .handle_length = op->handle.length,
-        .attr = op->attr,
-    };
-
-    if (op->error == 0 && (op->handle.length == 0 || op->attr.mode == 0))
-        op->error = -EIO;
-    if (op->error != 0 && op->error != -ENOENT)
-        return;
-
-    struct dir *dir = call->target->dir;
-    struct entry *entry = dir_find(dir, call->name);
-    const struct node *node = entry_node(entry);
-    if (node && node->lookups > 0 && !node_is_dir(node) && !call_found(call, node) &&
-        !entry_outranks(entry, call->sent))
-        dir_mark_volatile(call->core, dir, entry);
-    if (op->error == 0)
-        dir_learn(call->core, dir, &found, call->sent);
-    else
-        dir_learn_absent(call->core, dir, call->name, call->sent);
 }

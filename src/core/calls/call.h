@@ -9,6 +9,7 @@ struct call {
     struct node *target, *other;
     struct open_file *file;
     uint64_t sent;
+    bool has_stray_file; /* the backend has opened one, in a reply that is refused */
 
     /* Runs first, once the attributes in the reply have been taken in. */
     void (*done)(struct call *call);
@@ -23,6 +24,11 @@ struct call {
     char *name, *other_name, *target_path, *other_path;
 };
 
+static inline bool op_changes_dir(enum op_kind kind)
+{
+    return kind >= OP_CREATE && kind <= OP_RENAME;
+}
+
 struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
                       struct credentials *credentials);
 void call_set_other(struct call *call, struct node *other, const char *name);
@@ -33,12 +39,5 @@ void call_set_file(struct call *call, struct open_file *file);
 void call_expect(struct call *call, const struct node *node);
 void call_send(struct call *call);
 void call_free(struct call *call);
-
-/* The node for the handle and attributes in a reply, or NULL if it has none. */
-struct node *call_result_node(struct call *call);
-/* Whether the reply to a lookup is this node. */
-bool call_found(const struct call *call, const struct node *node);
-/* Takes the reply to a lookup into the directory's index. Fits `done`. */
-void call_learn_name(struct call *call);
 /* Completes a call that the backend never will. False when there is none left. */
 bool call_fail_one(struct core *core, int error);

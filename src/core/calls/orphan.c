@@ -4,6 +4,7 @@
  */
 #include "cache/special_names.h"
 #include "cache/waiters.h"
+#include "calls/reply.h"
 #include "calls/stand_in.h"
 
 #include <stdio.h>
@@ -78,12 +79,11 @@ static void holder_listed(struct call *call)
     member_removed(call);
 }
 
-static bool adopt_holder(struct call *call, struct orphan *orphan)
+static void adopt_holder(struct call *call, struct orphan *orphan)
 {
     orphan->holder = call_result_node(call);
-    if (orphan->holder && !dir_of(call->core, orphan->holder)->stand_in)
+    if (!dir_of(call->core, orphan->holder)->stand_in)
         orphan->holder->dir->stand_in = &orphan->place;
-    return orphan->holder != NULL;
 }
 
 static void looked_up(struct call *call)
@@ -91,12 +91,14 @@ static void looked_up(struct call *call)
     struct orphan *orphan = call->context;
 
     orphan->calls_in_flight--;
-    if (call->op.error != 0)
+    if (call->op.error != 0) {
         finished(call);
-    else if (S_ISDIR(call->op.attr.mode) && adopt_holder(call, orphan))
+    } else if (S_ISDIR(call->op.attr.mode)) {
+        adopt_holder(call, orphan);
         send_for(call->core, orphan, OP_LIST, orphan->holder, NULL, holder_listed);
-    else
+    } else {
         send_for(call->core, orphan, OP_UNLINK, orphan->dir, orphan->place.name, finished);
+    }
 }
 
 void orphan_reap(struct core *core, struct dir *dir, const char *name,

@@ -8,6 +8,7 @@
 #include "cache/attr.h"
 #include "cache/special_names.h"
 #include "calls/removal.h"
+#include "calls/reply.h"
 #include "calls/stand_in.h"
 #include "calls/window.h"
 
@@ -125,8 +126,7 @@ static void holder_made(struct call *call)
     struct node *node = call->op.error == 0 ? call_result_node(call) : NULL;
 
     holder->in_flight = false;
-    if (!node || !node_is_dir(node)) {
-        node_unref(call->core, node);
+    if (!node) {
         call->job->error = -EBUSY;
         return;
     }

@@ -7,6 +7,7 @@
 
 #include "cache/names.h"
 #include "cache/special_names.h"
+#include "calls/reply.h"
 #include "calls/stand_in.h"
 #include "ops/aside.h"
 #include "ops/rights.h"

@@ -3,6 +3,7 @@
  * waits for the backend, where it is exclusive, so none can replace what another client has made.
  */
 #include "cache/freshness.h"
+#include "calls/reply.h"
 #include "ops/change.h"
 #include "ops/file.h"
 #include "ops/steps.h"
@@ -18,18 +19,15 @@ static void name_made(struct call *call)
     struct job *job = call->job;
     struct op *op = &call->op;
     struct dir *dir = call->target->dir;
-    struct node *node = NULL;
 
-    if (op->error == 0)
-        node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
-    if (!node) {
-        op->error = op->error ? op->error : -EIO;
+    if (op->error != 0) {
         dir_doubt_name(core, dir, call->name);
         return;
     }
+    struct node *node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
     job_set_subject(job, node);
     dir_name_added(core, dir, call->name, node, true);
-    if (op->kind == OP_MKDIR && node_is_dir(node) && !node->dir) {
+    if (op->kind == OP_MKDIR && !node->dir) {
         dir_of(core, node)->complete_at = core_tick(core);
         dir_note_whole(node->dir, &op->attr, call->sent);
     }

@@ -6,6 +6,7 @@
 #include "cache/budget.h"
 #include "cache/freshness.h"
 #include "cache/special_names.h"
+#include "calls/reply.h"
 #include "ops/rights.h"
 #include "ops/steps.h"
 

@@ -8,6 +8,7 @@
 
 #include "cache/names.h"
 #include "cache/path.h"
+#include "calls/reply.h"
 
 /* A round is repeated only for a change made here that crossed it. */
 #define ROUNDS_MOST 16

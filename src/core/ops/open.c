@@ -9,6 +9,7 @@
  */
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "calls/reply.h"
 #include "ops/file.h"
 #include "ops/name_check.h"
 #include "ops/rights.h"

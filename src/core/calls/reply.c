@@ -1,0 +1,152 @@
+/*
+ * Every reply passes through here before anything acts on it. It owns nothing. Afterwards, a reply
+ * that reports success has the type that was asked for and no more data than was, whatever the
+ * server sent. So the rest of the core may rely on both.
+ */
+#include "reply.h"
+
+#include "cache/attr.h"
+#include "cache/freshness.h"
+
+#include <fcntl.h>
+
+static bool is_other_type(const struct attr *attr, uint32_t mode)
+{
+    return attr->mode != 0 && ((attr->mode ^ mode) & S_IFMT);
+}
+
+static uint32_t type_made_by(const struct op *op)
+{
+    switch (op->kind) {
+    case OP_CREATE:
+        return S_IFREG;
+    case OP_MKDIR:
+        return S_IFDIR;
+    case OP_SYMLINK:
+        return S_IFLNK;
+    case OP_MKNOD:
+        return op->mode & S_IFMT ? op->mode & S_IFMT : S_IFREG;
+    default:
+        return 0;
+    }
+}
+
+/* The server has given the node's handle to another file. */
+static bool shows_reuse(struct call *call, struct node *node, const struct attr *attr)
+{
+    if (!is_other_type(attr, node->attr.mode))
+        return false;
+    node_disown_handle(call->core, node);
+    return true;
+}
+
+static int fault_in(struct call *call)
+{
+    const struct op *op = &call->op;
+    uint32_t made = type_made_by(op);
+
+    if (op->kind > OP_LIST && shows_reuse(call, call->target, &op->attr))
+        return -ESTALE;
+    if (op->error != 0)
+        return 0;
+    if ((made || op->kind == OP_LOOKUP) && (op->handle.length == 0 || op->attr.mode == 0))
+        return -EIO;
+    if (made && is_other_type(&op->attr, made))
+        return -EIO;
+    /* A new file cannot be the directory that it is in, or one above. */
+    for (const struct node *above = call->target; made && above; above = above->parent)
+        if (node_has_handle(above, op->handle.bytes, op->handle.length))
+            return -EIO;
+    bool is_sized = op->kind == OP_READ || op->kind == OP_WRITE ||
+                    ((op->kind == OP_GETXATTR || op->kind == OP_LISTXATTR) && op->size > 0);
+    return is_sized && op->count > op->size ? -EIO : 0;
+}
+
+static bool changes_target(enum op_kind kind)
+{
+    return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
+}
+
+static void take_attributes(struct call *call)
+{
+    struct core *core = call->core;
+    struct op *op = &call->op;
+
+    if (op_changes_dir(op->kind)) {
+        node_changed(core, call->target, &op->dir_attr, call->sent);
+        dir_carry_whole(call->target->dir, &op->dir_before, &op->dir_attr, call->sent);
+        if (op->kind == OP_RENAME && call->other != call->target) {
+            node_changed(core, call->other, &op->other_dir_attr, call->sent);
+            dir_carry_whole(call->other->dir, &op->other_dir_before, &op->other_dir_attr,
+                            call->sent);
+        }
+        if (op->kind == OP_LINK)
+            node_changed(core, call->other, &op->attr, call->sent);
+        if (op->error == 0 && op->dir_attr.mode)
+            core->backend_clock = op->dir_attr.ctime;
+    } else if (op->kind == OP_LOOKUP || op->kind == OP_LIST) {
+        node_learn_attr(core, call->target, &op->dir_attr, call->sent);
+    } else if (op->kind == OP_WRITE && op->error == 0 && op->attr.mode == 0 &&
+               !(op->flags & O_APPEND) && core->backend->cheap_attrs) {
+        node_extended(core, call->target, op->offset + op->count);
+    } else if (changes_target(op->kind)) {
+        node_changed(core, call->target, &op->attr, call->sent);
+    } else {
+        node_learn_attr(core, call->target, &op->attr, call->sent);
+    }
+}
+
+void reply_take_in(struct call *call)
+{
+    struct op *op = &call->op;
+    int fault = fault_in(call);
+
+    if (fault) {
+        call->has_stray_file = op->error == 0 && (op->kind == OP_OPEN || op->kind == OP_CREATE);
+        op->error = fault;
+    }
+    take_attributes(call);
+}
+
+struct node *call_result_node(struct call *call)
+{
+    const struct op *op = &call->op;
+    struct node *old = node_find(call->core, op->handle.bytes, op->handle.length);
+
+    assert(op->error == 0);
+    /* A file that was known before this one was made only had the same handle. */
+    if (old && type_made_by(op) && old->attr_tick < call->sent)
+        node_disown_handle(call->core, old);
+    return node_get(call->core, op->handle.bytes, op->handle.length, &op->attr, call->sent);
+}
+
+bool call_found(const struct call *call, const struct node *node)
+{
+    return call->op.error == 0 &&
+           node_has_handle(node, call->op.handle.bytes, call->op.handle.length);
+}
+
+void call_learn_name(struct call *call)
+{
+    struct op *op = &call->op;
+    struct page_entry found = {
+        .name = call->name,
+        .handle = op->handle.bytes,
+        .handle_length = op->handle.length,
+        .attr = op->attr,
+    };
+
+    if (op->error != 0 && op->error != -ENOENT)
+        return;
+
+    struct dir *dir = call->target->dir;
+    struct entry *entry = dir_find(dir, call->name);
+    const struct node *node = entry_node(entry);
+    if (node && node->lookups > 0 && !node_is_dir(node) && !call_found(call, node) &&
+        !entry_outranks(entry, call->sent))
+        dir_mark_volatile(call->core, dir, entry);
+    if (op->error == 0)
+        dir_learn(call->core, dir, &found, call->sent);
+    else
+        dir_learn_absent(call->core, dir, call->name, call->sent);
+}
