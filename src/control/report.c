@@ -13,6 +13,7 @@ void report_failure(json_object *object, const struct late_failure *failure)
     add_count(object, "errno", abs(failure->error));
     add_text(object, "error", strerror(abs(failure->error)));
     add_count(object, "time", failure->wall_clock / SECOND);
+    add_text(object, "action", failure->action);
     add_flag(object, "reported", failure->reported);
 }
 

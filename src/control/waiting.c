@@ -69,9 +69,10 @@ char *describe_failed_path(const struct mount *mount, json_object *failure)
 void print_failure(struct errand *errand, json_object *failure)
 {
     AUTO_FREE char *path = describe_failed_path(errand->mount, failure);
+    bool is_write = strcmp(get_text(failure, "action"), "write") == 0;
 
-    fprintf(stderr, "%s: could not remove %s: %s\n", program_invocation_short_name, path,
-            strerror(-reply_error(failure)));
+    fprintf(stderr, "%s: could not %s %s: %s\n", program_invocation_short_name,
+            is_write ? "write" : "remove", path, strerror(-reply_error(failure)));
 }
 
 static void print_progress(json_object *progress)

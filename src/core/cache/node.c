@@ -48,13 +48,16 @@ struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_l
         node_learn_attr(core, node_ref(node), attr, tick);
         return node;
     }
-    if (node)
+    /* Of two files with one handle, the one that was seen later has it now. */
+    bool is_outdated = node && tick < node->attr_tick;
+    if (node && !is_outdated)
         node_disown_handle(core, node);
 
     node = xzalloc(max_u64(sizeof(*node), offsetof(struct node, handle) + handle_length));
     node->attr = *attr;
     node->attr_tick = tick;
     node->references = 1;
+    node->flags = is_outdated ? NODE_GONE | NODE_DISOWNED : 0;
     node->handle_length = handle_length;
     memcpy(node->handle, handle, handle_length);
     table_insert(&core->nodes, &node->link, hash);

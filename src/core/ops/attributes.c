@@ -99,6 +99,9 @@ static int may_change(struct job *job)
 {
     if (job->core->config.read_only)
         return -EROFS;
+    /* Its handle may be another file's by now. */
+    if ((node_of(job)->flags & NODE_GONE) && !file_of(node_of(job)))
+        return -ESTALE;
     int result = job->file ? 0 : rights_check_above(job, node_of(job));
     if (result == 0)
         result = file_wait_for_truncations(job, node_of(job));

@@ -54,6 +54,8 @@ static int make(struct job *job, enum op_kind kind)
         return result;
     if (kind == OP_LINK && job->other->removals > 0)
         return job_park(job, &job->core->early_waiters);
+    if (kind == OP_LINK && (job->other->flags & NODE_GONE))
+        return -ESTALE;
 
     struct call *call = job_new_call(job, kind, job->node, job->request->name);
     if (kind == OP_LINK)
