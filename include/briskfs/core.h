@@ -2,8 +2,8 @@
  * The file system itself: nodes, names, listings, removals and open files. It knows neither
  * libfuse nor libnfs, and everything here runs on the loop's thread.
  *
- * The core relies on the kernel for what `default_permissions` checks, and for the checks that
- * the VFS makes before any file system sees a call, such as the types in a rename.
+ * The core relies on the kernel for the checks that the VFS makes before any file system sees a
+ * call, such as the types in a rename, and unless `server_permissions` is set, for mode bits.
  */
 #pragma once
 
@@ -90,6 +90,7 @@ enum request_kind {
 
     REQUEST_GETATTR,  /* file, if any -> found.attr, found.attr_lifetime */
     REQUEST_SETATTR,  /* set, new_attr, file if any -> the same */
+    REQUEST_ACCESS,   /* flags (R_OK and so on); only with `server_permissions` */
     REQUEST_READLINK, /* -> data, count; terminated */
     REQUEST_STATFS,   /* -> statfs */
     REQUEST_GETXATTR, /* these four as in backend.h */

@@ -34,6 +34,7 @@ static const struct {
     [REQUEST_RENAME] = {"rename", step_rename, ENDS_BULK},
     [REQUEST_GETATTR] = {"getattr", step_getattr, 0},
     [REQUEST_SETATTR] = {"setattr", step_setattr, ENDS_BULK},
+    [REQUEST_ACCESS] = {"access", step_access, 0},
     [REQUEST_READLINK] = {"readlink", step_readlink, 0},
     [REQUEST_STATFS] = {"statfs", step_statfs, 0},
     [REQUEST_GETXATTR] = {"getxattr", step_xattr, 0},

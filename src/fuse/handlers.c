@@ -240,6 +240,11 @@ static void submit_range(struct exchange *exchange, off_t offset, size_t size)
     exchange_submit(exchange);
 }
 
+static void handle_access(fuse_req_t req, fuse_ino_t node, int mask)
+{
+    submit_with_flags(exchange_new(req, REQUEST_ACCESS, node, 0), mask);
+}
+
 static void handle_open(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
     submit_with_flags(exchange_new(req, REQUEST_OPEN, node, 0), info->flags);
@@ -367,6 +372,7 @@ struct fuse_lowlevel_ops handlers_for(const struct frontend_config *config)
         .rename = handle_rename,
         .getattr = handle_getattr,
         .setattr = handle_setattr,
+        .access = handle_access,
         .readlink = handle_readlink,
         .statfs = handle_statfs,
         .open = handle_open,

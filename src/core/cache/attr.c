@@ -27,11 +27,13 @@ static void take_attr(struct core *core, struct node *node, const struct attr *a
         node_doubt_pages(node);
         if (dir)
             dir_learn_version(core, dir, attr, sent, own_change);
+        else if (node_grants(node))
+            node_grants(node)->doubted_at = sent;
     } else if (node->quiet_checks < 16 && sent > node->attr_tick + node_cache_time(core, node)) {
         node->quiet_checks++;
     }
     if (dir && !same_rights) {
-        dir->rights_doubted_at = sent;
+        dir->grants.doubted_at = sent;
         if (!own_change) {
             dir->mode_changed_at = core_tick(core);
             if (node->lookups > 0 || node == core->root)

@@ -52,7 +52,7 @@ void dir_free(struct core *core, struct dir *dir)
         return;
     assert(list_is_empty(&dir->waiters) && list_is_empty(&dir->reads));
     dir_clear(core, dir);
-    grants_free(core, dir);
+    grants_free(core, &dir->grants);
     list_remove(&dir->all_link);
     list_remove(&dir->lru_link);
     cache_refund(core, sizeof(*dir));
@@ -339,7 +339,7 @@ void dir_doubt_name(struct core *core, struct dir *dir, const char *name)
 
 void dir_doubt_all(struct core *core, struct dir *dir)
 {
-    dir->doubted_at = dir->rights_doubted_at = core_tick(core);
+    dir->doubted_at = dir->grants.doubted_at = core_tick(core);
     listing_edited(core, dir, true);
 }
 

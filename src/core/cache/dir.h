@@ -95,8 +95,8 @@ struct dir {
     unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
     struct stand_in *stand_in; /* if the directory itself holds stand-ins */
 
-    struct grant *grants;
-    uint64_t rights_doubted_at, mode_changed_at;
+    struct grants grants;
+    uint64_t mode_changed_at;
 
     struct visit visit;
     struct stop *stop;
@@ -144,6 +144,14 @@ static inline bool node_is_open(const struct node *node)
 {
     return !node_is_dir(node) && node->use &&
            (node->use->opening > 0 || !list_is_empty(&node->use->files));
+}
+
+/* NULL if the node has never had any. */
+static inline struct grants *node_grants(const struct node *node)
+{
+    if (node_is_dir(node))
+        return node->dir ? &node->dir->grants : NULL;
+    return node->use ? &node->use->grants : NULL;
 }
 
 /* The queue that is woken when a call on the node ends. A file must have its `use`. */

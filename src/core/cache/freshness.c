@@ -66,7 +66,7 @@ void dir_learn_version(struct core *core, struct dir *dir, const struct attr *at
      * stamp no longer vouches for age on their own.
      */
     if (!own_change && dir->changes_in_flight == 0 && !dir->expects_new_version)
-        dir->doubted_at = dir->rights_doubted_at = sent;
+        dir->doubted_at = dir->grants.doubted_at = sent;
     dir->expects_new_version = false;
 }
 
@@ -76,8 +76,8 @@ void dir_learn_version_earlier(struct dir *dir, uint64_t sent)
         return;
     if (dir->doubted_at == dir->version_asked)
         dir->doubted_at = sent;
-    if (dir->rights_doubted_at == dir->version_asked)
-        dir->rights_doubted_at = sent;
+    if (dir->grants.doubted_at == dir->version_asked)
+        dir->grants.doubted_at = sent;
     dir->version_asked = sent;
 }
 
@@ -192,18 +192,32 @@ bool listing_is_trusted(const struct listing *listing, uint64_t now)
     return listing && !listing->error && !listing->edited && listing->trusted_until > now;
 }
 
-uint64_t rights_usable_since(struct core *core, const struct dir *dir)
+uint64_t rights_usable_since(struct core *core, const struct node *node)
 {
-    uint64_t now = core_tick(core), cache_time = node_cache_time(core, dir->node);
+    uint64_t now = core_tick(core), cache_time = node_cache_time(core, node);
 
-    return max_u64(dir->rights_doubted_at, now > cache_time ? now - cache_time : 1);
+    return max_u64(node_grants(node) ? node_grants(node)->doubted_at : 0,
+                   now > cache_time ? now - cache_time : 1);
 }
 
-unsigned rights_known(struct core *core, struct dir *dir, const struct credentials *credentials)
+unsigned rights_known(struct core *core, const struct node *node,
+                      const struct credentials *credentials)
 {
-    const struct grant *grant = grant_find(dir, credentials);
+    const struct grant *grant = grant_find(node, credentials);
 
-    return grant && grant->answered >= rights_usable_since(core, dir) ? grant->rights : 0;
+    return grant && grant->answered >= rights_usable_since(core, node) ? grant->rights : 0;
+}
+
+/* Without `default_permissions`, only a lookup can keep a user out of such a directory. */
+static bool is_closed_to_some(const struct core *core, const struct node *dir)
+{
+    const uint32_t search_bits = S_IXUSR | S_IXGRP | S_IXOTH;
+
+    if (!core->config.server_permissions || core->config.serves_one_user)
+        return false;
+    while (dir && (dir->attr.mode & search_bits) == search_bits)
+        dir = dir->parent;
+    return dir != NULL;
 }
 
 uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
@@ -214,8 +228,8 @@ uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct en
     /* The kernel would keep other spellings of a name that is removed. */
     if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
         return 0;
-    if (!node_is_dir(node) &&
-        (node->attr.nlink > 1 || node_has_aliases(node) || node_is_withdrawing(node)))
+    if (!node_is_dir(node) && (node->attr.nlink > 1 || node_has_aliases(node) ||
+                               node_is_withdrawing(node) || is_closed_to_some(core, dir->node)))
         return 0;
     uint64_t confirmed = confirmed_at(core, dir, entry);
     return confirmed ? time_left(confirmed, node_cache_time(core, dir->node), now) : 0;

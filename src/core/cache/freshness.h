@@ -58,9 +58,10 @@ void listing_note_version(struct core *core, struct listing *listing, const stru
 bool listing_is_trusted(const struct listing *listing, uint64_t now);
 
 /* The oldest of the backend's answers that may still be used. */
-uint64_t rights_usable_since(struct core *core, const struct dir *dir);
+uint64_t rights_usable_since(struct core *core, const struct node *node);
 /* The rights, if they are known and recent; otherwise none. */
-unsigned rights_known(struct core *core, struct dir *dir, const struct credentials *credentials);
+unsigned rights_known(struct core *core, const struct node *node,
+                      const struct credentials *credentials);
 
 /* Whether its directory has been seen unchanged at `since` or later. */
 bool listing_holds_since(const struct listing *listing, uint64_t since);

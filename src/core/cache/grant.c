@@ -6,11 +6,11 @@
 
 #include "cache/budget.h"
 
-#define GRANTS_PER_DIR 64
+#define GRANTS_PER_NODE 64
 
-struct grant *grant_find(const struct dir *dir, const struct credentials *credentials)
+struct grant *grant_find(const struct node *node, const struct credentials *credentials)
 {
-    struct grant *grant = dir->grants;
+    struct grant *grant = node_grants(node) ? node_grants(node)->first : NULL;
 
     while (grant && !credentials_equal(grant->credentials, credentials))
         grant = grant->next;
@@ -27,34 +27,34 @@ static void free_grant(struct core *core, struct grant **place)
     free(grant);
 }
 
-void grants_free(struct core *core, struct dir *dir)
+void grants_free(struct core *core, struct grants *grants)
 {
-    while (dir->grants)
-        free_grant(core, &dir->grants);
+    while (grants->first)
+        free_grant(core, &grants->first);
 }
 
 /* A home directory's parent has a grant for each active user, so only idle ones make room. */
-static void drop_idle_grants(struct core *core, struct dir *dir)
+static void drop_idle_grants(struct core *core, struct grants *grants)
 {
     uint64_t now = core_tick(core), idle = max_u64(core->config.acdirmax, 10 * SECOND);
     unsigned count = 0;
 
-    for (struct grant **place = &dir->grants; *place;) {
-        if (++count > GRANTS_PER_DIR && !(*place)->calls_in_flight && (*place)->asked + idle < now)
+    for (struct grant **place = &grants->first; *place;) {
+        if (++count > GRANTS_PER_NODE && !(*place)->calls_in_flight && (*place)->asked + idle < now)
             free_grant(core, place);
         else
             place = &(*place)->next;
     }
 }
 
-struct grant *grant_new(struct core *core, struct dir *dir, struct credentials *credentials)
+struct grant *grant_new(struct core *core, struct grants *grants, struct credentials *credentials)
 {
     struct grant *grant = xzalloc(sizeof(*grant));
 
-    drop_idle_grants(core, dir);
+    drop_idle_grants(core, grants);
     grant->credentials = credentials_ref(credentials);
-    grant->next = dir->grants;
-    dir->grants = grant;
+    grant->next = grants->first;
+    grants->first = grant;
     cache_charge(core, sizeof(*grant));
     return grant;
 }

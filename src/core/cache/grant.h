@@ -1,4 +1,4 @@
-/* What the backend lets each set of credentials do in a directory. */
+/* What the backend lets each set of credentials do with a node. */
 #pragma once
 
 #include "cache/dir.h"
@@ -13,6 +13,6 @@ struct grant {
     int error;
 };
 
-struct grant *grant_find(const struct dir *dir, const struct credentials *credentials);
-struct grant *grant_new(struct core *core, struct dir *dir, struct credentials *credentials);
-void grants_free(struct core *core, struct dir *dir);
+struct grant *grant_find(const struct node *node, const struct credentials *credentials);
+struct grant *grant_new(struct core *core, struct grants *grants, struct credentials *credentials);
+void grants_free(struct core *core, struct grants *grants);

@@ -7,6 +7,7 @@
 
 #include "cache/attr.h"
 #include "cache/budget.h"
+#include "cache/grant.h"
 #include "cache/names.h"
 #include "cache/node_id.h"
 
@@ -68,10 +69,12 @@ struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_l
 static void node_free(struct core *core, struct node *node)
 {
     evict_cancel(core, node);
-    if (node_is_dir(node))
+    if (node_is_dir(node)) {
         dir_free(core, node->dir);
-    else
+    } else if (node->use) {
+        grants_free(core, &node->use->grants);
         free(node->use);
+    }
     node_id_release(core, node);
     table_remove(&core->nodes, &node->link);
     cache_refund(core, node_bytes(node));
@@ -160,7 +163,8 @@ void node_trim_use(struct node *node)
 
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
         use->locking || use->truncations || !list_is_empty(&use->waiters) || use->held ||
-        !list_is_empty(&use->aliases) || use->last_name || use->withdrawal.notices)
+        !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
+        use->withdrawal.notices)
         return;
     free(use);
     node->use = NULL;

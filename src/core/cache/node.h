@@ -40,6 +40,11 @@ struct withdrawal {
     uint64_t ended;   /* a request that came earlier may have followed such a name */
 };
 
+struct grants {
+    struct grant *first;
+    uint64_t doubted_at; /* those asked for before this may be wrong */
+};
+
 /* What a file has only while it is in use, or has more than one name. */
 struct file_use {
     struct list files;
@@ -53,6 +58,7 @@ struct file_use {
     struct open_file *page_dropper; /* its open emptied the kernel's cache of an unchanged file */
     bool locking;                   /* a lock call is in flight */
 
+    struct grants grants; /* only with permissions=server */
     struct list aliases;
     struct last_name *last_name;
     struct withdrawal withdrawal;

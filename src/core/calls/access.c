@@ -4,6 +4,7 @@
  */
 #include "access.h"
 
+#include "cache/waiters.h"
 #include "calls/call.h"
 
 static void answered(struct call *call)
@@ -11,6 +12,7 @@ static void answered(struct call *call)
     struct grant *grant = call->context;
 
     grant->calls_in_flight--;
+    waiters_wake(call->core, node_waiters(call->target));
     if (call->sent < grant->answered)
         return;
     grant->answered = call->sent;
@@ -18,16 +20,19 @@ static void answered(struct call *call)
     grant->rights = call->op.error ? 0 : call->op.rights;
 }
 
-void access_ask(struct core *core, struct dir *dir, struct credentials *credentials, uint64_t since)
+void access_ask(struct core *core, struct node *node, struct credentials *credentials,
+                uint64_t since)
 {
-    struct grant *grant = grant_find(dir, credentials);
+    struct grant *grant = grant_find(node, credentials);
 
     if (!grant) {
-        grant = grant_new(core, dir, credentials);
+        grant = grant_new(core,
+                          node_is_dir(node) ? &dir_of(core, node)->grants : &node_use(node)->grants,
+                          credentials);
     } else if (grant->asked >= since && (grant->calls_in_flight > 0 || !grant->error)) {
         return;
     }
-    struct call *call = call_new(core, OP_ACCESS, dir->node, NULL, credentials);
+    struct call *call = call_new(core, OP_ACCESS, node, NULL, credentials);
     call->done = answered;
     call->context = grant;
     grant->calls_in_flight++;

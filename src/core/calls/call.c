@@ -38,8 +38,7 @@ void call_locate_target(struct call *call)
 
     /* The caller may have no right to use that name, and have come by another. */
     list_for_each (alias, node_aliases(call->target), struct alias, link) {
-        if (dir && (rights_known(call->core, dir_of(call->core, dir), call->op.credentials) &
-                    RIGHT_EXECUTE))
+        if (dir && (rights_known(call->core, dir, call->op.credentials) & RIGHT_EXECUTE))
             break;
         dir = alias->dir;
         name = alias->entry->name;

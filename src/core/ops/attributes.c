@@ -87,7 +87,7 @@ int step_getattr(struct job *job)
     /* The next request will want the caller's rights there, and that call brings attributes. */
     if (node_is_dir(node) && !job->looked_up) {
         unsigned rights;
-        if (rights_get(job, dir_of(core, node), job->began, &rights) == WAIT)
+        if (rights_get(job, node, job->began, &rights) == WAIT)
             return WAIT;
         job->looked_up = true;
     }
@@ -112,11 +112,10 @@ static void rights_may_have_changed(struct call *call)
 {
     struct node *node = call->target;
 
-    if (!node_is_dir(node))
-        return;
-    dir_of(call->core, node)->rights_doubted_at = core_tick(call->core);
+    if (node_grants(node))
+        node_grants(node)->doubted_at = core_tick(call->core);
     /* The kernel ends a directory's timeout at a chmod, so its next lookup is an ordinary one. */
-    if (node->entry && (call->op.set & SET_MODE))
+    if (node_is_dir(node) && node->entry && (call->op.set & SET_MODE))
         node->entry->lease_end = 0;
 }
 
@@ -131,7 +130,12 @@ static int check_truncated_name(struct job *job)
         job_begin_open(job);
         name_check_start(job, job->node);
     }
-    return job->pending > 0 ? WAIT : name_check_finish(job, job->node);
+    /* A server lets an owner truncate even a read-only file, for the sake of open ones. */
+    int result = rights_require(job, job->node, RIGHT_WRITE);
+    if (job->pending > 0 || result == WAIT)
+        return WAIT;
+    int named = name_check_finish(job, job->node);
+    return named != 0 ? named : result;
 }
 
 int step_setattr(struct job *job)

@@ -56,6 +56,8 @@ int change_check(struct job *job)
         result = rights_check_dir(job, job->other);
     if (result == 0 && job->request->kind == REQUEST_LINK)
         result = rights_check_above(job, job->other);
+    if (result == 0 && job->request->kind == REQUEST_LINK)
+        result = rights_check_link(job, job->other);
     return result;
 }
 

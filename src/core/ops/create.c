@@ -13,6 +13,21 @@
 /* How often a create may find the name taken, and then find it gone again. */
 #define CREATE_ATTEMPTS 16
 
+/* The kernel would now refuse this user much of what it has just made. */
+static void note_foreign_owner(struct core *core, const struct op *op)
+{
+    uid_t uid = op->credentials->uid;
+
+    if (core->config.server_permissions || core->stats.needs_server_permissions || uid == 0 ||
+        op->kind == OP_LINK || op->attr.uid == uid)
+        return;
+    core->stats.needs_server_permissions = true;
+    log_warning(
+        "a file that uid %u has made belongs to uid %u, as on an export that squashes users; "
+        "mount with permissions=server, or users will be refused their own files",
+        uid, op->attr.uid);
+}
+
 static void name_made(struct call *call)
 {
     struct core *core = call->core;
@@ -25,6 +40,7 @@ static void name_made(struct call *call)
         return;
     }
     struct node *node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
+    note_foreign_owner(core, op);
     job_set_subject(job, node);
     dir_name_added(core, dir, call->name, node, true);
     if (op->kind == OP_MKDIR && !node->dir) {

@@ -57,6 +57,21 @@ static int ask_backend(struct job *job, struct dir *dir, const struct entry *ent
     return job_send(job, call);
 }
 
+/*
+ * If the lookup of a directory that the kernel holds fails, the kernel drops it for every user,
+ * with all that is mounted below. So it is answered, and what the caller does there is refused.
+ */
+static int refuse(struct job *job, struct dir *dir, int error)
+{
+    struct entry *entry = dir_find(dir, job->request->name);
+    struct node *node = entry_is(entry, ENTRY_LIVE) ? entry_node(entry) : NULL;
+
+    if (error != -EACCES || !node || !node_is_dir(node) || node->entry != entry ||
+        node->lookups == 0 || (node->flags & NODE_GONE) || lookups_judge_dirs(job->core))
+        return error;
+    return job_found(job, node, entry);
+}
+
 int step_lookup(struct job *job)
 {
     struct core *core = job->core;
@@ -67,11 +82,11 @@ int step_lookup(struct job *job)
     if (!name_is_valid(job->request->name, strlen(job->request->name)))
         return strlen(job->request->name) > NAME_LENGTH_MAX ? -ENAMETOOLONG : -ENOENT;
     if (op && op->error != 0 && op->error != -ENOENT)
-        return op->error;
+        return refuse(job, dir, op->error);
     /* The lookup need not wait for the caller's rights; only its answer does. */
     int access = rights_check_dir(job, dir->node);
     if (access < 0)
-        return access;
+        return refuse(job, dir, access);
     if ((dir->node->flags & NODE_GONE) || name_is_hidden(core, job->request->name))
         return access == WAIT ? WAIT : -ENOENT;
 

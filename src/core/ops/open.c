@@ -18,6 +18,8 @@
 #include <fcntl.h>
 
 #define SUCCESSOR_ATTEMPTS 64
+/* The kernel's mark on the open that execve(2) makes. */
+#define OPEN_FOR_EXEC 040
 
 static void opened(struct call *call)
 {
@@ -63,13 +65,23 @@ int open_truncate(struct job *job)
     return job_send(job, call);
 }
 
+/* The backend's open goes by the access mode, and may take a program for a file to read. */
+static unsigned rights_beyond_open(int flags)
+{
+    bool only_truncates = (flags & O_TRUNC) && (flags & O_ACCMODE) == O_RDONLY;
+
+    return (flags & OPEN_FOR_EXEC ? RIGHT_EXECUTE : 0) | (only_truncates ? RIGHT_WRITE : 0);
+}
+
 int open_subject(struct job *job)
 {
     struct node *node = job->subject;
     const struct op *op = job_result(job, OP_OPEN);
 
-    if (!op && !job->file)
-        return send_open(job, node);
+    if (!op && !job->file) {
+        int allowed = rights_require(job, node, rights_beyond_open(job->request->flags));
+        return allowed != 0 && allowed != -ESTALE ? allowed : send_open(job, node);
+    }
     /* Once the file holds the id, the open is decided. */
     int result = op && node == job->node && !(job->file && job->file->known_as)
                      ? name_check_finish(job, node)

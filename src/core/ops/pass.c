@@ -29,14 +29,14 @@ static int get_rights(struct job *job, struct dir *dir, unsigned *rights)
     struct core *core = job->core;
     uint64_t since = job->since;
 
-    *rights = rights_known(core, dir, job_caller(job)->credentials);
+    *rights = rights_known(core, dir->node, job_caller(job)->credentials);
     if (*rights != 0 && listing_is_trusted(dir->listing, since)) {
         if (job->pending > 0)
             return WAIT;
         if (listing_holds_since(dir->listing, since))
             return 0;
     }
-    return rights_get(job, dir, since, rights);
+    return rights_get(job, dir->node, since, rights);
 }
 
 int step_opendir(struct job *job)
@@ -53,7 +53,7 @@ int step_opendir(struct job *job)
         job->removed_before = dir_fate(node) == FATE_REMOVED;
         *since = walk_accepts_since(core, job_process(job), dir);
         if (*since != 0) {
-            *since = max_u64(*since, dir->rights_doubted_at);
+            *since = max_u64(*since, dir->grants.doubted_at);
         } else {
             *since = job->began;
             name_check_start(job, node);

@@ -64,7 +64,7 @@ static bool may_answer_early(struct job *job, struct dir *dir, const struct entr
     if (!victim || entry->state != ENTRY_LIVE || (entry->flags & ENTRY_SUSPECT) || dir->locked ||
         node_is_dir(victim) != (job->request->kind == REQUEST_RMDIR))
         return false;
-    if ((rights_known(core, dir, process->credentials) & needed) != needed ||
+    if ((rights_known(core, dir->node, process->credentials) & needed) != needed ||
         !sticky_bit_allows(core, dir->node, victim, process->credentials->uid))
         return false;
     if (node_is_dir(victim))

@@ -1,68 +1,82 @@
 /*
- * The kernel checks mode bits, and skips the daemon for names that it has cached. So ACLs and
- * squashing on the backend are enforced here, for every directory on the way to a file, from
- * what the backend has said about the caller's own credentials.
+ * Judges callers. It owns nothing, and goes by what the backend has said about the caller's own
+ * credentials. The kernel skips the daemon for names that it has cached, and checks mode bits at
+ * most. So no listing, open or change passes unless the backend lets its caller search every
+ * directory on the way, either here or in the lookup that came just before.
  */
 #include "rights.h"
 
 #include "cache/freshness.h"
 #include "cache/names.h"
 #include "calls/access.h"
+#include "ops/steps.h"
+
+#include <unistd.h>
 
 /* For this long a path walk may still be under way that the old mode bits let through. */
 #define MODE_CHANGE_GRACE SECOND
 
-int rights_get(struct job *job, struct dir *dir, uint64_t since, unsigned *rights)
+int rights_get(struct job *job, struct node *node, uint64_t since, unsigned *rights)
 {
     struct credentials *credentials = job_caller(job)->credentials;
-    const struct grant *grant = grant_find(dir, credentials);
+    const struct grant *grant = grant_find(node, credentials);
 
     /* An error is not cached: it answers only the requests that were there before its call. */
     if (grant && grant->answered >= since && (!grant->error || grant->answered >= job->began)) {
         *rights = grant->rights;
         return grant->error;
     }
-    access_ask(job->core, dir, credentials, since);
-    return job_park(job, &dir->waiters);
+    access_ask(job->core, node, credentials, since);
+    return job_park(job, node_waiters(node));
 }
 
-static int may_search(struct job *job, struct node *node)
+static int check(struct job *job, struct node *node, unsigned needed)
 {
-    struct core *core = job->core;
-    struct dir *dir = dir_of(core, node);
     unsigned rights = 0;
-    int result = rights_get(job, dir, min_u64(rights_usable_since(core, dir), job->began), &rights);
+    int result =
+        rights_get(job, node, min_u64(rights_usable_since(job->core, node), job->began), &rights);
 
-    if (result != 0)
-        return result;
-    return rights & RIGHT_EXECUTE ? 0 : -EACCES;
+    return result != 0 || (rights & needed) == needed ? result : -EACCES;
 }
 
-static bool mode_bits_give(const struct credentials *credentials, const struct attr *attr,
-                           uint32_t others_bit)
+static unsigned rights_by_mode(const struct credentials *credentials, const struct attr *attr)
 {
-    if (credentials->uid == attr->uid)
-        return attr->mode & (others_bit << 6);
-    return attr->mode &
-           (credentials_in_group(credentials, attr->gid) ? others_bit << 3 : others_bit);
+    unsigned shift = credentials->uid == attr->uid                  ? 6
+                     : credentials_in_group(credentials, attr->gid) ? 3
+                                                                    : 0;
+    unsigned bits = attr->mode >> shift;
+
+    return (bits & S_IROTH ? RIGHT_READ : 0) | (bits & S_IWOTH ? RIGHT_WRITE : 0) |
+           (bits & S_IXOTH ? RIGHT_EXECUTE : 0);
+}
+
+/* fchmod(2) and its like reach us as chmod(2) does, and need no path. */
+static bool may_be_on_descriptor(const struct job *job, const struct node *node)
+{
+    return job->request->kind != REQUEST_OPEN && job->request->kind != REQUEST_LINK &&
+           file_of(node);
 }
 
 /*
- * The kernel would have stopped a path walk here, so the caller must have started below, from a
- * working directory or a descriptor. That is allowed.
+ * The kernel would have stopped a path walk at `dir`, so the caller must have started below, from a
+ * working directory or a descriptor. That is allowed. A caller that cannot be named may have the
+ * power to pass, and is believed only about an open file of its own.
  */
-static bool was_not_walked(struct job *job, const struct node *node)
+static bool was_not_walked(struct job *job, const struct node *dir, const struct node *node)
 {
     const struct caller *caller = job_caller(job);
+    uid_t uid = caller->credentials->uid;
+    bool may_pass =
+        caller->overrides_modes &&
+        !(caller->pid == 0 && uid != 0 && uid == node->attr.uid && may_be_on_descriptor(job, node));
 
-    return !mode_bits_give(caller->credentials, &node->attr, S_IXOTH) && !caller->overrides_modes &&
-           node->dir->mode_changed_at + MODE_CHANGE_GRACE < job->began;
+    return !job->core->config.server_permissions && !may_pass &&
+           !(rights_by_mode(caller->credentials, &dir->attr) & RIGHT_EXECUTE) &&
+           dir->dir->mode_changed_at + MODE_CHANGE_GRACE < job->began;
 }
 
 static bool is_open_by_caller(struct job *job, const struct node *node)
 {
-    if (!file_of(node))
-        return false;
     list_for_each (file, &node->use->files, struct open_file, node_link)
         if (file->credentials->uid == job->request->uid)
             return true;
@@ -76,9 +90,9 @@ static int check_chain(struct job *job, const struct node *node)
     /* Goes on past a directory that must be waited for, so that all are asked about at once. */
     for (struct node *above = node->parent; above && !(above->flags & NODE_GONE);
          above = above->parent) {
-        int result = may_search(job, above);
+        int result = check(job, above, RIGHT_EXECUTE);
 
-        if (result == -ESTALE || (result == -EACCES && was_not_walked(job, above)))
+        if (result == -ESTALE || (result == -EACCES && was_not_walked(job, above, node)))
             break;
         if (result == WAIT) {
             verdict = WAIT;
@@ -99,18 +113,24 @@ static uint64_t id_of(const struct job *job, const struct node *node)
     return node == job->node ? job->request->node : node->id;
 }
 
+bool lookups_judge_dirs(const struct core *core)
+{
+    const struct core_config *config = &core->config;
+
+    return !config->server_permissions &&
+           (config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE);
+}
+
 int rights_check_above(struct job *job, struct node *node)
 {
-    const struct core_config *config = &job->core->config;
     enum request_kind kind = job->request->kind;
 
     /* A name without a timeout was looked up just now, and judged then. */
-    if (node_is_dir(node) ? config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE
+    if (node_is_dir(node) ? lookups_judge_dirs(job->core)
                           : !(node->flags & NODE_LEASED) &&
                                 !node_was_withdrawn(node, id_of(job, node), job->began))
         return 0;
-    /* It may be a call on a descriptor, which gets no second try and needs no path. */
-    if (kind != REQUEST_OPEN && kind != REQUEST_LINK && is_open_by_caller(job, node))
+    if (may_be_on_descriptor(job, node) && is_open_by_caller(job, node))
         return 0;
     if (!node_is_dir(node) && node->id != id_of(job, node))
         return -ESTALE;
@@ -127,8 +147,56 @@ int rights_check_above(struct job *job, struct node *node)
 
 int rights_check_dir(struct job *job, struct node *dir)
 {
-    int here = may_search(job, dir);
+    int here = check(job, dir, RIGHT_EXECUTE);
     int above = here < 0 ? 0 : rights_check_above(job, dir);
 
     return above != 0 ? above : here;
+}
+
+/*
+ * Interactive rm asks about every file. An owner has what the mode bits give, where the backend has
+ * been seen to honour them for this caller in the directory. A change is judged by the backend
+ * anyway.
+ */
+static bool owner_has(struct job *job, const struct node *node, unsigned needed)
+{
+    struct core *core = job->core;
+    const struct credentials *credentials = job_caller(job)->credentials;
+    const struct node *dir = node->parent;
+
+    return !node_is_dir(node) && dir && credentials->uid != 0 &&
+           credentials->uid == node->attr.uid && node_attr_lifetime(core, node, job->began) > 0 &&
+           (rights_by_mode(credentials, &node->attr) & needed) == needed &&
+           (rights_by_mode(credentials, &dir->attr) & RIGHT_WRITE) &&
+           (rights_known(core, dir, credentials) & RIGHT_WRITE);
+}
+
+int rights_require(struct job *job, struct node *node, unsigned needed)
+{
+    if (!job->core->config.server_permissions || needed == 0 || owner_has(job, node, needed))
+        return 0;
+    return check(job, node, needed);
+}
+
+/* The kernel has applied the rest of protected_hardlinks, which goes by the type and set-id bits.
+ */
+int rights_check_link(struct job *job, struct node *file)
+{
+    uid_t uid = job->request->uid;
+
+    if (!job->core->config.protected_hardlinks || uid == 0 || uid == file->attr.uid)
+        return 0;
+    int result = rights_require(job, file, RIGHT_READ | RIGHT_WRITE);
+    return result == -EACCES ? -EPERM : result;
+}
+
+int step_access(struct job *job)
+{
+    int mask = job->request->flags, result = rights_check_above(job, job->node);
+
+    if (result != 0)
+        return result;
+    return rights_require(job, job->node,
+                          (mask & R_OK ? RIGHT_READ : 0) | (mask & W_OK ? RIGHT_WRITE : 0) |
+                              (mask & X_OK ? RIGHT_EXECUTE : 0));
 }

@@ -6,6 +6,7 @@
 int step_lookup(struct job *job);
 int step_getattr(struct job *job);
 int step_setattr(struct job *job);
+int step_access(struct job *job);
 int step_readlink(struct job *job);
 int step_statfs(struct job *job);
 int step_xattr(struct job *job);

@@ -177,7 +177,7 @@ static void read_ahead(struct stop *stop)
     dir->visit = (struct visit){walk->process->id, walk->id, stop->read_at, false};
     if (!may_be_enough(core, walk->process, dir->listing, stop->read_at))
         fetch_stop(stop);
-    access_ask(core, dir, walk->process->credentials, stop->read_at);
+    access_ask(core, stop->node, walk->process->credentials, stop->read_at);
 }
 
 static bool may_send(const struct walk *walk)
