@@ -22,7 +22,7 @@
 /* Without a cache, a page would answer only the request that asked for it. */
 static bool pages_can_help(const struct core *core)
 {
-    return core->config.acregmin > 0 && core->config.acdirmin > 0;
+    return core->config.prefetch && core->config.acregmin > 0 && core->config.acdirmin > 0;
 }
 
 static void count_miss(struct core *core, struct dir *dir)
@@ -67,6 +67,8 @@ void stat_run_count(struct core *core, const struct caller *caller, struct dir *
 bool stat_run_unknown(struct core *core, const struct caller *caller, struct dir *dir,
                       struct page_wait *wait)
 {
+    if (!pages_can_help(core))
+        return false;
     if (!wait->tried_page) {
         bool worth_listing =
             !dir->listing && !dir_is_complete(dir) && dir->node->attr.size <= SMALL_DIR;
@@ -166,8 +168,8 @@ void stat_run_note_pass(struct core *core, struct process *process, const struct
 {
     uint64_t now = core_tick(core);
 
-    if (process && !core->backend->cheap_attrs && dir->visit.process == process->id &&
-        !dir->visit.finished && dir->last_read + SECOND > now)
+    if (process && core->config.prefetch && !core->backend->cheap_attrs &&
+        dir->visit.process == process->id && !dir->visit.finished && dir->last_read + SECOND > now)
         process->wants_attrs_until = now + INTEREST_TIME;
 }
 

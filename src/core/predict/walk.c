@@ -347,7 +347,7 @@ void walk_visit(struct core *core, struct process *process, struct dir *dir, uin
     /* Coming back to a directory, or jumping elsewhere, is the start of something new. */
     if (!is_expected && !is_descent(core, process, dir, parent))
         walk_end(process);
-    if (parent && !process->walk && core->config.acdirmin > 0 &&
+    if (parent && !process->walk && core->config.prefetch && core->config.acdirmin > 0 &&
         is_descent(core, process, dir, parent))
         walk_new(core, process, parent);
 
