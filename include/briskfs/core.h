@@ -39,6 +39,7 @@ struct core_config {
     bool server_permissions;
     bool serves_one_user;
     bool protected_hardlinks; /* the sysctl, which LINK applies itself with `server_permissions` */
+    bool debug;               /* log each call to the backend, and why it is made */
     uint64_t cache_size;
     unsigned max_inflight;
 };

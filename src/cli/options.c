@@ -202,6 +202,7 @@ static struct core_config configure_core(const struct settings *settings, unsign
     core.acdirmin = min_u64(cache_time(settings, SETTING_ACDIRMIN, core.acdirmin), core.acdirmax);
     core.lookup_cache = get(settings, SETTING_LOOKUP_CACHE, core.lookup_cache);
     core.close_to_open = !get(settings, SETTING_NOCTO, false);
+    core.debug = get(settings, SETTING_DEBUG, false);
     core.read_only = mount_flags & MS_RDONLY;
     core.cache_size = get(settings, SETTING_CACHE_SIZE, core.cache_size);
     core.max_inflight = get(settings, SETTING_MAX_INFLIGHT, core.max_inflight);

@@ -167,6 +167,7 @@ void core_submit(struct core *core, struct request *request)
     *job = (struct job){
         .core = core,
         .request = request,
+        .kind_name = kinds[request->kind].name,
         .waiter.woken = run_again,
         .node = node ? node_ref(node) : NULL,
         .other = other ? node_ref(other) : NULL,

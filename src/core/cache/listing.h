@@ -23,6 +23,7 @@ struct position {
 /* How far the backend has been read; see calls/fetch.c. */
 struct fetch {
     struct credentials *credentials;
+    const char *why;
     bool want_attrs, background, in_flight;
     bool fragile;        /* the server has refused a page, perhaps for a change of ours */
     unsigned allowance;  /* pages that may be read while no pass is attached */

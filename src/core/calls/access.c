@@ -21,7 +21,7 @@ static void answered(struct call *call)
 }
 
 void access_ask(struct core *core, struct node *node, struct credentials *credentials,
-                uint64_t since)
+                uint64_t since, const char *why)
 {
     struct grant *grant = grant_find(node, credentials);
 
@@ -36,6 +36,6 @@ void access_ask(struct core *core, struct node *node, struct credentials *creden
     call->done = answered;
     call->context = grant;
     grant->calls_in_flight++;
-    call_send(call);
+    call_send(call, why);
     grant->asked = call->sent;
 }

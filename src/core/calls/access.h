@@ -5,4 +5,4 @@
 
 /* Asks the backend, unless it has been asked at `since` or later. Its reply has attributes too. */
 void access_ask(struct core *core, struct node *node, struct credentials *credentials,
-                uint64_t since);
+                uint64_t since, const char *why);

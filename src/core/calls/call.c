@@ -173,7 +173,7 @@ static void close_stray_file(const struct call *opening)
         call_new(opening->core, OP_CLOSE, opening->target, NULL, opening->op.credentials);
 
     call->op.file = opening->op.file;
-    call_send(call);
+    call_send(call, "its open was answered wrongly");
 }
 
 static void complete(struct call *call)
@@ -253,7 +253,7 @@ static void ask_parent_or_complete(struct call *call)
         call_new(call->core, OP_LOOKUP, node->parent, node->entry->name, call->op.credentials);
     lookup->done = parent_answered;
     lookup->context = node_ref(node);
-    call_send(lookup);
+    call_send(lookup, "to learn whether a stale directory is gone");
 }
 
 /*
@@ -303,10 +303,22 @@ static void op_done(struct op *op)
         retry_or_complete(container_of(link, struct call, wait_link));
 }
 
-void call_send(struct call *call)
+static void log_call(const struct call *call, const char *why)
+{
+    const char *name = call->op.kind < OP_LIST ? call->name : NULL;
+    AUTO_FREE char *path = node_path(call->core, call->target, name, true);
+
+    log_debug("call %s /%s as uid %u%s%s: %s", op_kind_name(call->op.kind), path,
+              call->op.credentials->uid, call->asked_by ? ", for " : "",
+              call->asked_by ? call->asked_by : "", why);
+}
+
+void call_send(struct call *call, const char *why)
 {
     struct core *core = call->core;
 
+    if (core->config.debug)
+        log_call(call, why);
     call->op.done = op_done;
     call->sent = call->read.sent = core_tick(core);
     if (!call->op.background)

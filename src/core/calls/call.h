@@ -9,7 +9,8 @@ struct call {
     struct node *target, *other;
     struct open_file *file;
     uint64_t sent;
-    bool has_stray_file; /* the backend has opened one, in a reply that is refused */
+    const char *asked_by; /* the kind of request that waits for it, if any */
+    bool has_stray_file;  /* the backend has opened one, in a reply that is refused */
 
     /* Runs first, once the attributes in the reply have been taken in. */
     void (*done)(struct call *call);
@@ -37,7 +38,8 @@ void call_locate_target(struct call *call);
 void call_set_file(struct call *call, struct open_file *file);
 /* Says which file a removal or a rename is meant for. */
 void call_expect(struct call *call, const struct node *node);
-void call_send(struct call *call);
+/* `why` is for the debug log. */
+void call_send(struct call *call, const char *why);
 void call_free(struct call *call);
 /* Completes a call that the backend never will. False when there is none left. */
 bool call_fail_one(struct core *core, int error);

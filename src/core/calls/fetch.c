@@ -63,13 +63,13 @@ static void continue_fetch(struct core *core, struct listing *listing)
     call->op.background = fetch->background && listing->passes == 0;
     call->done = page_arrived;
     fetch->in_flight = true;
-    call_send(call);
+    call_send(call, listing->passes > 0 ? "a pass needs the next page" : fetch->why);
     if (listing->started == 0)
         listing->started = call->sent;
 }
 
 struct listing *fetch_start(struct core *core, struct dir *dir, struct credentials *credentials,
-                            bool want_attrs, bool background)
+                            bool want_attrs, bool background, const char *why)
 {
     struct listing *listing = xzalloc(sizeof(*listing));
 
@@ -84,6 +84,7 @@ struct listing *fetch_start(struct core *core, struct dir *dir, struct credentia
     listing->fetch->credentials = credentials_ref(credentials);
     listing->fetch->want_attrs = want_attrs;
     listing->fetch->background = background;
+    listing->fetch->why = why;
     push_position(listing->fetch, (struct position){0});
     core->stats.fetches++;
     cache_charge(core, sizeof(*listing));
@@ -314,5 +315,5 @@ void fetch_page_again(struct core *core, struct listing *listing, struct listing
     call->op.page.want_attrs = true;
     call->index = page - listing->pages;
     call->done = page_refreshed;
-    call_send(call);
+    call_send(call, "a page in place of many lookups or stats");
 }

@@ -5,7 +5,7 @@
 
 /* Starts a fetch in place of the directory's listing, which no pass may be waiting on. */
 struct listing *fetch_start(struct core *core, struct dir *dir, struct credentials *credentials,
-                            bool want_attrs, bool background);
+                            bool want_attrs, bool background, const char *why);
 /* A fetch that no pass reads pauses after one page. This lets it have more. */
 void fetch_allow_pages(struct core *core, struct listing *listing, unsigned pages);
 /* A pass begins to read the listing, which lets its fetch go on to the end. */

@@ -113,7 +113,7 @@ void open_file_unref(struct core *core, struct open_file *file)
     call->op.file = file->backend_file;
     call->done = closed;
     call->context = file;
-    call_send(call);
+    call_send(call, "the file is no longer in use");
 }
 
 void open_file_release(struct core *core, struct open_file *file)

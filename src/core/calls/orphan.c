@@ -25,7 +25,7 @@ static void send_for(struct core *core, struct orphan *orphan, enum op_kind kind
     call->done = done;
     call->context = orphan;
     orphan->calls_in_flight++;
-    call_send(call);
+    call_send(call, "to remove a stand-in that nobody uses");
 }
 
 static void finished(struct call *call)

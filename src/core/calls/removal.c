@@ -126,7 +126,7 @@ static void send_removal(struct core *core, struct removal *removal)
     call->op.background = true;
     call->done = removal_answered;
     call->context = removal;
-    call_send(call);
+    call_send(call, removal->attempts ? "the file was not as expected" : "it was answered early");
 }
 
 void removal_start(struct core *core, struct dir *dir, struct entry *entry,

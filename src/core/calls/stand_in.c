@@ -125,7 +125,7 @@ void stand_in_review(struct core *core, struct stand_in *stand_in)
     node->removals += !stand_in_is_holder(stand_in);
     call->done = removed;
     call->context = stand_in;
-    call_send(call);
+    call_send(call, "the stand-in is no longer needed");
 }
 
 bool stand_ins_are_in(const struct core *core, const struct node *dir)

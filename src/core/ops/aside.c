@@ -78,7 +78,7 @@ int stand_in_make(struct job *job, enum op_kind how, struct node *dir, const cha
         call_expect(call, job->subject);
     }
     call->done = made;
-    return job_send(job, call);
+    return job_send(job, call, "to keep an open file that loses its name");
 }
 
 static void kept_file_moved(struct call *call)
@@ -109,7 +109,7 @@ int stand_in_undo(struct job *job, const char *name)
     call_set_other(call, stand_in->dir, name);
     call_expect(call, stand_in->node);
     call->done = kept_file_moved;
-    return job_send(job, call);
+    return job_send(job, call, "to settle a file that was moved aside");
 }
 
 int stand_in_confirm(struct job *job)
@@ -142,7 +142,7 @@ static int make_holder(struct job *job, struct node *parent)
 
     call->op.mode = S_IFDIR | S_IRWXU;
     call->done = holder_made;
-    return job_send(job, call);
+    return job_send(job, call, "stand-ins need a place outside a directory that is to go");
 }
 
 static void moved(struct call *call)
@@ -176,7 +176,7 @@ static int move_to_holder(struct job *job, struct stand_in *stand_in)
     call_set_other(call, job->pinned->node, stand_in->name);
     call->done = moved;
     call->context = stand_in;
-    return job_send(job, call);
+    return job_send(job, call, "a stand-in is in the way");
 }
 
 int stand_ins_move_out(struct job *job, struct node *dir, struct node *parent)

@@ -91,7 +91,8 @@ int step_getattr(struct job *job)
             return WAIT;
         job->looked_up = true;
     }
-    return job_send(job, new_call(job, OP_GETATTR, NULL));
+    return job_send(job, new_call(job, OP_GETATTR, NULL),
+                    is_expired ? "the attributes are in doubt" : "the attributes are too old");
 }
 
 /* What must hold before a node is changed. */
@@ -162,7 +163,7 @@ int step_setattr(struct job *job)
     if (job->request->set & (SET_MODE | SET_UID | SET_GID))
         call->done = rights_may_have_changed;
     job->phase = 1;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 /* Hands the reply's data to the request. */
@@ -185,7 +186,7 @@ int step_readlink(struct job *job)
     if (op)
         return take_data(job, op);
     int result = rights_check_above(job, job->node);
-    return result != 0 ? result : job_send(job, new_call(job, OP_READLINK, NULL));
+    return result != 0 ? result : job_send(job, new_call(job, OP_READLINK, NULL), ASKED_FOR);
 }
 
 int step_statfs(struct job *job)
@@ -204,7 +205,7 @@ int step_statfs(struct job *job)
 
     struct call *call = job_new_call(job, OP_STATFS, node, NULL);
     call->op.statfs = &job->request->statfs;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 int step_xattr(struct job *job)
@@ -231,5 +232,5 @@ int step_xattr(struct job *job)
     call->op.flags = job->request->flags;
     if (changes)
         call->done = rights_may_have_changed;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }

@@ -154,7 +154,7 @@ static int keep_for_late_opens(struct job *job, struct node *node)
     struct call *call = job_new_call(job, OP_OPEN, node, NULL);
     call_locate_target(call);
     call->done = keeper_opened;
-    return job_send_aside(job, call);
+    return job_send_aside(job, call, "an open may be on its way to the file that loses its name");
 }
 
 int change_claim(struct job *job, struct dir *dir, const char *name)
@@ -170,7 +170,7 @@ int change_claim(struct job *job, struct dir *dir, const char *name)
             struct call *call = job_new_call(job, OP_LOOKUP, dir->node, name);
             job->looked_up = true;
             call->done = call_learn_name;
-            return job_send_aside(job, call);
+            return job_send_aside(job, call, "to learn whether the name's file is open here");
         }
         job_set_subject(job, entry_node(entry));
     }

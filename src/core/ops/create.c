@@ -82,7 +82,7 @@ static int make(struct job *job, enum op_kind kind)
     call->op.text = job->request->text;
     call->op.flags = job->request->flags;
     call->done = name_made;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 int step_make(struct job *job)
@@ -153,5 +153,5 @@ int step_create(struct job *job)
 
     struct call *call = job_new_call(job, OP_LOOKUP, job->node, job->request->name);
     call->done = call_learn_name;
-    return job_send(job, call);
+    return job_send(job, call, "another client has just made the file");
 }

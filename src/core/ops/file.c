@@ -43,7 +43,7 @@ int step_read(struct job *job)
     /* A read shows that the kernel has finished the open, and so has dropped the old pages. */
     if (file->node->use->page_dropper == file)
         file->node->flags |= NODE_PAGES_CURRENT;
-    return job_send(job, file_new_call(job, OP_READ));
+    return job_send(job, file_new_call(job, OP_READ), ASKED_FOR);
 }
 
 static void written(struct call *call)
@@ -66,7 +66,7 @@ int step_write(struct job *job)
         return WAIT;
     struct call *call = file_new_call(job, OP_WRITE);
     call->done = written;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 static int send_flush(struct job *job, enum op_kind kind)
@@ -74,7 +74,7 @@ static int send_flush(struct job *job, enum op_kind kind)
     struct call *call = file_new_call(job, kind);
 
     call->done = open_file_flushed;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 int step_flush(struct job *job)

@@ -96,20 +96,21 @@ struct call *job_new_call(struct job *job, enum op_kind kind, struct node *targe
     return call_new(job->core, kind, target, name, job_caller(job)->credentials);
 }
 
-int job_send_aside(struct job *job, struct call *call)
+int job_send_aside(struct job *job, struct call *call, const char *why)
 {
     call->job = job;
+    call->asked_by = job->kind_name;
     call->hand_back = call_ended;
     job->pending++;
-    call_send(call);
+    call_send(call, why);
     return WAIT;
 }
 
-int job_send(struct job *job, struct call *call)
+int job_send(struct job *job, struct call *call, const char *why)
 {
     job_drop_call(job);
     job->call = call;
-    return job_send_aside(job, call);
+    return job_send_aside(job, call, why);
 }
 
 struct op *job_result(struct job *job, enum op_kind kind)

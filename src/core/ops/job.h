@@ -13,11 +13,14 @@
 #include "predict/stat_run.h"
 
 #define WAIT 1
+/* The reason for a call that does just what its request says. */
+#define ASKED_FOR "only the backend can do that"
 
 /* A request, while the core works on it. */
 struct job {
     struct core *core;
     struct request *request;
+    const char *kind_name;
     struct node *node, *other; /* what the request's ids stood for when it came */
     struct list all_link;
     struct waiter waiter;
@@ -59,9 +62,9 @@ struct process *job_process(struct job *job);
 struct call *job_new_call(struct job *job, enum op_kind kind, struct node *target,
                           const char *name);
 /* Sends it as the request's latest call. The step runs again once all of its calls are done. */
-int job_send(struct job *job, struct call *call);
+int job_send(struct job *job, struct call *call, const char *why);
 /* The same, for a call whose `done` does all that is needed. */
-int job_send_aside(struct job *job, struct call *call);
+int job_send_aside(struct job *job, struct call *call, const char *why);
 /* The operation of the latest call, if it is of this kind. */
 struct op *job_result(struct job *job, enum op_kind kind);
 void job_drop_call(struct job *job);

@@ -98,7 +98,7 @@ static int send_lock(struct job *job, enum op_kind kind, int type)
     call_locate_target(call);
     call->op.lock = job->request->lock;
     call->op.lock.type = type;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 static int try_lock(struct job *job, struct file_use *use)
@@ -203,5 +203,5 @@ int lock_release_owner(struct job *job)
     call->op.lock =
         (struct file_lock){.owner = job->request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
     call->done = owner_released;
-    return job_send(job, call);
+    return job_send(job, call, "a close drops its owner's locks");
 }

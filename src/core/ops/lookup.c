@@ -36,6 +36,18 @@ static void looked_up(struct call *call)
     stat_run_count(call->core, job_caller(call->job), dir);
 }
 
+static const char *why_ask(const struct job *job, const struct entry *entry)
+{
+    if (!entry)
+        return "the name is not cached";
+    if (job->needs_backend)
+        return entry->flags & ENTRY_VOLATILE ? "other clients keep replacing the name"
+                                             : "the kernel asks again before its timeout";
+    if (entry->state == ENTRY_LIVE && !entry_node(entry))
+        return "only the name is cached";
+    return entry->flags & ENTRY_SUSPECT ? "the name is in doubt" : "the name is too old";
+}
+
 static int ask_backend(struct job *job, struct dir *dir, const struct entry *entry)
 {
     struct core *core = job->core;
@@ -54,7 +66,7 @@ static int ask_backend(struct job *job, struct dir *dir, const struct entry *ent
 
     struct call *call = job_new_call(job, OP_LOOKUP, dir->node, job->request->name);
     call->done = looked_up;
-    return job_send(job, call);
+    return job_send(job, call, why_ask(job, entry));
 }
 
 /*

@@ -33,7 +33,7 @@ static void check(struct job *job, struct node *dir, const struct entry *entry)
         return;
     struct call *call = job_new_call(job, OP_LOOKUP, dir, entry->name);
     call->done = name_checked;
-    job_send_aside(job, call);
+    job_send_aside(job, call, "to confirm a name that the caller may have followed");
 }
 
 void name_check_start(struct job *job, struct node *node)

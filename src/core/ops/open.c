@@ -44,7 +44,7 @@ static int send_open(struct job *job, struct node *node)
         call_set_file(call, file_of(node));
     call->op.flags = job->request->flags & ~(O_TRUNC | O_CREAT | O_EXCL);
     call->done = opened;
-    job_send(job, call);
+    job_send(job, call, ASKED_FOR);
     if (node == job->node)
         name_check_start(job, node);
     return WAIT;
@@ -62,7 +62,7 @@ int open_truncate(struct job *job)
     call->op.set = SET_SIZE | SET_MTIME_NOW;
     if ((job->request->flags & O_ACCMODE) != O_RDONLY)
         call->op.set |= SET_THROUGH_FILE;
-    return job_send(job, call);
+    return job_send(job, call, "O_TRUNC");
 }
 
 /* The backend's open goes by the access mode, and may take a program for a file to read. */
@@ -112,7 +112,7 @@ static int find_successor(struct job *job)
 
     struct call *call = job_new_call(job, OP_LOOKUP, last->dir, last->name);
     call->done = call_learn_name;
-    return job_send(job, call);
+    return job_send(job, call, "the name has been replaced again");
 }
 
 static int take_successor(struct job *job)

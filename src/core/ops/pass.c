@@ -146,8 +146,9 @@ static int choose_listing(struct job *job, struct dir *dir)
     if (job->node->flags & NODE_GONE)
         return -ENOENT;
     if (verdict == LISTING_NEEDS_STAMP && !job_result(job, OP_GETATTR))
-        return job_send(
-            job, call_new(core, OP_GETATTR, job->node, NULL, job->request->dir->credentials));
+        return job_send(job,
+                        call_new(core, OP_GETATTR, job->node, NULL, job->request->dir->credentials),
+                        "to confirm the cached listing");
     /* Those who wait here share the next fetch, which starts after all of them began. */
     if (verdict == LISTING_NEEDS_PAGE || (verdict != LISTING_CURRENT && listing_is_busy(listing)))
         return job_park(job, &dir->waiters);
@@ -157,8 +158,9 @@ static int choose_listing(struct job *job, struct dir *dir)
         core->stats.shared_fetches += listing_is_busy(listing);
     } else {
         core->stats.cache_misses++;
-        listing = fetch_start(core, dir, job->request->dir->credentials,
-                              process_wants_attrs(core, job_process(job)), false);
+        listing = fetch_start(
+            core, dir, job->request->dir->credentials, process_wants_attrs(core, job_process(job)),
+            false, listing ? "the cached listing may be out of date" : "no listing is cached");
     }
     job->request->dir->listing = listing;
     fetch_attach(core, listing);

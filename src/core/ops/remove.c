@@ -118,7 +118,7 @@ static int send_removal(struct job *job, struct dir *dir)
         job_new_call(job, is_rmdir ? OP_RMDIR : OP_UNLINK, dir->node, job->request->name);
     call_expect(call, victim);
     call->done = removed;
-    return job_send(job, call);
+    return job_send(job, call, "it may not be answered early");
 }
 
 /*
@@ -136,7 +136,8 @@ static int sweep(struct job *job)
         job->swept = true;
         job->orphans_reaped = dir->orphans_reaped;
         dir->orphans_stuck = 0;
-        fetch_start(core, dir, job_caller(job)->credentials, false, false);
+        fetch_start(core, dir, job_caller(job)->credentials, false, false,
+                    "to find what keeps a directory from being empty");
     }
     if (listing_awaits_first_page(dir->listing) || dir->orphans_being_reaped > 0)
         return job_park(job, &dir->waiters);

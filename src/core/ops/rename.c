@@ -104,7 +104,7 @@ static int send_rename(struct job *job)
     call->index = is_new_name(job->other->dir, job->request->other_name);
     call->done = renamed;
     job->phase = SENT;
-    return job_send(job, call);
+    return job_send(job, call, ASKED_FOR);
 }
 
 static int move_aside(struct job *job)
@@ -172,7 +172,8 @@ int step_rename(struct job *job)
         }
         /* A rename that timed out may have worked, and moving back would destroy its file. */
         job->phase = CHECKING;
-        return job_send(job, job_new_call(job, OP_LOOKUP, job->other, job->request->other_name));
+        return job_send(job, job_new_call(job, OP_LOOKUP, job->other, job->request->other_name),
+                        "to learn whether a failed rename was done");
     case CHECKING:
         if (error != -ENOENT)
             return job->error;

@@ -26,7 +26,8 @@ int rights_get(struct job *job, struct node *node, uint64_t since, unsigned *rig
         *rights = grant->rights;
         return grant->error;
     }
-    access_ask(job->core, node, credentials, since);
+    access_ask(job->core, node, credentials, since,
+               grant ? "the caller's rights are too old" : "the caller's rights are not known");
     return job_park(job, node_waiters(node));
 }
 

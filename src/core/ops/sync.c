@@ -45,7 +45,7 @@ static int write_out(struct job *job, const struct node *top)
         struct call *call = call_new(core, OP_FLUSH, file->node, NULL, file->credentials);
         call_set_file(call, file);
         call->done = flushed;
-        job_send_aside(job, call);
+        job_send_aside(job, call, "a file below has unwritten data");
     }
     return job->pending > 0 ? WAIT : is_first_round ? write_out(job, top) : 0;
 }
@@ -65,7 +65,7 @@ int step_fsyncdir(struct job *job)
         if (wait_below(job, job->node) == WAIT)
             return WAIT;
         if (!(job->node->flags & NODE_GONE))
-            return job_send(job, job_new_call(job, OP_SYNCDIR, job->node, NULL));
+            return job_send(job, job_new_call(job, OP_SYNCDIR, job->node, NULL), ASKED_FOR);
     }
     int error = ledger_report(job->core, job->request, job->node);
     return error ? error : job->error ? job->error : op ? op->error : 0;

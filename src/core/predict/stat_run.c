@@ -45,7 +45,8 @@ static void fetch_for_run(struct core *core, const struct caller *caller, struct
     if (listing && listing->fetching)
         fetch_allow_pages(core, listing, 1);
     else if (!listing || listing->ended + core->config.acregmin < dir->last_miss)
-        fetch_start(core, dir, caller->credentials, true, false)->is_for_lookups = true;
+        fetch_start(core, dir, caller->credentials, true, false, "a run of lookups")
+            ->is_for_lookups = true;
 }
 
 void stat_run_count(struct core *core, const struct caller *caller, struct dir *dir)
@@ -79,7 +80,8 @@ bool stat_run_unknown(struct core *core, const struct caller *caller, struct dir
         if (!process || process->looks_up_until <= core_tick(core))
             return false;
         if (worth_listing)
-            fetch_start(core, dir, process->credentials, true, false)->is_for_lookups = true;
+            fetch_start(core, dir, process->credentials, true, false, "a run of lookups")
+                ->is_for_lookups = true;
         wait->tried_page = true;
         wait->names_listed = dir->listing ? dir->listing->count : 0;
     }

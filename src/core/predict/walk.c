@@ -23,6 +23,7 @@
 #define CALLS_PER_DIR 2 /* its listing and the walker's rights */
 #define NAMES_AHEAD_MOST 50000
 #define CACHE_BYTES_PER_STOP 2048
+#define AHEAD_OF_WALK "reading ahead of a walk"
 
 struct stop {
     struct list link;
@@ -149,7 +150,8 @@ static void fetch_stop(struct stop *stop)
     if (listing_is_busy(dir->listing) || listing_awaits_first_page(dir->listing))
         return;
     stop->slots_expanded = 0;
-    fetch_start(core, dir, process->credentials, process_wants_attrs(core, process), true);
+    fetch_start(core, dir, process->credentials, process_wants_attrs(core, process), true,
+                AHEAD_OF_WALK);
 }
 
 /* A listing that only needs confirming will do, unless the walk would then miss its attributes. */
@@ -177,7 +179,7 @@ static void read_ahead(struct stop *stop)
     dir->visit = (struct visit){walk->process->id, walk->id, stop->read_at, false};
     if (!may_be_enough(core, walk->process, dir->listing, stop->read_at))
         fetch_stop(stop);
-    access_ask(core, stop->node, walk->process->credentials, stop->read_at);
+    access_ask(core, stop->node, walk->process->credentials, stop->read_at, AHEAD_OF_WALK);
 }
 
 static bool may_send(const struct walk *walk)
