@@ -214,6 +214,9 @@ bool core_is_finished(const struct core *core);
 /* Logs what is left, and says whether anything is, or has failed since core_shut_down(). */
 bool core_log_unfinished(struct core *core);
 
+/* For tests, between turns of the loop: a rule of the core's structure that is broken, or NULL. */
+const char *core_check(struct core *core);
+
 /* Bucket i counts what took at most 16 µs times 4 to the i; the last, everything slower. */
 #define LATENCY_BUCKETS 12
 

@@ -225,7 +225,7 @@ static enum exit_status wait_for_mount(const struct invocation *invocation,
                                      : EXIT_TROUBLE;
     }
     if (job.errand.failures && !invocation->json)
-        print_error("%s: %" PRIu64 " of the deletes failed", mount->mountpoint,
+        print_error("%s: %" PRIu64 " of the deletes and writes failed", mount->mountpoint,
                     job.errand.failures);
     return job.errand.failures ? EXIT_TROUBLE : EXIT_OK;
 }

@@ -2,6 +2,7 @@ core = declare_dependency(
   link_with: static_library(
     'core',
     files(
+      'check.c',
       'core.c',
       'dispatch.c',
       'ops/aside.c',

@@ -151,6 +151,13 @@ static void check_shared_fetch(void)
 
 static struct model totals;
 
+static void check_structure(void)
+{
+    const char *rule = kernel.core ? core_check(kernel.core) : NULL;
+
+    require(!rule, "the core's structure: %s", rule);
+}
+
 static void run_seed(uint64_t seed)
 {
     seed_random(seed);
@@ -243,6 +250,7 @@ int main(int argc, char **argv)
         return 2;
     }
     on_broken = fail_seed;
+    after_step = check_structure;
     explain_crashes();
     for (uint64_t done = 0; done < count; done++) {
         uintmax_t seed = first + done;

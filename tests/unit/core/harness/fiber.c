@@ -35,6 +35,7 @@ struct fiber {
 
 struct loop *test_loop;
 bool tracing;
+void (*after_step)(void);
 void (*on_broken)(void) = abort;
 
 static struct fiber outside, *current = &outside;
@@ -151,6 +152,8 @@ void event_await(struct event *event)
     while (!event->happened) {
         require(loop_now(test_loop) < deadline, "a request is stuck");
         loop_run_once(test_loop, PATIENCE);
+        if (after_step)
+            after_step();
     }
 }
 

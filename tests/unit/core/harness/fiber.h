@@ -11,6 +11,8 @@
 
 extern struct loop *test_loop;
 extern bool tracing;
+/* If set, runs after each turn of the loop. */
+extern void (*after_step)(void);
 
 /* Set once, and awaited by one. Starts out zeroed. */
 struct event {

@@ -1,0 +1,171 @@
+/*
+ * Checks the core's whole structure against what each file says always holds. It owns and changes
+ * nothing, and takes time in proportion to the cache, so only tests call it.
+ */
+#include "cache/names.h"
+#include "cache/node_id.h"
+#include "calls/call.h"
+#include "ops/job.h"
+
+#define CHECK(condition)                                                                           \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            return #condition;                                                                     \
+    } while (0)
+
+/* What is found by going through everything, to compare with the counts that are kept. */
+struct census {
+    uint64_t entries, removing, linked_to_files, file_names, aliases;
+    uint64_t claims, held, openings, notices;
+};
+
+static bool is_name_of(const struct node *node, const struct node *dir, const struct entry *entry)
+{
+    return entry_node(entry) == node && dir && node_is_dir(dir) && dir->dir &&
+           dir_find(dir->dir, entry->name) == entry;
+}
+
+static const char *check_use(const struct node *node, struct census *census)
+{
+    const struct file_use *use = node->use;
+    unsigned names = node->entry != NULL;
+    bool is_past_unchecked = false;
+
+    list_for_each (alias, &use->aliases, struct alias, link) {
+        CHECK(node->entry && alias->entry != node->entry);
+        CHECK(is_name_of(node, alias->dir, alias->entry));
+        CHECK(alias->entry->lease_end == 0 || (alias->entry->flags & ENTRY_SUSPECT));
+        CHECK(alias->is_settled || !is_past_unchecked);
+        is_past_unchecked = alias->is_settled;
+        census->aliases++;
+        names++;
+    }
+    CHECK(node->references >= names + use->held);
+    list_for_each (file, &use->files, struct open_file, node_link)
+        CHECK(file->node == node && file->references > 0);
+    CHECK(!use->successor || use->held > 0);
+    CHECK(!use->keeper || use->keeper->known_as == node);
+    CHECK(!use->stand_in || use->stand_in->node == node);
+    census->held += use->held;
+    census->openings += use->opening;
+    census->notices += use->withdrawal.notices;
+    return NULL;
+}
+
+static const char *check_node(struct core *core, const struct node *node, struct census *census)
+{
+    uint32_t depth = 0;
+
+    CHECK(node->references > 0 || node->lookups > 0);
+    CHECK(node->id ? node_by_id(core, node->id) == node : node->lookups == 0);
+    CHECK(node->lookups > 0 || !(node->flags & (NODE_LEASED | NODE_CONTESTED)));
+    CHECK(!(node->flags & NODE_DISOWNED) || (node->flags & NODE_GONE));
+    CHECK(!node->entry || is_name_of(node, node->parent, node->entry));
+    CHECK(node != core->root || (!node->parent && !(node->flags & NODE_GONE)));
+    for (const struct node *above = node->parent; above; above = above->parent)
+        CHECK(node_is_dir(above) && ++depth < core->nodes.count);
+    if (node_is_dir(node)) {
+        CHECK(node->removals == 0 && (!node->dir || node->dir->node == node));
+        return NULL;
+    }
+    census->file_names += node->entry != NULL;
+    census->claims += node->removals;
+    return node->use ? check_use(node, census) : NULL;
+}
+
+static const char *check_listing(const struct dir *dir, const struct listing *listing)
+{
+    CHECK(listing->dir == dir && listing->references >= listing->passes);
+    CHECK(listing->fetching == (listing->fetch != NULL));
+    CHECK(!listing->fetching || listing == dir->listing);
+    CHECK(listing->leading_gaps <= listing->count && listing->count <= listing->capacity);
+    for (uint32_t slot = 0; slot < listing->count; slot++)
+        CHECK(listing->slots[slot]->references > (listing->slots[slot]->state != ENTRY_RETIRED));
+    return NULL;
+}
+
+static const char *check_dir(const struct dir *dir, struct census *census)
+{
+    uint32_t in_state[ENTRY_RETIRED + 1] = {0}, passes = 0;
+    const char *broken = dir->listing ? check_listing(dir, dir->listing) : NULL;
+
+    table_for_each (link, &dir->names) {
+        const struct entry *entry = container_of(link, struct entry, link);
+        const struct node *node = entry_node(entry);
+
+        in_state[entry->state]++;
+        CHECK(node ? entry->state != ENTRY_ABSENT : entry->state != ENTRY_REMOVING);
+        CHECK(node || entry->lease_end == 0);
+        CHECK(!(entry->flags & ENTRY_CHANGING) || dir->changes_in_flight > 0);
+        census->linked_to_files += node && !node_is_dir(node);
+    }
+    CHECK(in_state[ENTRY_LIVE] == dir->live && in_state[ENTRY_ABSENT] == dir->absent);
+    CHECK(in_state[ENTRY_REMOVING] == dir->removals && in_state[ENTRY_RETIRED] == 0);
+    list_for_each (open_dir, &dir->open_dirs, struct open_dir, link) {
+        passes += open_dir->listing != NULL;
+        if (!broken && open_dir->listing && open_dir->listing != dir->listing)
+            broken = check_listing(dir, open_dir->listing);
+    }
+    CHECK(passes == dir->passes);
+    CHECK(dir->is_asking_parent || list_is_empty(&dir->stale_calls));
+    census->entries += dir->names.count;
+    census->removing += dir->removals;
+    census->notices += dir->withdrawal.notices;
+    return broken;
+}
+
+static const char *check_in_flight(struct core *core, const struct census *census)
+{
+    uint64_t changes = 0, early = 0, early_files = 0, answered = 0, files = 0, held = 0;
+    uint64_t stand_ins = 0, claims = 0, openings = 0;
+
+    list_for_each (call, &core->calls, struct call, all_link)
+        changes += op_changes_dir(call->op.kind);
+    list_for_each (change, &core->early_changes, struct early_change, link) {
+        const struct entry *entry = dir_find(change->dir->dir, change->name);
+
+        CHECK(change->answered > answered && entry_is(entry, ENTRY_REMOVING));
+        answered = change->answered;
+        early_files += !node_is_dir(entry->node);
+        early++;
+    }
+    list_for_each (file, &core->open_files, struct open_file, all_link) {
+        held += file->known_as && file->references > 0;
+        files++;
+    }
+    list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
+        stand_ins++;
+    list_for_each (job, &core->jobs, struct job, all_link) {
+        CHECK(job->pending > 0 || list_is_linked(&job->waiter.link) ||
+              timer_is_running(&job->timer));
+        claims += job->claims_subject;
+        openings += job->opens_subject;
+    }
+    CHECK(changes == core->changes_in_flight);
+    CHECK(early == core->stats.backlog && early == census->removing);
+    CHECK(early <= core->config.max_inflight);
+    CHECK(files == core->stats.open_files && held == census->held);
+    CHECK(stand_ins == core->stats.stand_ins);
+    CHECK(census->claims >= early_files + claims);
+    CHECK(census->claims <= early_files + claims + stand_ins);
+    CHECK(openings == census->openings);
+    return NULL;
+}
+
+const char *core_check(struct core *core)
+{
+    struct census census = {0};
+    const char *broken;
+
+    table_for_each (link, &core->nodes)
+        if ((broken = check_node(core, container_of(link, struct node, link), &census)))
+            return broken;
+    list_for_each (dir, &core->dirs, struct dir, all_link)
+        if ((broken = check_dir(dir, &census)))
+            return broken;
+    CHECK(census.entries == core->stats.entries);
+    CHECK(census.aliases == core->aliases.count);
+    CHECK(census.linked_to_files == census.file_names + census.aliases);
+    CHECK(census.notices == core->withdrawals);
+    return check_in_flight(core, &census);
+}
