@@ -17,6 +17,7 @@ from .lab import BACKENDS, Lab, Share
 from .link import Link
 from .mount import Mount, MountError
 from .processes import ALICE, ANONYMOUS, BOB, Background, User, run, run_as, wait_until
+from .processes import at_once, repeating, within_a_second
 from .server import Export, Server
 
 __all__ = [
@@ -35,12 +36,15 @@ __all__ = [
     "Server",
     "Share",
     "User",
+    "at_once",
     "listing",
     "make_files",
     "make_tree",
     "namespaces",
+    "repeating",
     "run",
     "run_as",
     "snapshot",
     "wait_until",
+    "within_a_second",
 ]

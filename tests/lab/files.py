@@ -35,6 +35,12 @@ def make_tree(directory, depth, branching, files):
         make_tree(Path(directory, f"d{number}"), depth - 1, branching, files)
 
 
+def replace(path, content):
+    """Renames a new file over the name."""
+    Path(f"{path}.next").write_text(content)
+    os.rename(f"{path}.next", path)
+
+
 def listing(directory):
     """The names from one pass, sorted; a repeated name stays repeated."""
     return sorted(os.listdir(directory))

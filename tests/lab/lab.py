@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import time
+from collections import namedtuple
 from pathlib import Path
 
 from . import namespaces
@@ -18,6 +19,15 @@ from .server import EXPORTS, make_export_directories
 
 BACKENDS = ("local", "nfs3", "nfs4.0", "nfs4.1")
 STILL = 2.1  # seconds after which briskfs trusts a directory's change stamp
+
+# Who judges access, if not the default, and whether the daemon has a PID namespace of its own.
+Mode = namedtuple("Mode", "permissions contained", defaults=(None, False))
+MODES = {
+    "kernel": Mode("kernel"),
+    "server": Mode("server"),
+    "kernel-contained": Mode("kernel", True),
+    "server-contained": Mode("server", True),
+}
 
 
 def backends_of(build):
@@ -38,6 +48,7 @@ class Share:
 
     `path` is the real directory. Fill it, look into it, or change it as a second client would.
     `link` is the one that mount() uses unless it is given another; None for a local share.
+    mount() follows `mode`, unless its own options and arguments say otherwise.
     """
 
     def __init__(self, lab, backend, path, served_as, server=None):
@@ -45,6 +56,7 @@ class Share:
         self.served_as = str(served_as)
         self.is_nfs = server is not None
         self.options = f"vers={backend[3:]}" if self.is_nfs else ""
+        self.mode = Mode()
         self.link = self.new_link()
         self.source = self.source_through(self.link)
 
@@ -71,7 +83,9 @@ class Share:
     def mount(self, options="", link=None, **arguments):
         """Mounts it, with the arguments of Lab.mount(). The link then counts from zero."""
         link = link or self.link
-        options = ",".join(filter(None, [self.options, options]))
+        permissions = self.mode.permissions and f"permissions={self.mode.permissions}"
+        options = ",".join(filter(None, [self.options, permissions, options]))
+        arguments.setdefault("contained", self.mode.contained)
         mount = self.lab.mount(self.source_through(link), options, **arguments)
         mount.link = link
         if link:
@@ -102,6 +116,7 @@ class Lab:
         assert namespaces.inside(), "call namespaces.enter() first"
         self.root = namespaces.root()
         self.mounts = []
+        self.mount_options = ""  # for every mount, before its own
         self._server_class, self._settings, self._trace = server_class, settings, trace
         self._local_root = local_root and Path(local_root).resolve()
         self._server = None
@@ -219,6 +234,7 @@ class Lab:
             if user:
                 os.chown(at, user.uid, user.gid)
         log_file = self.directory() / "log"
+        options = ",".join(filter(None, [self.mount_options, options]))
         mount = Mount(self.briskfs, source, at, log_file, options, user, **arguments)
         self.mounts.append(mount)
         if wait:

@@ -1,12 +1,16 @@
 """Running commands and functions: as other users, in the background, and until something holds."""
 
+import contextlib
+import multiprocessing
 import os
 import pickle
 import select
 import signal
 import subprocess
+import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 PATIENCE = 30  # seconds; only a failing test waits this long
@@ -39,6 +43,33 @@ def wait_until(condition, what="the condition", timeout=PATIENCE):
         time.sleep(pause)
         pause = min(pause * 1.3, 0.05)
     return value
+
+
+def within_a_second(condition, what):
+    """Polls until condition() is true. Fails if a try that began over a second from now is not.
+
+    A slow machine only makes the tries fewer. The margin is for the kernel, which starts to count
+    an answer's lifetime when its caller next runs.
+    """
+    deadline = time.monotonic() + 1.3
+    while True:
+        is_late = time.monotonic() > deadline
+        if condition():
+            return
+        assert not is_late, f"over a second has passed without {what}"
+        time.sleep(0.02)
+
+
+def at_once(function, items):
+    """Calls function(item) for each, in threads that start together. Returns the results."""
+    start = threading.Barrier(len(items))
+
+    def call(item):
+        start.wait()
+        return function(item)
+
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(call, items))
 
 
 def run(*command, user=None, check=True, **arguments):
@@ -122,6 +153,28 @@ class Background:
         self._pipe.close()
         self.unfinished.discard(self)
         return status
+
+
+@contextlib.contextmanager
+def repeating(*functions, user=None):
+    """Calls each over and over in a process of its own, for the block and at least once in it."""
+    stop, started = multiprocessing.Event(), multiprocessing.Semaphore(0)
+
+    def repeat(function):
+        started.release()
+        function()
+        while not stop.is_set():
+            function()
+
+    processes = [Background(repeat, function, user=user) for function in functions]
+    try:
+        for _ in processes:
+            started.acquire()
+        yield
+    finally:
+        stop.set()
+    for process in processes:
+        process.result()
 
 
 def run_as(user, function, *arguments):

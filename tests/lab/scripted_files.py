@@ -137,7 +137,10 @@ class Files:
         self.terse = False  # leaves out every attribute and handle that it may
         self.ignores_case = False
         self.hidden = set()  # names that are not listed
+        self.reuses_handles = False  # a new file gets the handle and number of the last removed
+        self.portray = lambda node: node  # whose handle and attributes a reply gives for a node
         self.write_verifier = 0
+        self._freed = []
         self._numbers = itertools.count(1)
         self._nodes = {}
         self.root = self._new_node(DIRECTORY)
@@ -186,7 +189,8 @@ class Files:
             return call.fail(refusal.args[0])
 
     def _new_node(self, kind):
-        node = Node(next(self._numbers), kind)
+        is_reused = self.reuses_handles and self._freed
+        node = Node(self._freed.pop() if is_reused else next(self._numbers), kind)
         self._nodes[node.handle] = node
         return node
 
@@ -217,13 +221,15 @@ class Files:
         return node
 
     def _drop(self, directory, name):
-        self._nodes.pop(self._take(directory, name).handle, None)
+        node = self._take(directory, name)
+        self._nodes.pop(node.handle, None)
+        self._freed.append(node.number)
 
     def _post_op(self, node):
-        return words(0) if self.terse else words(1) + node.attributes()
+        return words(0) if self.terse else words(1) + self.portray(node).attributes()
 
     def _post_op_handle(self, node):
-        return words(0) if self.terse else words(1) + opaque(node.handle)
+        return words(0) if self.terse else words(1) + opaque(self.portray(node).handle)
 
     def _change(self, node):
         return words(0) + self._post_op(node)
@@ -240,7 +246,7 @@ class Files:
         return node
 
     def _getattr(self, node, _):
-        return node.attributes()
+        return self.portray(node).attributes()
 
     def _setattr(self, node, given):
         if given.guard not in (None, node.changed):
@@ -250,7 +256,7 @@ class Files:
 
     def _lookup(self, directory, given):
         node = self._child(directory, given.name)
-        return opaque(node.handle) + self._post_op(node) + self._post_op(directory)
+        return opaque(self.portray(node).handle) + self._post_op(node) + self._post_op(directory)
 
     def _access(self, node, given):
         return self._post_op(node) + words(given.wanted)

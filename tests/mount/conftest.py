@@ -3,17 +3,22 @@
 pytest starts itself again in private namespaces, and with -n each worker has its own.
 """
 
+import errno
 import importlib
 import os
 import shlex
 import signal
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 
-from lab import BACKENDS, Lab, namespaces
-from lab.lab import backends_of
+from lab import BACKENDS, BOB, Lab, namespaces, run
+from lab.files import error_of
+from lab.lab import MODES, Mode, backends_of
+from lab.rights import make_file, set_acl
+from lab.scripted import ScriptedServer
 
 TIMEOUT, SLOW_TIMEOUT = 60, 300
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -32,6 +37,12 @@ def pytest_addoption(parser):
         help="the NFS server, as MODULE:CLASS of a lab.Server",
     )
     group.addoption("--local-root", help="make local shares in this directory, not on a tmpfs")
+    group.addoption("--mount-options", default="", help="give every mount these, before its own")
+    group.addoption(
+        "--all-combinations",
+        action="store_true",
+        help="run the tests marked every_mode in every mode on every backend",
+    )
     group.addoption("--patience", type=float, default=1, help="multiply every timeout by this")
 
 
@@ -63,11 +74,28 @@ def _chosen_backends(config):
     return chosen.split(",") if chosen else backends_of(config.option.build)
 
 
+def _combinations(metafunc, backends, permissions):
+    """Every backend in the first mode, and one backend, which the test's name picks, in all."""
+    modes = [name for name, mode in MODES.items() if permissions in (None, mode.permissions)]
+    choices = [name for name in backends if name in _chosen_backends(metafunc.config)] or backends
+    thorough = choices[zlib.crc32(metafunc.function.__name__.encode()) % len(choices)]
+    return [
+        pytest.param(backend, MODES[mode], id=f"{backend}-{mode}")
+        for backend in backends
+        for mode in modes
+        if metafunc.config.option.all_combinations or backend == thorough or mode == modes[0]
+    ]
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backends")
         names = [name for name in BACKENDS if not marker or name.startswith(marker.args)]
-        metafunc.parametrize("backend", names)
+        if marker := metafunc.definition.get_closest_marker("every_mode"):
+            permissions = marker.kwargs.get("permissions")
+            metafunc.parametrize("backend, mode", _combinations(metafunc, names, permissions))
+        else:
+            metafunc.parametrize("backend", names)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -80,6 +108,10 @@ def pytest_collection_modifyitems(config, items):
     for marker in ("huge", "guest"):
         if marker not in config.option.markexpr:
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    if "prefetch=off" in config.option.mount_options.split(","):
+        for item in items:
+            if item.get_closest_marker("reads_ahead"):
+                item.add_marker(pytest.mark.skip("it asserts reading ahead, and prefetch is off"))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -97,6 +129,7 @@ def session_lab(pytestconfig):
     module, name = pytestconfig.option.server.split(":")
     server_class = getattr(importlib.import_module(module), name)
     with Lab(pytestconfig.option.build, server_class, pytestconfig.option.local_root) as lab:
+        lab.mount_options = pytestconfig.option.mount_options
         yield lab
 
 
@@ -126,12 +159,20 @@ def lab(session_lab, request):
 
 
 @pytest.fixture
-def share(lab, backend, request):
+def mode():
+    """The Mode in which `share` is mounted. The marker every_mode varies it."""
+    return Mode()
+
+
+@pytest.fixture
+def share(lab, backend, mode, request):
     """An empty Share on each backend in turn, not yet mounted."""
     export = request.node.get_closest_marker("export")
     settings = request.node.get_closest_marker("own_server")
     server = lab.own_server(**settings.kwargs) if settings and backend != "local" else None
-    return lab.share(backend, export.args[0] if export else "plain", server)
+    share = lab.share(backend, export.args[0] if export else "plain", server)
+    share.mode = mode
+    return share
 
 
 @pytest.fixture
@@ -144,3 +185,25 @@ def mount(share):
 def link(share):
     """That share's Link; None on the local backend."""
     return share.link
+
+
+@pytest.fixture
+def acls(share):
+    """Skips the test if another client shows that the server ignores its files' ACLs."""
+    make_file(share / "probe", 0o644)
+    if error_of(os.getxattr, share / "probe", "system.posix_acl_access") == errno.EOPNOTSUPP:
+        pytest.skip("POSIX ACLs cannot be set in this share's directory")
+    set_acl(share / "probe", BOB, "---")
+    if share.is_nfs:
+        url = f"nfs://{share.link.address}{share.served_as}/probe"
+        if run("nfs-cat", url, user=BOB, check=False).stdout == "secret":
+            pytest.skip("this server goes by mode bits alone")
+    (share / "probe").unlink()
+
+
+@pytest.fixture
+def scripted():
+    """A ScriptedServer, not yet mounted."""
+    server = ScriptedServer()
+    yield server
+    server.close()

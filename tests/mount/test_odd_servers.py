@@ -8,7 +8,7 @@ import pytest
 
 from lab import MountError, User, listing, run, run_as
 from lab.lab import backends_of
-from lab.scripted import ACCEPTED, SILENCE, Raw, ScriptedServer, Unframed, succeeded
+from lab.scripted import ACCEPTED, SILENCE, Raw, Unframed, succeeded
 from lab.scripted_files import (
     BAD_COOKIE,
     DQUOT,
@@ -30,10 +30,8 @@ DATA = bytes(range(251)) * 1500
 
 
 @pytest.fixture
-def server():
-    server = ScriptedServer()
-    yield server
-    server.close()
+def server(scripted):
+    return scripted
 
 
 @pytest.fixture
