@@ -107,6 +107,7 @@ def test_an_open_checks_its_name_whoever_else_has_looked_at_another_link(share, 
 
 
 @pytest.mark.backends("local")
+@pytest.mark.every_mode
 def test_a_call_succeeds_when_its_permission_check_finds_another_link_replaced(share):
     changes = [
         lambda path: path.write_text("mine"),
@@ -138,6 +139,7 @@ def test_a_symlink_with_several_names_can_be_linked_into_another_directory(share
 
 
 @pytest.mark.backends("local")
+@pytest.mark.every_mode
 def test_a_second_link_in_a_closed_directory_does_not_get_round_an_acl(share):
     (share / "guarded").mkdir()
     (share / "guarded/f").write_text("secret")
@@ -237,6 +239,28 @@ def test_a_flock_is_free_once_its_file_is_closed(share):
             fcntl.flock(second, fcntl.LOCK_UN)
 
 
+@pytest.mark.backends("local", "nfs4")
+@pytest.mark.parametrize("is_deleting", [False, True], ids=["alone", "beside rm -r"])
+def test_a_flock_is_free_once_its_holder_has_exited(share, is_deleting):
+    """An unlock waits for its user's early removals, and nobody waits for the one at an exit."""
+    (share / "f").touch()
+    make_files(share / "d", (600 if share.is_nfs else 10_000) * is_deleting)
+    mount = share.mount()
+
+    def hold():
+        fcntl.flock(os.open(mount / "f", os.O_RDWR), fcntl.LOCK_EX)
+
+    remover = Background(run, "rm", "-r", mount / "d")
+    errors = []
+    with open(mount / "f", "r+b") as file:
+        while len(errors) < 20 or not remover.done():
+            run_as(None, hold)
+            errors.append(error_of(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            fcntl.flock(file, fcntl.LOCK_UN)
+    remover.result()
+    assert set(errors) == {None}
+
+
 @pytest.mark.backends("nfs4")
 def test_a_flock_waits_for_the_close_that_gave_it_up(share, link):
     (share / "f").touch()
@@ -283,6 +307,7 @@ def test_a_stand_in_name_for_a_process_in_exec_does_not_hang_the_daemon(share, l
 
 
 @pytest.mark.backends("local")
+@pytest.mark.every_mode
 def test_another_users_open_file_lends_no_rights(share):
     (share / "f").write_text("data")
     (share / "f").chmod(0o666)
@@ -387,12 +412,15 @@ def test_an_unlinked_file_can_be_reopened_through_its_descriptor(mount):
             assert again.read() == b"data"
 
 
-def test_another_users_sync_does_not_swallow_a_late_failure(share):
+@pytest.mark.every_mode
+def test_another_users_sync_does_not_swallow_a_late_failure(share, mode):
     names = make_files(share / "d", 40)
     share.make_undeletable(f"d/{names[-1]}")
     mount = share.mount()
     listing(mount / "d")
-    for name in names:
-        os.unlink(mount / "d" / name)
+    errors = [error_of(os.unlink, mount / "d" / name) for name in names]
     run("sync", mount, user=BOB, check=False)
-    assert run("sync", mount / "d", check=False).returncode != 0
+    was_reported_late = run("sync", mount / "d", check=False).returncode != 0
+    assert not any(errors[:-1])
+    # A contained daemon gives no early answers.
+    assert (bool(errors[-1]), was_reported_late) == (mode.contained, not mode.contained)

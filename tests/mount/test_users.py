@@ -1,4 +1,7 @@
-"""Every operation runs as its caller, and the cache gives nobody a right that they lack."""
+"""Every operation runs as its caller, and the cache gives nobody a right that they lack (P8).
+
+A contained daemon cannot look at its callers, so it takes them to have no supplementary groups.
+"""
 
 import errno
 import os
@@ -10,53 +13,20 @@ import pytest
 
 from lab import ALICE, BOB, Background, User, listing, make_files, run, run_as
 from lab.files import error_of
+from lab.rights import denial, make_directory, make_file, owner_of, set_acl
 
 TEAM = 62000
 NOBODY = (65534, 2**32 - 2)
 
-
-def denial(user, function, *arguments):
-    return run_as(user, error_of, function, *arguments)
-
-
-def make_directory(path, mode, uid=0, gid=0):
-    path.mkdir()
-    os.chown(path, uid, gid)
-    path.chmod(mode)
-    return path
-
-
-def make_file(path, mode, uid=0, gid=0):
-    path.write_text("secret")
-    os.chown(path, uid, gid)
-    path.chmod(mode)
+pytestmark = pytest.mark.every_mode
 
 
 def member(user, *groups):
     return User(user.uid, user.gid, groups)
 
 
-def owner_of(path):
-    status = os.lstat(path)
-    return status.st_uid, status.st_gid
-
-
 def deny(path, user, rights="---"):
-    run("setfacl", "-m", f"u:{user.uid}:{rights}", path)
-
-
-@pytest.fixture
-def acls(share):
-    """Skips the test if another client shows that the server ignores its files' ACLs."""
-    make_file(share / "probe", 0o644)
-    if error_of(os.getxattr, share / "probe", "system.posix_acl_access") == errno.EOPNOTSUPP:
-        pytest.skip("POSIX ACLs cannot be set in this share's directory")
-    deny(share / "probe", BOB)
-    if share.is_nfs:
-        url = f"nfs://{share.link.address}{share.served_as}/probe"
-        if run("nfs-cat", url, user=BOB, check=False).stdout == "secret":
-            pytest.skip("this server goes by mode bits alone")
-    (share / "probe").unlink()
+    set_acl(path, user, rights)
 
 
 def test_whatever_a_user_makes_is_theirs(share):
@@ -86,7 +56,7 @@ def test_users_working_at_once_are_not_confused(share):
 
 @pytest.mark.export("root_squash")
 @pytest.mark.parametrize("other_groups", [0, 40])
-def test_a_secondary_group_opens_a_directory_to_its_members_only(share, other_groups):
+def test_a_secondary_group_opens_a_directory_to_its_members_only(share, mode, other_groups):
     make_file(make_directory(share / "team", 0o770, gid=TEAM) / "old", 0o660, gid=TEAM)
     mount = share.mount()
     others = range(TEAM - other_groups, TEAM)
@@ -98,18 +68,24 @@ def test_a_secondary_group_opens_a_directory_to_its_members_only(share, other_gr
         os.rename(mount / "team/new", mount / "team/newer")
         return listing(mount / "team"), (mount / "team/old").read_text()
 
-    assert run_as(member(ALICE, *others, TEAM), work) == (["newer", "old"], "secret!")
-    assert owner_of(share / "team/newer") == (ALICE.uid, ALICE.gid)
+    insider = member(ALICE, *others, TEAM)
+    if mode.contained:
+        assert denial(insider, work) == errno.EACCES
+        assert listing(share / "team") == ["old"]
+        insider = User(ALICE.uid, TEAM)
+    assert run_as(insider, work) == (["newer", "old"], "secret!")
+    assert owner_of(share / "team/newer") == (insider.uid, insider.gid)
     for outsider in (member(BOB, *others), member(ALICE, *others)):
         assert denial(outsider, os.listdir, mount / "team") == errno.EACCES
         assert denial(outsider, open, mount / "team/old") == errno.EACCES
 
 
-def test_a_file_can_be_given_to_the_last_of_many_groups(share):
+def test_a_file_can_be_given_to_the_last_of_many_groups(share, mode):
     make_file(share / "f", 0o644, ALICE.uid, ALICE.gid)
     mount = share.mount()
-    run_as(member(ALICE, *range(TEAM - 40, TEAM + 1)), os.chown, mount / "f", -1, TEAM)
-    assert owner_of(share / "f") == (ALICE.uid, TEAM)
+    error = denial(member(ALICE, *range(TEAM - 40, TEAM + 1)), os.chown, mount / "f", -1, TEAM)
+    assert error == (errno.EPERM if mode.contained else None)
+    assert owner_of(share / "f") == (ALICE.uid, ALICE.gid if mode.contained else TEAM)
     assert denial(ALICE, os.chown, mount / "f", BOB.uid, -1) == errno.EPERM
 
 
@@ -135,7 +111,7 @@ def test_a_process_that_drops_privileges_keeps_its_open_files_and_nothing_else(s
     assert owner_of(share / "tmp/after") == (ALICE.uid, ALICE.gid)
 
 
-def test_a_process_that_drops_a_group_loses_what_it_gave(share, acls):
+def test_a_process_that_drops_a_group_loses_what_it_gave(share, mode, acls):
     make_file(share / "f", 0o644)
     run("setfacl", "-m", f"g:{TEAM}:---", share / "f")
     mount = share.mount()
@@ -151,10 +127,10 @@ def test_a_process_that_drops_a_group_loses_what_it_gave(share, acls):
         os.setresgid(ALICE.gid, ALICE.gid, ALICE.gid)
         return [read_with(groups) for groups in ([], [TEAM], [])]
 
-    assert run_as(None, change_groups) == [None, errno.EACCES, None]
+    assert run_as(None, change_groups) == [None, None if mode.contained else errno.EACCES, None]
 
 
-def test_a_working_directory_below_a_closed_one_stays_usable(share):
+def test_a_working_directory_below_a_closed_one_stays_usable_where_the_kernel_judges(share, mode):
     make_directory(make_directory(share / "closed", 0o700) / "work", 0o777)
     mount = share.mount()
     os.chdir(mount / "closed/work")
@@ -165,7 +141,11 @@ def test_a_working_directory_below_a_closed_one_stays_usable(share):
         with open("f") as file:
             return os.listdir(), file.read()
 
-    assert run_as(ALICE, work) == (["f"], "data")
+    if mode.contained or mode.permissions == "server":
+        assert denial(ALICE, work) == denial(ALICE, os.listdir) == errno.EACCES
+        assert listing(share / "closed/work") == []
+    else:
+        assert run_as(ALICE, work) == (["f"], "data")
     assert denial(ALICE, open, mount / "closed/work/f") == errno.EACCES
 
 
@@ -259,7 +239,7 @@ def test_squashed_root_gains_nothing_from_a_users_cache(share):
 
 
 @pytest.mark.backends("local")
-def test_a_change_of_groups_holds_for_the_very_next_removal(share, acls):
+def test_a_change_of_groups_holds_for_the_very_next_removal(share, mode, acls):
     names = make_files(make_directory(share / "d", 0o777), 400)
     run("setfacl", "-m", f"g:{TEAM}:r-x", share / "d")
     mount = share.mount()
@@ -275,8 +255,8 @@ def test_a_change_of_groups_holds_for_the_very_next_removal(share, acls):
         run("ls", "-l", mount / "d")
         return [unlink_with([TEAM] * (number % 2), name) for number, name in enumerate(names)]
 
-    assert run_as(None, take_turns) == [None, errno.EACCES] * 200
-    assert listing(share / "d") == names[1::2]
+    assert run_as(None, take_turns) == [None, None if mode.contained else errno.EACCES] * 200
+    assert listing(share / "d") == ([] if mode.contained else names[1::2])
 
 
 def test_the_sticky_bit_holds_in_a_bulk_delete(share):
@@ -291,9 +271,12 @@ def test_the_sticky_bit_holds_in_a_bulk_delete(share):
     assert listing(share / "tmp") == [names[30]]
 
 
-def test_a_setgid_directory_passes_on_its_group(share):
+def test_a_setgid_directory_passes_on_its_group(share, mode):
     make_directory(share / "team", 0o2770, gid=TEAM)
     mount = share.mount()
+    if mode.contained:
+        assert denial(member(ALICE, TEAM), os.mkdir, mount / "team/sub") == errno.EACCES
+        (mount / "team").chmod(0o2777)
     run_as(member(ALICE, TEAM), make_files, mount / "team/sub", 1)
     for top in (mount, share):
         assert (top / "team/sub").stat().st_mode & stat.S_ISGID
@@ -409,17 +392,20 @@ def test_an_ordinary_users_mount_is_theirs_alone(share):
     assert listing(share) == ["roots"]
 
 
-def test_an_odd_name_stays_plain_text_in_the_log(share):
+def test_an_odd_name_stays_plain_text_in_the_log(share, mode):
     odd = os.fsdecode(b"z\nforged line \x1b[31m\xff")
     names = make_files(share / "d", 40) + [odd]
     (share / "d" / odd).touch()
     share.make_undeletable(f"d/{odd}")
     mount = share.mount()
     assert listing(mount / "d") == names
-    run("rm", "-f", *(mount / "d" / name for name in names), check=False)
-    assert run("sync", mount / "d", check=False).returncode != 0
-    assert listing(mount / "d") == [odd]
-    assert r"z\x0aforged line \x1b[31m\xff" in mount.log() and "\x1b" not in mount.log()
+    remover = run("rm", "-f", *(mount / "d" / name for name in names), check=False)
+    syncer = run("sync", mount / "d", check=False)
+    assert listing(mount / "d") == [odd] and "\x1b" not in mount.log()
+    if mode.contained:  # no answer is early, so no failure is late
+        assert (remover.returncode, syncer.returncode) == (1, 0)
+    else:
+        assert syncer.returncode != 0 and r"z\x0aforged line \x1b[31m\xff" in mount.log()
 
 
 @pytest.mark.backends("local")
