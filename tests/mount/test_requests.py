@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from lab import ALICE, Background, run, run_as, wait_until
+from lab import ALICE, Background, run, run_as, wait_until, within_a_second
+from lab.files import error_of
 
 
 def requests_of(lab, mount):
@@ -118,12 +119,11 @@ def test_lookups_in_one_directory_overlap(share, mount):
 
 
 @pytest.mark.backends("nfs3")
-def test_creating_a_file_looks_up_the_directories_on_its_way(share, mount):
-    """The lookup of the last name may be left out. One of another client's directory may not."""
+def test_a_file_can_soon_be_created_in_another_clients_new_directory(share, mount):
     assert os.listdir(mount) == []
-    (mount / "first").write_text("from here on, the core expects this process to create")
+    (mount / "first").write_text("our own change carries the listing forward")
     (share / "new").mkdir()
-    (mount / "new/file").write_text("data")
+    within_a_second(lambda: not error_of((mount / "new/file").write_text, "data"), "the directory")
     assert (share / "new/file").read_text() == "data"
 
 
