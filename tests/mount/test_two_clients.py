@@ -1,6 +1,5 @@
 """Two mounts of one share create, replace, rename and delete under each other."""
 
-import errno
 import os
 import random
 import shutil
@@ -92,8 +91,7 @@ def test_a_working_directory_follows_a_rename_elsewhere(share, mount, other):
     names = make_files(mount / "a/d", 3)
     os.chdir(mount / "a/d")
     os.rename(other / "a/d", other / "moved")
-    if not share.is_nfs:  # reached by its path, so the new one must be seen first
-        assert error_of(listing, ".") == errno.ESTALE
+    if not share.is_nfs:  # test_held_files.py does without this
         os.stat(mount / "moved")
     assert listing(".") == names
     os.mkdir("made")
