@@ -1,0 +1,159 @@
+"""`sync DIR` and `briskctl sync` cover unwritten data, and tell gone from failed (P5).
+
+The write buffer empties itself after a second, so data on the server proves nothing by itself.
+"""
+
+import contextlib
+import errno
+import multiprocessing
+import os
+
+import pytest
+
+from lab import Background, at_once, listing, make_files, make_tree, run
+from lab.control import BULK, status
+from lab.files import error_of
+from lab.scripted_files import PROCEDURES, STALE
+
+nfs_only = pytest.mark.backends("nfs")
+scripted_only = pytest.mark.backends("nfs3")
+
+
+@pytest.fixture(params=["sync DIR", "briskctl sync"])
+def sync(lab, request):
+    command = ["sync"] if request.param == "sync DIR" else [lab.briskctl, "sync"]
+    return lambda path: run(*command, path, check=False)
+
+
+@contextlib.contextmanager
+def unwritten(path, error_of_close=None):
+    """Another process holds the file: in this one, every child would flush it as it started."""
+    written, finish = multiprocessing.Event(), multiprocessing.Event()
+
+    def write():
+        try:
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT)
+            os.write(fd, b"data")
+        finally:
+            written.set()
+        finish.wait()
+        return error_of(os.close, fd)
+
+    writer = Background(write)
+    written.wait()
+    yield
+    finish.set()
+    assert writer.result() == error_of_close
+
+
+@nfs_only
+def test_a_sync_waits_for_the_data_of_an_open_file_beneath(share, link, sync):
+    (share / "d/deep").mkdir(parents=True)
+    mount = share.mount()
+    for name, synced in [("f", "d/deep"), ("g", "d"), ("h", ".")]:
+        with link.hold_call("write", count=None) as held, unwritten(mount / "d/deep" / name):
+            syncer = Background(sync, mount / synced)
+            held.wait()
+            assert not syncer.done(within=0.15), synced
+            held.release()
+            assert syncer.result().returncode == 0
+            assert (share / "d/deep" / name).read_text() == "data"
+
+
+@nfs_only
+def test_a_sync_covers_an_open_file_that_was_moved_beneath(share, link, sync):
+    (share / "d").mkdir()
+    mount = share.mount()
+    with unwritten(mount / "f"):
+        os.rename(mount / "f", mount / "d/f")
+        assert sync(mount / "d").returncode == 0
+        assert (share / "d/f").read_text() == "data"
+
+
+@scripted_only
+def test_what_a_sync_wrote_survives_a_crash_of_the_server(lab, backend, scripted, sync):
+    mount = lab.mount(scripted.source, "vers=3")
+    with unwritten(mount / "f"):
+        result = sync(mount)
+        scripted.lose_uncommitted()
+        survived = bytes(scripted.find("f").data)
+    assert (result.returncode, survived) == (0, b"data")
+
+
+@nfs_only
+@pytest.mark.export("small")
+def test_a_sync_reports_a_failed_write_and_so_does_the_close(share, sync):
+    make_files(share / "d", 1)
+    (share / "elsewhere").mkdir()
+    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    mount = share.mount()
+    with unwritten(mount / "d/f0000000", error_of_close=errno.ENOSPC):
+        assert sync(mount / "elsewhere").returncode == 0
+        result = sync(mount / "d")
+        assert result.returncode != 0 and "No space left" in result.stdout + result.stderr
+
+
+def assert_nothing_failed(lab, mount):
+    assert not status(lab, mount)["deletes"]["late_failures"]
+    run("sync", mount)
+
+
+@nfs_only
+@pytest.mark.parametrize("removed", ["a/b/c", "a"])
+def test_an_early_removal_has_succeeded_if_its_directory_is_gone(lab, share, link, removed):
+    names = make_files(share / "a/b/c", BULK)
+    mount = share.mount()
+    with link.hold_call("removal", name=names[-1]) as held:
+        run("rm", *(mount / "a/b/c" / name for name in names))
+        held.wait()
+        run("rm", "-rf", share / removed)
+    run("sync", mount)
+    assert_nothing_failed(lab, mount)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 10), (6, 2, 2)], ids=["wide", "deep"])
+def test_two_mounts_remove_one_tree_at_once(lab, share, shape):
+    mounts = [share.second_mount() for _ in range(2)]
+    for mount, delay in zip(mounts, (1, 3)):
+        if mount.link:
+            mount.link.set_round_trip(ms=delay)
+    for name in ("first", "second"):
+        make_tree(share / name, *shape)
+        at_once(lambda mount: run("rm", "-rf", mount / name), mounts)
+        assert listing(share) == []
+    for mount in mounts:
+        assert_nothing_failed(lab, mount)
+
+
+@nfs_only
+@pytest.mark.parametrize("call, skip", [("listing", 2), ("removal", 3), ("removal", 40)])
+def test_rm_rf_succeeds_when_another_client_overtakes_it(lab, share, link, call, skip):
+    make_tree(share / "top", depth=3, branching=3, files=4)
+    mount = share.mount()
+    with link.hold_call(call, skip=skip, count=None) as held:
+        remover = Background(run, "rm", "-rf", mount / "top")
+        held.wait()
+        run("rm", "-rf", share / "top")
+    remover.result()
+    assert_nothing_failed(lab, mount)
+
+
+@scripted_only
+def test_an_early_removal_has_failed_if_the_export_is_gone(lab, backend, scripted):
+    names = [f"f{number:02}" for number in range(BULK)]
+    for name in names:
+        scripted.add(f"a/b/{name}")
+    mount = lab.mount(scripted.source, "vers=3")
+
+    def vanish(call):
+        if call.arguments.name == names[-1]:
+            for procedure in PROCEDURES[1:]:
+                scripted.script(procedure.name, lambda call: call.fail(STALE))
+            return call.fail(STALE)
+
+    scripted.script("REMOVE", vanish)
+    run("rm", *(mount / "a/b" / name for name in names))
+    mount.wait_for_log(f"{names[-1]}.*Stale")
+    scripted.behave()
+    assert run("sync", mount, check=False).returncode != 0
+    assert listing(mount / "a/b") == names[-1:]
