@@ -225,6 +225,7 @@ def test_a_copy_that_does_not_fit_fails(mount):
 
 
 @pytest.mark.backends("nfs")
+@pytest.mark.reads_ahead
 def test_a_big_file_is_written_and_read_with_many_calls_in_flight(share, mount, link):
     data = noise(4 * MIB)
     (share / "in").write_bytes(data)
@@ -245,3 +246,18 @@ def test_metadata_does_not_wait_for_held_writes(share, mount, link):
         assert os.listdir(mount) == ["big"] and not writer.done()
     writer.result()
     assert (share / "big").read_bytes() == noise(4 * MIB)
+
+
+@pytest.mark.parametrize("look", ["listing", "lookup"])
+def test_an_appender_keeps_its_position_when_its_file_is_looked_at(share, mount, look):
+    """The kernel takes the size from a reply even if it may not keep that reply's attributes."""
+    with open(mount / "f", "ab", buffering=0) as file:
+        for number in range(1, 4):
+            file.write(b"data")
+            assert file.tell() == 4 * number
+            if look == "listing":
+                os.listdir(mount)
+            else:
+                with pytest.raises(FileExistsError):
+                    os.mkdir(mount / "f")
+    assert (share / "f").read_bytes() == b"data" * 3

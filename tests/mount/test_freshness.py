@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from lab import listing, make_files, make_tree, run, snapshot
+from lab import ALICE, listing, make_files, make_tree, repeating, run, snapshot
 from lab.files import error_of
 
 
@@ -100,6 +100,35 @@ def test_what_was_read_ahead_for_one_walk_is_not_served_to_a_later_reader(share)
         assert "theirs" in run("ls", mount / leaf).stdout
 
 
+@pytest.mark.parametrize("is_still", [True, False], ids=["still", "just made"])
+def test_a_walker_that_pauses_sees_what_changed_meanwhile(share, is_still):
+    for name in "abcde":
+        make_files(share / "q" / name, 1)
+    (share / "busy").touch()
+    if is_still:
+        share.settle()
+    mount = share.mount()
+
+    # The pause is the walker's own, however busy others keep the mount.
+    with repeating(lambda: ((mount / "busy").read_text(), time.sleep(0.01))):
+        listing(mount / "q"), listing(mount / "q/a")
+        time.sleep(0.25)
+        (share / "q/b/new").touch()
+        (share / "q/c/f0000000").unlink()
+        shutil.rmtree(share / "q/d")
+        make_files(share / "q/d", 2, prefix="other")
+        time.sleep(0.25)
+        for name in "bcde":
+            assert listing(mount / "q" / name) == listing(share / "q" / name), name
+
+
+def test_a_shell_that_globs_and_sleeps_sees_a_new_name(share):
+    for name in "ab":
+        make_files(share / "q" / name, 1)
+    script = f"echo q/* q/a/* >/dev/null; sleep 0.5; touch {share}/q/b/new; echo q/b/*"
+    assert run("bash", "-c", script, cwd=share.mount()).stdout == "q/b/f0000000 q/b/new\n"
+
+
 def test_attributes_are_never_older_than_acregmax(share):
     names = make_files(share.path, 50)
     share.settle()
@@ -148,3 +177,25 @@ def test_names_are_looked_up_again_after_acdirmax(share):
     os.rename(share / "old", share / "new")
     time.sleep(1.1)
     assert (mount / "new").exists() and not (mount / "old").exists()
+
+
+@pytest.mark.parametrize("user", [None, ALICE], ids=["root", "alice"])
+def test_tar_finds_nothing_changing_in_a_tree_that_was_just_written(lab, share, user):
+    """Only root's daemon can pass writes through to a local source."""
+    original = lab.directory()
+    for number in range(2):
+        make_files(original / f"top/{number}", 8, content=b"data" * 2000)
+    for directory in (share.path, original):
+        directory.chmod(0o777)
+    mount = share.mount(user=user)
+    writers = [
+        f"cp -r {original}/top top",
+        f"cp -a {original}/top/. top/copy",
+        "for f in top/0/*; do echo more >>$f; done",
+        "mv top/1 top/moved; cp -al top/0 top/linked; rm top/0/f0000000",
+    ]
+    for writer in writers:
+        run("sh", "-ec", f"cd {mount}; {writer}; tar -cf {original}/archive top", user=user)
+        times = ["-printf", r"%P %C@ %T@\n"]
+        ours, real = (run("find", top, *times, user=user).stdout for top in (mount, share))
+        assert sorted(ours.splitlines()) == sorted(real.splitlines()), writer
