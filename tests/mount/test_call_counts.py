@@ -1,5 +1,6 @@
 """The fast paths, shown by what crosses the link and not by the clock."""
 
+import itertools
 import os
 import random
 import signal
@@ -62,6 +63,7 @@ def test_a_still_directory_costs_one_call_to_confirm(share, link):
     assert (link.counts()["listing"], link.counts().total) == (0, 1)
 
 
+@pytest.mark.reads_ahead
 def test_expired_attributes_are_refreshed_by_the_page(share, link):
     names = make_files(share / "d", 2000)
     share.settle()
@@ -75,6 +77,7 @@ def test_expired_attributes_are_refreshed_by_the_page(share, link):
     assert calls.total <= cold
 
 
+@pytest.mark.reads_ahead
 def test_a_run_of_lookups_turns_into_a_listing(share, link):
     names = make_files(share / "d", 2000)
     mount = share.mount(PATIENT)
@@ -102,6 +105,7 @@ def test_rm_costs_about_one_call_a_file_and_keeps_many_in_flight(share, link):
     assert link.most_in_flight("removal") >= 30
 
 
+@pytest.mark.reads_ahead
 def test_removals_overlap_across_a_tree_of_small_directories(share, link):
     make_tree(share / "top", depth=2, branching=10, files=3)
     mount = share.mount()
@@ -135,6 +139,7 @@ def test_other_deleters_are_pipelined_too(share, link, deleter):
 
 
 @pytest.mark.parametrize("walker", ["du", "find", "ls -lR"])
+@pytest.mark.reads_ahead
 def test_a_walk_is_read_ahead(share, link, walker):
     make_tree(share / "top", depth=2, branching=12, files=3)
     mount = share.mount(PATIENT)
@@ -146,6 +151,7 @@ def test_a_walk_is_read_ahead(share, link, walker):
     assert link.most_in_flight("listing") >= 10
 
 
+@pytest.mark.reads_ahead
 def test_max_inflight_limits_read_ahead(share, link):
     make_tree(share / "top", depth=2, branching=8, files=1)
     mount = share.mount("max_inflight=3")
@@ -197,6 +203,28 @@ def test_a_small_file_takes_two_calls_in_a_listed_directory(share, link):
     others = calls["write"] + calls["close"] + calls["OPEN_CONFIRM"]
     assert calls["creation"] == calls.total - others == 20
     assert calls["write"] in ((20,) if share.backend == "nfs3" else (20, 40))
+
+
+@pytest.mark.parametrize("command", ["ls -lR", "rm -r"])
+@pytest.mark.parametrize("target", ["/copy", ""], ids=["the copy", "both"])
+def test_a_linked_tree_costs_no_more_calls_than_plain_files(share, command, target):
+    numbers = itertools.count()
+
+    def calls(copy):
+        top = f"top{next(numbers)}"
+        make_tree(share / top / "original", depth=2, branching=3, files=15)
+        run("cp", copy, share / top / "original", share / top / "copy")
+        mount = share.second_mount()
+        run(*command.split(), f"{mount}/{top}{target}")
+        assert mount.unmount() == 0
+        return mount.link.counts().total
+
+    # A busy machine makes a walker pause, which costs calls. So a miss is measured again.
+    plain, linked = [], []
+    while not linked or (min(linked) > 1.1 * min(plain) and len(linked) < 5):
+        plain.append(calls("-a"))
+        linked.append(calls("-al"))
+    assert min(linked) <= 1.1 * min(plain)
 
 
 def test_an_idle_mount_sends_nothing(share, mount, link):
