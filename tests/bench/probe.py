@@ -32,7 +32,11 @@ def churn(directory):
 
 
 def create(directory, *names):
-    """The seconds of each create, write of 4 KiB and close. A file holds its own name, repeated."""
+    """The seconds of each create, write of 4 KiB and close, straight after a listing.
+
+    A file holds its own name, repeated.
+    """
+    os.listdir(directory)
     times = []
     for name in names:
         start = time.perf_counter()

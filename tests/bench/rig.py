@@ -130,6 +130,9 @@ class Trial:
     def branching(self, files):
         return self._make(trees.make_branching, files, keep=False)
 
+    def copied(self, files, linked):
+        return self._make(trees.make_linked if linked else trees.make_copied, files, keep=False)
+
     def use_image(self, kind):
         """From now on, files are made in a new file system on a loop device."""
         directory = self.undo.enter_context(

@@ -7,9 +7,12 @@ import os
 import statistics
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+from lab import wait_until
 
 from . import work
-from .rig import OUTPUT, PROBE
+from .rig import GUEST_SILENCE_LIMIT, PROBE, by_procedure
 from .row import EVERY_ROUND_TRIP_MS, Comparison, WrongResult, expect, ratio, row
 from .trees import file_names
 
@@ -110,9 +113,13 @@ def sequential(trial):
 def create_small(trial, label, mounted, tree):
     names = [f"new{number:05}" for number in range(CREATED_FILES + 1)]
     with mounted as client:
-        client.time(f"ls -l {tree.name} >{OUTPUT}")
-        client.probe("create", client.path / tree.name, names[0])  # pays for what happens once
-        times, calls = client.probe("create", client.path / tree.name, *names[1:])
+        # One process lists and creates, since a listing answers for missing names for a second
+        # only. The first file pays for what happens once, so counting begins with its WRITE.
+        with ThreadPoolExecutor() as thread, client.link.hold_reply("write") as held:
+            probe = thread.submit(client.probe, "create", client.path / tree.name, *names)
+            wait_until(lambda: held.caught or probe.done(), "the first WRITE", GUEST_SILENCE_LIMIT)
+            before = client.link.counts()
+        times, calls = probe.result()[0][1:], by_procedure(client.link.counts() - before)
         tree.expect_names(file_names(tree.files) + names)
         for name in names:
             expect(name, (tree.path / name).read_text(), name * 512)
@@ -120,7 +127,7 @@ def create_small(trial, label, mounted, tree):
 
 
 def calls_a_file(label, **bound):
-    """To one decimal place, since finding the directory is counted too."""
+    """To one decimal place, since a stray call may fall among them."""
     return Comparison(
         f"RPCs a file, {label}", lambda f: round(f.calls(label) / CREATED_FILES, 1), **bound
     )

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from lab import run
+
 from .row import expect
 
 BRANCHING = 10
@@ -66,3 +68,15 @@ def make_branching(path, files):
     os.mkdir(path)
     below = [make_branching(f"{path}/d{n}", files // BRANCHING) for n in range(BRANCHING)]
     return Tree(Path(path), files, 1 + sum(tree.directories for tree in below))
+
+
+def make_copied(path, files, flags="-a"):
+    """A branching tree, `original`, beside its `copy`. Each has `files` files."""
+    os.mkdir(path)
+    half = make_branching(f"{path}/original", files)
+    run("cp", flags, half.path, f"{path}/copy")
+    return Tree(Path(path), 2 * files, 1 + 2 * half.directories)
+
+
+def make_linked(path, files):
+    return make_copied(path, files, "-al")
