@@ -93,7 +93,7 @@ def pytest_generate_tests(metafunc):
         names = [name for name in BACKENDS if not marker or name.startswith(marker.args)]
         if marker := metafunc.definition.get_closest_marker("every_mode"):
             permissions = marker.kwargs.get("permissions")
-            metafunc.parametrize("backend, mode", _combinations(metafunc, names, permissions))
+            metafunc.parametrize("backend, share_mode", _combinations(metafunc, names, permissions))
         else:
             metafunc.parametrize("backend", names)
 
@@ -159,19 +159,19 @@ def lab(session_lab, request):
 
 
 @pytest.fixture
-def mode():
+def share_mode():
     """The Mode in which `share` is mounted. The marker every_mode varies it."""
     return Mode()
 
 
 @pytest.fixture
-def share(lab, backend, mode, request):
+def share(lab, backend, share_mode, request):
     """An empty Share on each backend in turn, not yet mounted."""
     export = request.node.get_closest_marker("export")
     settings = request.node.get_closest_marker("own_server")
     server = lab.own_server(**settings.kwargs) if settings and backend != "local" else None
     share = lab.share(backend, export.args[0] if export else "plain", server)
-    share.mode = mode
+    share.mode = share_mode
     return share
 
 

@@ -255,6 +255,7 @@ def test_a_listing_of_names_does_not_stat_every_entry(lab, share):
 
 @pytest.mark.backends("local")
 @pytest.mark.parametrize("is_still", [True, False])
+@pytest.mark.reads_ahead
 def test_a_deleter_that_peeks_first_does_not_look_up_every_file(lab, share, is_still):
     """As rm of coreutils 9.1 does. That of 9.7 does not peek."""
     make_files(share / "d", 5000)

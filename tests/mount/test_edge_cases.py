@@ -413,7 +413,7 @@ def test_an_unlinked_file_can_be_reopened_through_its_descriptor(mount):
 
 
 @pytest.mark.every_mode
-def test_another_users_sync_does_not_swallow_a_late_failure(share, mode):
+def test_another_users_sync_does_not_swallow_a_late_failure(share):
     names = make_files(share / "d", 40)
     share.make_undeletable(f"d/{names[-1]}")
     mount = share.mount()
@@ -423,4 +423,4 @@ def test_another_users_sync_does_not_swallow_a_late_failure(share, mode):
     was_reported_late = run("sync", mount / "d", check=False).returncode != 0
     assert not any(errors[:-1])
     # A contained daemon gives no early answers.
-    assert (bool(errors[-1]), was_reported_late) == (mode.contained, not mode.contained)
+    assert (bool(errors[-1]), was_reported_late) == (share.mode.contained, not share.mode.contained)

@@ -56,7 +56,7 @@ def test_users_working_at_once_are_not_confused(share):
 
 @pytest.mark.export("root_squash")
 @pytest.mark.parametrize("other_groups", [0, 40])
-def test_a_secondary_group_opens_a_directory_to_its_members_only(share, mode, other_groups):
+def test_a_secondary_group_opens_a_directory_to_its_members_only(share, other_groups):
     make_file(make_directory(share / "team", 0o770, gid=TEAM) / "old", 0o660, gid=TEAM)
     mount = share.mount()
     others = range(TEAM - other_groups, TEAM)
@@ -69,7 +69,7 @@ def test_a_secondary_group_opens_a_directory_to_its_members_only(share, mode, ot
         return listing(mount / "team"), (mount / "team/old").read_text()
 
     insider = member(ALICE, *others, TEAM)
-    if mode.contained:
+    if share.mode.contained:
         assert denial(insider, work) == errno.EACCES
         assert listing(share / "team") == ["old"]
         insider = User(ALICE.uid, TEAM)
@@ -80,12 +80,12 @@ def test_a_secondary_group_opens_a_directory_to_its_members_only(share, mode, ot
         assert denial(outsider, open, mount / "team/old") == errno.EACCES
 
 
-def test_a_file_can_be_given_to_the_last_of_many_groups(share, mode):
+def test_a_file_can_be_given_to_the_last_of_many_groups(share):
     make_file(share / "f", 0o644, ALICE.uid, ALICE.gid)
     mount = share.mount()
     error = denial(member(ALICE, *range(TEAM - 40, TEAM + 1)), os.chown, mount / "f", -1, TEAM)
-    assert error == (errno.EPERM if mode.contained else None)
-    assert owner_of(share / "f") == (ALICE.uid, ALICE.gid if mode.contained else TEAM)
+    assert error == (errno.EPERM if share.mode.contained else None)
+    assert owner_of(share / "f") == (ALICE.uid, ALICE.gid if share.mode.contained else TEAM)
     assert denial(ALICE, os.chown, mount / "f", BOB.uid, -1) == errno.EPERM
 
 
@@ -111,7 +111,7 @@ def test_a_process_that_drops_privileges_keeps_its_open_files_and_nothing_else(s
     assert owner_of(share / "tmp/after") == (ALICE.uid, ALICE.gid)
 
 
-def test_a_process_that_drops_a_group_loses_what_it_gave(share, mode, acls):
+def test_a_process_that_drops_a_group_loses_what_it_gave(share, acls):
     make_file(share / "f", 0o644)
     run("setfacl", "-m", f"g:{TEAM}:---", share / "f")
     mount = share.mount()
@@ -127,10 +127,14 @@ def test_a_process_that_drops_a_group_loses_what_it_gave(share, mode, acls):
         os.setresgid(ALICE.gid, ALICE.gid, ALICE.gid)
         return [read_with(groups) for groups in ([], [TEAM], [])]
 
-    assert run_as(None, change_groups) == [None, None if mode.contained else errno.EACCES, None]
+    assert run_as(None, change_groups) == [
+        None,
+        None if share.mode.contained else errno.EACCES,
+        None,
+    ]
 
 
-def test_a_working_directory_below_a_closed_one_stays_usable_where_the_kernel_judges(share, mode):
+def test_a_working_directory_below_a_closed_one_stays_usable_where_the_kernel_judges(share):
     make_directory(make_directory(share / "closed", 0o700) / "work", 0o777)
     mount = share.mount()
     os.chdir(mount / "closed/work")
@@ -141,7 +145,7 @@ def test_a_working_directory_below_a_closed_one_stays_usable_where_the_kernel_ju
         with open("f") as file:
             return os.listdir(), file.read()
 
-    if mode.contained or mode.permissions == "server":
+    if share.mode.contained or share.mode.permissions == "server":
         assert denial(ALICE, work) == denial(ALICE, os.listdir) == errno.EACCES
         assert listing(share / "closed/work") == []
     else:
@@ -239,7 +243,7 @@ def test_squashed_root_gains_nothing_from_a_users_cache(share):
 
 
 @pytest.mark.backends("local")
-def test_a_change_of_groups_holds_for_the_very_next_removal(share, mode, acls):
+def test_a_change_of_groups_holds_for_the_very_next_removal(share, acls):
     names = make_files(make_directory(share / "d", 0o777), 400)
     run("setfacl", "-m", f"g:{TEAM}:r-x", share / "d")
     mount = share.mount()
@@ -255,8 +259,8 @@ def test_a_change_of_groups_holds_for_the_very_next_removal(share, mode, acls):
         run("ls", "-l", mount / "d")
         return [unlink_with([TEAM] * (number % 2), name) for number, name in enumerate(names)]
 
-    assert run_as(None, take_turns) == [None, None if mode.contained else errno.EACCES] * 200
-    assert listing(share / "d") == ([] if mode.contained else names[1::2])
+    assert run_as(None, take_turns) == [None, None if share.mode.contained else errno.EACCES] * 200
+    assert listing(share / "d") == ([] if share.mode.contained else names[1::2])
 
 
 def test_the_sticky_bit_holds_in_a_bulk_delete(share):
@@ -271,10 +275,10 @@ def test_the_sticky_bit_holds_in_a_bulk_delete(share):
     assert listing(share / "tmp") == [names[30]]
 
 
-def test_a_setgid_directory_passes_on_its_group(share, mode):
+def test_a_setgid_directory_passes_on_its_group(share):
     make_directory(share / "team", 0o2770, gid=TEAM)
     mount = share.mount()
-    if mode.contained:
+    if share.mode.contained:
         assert denial(member(ALICE, TEAM), os.mkdir, mount / "team/sub") == errno.EACCES
         (mount / "team").chmod(0o2777)
     run_as(member(ALICE, TEAM), make_files, mount / "team/sub", 1)
@@ -392,7 +396,7 @@ def test_an_ordinary_users_mount_is_theirs_alone(share):
     assert listing(share) == ["roots"]
 
 
-def test_an_odd_name_stays_plain_text_in_the_log(share, mode):
+def test_an_odd_name_stays_plain_text_in_the_log(share):
     odd = os.fsdecode(b"z\nforged line \x1b[31m\xff")
     names = make_files(share / "d", 40) + [odd]
     (share / "d" / odd).touch()
@@ -402,7 +406,7 @@ def test_an_odd_name_stays_plain_text_in_the_log(share, mode):
     remover = run("rm", "-f", *(mount / "d" / name for name in names), check=False)
     syncer = run("sync", mount / "d", check=False)
     assert listing(mount / "d") == [odd] and "\x1b" not in mount.log()
-    if mode.contained:  # no answer is early, so no failure is late
+    if share.mode.contained:  # no answer is early, so no failure is late
         assert (remover.returncode, syncer.returncode) == (1, 0)
     else:
         assert syncer.returncode != 0 and r"z\x0aforged line \x1b[31m\xff" in mount.log()
