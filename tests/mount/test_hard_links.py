@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from lab import ALICE, BOB, at_once, listing, make_files, make_tree, namespaces, repeating, run
-from lab import run_as, snapshot
+from lab import run_as, snapshot, within_a_second
 from lab.files import error_of, replace
 from lab.rights import denial, make_directory, make_file
 
@@ -123,13 +123,16 @@ USES = {
 @pytest.mark.every_mode
 def test_one_name_works_after_another_client_replaced_the_other(share):
     """Before it links a stranger's file the kernel checks the mode, and takes any error as no."""
-    mount = share.mount()
     uses = [(ALICE, name) for name in USES] + [(BOB, "link"), (BOB, "truncate")]
     cases = itertools.product(uses, ["kept replaced", "replaced kept"], ["unnoticed", "noticed"])
-    for (user, use), order, noticed in cases:
-        case = f"{user.uid} {use}, {order}, {noticed}"
-        real, top = make_directory(share / case, 0o777), mount / case
+    cases = {str(case): case for case in cases}
+    for case in cases:
+        real = make_directory(share / case, 0o777)
         os.link(make_file(real / "kept", 0o666, ALICE.uid, ALICE.gid), real / "replaced")
+    mount = share.mount()
+
+    for case, ((user, use), order, noticed) in cases.items():
+        real, top = share / case, mount / case
         for name in order.split():
             (top / name).stat()
         replace(real / "replaced", "theirs")
@@ -179,7 +182,7 @@ def test_many_writers_of_a_replaced_name_all_spare_its_former_file(share, is_hel
     def write_after(change):
         real, top = share / change.__name__, mount / change.__name__
         held = os.open(top / "f", os.O_RDWR) if is_held else None
-        change(real, lambda name: (top / name).stat())
+        change(real, lambda name: within_a_second((top / name).exists, name))
         errors = at_once(lambda _: error_of((top / "f").write_text, "mine"), range(80))
         assert snapshot(real) == {"f": b"mine", "other": b"precious"}, change.__name__
         assert Counter(errors) == {None: 80}, change.__name__
@@ -189,16 +192,18 @@ def test_many_writers_of_a_replaced_name_all_spare_its_former_file(share, is_hel
         run_as(None, write_after, change)
 
 
-def test_writers_of_a_replaced_name_spare_its_former_file_while_others_use_that(share, mount):
+def test_writers_of_a_replaced_name_spare_its_former_file_while_others_use_that(share):
     (share / "other").write_text("precious")
+    names = [f"f{number}" for number in range(15)]
+    for name in names:
+        os.link(share / "other", share / name)
+    mount = share.mount()
 
     def use_the_other():
         assert (mount / "other").read_text() == "precious"
 
     with repeating(use_the_other, use_the_other):
-        for number in range(15):
-            name = f"f{number}"
-            os.link(share / "other", share / name)
+        for name in names:
             (mount / name).stat()
             replace(share / name, "new")
             at_once(lambda _: (mount / name).write_text("mine"), range(4))

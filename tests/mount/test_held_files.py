@@ -29,10 +29,13 @@ def rename_its_directory(share):
 
 @pytest.mark.parametrize("move", [rename_it, rotate_it, rename_its_directory])
 def test_an_open_file_that_another_client_renamed_stays_usable(share, move):
+    cases = ("unnoticed", "old name tried", "listed")
+    for case in cases:
+        (share / case / "d").mkdir(parents=True)
+        make_file(share / case / "d/f", 0o644)
     mount = share.mount("acregmin=0,acregmax=0")
-    for case in ("unnoticed", "old name tried", "listed"):
-        real, top = make_directory(share / case, 0o755), mount / case
-        make_file(make_directory(real / "d", 0o755) / "f", 0o644)
+    for case in cases:
+        real, top = share / case, mount / case
         with open(top / "d/f", "r+b", buffering=0) as file:
             fd, moved = file.fileno(), real / move(real)
             if case == "old name tried":

@@ -305,7 +305,10 @@ def test_a_read_only_export_refuses_every_change(share):
     ]
     for change in changes:
         # NFSv3 has no open, and its ACCESS does not say why a right is missing.
-        allowed = (errno.EROFS, errno.EACCES) if change is changes[0] else (errno.EROFS,)
+        asks = change is changes[0] or (
+            change[0] is os.truncate and share.mode.permissions == "server"
+        )
+        allowed = (errno.EROFS, errno.EACCES) if asks else (errno.EROFS,)
         assert error_of(*change) in allowed, change
     assert listing(mount / "d") == listing(share / "d") == names
 

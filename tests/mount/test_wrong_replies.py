@@ -21,7 +21,8 @@ def make(path, kind):
     if kind == "symlink":
         path.symlink_to("new")
     elif kind == "file":
-        path.write_text("new")
+        with open(path, "x") as file:  # the kernel would not ask before it refused a "w"
+            file.write("new")
     else:
         path.mkdir()
 
