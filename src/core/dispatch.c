@@ -7,7 +7,6 @@
 
 #include "cache/names.h"
 #include "cache/node_id.h"
-#include "cache/path.h"
 #include "ops/aside.h"
 #include "ops/change.h"
 #include "ops/pass.h"

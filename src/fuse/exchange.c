@@ -15,6 +15,10 @@
 #define LISTED_NAME_SIZE_MIN 128
 /* The kernel keeps the numbers from here on for itself. */
 #define ERRNO_LIMIT 512
+/* How long the loop polls for the next request of a busy caller. */
+#define STAY_AWAKE (100 * MICROSECOND)
+/* A larger reply keeps its reader busy for longer, and polling would only take its CPU. */
+#define QUICK_LISTING_SIZE 8192
 
 static struct exchange *exchange_of(struct request *request)
 {
@@ -181,10 +185,34 @@ void exchange_fail_early(struct exchange *exchange, int error)
     mark_answered(exchange);
 }
 
+void *exchange_take_buffer(struct frontend *frontend)
+{
+    void *taken = frontend->buffer;
+
+    frontend->buffer = frontend->spare_count ? frontend->spare_buffers[--frontend->spare_count]
+                                             : xmalloc(WIRE_BUFFER_SIZE);
+    return taken;
+}
+
+static void return_buffer(struct frontend *frontend, void *buffer)
+{
+    if (frontend->spare_count < SPARE_BUFFERS)
+        frontend->spare_buffers[frontend->spare_count++] = buffer;
+    else
+        free(buffer);
+}
+
+static void note_reply(struct frontend *frontend, size_t listing_size)
+{
+    frontend->last_activity = loop_now(frontend->loop);
+    if (frontend->busy && listing_size <= QUICK_LISTING_SIZE)
+        loop_stay_awake(frontend->loop, STAY_AWAKE);
+}
+
 static void exchange_free(struct exchange *exchange)
 {
     if (exchange->buffer)
-        session_return_buffer(exchange->frontend, exchange->buffer);
+        return_buffer(exchange->frontend, exchange->buffer);
     free(exchange->listing);
     free(exchange->listed);
     free(exchange);
@@ -211,7 +239,7 @@ static void finish(struct request *request, int error)
         else
             delivered = reply_result(exchange) == 0;
         mark_answered(exchange);
-        session_note_reply(frontend, exchange->listing_size);
+        note_reply(frontend, exchange->listing_size);
     }
     /* Once closed, the core lets go of everything by itself. */
     if (delivered || frontend->closed || (error && !exchange->listed_count)) {

@@ -263,7 +263,7 @@ static void handle_write(fuse_req_t req, fuse_ino_t node, const char *data, size
     struct exchange *exchange = exchange_new(req, REQUEST_WRITE, node, large ? 0 : size);
 
     if (large)
-        exchange->buffer = session_take_buffer(exchange->frontend);
+        exchange->buffer = exchange_take_buffer(exchange->frontend);
     exchange->request.source = large ? data : exchange_copy(exchange, data, size);
     exchange->request.flags = info->writepage ? 0 : info->flags;
     set_handle(&exchange->request, info);

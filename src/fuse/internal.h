@@ -82,16 +82,12 @@ static inline void *pointer_of_id(uint64_t id)
 /* A handle is a pointer, with this bit set if it is to an open directory. */
 #define HANDLE_IS_DIR UINT64_C(1)
 
-/* session.c */
-/* Hands over the buffer of the message that is being dispatched. */
-void *session_take_buffer(struct frontend *frontend);
-void session_return_buffer(struct frontend *frontend, void *buffer);
-void session_note_reply(struct frontend *frontend, size_t listing_size);
-
 /* handlers.c */
 struct fuse_lowlevel_ops handlers_for(const struct frontend_config *config);
 
 /* exchange.c */
+/* Hands over the buffer of the message that is being dispatched. */
+void *exchange_take_buffer(struct frontend *frontend);
 void exchanges_init(struct frontend *frontend);
 /* `copy_size` is the room that exchange_copy() will need in all. */
 struct exchange *exchange_new(fuse_req_t req, enum request_kind kind, fuse_ino_t node,

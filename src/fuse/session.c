@@ -14,33 +14,6 @@
 #define REQUESTS_PER_TURN 32
 /* A request this soon after the last reply means that another will follow as soon. */
 #define BACK_TO_BACK (250 * MICROSECOND)
-#define STAY_AWAKE (100 * MICROSECOND)
-/* A larger reply keeps its reader busy for longer, and polling would only take its CPU. */
-#define QUICK_LISTING_SIZE 8192
-
-void *session_take_buffer(struct frontend *frontend)
-{
-    void *taken = frontend->buffer;
-
-    frontend->buffer = frontend->spare_count ? frontend->spare_buffers[--frontend->spare_count]
-                                             : xmalloc(WIRE_BUFFER_SIZE);
-    return taken;
-}
-
-void session_return_buffer(struct frontend *frontend, void *buffer)
-{
-    if (frontend->spare_count < SPARE_BUFFERS)
-        frontend->spare_buffers[frontend->spare_count++] = buffer;
-    else
-        free(buffer);
-}
-
-void session_note_reply(struct frontend *frontend, size_t listing_size)
-{
-    frontend->last_activity = loop_now(frontend->loop);
-    if (frontend->busy && listing_size <= QUICK_LISTING_SIZE)
-        loop_stay_awake(frontend->loop, STAY_AWAKE);
-}
 
 /* False when there is nothing to read. */
 static bool serve_one(struct frontend *frontend)

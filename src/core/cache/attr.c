@@ -1,11 +1,52 @@
 /*
- * Owns each node's attributes and their tick. What a call read counts from when it was sent, and
- * what a change left counts from when its reply came; the later tick wins. A node's type never
- * changes.
+ * Owns each node's attributes and their tick, and each directory's record of its change stamp. What
+ * a call read counts from when it was sent, and what a change left counts from when its reply came;
+ * the later tick wins. A node's type never changes.
  */
 #include "attr.h"
 
 #include "cache/freshness.h"
+
+bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick)
+{
+    int64_t then = loop_wall_clock(core->loop) - (int64_t)(core_tick(core) - tick + STILL_TIME);
+    struct file_time limit = {then / (int64_t)SECOND, then % (int64_t)SECOND};
+
+    return file_time_compare(attr->ctime, limit) <= 0 && file_time_compare(attr->mtime, limit) <= 0;
+}
+
+void dir_note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent)
+{
+    dir->version_asked = sent;
+    dir->version_seen = core_tick(core);
+    dir->still_from = node_was_still(core, attr, sent) ? sent : dir->version_seen + STILL_TIME;
+}
+
+/* The directory's change stamp differs from the one known. */
+static void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr,
+                              uint64_t sent, bool own_change)
+{
+    dir_note_version(core, dir, attr, sent);
+    /*
+     * Somebody else's change can hide behind ours. No pass relies on this, and names that the
+     * stamp no longer vouches for age on their own.
+     */
+    if (!own_change && dir->changes_in_flight == 0 && !dir->expects_new_version)
+        dir->doubted_at = dir->grants.doubted_at = sent;
+    dir->expects_new_version = false;
+}
+
+/* A call that was overtaken shows the current stamp too, so what it brings is not in doubt. */
+static void dir_learn_version_earlier(struct dir *dir, uint64_t sent)
+{
+    if (sent >= dir->version_asked)
+        return;
+    if (dir->doubted_at == dir->version_asked)
+        dir->doubted_at = sent;
+    if (dir->grants.doubted_at == dir->version_asked)
+        dir->grants.doubted_at = sent;
+    dir->version_asked = sent;
+}
 
 void node_doubt_pages(struct node *node)
 {

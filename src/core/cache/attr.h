@@ -12,3 +12,8 @@ void node_extended(struct core *core, struct node *node, uint64_t end);
 void node_expire_attr(struct core *core, struct node *node);
 /* The next open must drop the pages that the kernel has cached. */
 void node_doubt_pages(struct node *node);
+
+/* Whether any change after `tick` must have moved the ctime, if the backend's clock is right. */
+bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick);
+/* A call sent at `sent` is the first to show this change stamp. */
+void dir_note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent);

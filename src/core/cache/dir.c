@@ -5,11 +5,11 @@
  */
 #include "dir.h"
 
+#include "cache/attr.h"
 #include "cache/budget.h"
-#include "cache/freshness.h"
 #include "cache/grant.h"
+#include "cache/listing.h"
 #include "cache/names.h"
-#include "cache/path.h"
 #include "cache/special_names.h"
 
 #include <dirent.h>
@@ -347,4 +347,17 @@ void dir_mark_volatile(struct core *core, struct dir *dir, struct entry *entry)
 {
     entry->flags |= ENTRY_VOLATILE;
     dir->name_replaced_at = core_tick(core);
+}
+
+enum fate dir_fate(const struct node *node)
+{
+    for (; node; node = node->parent) {
+        if (node->flags & NODE_GONE)
+            return FATE_REMOVED;
+        if (!node->dir || !node->dir->is_stale)
+            break;
+        if (node->dir->name_fate != FATE_UNKNOWN)
+            return node->dir->name_fate;
+    }
+    return FATE_UNKNOWN;
 }

@@ -193,3 +193,6 @@ void dir_doubt_name(struct core *core, struct dir *dir, const char *name);
 /* A request has been misled by this name, so its retry must not be. */
 void dir_mark_volatile(struct core *core, struct dir *dir, struct entry *entry);
 void dir_doubt_all(struct core *core, struct dir *dir);
+
+/* FATE_UNKNOWN unless the directory is stale, and the nearest live one above has said why. */
+enum fate dir_fate(const struct node *node);

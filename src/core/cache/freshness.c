@@ -1,25 +1,17 @@
 /*
  * The one place that decides whether something cached may answer a request: attributes, names,
- * missing names, listings and rights. Owns each directory's record of its change stamp. Nothing is
- * believed for longer than the ac* options allow, counted from when its call was sent. Names and
- * attributes age separately.
+ * missing names, listings and rights. Nothing is believed for longer than the ac* options allow,
+ * counted from when its call was sent. Names and attributes age separately.
  */
 #include "freshness.h"
 
+#include "cache/attr.h"
 #include "cache/grant.h"
 #include "cache/names.h"
 #include "cache/special_names.h"
 
 /* After this long without a replacement, a name is cached like any other again. */
 #define CALM_TIME SECOND
-
-uint64_t node_cache_time(const struct core *core, const struct node *node)
-{
-    uint64_t least = node_is_dir(node) ? core->config.acdirmin : core->config.acregmin;
-    uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
-
-    return least > most >> node->quiet_checks ? most : least << node->quiet_checks;
-}
 
 uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now)
 {
@@ -28,14 +20,6 @@ uint64_t node_attr_lifetime(const struct core *core, const struct node *node, ui
     if (!node_is_dir(node) && node->use && node->use->passthrough_writers > 0)
         return 0;
     return time_left(node->attr_tick, node_cache_time(core, node), now);
-}
-
-bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick)
-{
-    int64_t then = loop_wall_clock(core->loop) - (int64_t)(core_tick(core) - tick + STILL_TIME);
-    struct file_time limit = {then / (int64_t)SECOND, then % (int64_t)SECOND};
-
-    return file_time_compare(attr->ctime, limit) <= 0 && file_time_compare(attr->mtime, limit) <= 0;
 }
 
 /* Attributes that were good when a pass began last through it, up to ac*max. */
@@ -48,37 +32,6 @@ uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t
     if (lifetime >= SECOND || began == now || node_attr_lifetime(core, node, began) == 0)
         return lifetime;
     return min_u64(SECOND, time_left(node->attr_tick, most, now));
-}
-
-void dir_note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent)
-{
-    dir->version_asked = sent;
-    dir->version_seen = core_tick(core);
-    dir->still_from = node_was_still(core, attr, sent) ? sent : dir->version_seen + STILL_TIME;
-}
-
-void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent,
-                       bool own_change)
-{
-    dir_note_version(core, dir, attr, sent);
-    /*
-     * Somebody else's change can hide behind ours. No pass relies on this, and names that the
-     * stamp no longer vouches for age on their own.
-     */
-    if (!own_change && dir->changes_in_flight == 0 && !dir->expects_new_version)
-        dir->doubted_at = dir->grants.doubted_at = sent;
-    dir->expects_new_version = false;
-}
-
-void dir_learn_version_earlier(struct dir *dir, uint64_t sent)
-{
-    if (sent >= dir->version_asked)
-        return;
-    if (dir->doubted_at == dir->version_asked)
-        dir->doubted_at = sent;
-    if (dir->grants.doubted_at == dir->version_asked)
-        dir->grants.doubted_at = sent;
-    dir->version_asked = sent;
 }
 
 bool dir_seen_still(const struct dir *dir, uint64_t tick)

@@ -15,22 +15,21 @@
 #define WALK_PAUSE (100 * MILLISECOND)
 
 /* How long what is read about this node may be used, as the ac* options say. */
-uint64_t node_cache_time(const struct core *core, const struct node *node);
+static inline uint64_t node_cache_time(const struct core *core, const struct node *node)
+{
+    uint64_t least = node_is_dir(node) ? core->config.acdirmin : core->config.acregmin;
+    uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
+
+    return least > most >> node->quiet_checks ? most : least << node->quiet_checks;
+}
+
 uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now);
-/* Whether any change after `tick` must have moved the ctime, if the backend's clock is right. */
-bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick);
 /* Whether the attributes were read at `since` or later, and nothing has outdated them. */
 bool node_attr_is_since(const struct node *node, uint64_t since);
 /* As node_attr_lifetime(), for a process that is reading the node's directory since `began`. */
 uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
                             uint64_t now);
 
-void dir_note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent);
-/* The directory's change stamp differs from the one known. */
-void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent,
-                       bool own_change);
-/* A call that was overtaken shows the current stamp too, so what it brings is not in doubt. */
-void dir_learn_version_earlier(struct dir *dir, uint64_t sent);
 /* Whether a live or absent entry may answer a lookup that came at `began`. */
 bool entry_may_answer(const struct core *core, const struct dir *dir, const struct entry *entry,
                       uint64_t began, bool needs_backend);

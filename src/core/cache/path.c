@@ -87,16 +87,3 @@ struct node *resolve_cached(struct core *core, const char *path, bool *is_whole)
     *is_whole = true;
     return node;
 }
-
-enum fate dir_fate(const struct node *node)
-{
-    for (; node; node = node->parent) {
-        if (node->flags & NODE_GONE)
-            return FATE_REMOVED;
-        if (!node->dir || !node->dir->is_stale)
-            break;
-        if (node->dir->name_fate != FATE_UNKNOWN)
-            return node->dir->name_fate;
-    }
-    return FATE_UNKNOWN;
-}

@@ -14,6 +14,3 @@ char *node_path(const struct core *core, const struct node *node, const char *na
 
 /* The last node on a path from the root that is cached, and whether that is the path's end. */
 struct node *resolve_cached(struct core *core, const char *path, bool *is_whole);
-
-/* FATE_UNKNOWN unless the directory is stale, and the nearest live one above has said why. */
-enum fate dir_fate(const struct node *node);

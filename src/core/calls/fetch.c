@@ -14,8 +14,8 @@
 #include "cache/path.h"
 #include "cache/special_names.h"
 #include "calls/stand_in.h"
-#include "ops/job.h"
 
+#define MORE_PAGES 1
 #define OVERLAP 8
 #define STALE_RETRIES 3
 #define LARGE_LISTING 50000
@@ -259,7 +259,7 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
     if (added == 0 && listing->dir->changes_in_flight == 0 &&
         ++fetch->idle_pages > IDLE_PAGES + IDLE_PAGES_PER_PAGE * listing->page_count)
         return give_up(core, listing, -EIO, "the server's listing does not advance");
-    return WAIT;
+    return MORE_PAGES;
 }
 
 static void page_arrived(struct call *call)
@@ -273,7 +273,7 @@ static void page_arrived(struct call *call)
         listing->page_time = listing->fetch->last_reply - call->sent;
 
         int result = take_page(core, listing, call);
-        if (result == WAIT)
+        if (result == MORE_PAGES)
             continue_fetch(core, listing);
         else
             listing_end_fetch(core, listing, result);

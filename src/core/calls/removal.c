@@ -6,7 +6,6 @@
 #include "removal.h"
 
 #include "cache/attr.h"
-#include "cache/path.h"
 #include "calls/ledger.h"
 #include "calls/window.h"
 

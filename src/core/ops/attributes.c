@@ -4,7 +4,6 @@
  */
 #include "cache/describe.h"
 #include "cache/freshness.h"
-#include "cache/path.h"
 #include "ops/file.h"
 #include "ops/name_check.h"
 #include "ops/pass.h"

@@ -7,7 +7,6 @@
 #include "name_check.h"
 
 #include "cache/names.h"
-#include "cache/path.h"
 #include "calls/reply.h"
 
 /* A round is repeated only for a change made here that crossed it. */

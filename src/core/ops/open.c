@@ -7,7 +7,7 @@
  * the newest file is opened as the old node's successor. It answers for that node until it is
  * closed.
  */
-#include "cache/freshness.h"
+#include "cache/attr.h"
 #include "cache/names.h"
 #include "calls/reply.h"
 #include "ops/file.h"

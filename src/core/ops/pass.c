@@ -9,7 +9,6 @@
 #include "cache/describe.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
-#include "cache/path.h"
 #include "calls/fetch.h"
 #include "ops/name_check.h"
 #include "ops/rights.h"
