@@ -114,6 +114,19 @@ static int move_aside(struct job *job)
     return stand_in_make(job, OP_RENAME, job->other, job->request->other_name);
 }
 
+/*
+ * The sticky bit may refuse the rename, and then the removal of the link too. The new file's owner
+ * shows who the server takes the caller for.
+ */
+static bool link_may_stick(const struct job *job, const struct node *replaced)
+{
+    const struct node *moved = entry_node(dir_find(job->node->dir, job->request->name));
+    uid_t user = moved ? moved->attr.uid : job->request->uid;
+
+    return (job->other->attr.mode & S_ISVTX) && user != 0 && user != replaced->attr.uid &&
+           user != job->other->attr.uid;
+}
+
 static int prepare(struct job *job)
 {
     struct core *core = job->core;
@@ -139,7 +152,7 @@ static int prepare(struct job *job)
     if (!stand_in_needed(core, replaced))
         return send_rename(job);
     /* A kernel NFS mount would still move the open name aside, to a .nfs name that is listed. */
-    if (core->backend->needs_paths)
+    if (core->backend->needs_paths || link_may_stick(job, replaced))
         return move_aside(job);
     job->phase = LINKING_ASIDE;
     return stand_in_make(job, OP_LINK, job->other, job->request->other_name);
