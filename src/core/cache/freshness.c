@@ -181,18 +181,35 @@ uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct en
     /* The kernel would keep other spellings of a name that is removed. */
     if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
         return 0;
-    if (!node_is_dir(node) && (node->attr.nlink > 1 || node_has_aliases(node) ||
-                               node_is_withdrawing(node) || is_closed_to_some(core, dir->node)))
+    if (!node_is_dir(node) &&
+        (node->attr.nlink > 1 || node_has_aliases(node) || node_is_withdrawing(node) ||
+         node_awaits_lookup(node) || is_closed_to_some(core, dir->node)))
         return 0;
     uint64_t confirmed = confirmed_at(core, dir, entry);
     return confirmed ? time_left(confirmed, node_cache_time(core, dir->node), now) : 0;
 }
 
-/* The kernel repeats a lookup whose timeout still runs only on a retry, or for a name in the way.
- */
-bool entry_needs_backend(const struct entry *entry, uint64_t now)
+bool node_size_is_unsure(const struct node *node)
 {
-    return entry && ((entry->flags & ENTRY_VOLATILE) || entry->lease_end * LEASE_UNIT > now);
+    return node_is_open(node) &&
+           ((node->flags & NODE_ATTR_EXPIRED) || node->use->passthrough_writers > 0);
+}
+
+const char *entry_needs_backend(const struct core *core, const struct entry *entry, uint64_t now)
+{
+    const struct node *node = entry_node(entry);
+
+    if (entry && (entry->flags & ENTRY_VOLATILE))
+        return "other clients keep replacing the name";
+    /* The kernel does that only on a retry, or for a name that is in the way. */
+    if (entry && entry->lease_end * LEASE_UNIT > now)
+        return "the kernel asks again before its timeout";
+    if (node && node_awaits_lookup(node))
+        return "the file has lost another name";
+    if (node && node_is_open(node) && node->attr.nlink > 1 && core->config.close_to_open &&
+        !core->config.read_only)
+        return "an open file has several names";
+    return node && node_size_is_unsure(node) ? "the file is being written" : NULL;
 }
 
 void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t now)

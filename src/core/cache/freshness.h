@@ -26,6 +26,8 @@ static inline uint64_t node_cache_time(const struct core *core, const struct nod
 uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now);
 /* Whether the attributes were read at `since` or later, and nothing has outdated them. */
 bool node_attr_is_since(const struct node *node, uint64_t since);
+/* The kernel takes the size even from attributes that it may not keep, and appends there. */
+bool node_size_is_unsure(const struct node *node);
 /* As node_attr_lifetime(), for a process that is reading the node's directory since `began`. */
 uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
                             uint64_t now);
@@ -36,8 +38,8 @@ bool entry_may_answer(const struct core *core, const struct dir *dir, const stru
 /* How long the kernel may use a live entry without a lookup. */
 uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
                        uint64_t now);
-/* Whether a lookup that comes now must be answered by the backend, however new the entry is. */
-bool entry_needs_backend(const struct entry *entry, uint64_t now);
+/* Why the backend must answer a lookup that comes now, however new the entry is; or NULL. */
+const char *entry_needs_backend(const struct core *core, const struct entry *entry, uint64_t now);
 /* The backend has just answered a lookup of it. */
 void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t now);
 /* Whether the current stamp had been seen for long enough at `tick` that a change would move it. */

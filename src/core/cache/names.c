@@ -11,10 +11,13 @@
  *     a lookup.
  *   - A name that was leased, or was answered from the cache, is unchecked. An open confirms all of
  *     its node's unchecked names with the backend.
- *   - When another client has taken an unchecked name, it is withdrawn. The node's id is retired,
- * so each request that followed the name gets ESTALE, and the retry meets a new id.
+ *   - When another client has taken an unchecked name, it is withdrawn. The node's id is
+ *     retired, so each request that followed the name gets ESTALE, and the retry meets a new id.
  *   - A directory or an open file must keep its id. There the kernel is told to look the name up
  *     again, and the opens that come before it has heard get ESTALE.
+ *   - An open that was already past the name can come later still. So such a file cannot be
+ *     overwritten until the backend has found it by another name. And an open file that is known to
+ *     have several is looked up afresh each time, so that none of them is unchecked.
  */
 #include "names.h"
 
@@ -246,6 +249,9 @@ void node_hand_out(struct core *core, struct node *dir, struct entry *entry, uin
     assert(timeout == 0 || node->entry == entry || node_is_dir(node));
     note_only_way(core, dir, entry);
     node->lookups++;
+    if (node_awaits_lookup(node) && !node_is_withdrawing(node) &&
+        asked_at > node->use->withdrawal.ended && entry->tick >= asked_at)
+        node->use->withdrawal = (struct withdrawal){.ended = core_tick(core)};
     entry->lease_end = timeout ? (core->last_tick + timeout) / LEASE_UNIT : 0;
     if (timeout)
         node->flags |= NODE_LEASED | NODE_UNCHECKED;
@@ -263,6 +269,10 @@ void node_forgotten(struct core *core, struct node *node)
         node->entry->lease_end = 0;
     if (node_has_aliases(node))
         node->use->forgotten_at = core_tick(core);
+    if (node_awaits_lookup(node)) {
+        node->use->withdrawal.awaits_lookup = false;
+        node_trim_use(node);
+    }
     set_last_name(core, node, NULL, NULL);
 }
 
@@ -338,12 +348,14 @@ void entry_taken(struct core *core, struct node *dir, struct entry *entry, enum 
     bool is_in_doubt = is_first ? node->flags & NODE_UNCHECKED
                                 : !node_is_dir(node) && is_unchecked(node, find_alias(core, entry));
 
-    /* Otherwise an open may be on its way, and must not be made to ask about a file that is gone.
-     */
+    /* Otherwise an open may be on its way, and must not ask about a file that is gone. */
     if (is_in_doubt || node->lookups == 0 || node_has_aliases(node))
         node_expire_attr(core, node);
-    if (is_in_doubt && node->lookups > 0)
+    if (is_in_doubt && node->lookups > 0) {
         withdraw(core, dir, entry);
+        if (S_ISREG(node->attr.mode) && node->lookups > 0)
+            node->use->withdrawal.awaits_lookup = true;
+    }
     if (is_first && node_is_dir(node) && (node->dir || node->lookups > 0))
         dir_of(core, node)->name_fate = fate;
 }

@@ -32,6 +32,11 @@ static inline bool node_has_aliases(const struct node *node)
     return !node_is_dir(node) && node->use && !list_is_empty(&node->use->aliases);
 }
 
+static inline bool node_awaits_lookup(const struct node *node)
+{
+    return !node_is_dir(node) && node->use && node->use->withdrawal.awaits_lookup;
+}
+
 static inline struct last_name *node_last_name(const struct node *node)
 {
     return node_is_dir(node) || !node->use ? NULL : node->use->last_name;

@@ -164,7 +164,7 @@ void node_trim_use(struct node *node)
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
         use->locking || use->truncations || !list_is_empty(&use->waiters) || use->held ||
         !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
-        use->withdrawal.notices)
+        use->withdrawal.notices || use->withdrawal.awaits_lookup)
         return;
     free(use);
     node->use = NULL;

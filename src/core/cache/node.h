@@ -36,8 +36,9 @@ struct stand_in {
 
 /* How far the kernel has got with giving up names of a node; see names.c. */
 struct withdrawal {
-    unsigned notices; /* on their way */
-    uint64_t ended;   /* a request that came earlier may have followed such a name */
+    unsigned notices;   /* on their way */
+    uint64_t ended;     /* a request that came earlier may have followed such a name */
+    bool awaits_lookup; /* the file has lost a name, and has not been found by another since */
 };
 
 struct grants {

@@ -31,6 +31,7 @@ struct job {
     struct stand_in *pinned; /* a stand-in, or their directory, that is being made */
     struct timer timer;
     struct task task;
+    const char *needs_backend; /* LOOKUP: why the cache may not answer, or NULL */
     uint64_t began;
     union {                         /* by kind */
         uint64_t since;             /* OPENDIR, READDIR: how new what is known must be */
@@ -43,7 +44,7 @@ struct job {
     bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
         opens_subject;
     bool removed_before; /* its directory was known to be gone when it came */
-    bool needs_backend, recheck, tried_keeping, looked_up, swept, first_lock, wrote_mapping;
+    bool recheck, tried_keeping, looked_up, swept, first_lock, wrote_mapping;
 };
 
 /* Whoever the request waits for must keep `queue` alive, and wake it. */

@@ -19,7 +19,7 @@ static bool can_answer(struct job *job, struct dir *dir, const struct entry *ent
     if (entry->state == ENTRY_LIVE && (!node || (node->flags & NODE_GONE)))
         return false;
     return (job_result(job, OP_LOOKUP) && entry->tick >= job->call->sent) ||
-           entry_may_answer(job->core, dir, entry, job->began, job->needs_backend);
+           entry_may_answer(job->core, dir, entry, job->began, job->needs_backend != NULL);
 }
 
 static void looked_up(struct call *call)
@@ -41,8 +41,7 @@ static const char *why_ask(const struct job *job, const struct entry *entry)
     if (!entry)
         return "the name is not cached";
     if (job->needs_backend)
-        return entry->flags & ENTRY_VOLATILE ? "other clients keep replacing the name"
-                                             : "the kernel asks again before its timeout";
+        return job->needs_backend;
     if (entry->state == ENTRY_LIVE && !entry_node(entry))
         return "only the name is cached";
     return entry->flags & ENTRY_SUSPECT ? "the name is in doubt" : "the name is too old";
@@ -104,7 +103,7 @@ int step_lookup(struct job *job)
 
     struct entry *entry = dir_find(dir, job->request->name);
     if (job->phase++ == 0)
-        job->needs_backend = entry_needs_backend(entry, now);
+        job->needs_backend = entry_needs_backend(core, entry, now);
     if (!can_answer(job, dir, entry)) {
         uint64_t lacked_at = dir_lacks_name(core, dir, job->request->name, job->began);
 

@@ -9,6 +9,8 @@
 #include "cache/names.h"
 #include "calls/reply.h"
 
+#include <fcntl.h>
+
 /* A round is repeated only for a change made here that crossed it. */
 #define ROUNDS_MOST 16
 
@@ -58,12 +60,19 @@ static struct dir *dir_changing_name_of(struct node *node)
     return NULL;
 }
 
+static bool may_overwrite(const struct request *request)
+{
+    return request->kind == REQUEST_SETATTR || (request->flags & O_TRUNC) ||
+           ((request->flags & O_ACCMODE) != O_RDONLY && !(request->flags & O_APPEND));
+}
+
 int name_check_finish(struct job *job, struct node *node)
 {
     /* A SETATTR holds its file's lock, which the notice may be waiting for by way of an unlink. */
     if (node_is_withdrawing(node) && job->request->kind != REQUEST_SETATTR)
         return job_park(job, node_waiters(node));
-    if (node_was_withdrawn(node, job->request->node, job->began))
+    if (node_was_withdrawn(node, job->request->node, job->began) ||
+        (node_awaits_lookup(node) && may_overwrite(job->request)))
         return -ESTALE;
     if (job->error != 0 || !job->recheck)
         return job->error;

@@ -185,7 +185,8 @@ static bool add_name(struct job *job, struct entry *entry, uint32_t slot, uint64
     struct node *node = entry_node(entry);
     struct listed_name listed = {.name = entry->name, .next_offset = slot + FIRST_SLOT_OFFSET + 1};
     bool gives_node = node && open_dir->may_search && node != core->root &&
-                      !(node->flags & NODE_GONE) && !(entry->flags & ENTRY_SUSPECT);
+                      !(node->flags & NODE_GONE) && !(entry->flags & ENTRY_SUSPECT) &&
+                      !node_size_is_unsure(node);
 
     if (gives_node) {
         node_describe_by_name(core, node, pass_attr_lifetime(core, node, open_dir->began, now),
