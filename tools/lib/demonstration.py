@@ -43,7 +43,8 @@ def demonstrate(lab: Lab) -> None:
     print(f"{'':<44}{'time':>10}{'calls':>10}{'listing calls':>15}")
     mount = share.mount()
     timed(share, f"ls -l of {HUGE:,} files, cold", ["ls", "-l", mount / "huge"])
-    mount = share.mount()
+    # So that on a slow machine the attributes last until the next command.
+    mount = share.mount("actimeo=60")
     timed(share, "ten of those at once, cold", ["ls", "-l", mount / "huge"], copies=10)
     timed(share, "ls -l again", ["ls", "-l", mount / "huge"])
     fast = removal_rate(share, f"rm -r of {HUGE:,} files", mount / "huge", HUGE)

@@ -81,6 +81,7 @@ struct dir {
     uint64_t complete_at;  /* the index held every name then; 0 if it never did */
     struct stamp whole_as; /* it still held them all at `whole_at`, under this stamp */
     uint64_t whole_at;
+    bool is_familiar;         /* made, listed or walked here, and not only listed to save lookups */
     bool expects_new_version; /* a change made here came without attributes */
 
     struct listing *listing; /* the newest */

@@ -109,9 +109,12 @@ uint64_t dir_lacks_name(const struct core *core, const struct dir *dir, const ch
         (entry->state != ENTRY_ABSENT || (entry->flags & (ENTRY_SUSPECT | ENTRY_VOLATILE)) ||
          (entry->tick >= dir->complete_at && !(entry->flags & ENTRY_REMOVED_HERE))))
         return 0;
-    if (!dir_is_complete(dir) || core->config.lookup_cache != LOOKUP_CACHE_ALL ||
-        !core->backend->cheap_attrs || core->backend->ignores_case ||
-        (node->flags & NODE_IN_SNAPSHOT) || name_is_snapshot(name))
+    if (!dir->is_familiar || !dir_is_complete(dir) ||
+        core->config.lookup_cache != LOOKUP_CACHE_ALL || !core->backend->cheap_attrs ||
+        core->backend->ignores_case || (node->flags & NODE_IN_SNAPSHOT) || name_is_snapshot(name))
+        return 0;
+    /* A rename to the name must know whether the fetch in flight is to list it. */
+    if (dir->listing && dir->listing->fetching && confirmed <= dir->listing->started)
         return 0;
     if (listing_holds_since(dir->listing, node->attr_tick) && !dir->listing->fetching)
         confirmed = max_u64(confirmed, node->attr_tick);

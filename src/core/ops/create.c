@@ -45,6 +45,7 @@ static void name_made(struct call *call)
     dir_name_added(core, dir, call->name, node, true);
     if (op->kind == OP_MKDIR && !node->dir) {
         dir_of(core, node)->complete_at = core_tick(core);
+        node->dir->is_familiar = true;
         dir_note_whole(node->dir, &op->attr, call->sent);
     }
     if (op->kind == OP_CREATE)

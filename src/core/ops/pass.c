@@ -131,6 +131,7 @@ static void begin_pass(struct job *job, struct dir *dir)
     open_dir->listing = NULL;
     open_dir->opened = 0;
     open_dir->began = began;
+    dir->is_familiar = true;
     open_dir->reader = process ? process->id : 0;
     stat_run_note_pass(core, process, dir);
     walk_visit(core, process, dir, job->since);

@@ -115,8 +115,7 @@ static void refresh_next(struct core *core, const struct caller *caller, struct 
         refresh(core, caller, dir, page + 1);
 }
 
-/* A page answers lookups only for a moment, so it must come quickly and be the one that they want.
- */
+/* A page answers lookups only for a moment, so it must come quickly and be the right one. */
 static bool helps_lookups(const struct listing *listing, const struct listing_page *page,
                           uint64_t now)
 {

@@ -150,6 +150,7 @@ static void fetch_stop(struct stop *stop)
     if (listing_is_busy(dir->listing) || listing_awaits_first_page(dir->listing))
         return;
     stop->slots_expanded = 0;
+    dir->is_familiar = true;
     fetch_start(core, dir, process->credentials, process_wants_attrs(core, process), true,
                 AHEAD_OF_WALK);
 }
