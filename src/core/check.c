@@ -40,6 +40,7 @@ static const char *check_use(const struct node *node, struct census *census)
         census->aliases++;
         names++;
     }
+    CHECK(names == (node->entry != NULL) + use->alias_count);
     CHECK(node->references >= names + use->held);
     list_for_each (file, &use->files, struct open_file, node_link)
         CHECK(file->node == node && file->references > 0);

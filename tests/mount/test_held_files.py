@@ -74,6 +74,10 @@ def test_a_working_directory_that_another_client_renamed_stays_usable(share, cas
     elif case == "new name seen":
         (mount / "moved").stat()
 
+    if share.backend == "local" and case != "new name seen":
+        # A local source finds a directory by its path.
+        assert error_of(os.chmod, ".", 0o750) == errno.ESTALE
+        (mount / "moved").stat()
     os.chmod(".", 0o750)
     assert stat.S_IMODE(os.stat(".").st_mode) == 0o750
     with open(names[0]) as old, open("new", "w") as new:

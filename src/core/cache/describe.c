@@ -53,8 +53,7 @@ void node_describe_for_stat(struct core *core, struct node *node, uint64_t lifet
 {
     describe(core, node, found);
     found->attr_lifetime = lifetime;
-    if (may_await_subtraction(core, node) && found->attr.nlink == 1 &&
-        !(node->flags & NODE_HAS_NEWS))
+    if (may_await_subtraction(core, node) && !(node->flags & NODE_HAS_NEWS))
         core->host->expire_attr(core->host, node->id);
     node->flags &= ~NODE_HAS_NEWS;
 }
@@ -67,7 +66,9 @@ void node_describe_by_name(struct core *core, struct node *node, uint64_t lifeti
     found->attr_lifetime = lifetime;
     if (node_is_dir(node))
         return;
-    uint32_t least = max_u64(found->attr.nlink, node_has_aliases(node) ? 2 : 1);
+    /* Changes that overlap can leave the count behind, but the file has at least the names known.
+     */
+    uint32_t least = max_u64(found->attr.nlink, 1 + (node->use ? node->use->alias_count : 0));
     uint32_t count =
         min_u64((uint64_t)least + node->removals + may_await_subtraction(core, node), UINT32_MAX);
 

@@ -60,12 +60,14 @@ static struct alias *alias_new(struct core *core, struct node *node, struct node
     *alias = (struct alias){.dir = node_ref(dir), .entry = entry, .is_settled = true};
     table_insert(&core->aliases, &alias->table_link, hash_of(entry));
     list_append(&node_use(node)->aliases, &alias->link);
+    node->use->alias_count++;
     cache_charge(core, ALIAS_BYTES);
     return alias;
 }
 
-static void alias_free(struct core *core, struct alias *alias)
+static void alias_free(struct core *core, struct node *node, struct alias *alias)
 {
+    node->use->alias_count--;
     table_remove(&core->aliases, &alias->table_link);
     list_remove(&alias->link);
     cache_refund(core, ALIAS_BYTES);
@@ -160,7 +162,7 @@ static void promote(struct core *core, struct node *node, struct alias *alias)
     if (is_unchecked(node, alias))
         node->flags |= NODE_UNCHECKED;
     set_first_name(core, node, alias->dir, alias->entry);
-    alias_free(core, alias);
+    alias_free(core, node, alias);
 }
 
 void node_drop_name(struct core *core, struct node *node, struct entry *entry)
@@ -174,7 +176,7 @@ void node_drop_name(struct core *core, struct node *node, struct entry *entry)
     if (node->entry == entry)
         promote(core, node, container_of(node->use->aliases.next, struct alias, link));
     else
-        alias_free(core, find_alias(core, entry));
+        alias_free(core, node, find_alias(core, entry));
     node_trim_use(node);
 }
 

@@ -61,6 +61,7 @@ struct file_use {
 
     struct grants grants; /* only with permissions=server */
     struct list aliases;
+    uint32_t alias_count;
     struct last_name *last_name;
     struct withdrawal withdrawal;
     uint64_t forgotten_at; /* what the kernel was told before this no longer counts */
