@@ -85,8 +85,7 @@ static void finish(struct job *job, int error)
     struct request *request = job->request;
     void *data = request->data;
 
-    /* To the caller of a name in it, a directory that another client has removed is simply empty.
-     */
+    /* To a request for a name in it, a directory that another client removed is simply empty. */
     if (error == -ESTALE && request->kind <= REQUEST_RENAME && dir_fate(job->node) == FATE_REMOVED)
         error = -ENOENT;
     if (job->abandoned)
@@ -122,8 +121,7 @@ static void run(struct job *job)
     list_remove(&job->waiter.link);
     if (job->pending > 0)
         return;
-    /* Once a change has been sent, the steps must go on, to keep the cache and the backend whole.
-     */
+    /* Once a change is sent, the steps must go on, to keep the cache and the backend whole. */
     if (job->abandoned && !job->committed) {
         finish(job, -EINTR);
         return;

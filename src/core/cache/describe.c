@@ -66,8 +66,7 @@ void node_describe_by_name(struct core *core, struct node *node, uint64_t lifeti
     found->attr_lifetime = lifetime;
     if (node_is_dir(node))
         return;
-    /* Changes that overlap can leave the count behind, but the file has at least the names known.
-     */
+    /* Changes that overlap can leave the count behind. It is at least the names known. */
     uint32_t least = max_u64(found->attr.nlink, 1 + (node->use ? node->use->alias_count : 0));
     uint32_t count =
         min_u64((uint64_t)least + node->removals + may_await_subtraction(core, node), UINT32_MAX);

@@ -146,8 +146,7 @@ uint64_t dir_oldest_read(const struct dir *dir)
     return oldest;
 }
 
-/* Runs only when the absent entries are a good part of the index, so the cost per entry is fixed.
- */
+/* Runs only when the absent entries are much of the index, so the cost per entry is fixed. */
 static void purge_absent(struct core *core, struct dir *dir)
 {
     if (dir->absent < ABSENT_ENTRIES_KEPT + 2 * dir->absent_kept + dir->live)

@@ -1,4 +1,7 @@
 /*
+ * Owns the marks on nodes that are to be evicted. It never drops what a request, a pass or the
+ * kernel still uses, or an entry that must outrank a reply in flight.
+ *
  * Evicting a directory drops its listing and the entries that nothing else needs. A node that the
  * kernel knows, or that has cached nodes below it, keeps its entry for now and is marked unwanted.
  * It is reviewed whenever something lets go of it: offered back to the kernel once it is a leaf,

@@ -176,6 +176,12 @@ static bool is_closed_to_some(const struct core *core, const struct node *dir)
     return dir != NULL;
 }
 
+/* By the count, or by the index, which may not have heard yet that one has gone. */
+static bool has_several_names(const struct node *node)
+{
+    return node->attr.nlink > 1 || node_has_aliases(node);
+}
+
 uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
                        uint64_t now)
 {
@@ -184,9 +190,8 @@ uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct en
     /* The kernel would keep other spellings of a name that is removed. */
     if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
         return 0;
-    if (!node_is_dir(node) &&
-        (node->attr.nlink > 1 || node_has_aliases(node) || node_is_withdrawing(node) ||
-         node_awaits_lookup(node) || is_closed_to_some(core, dir->node)))
+    if (!node_is_dir(node) && (has_several_names(node) || node_is_withdrawing(node) ||
+                               node_awaits_lookup(node) || is_closed_to_some(core, dir->node)))
         return 0;
     uint64_t confirmed = confirmed_at(core, dir, entry);
     return confirmed ? time_left(confirmed, node_cache_time(core, dir->node), now) : 0;
@@ -209,7 +214,7 @@ const char *entry_needs_backend(const struct core *core, const struct entry *ent
         return "the kernel asks again before its timeout";
     if (node && node_awaits_lookup(node))
         return "the file has lost another name";
-    if (node && node_is_open(node) && node->attr.nlink > 1 && core->config.close_to_open &&
+    if (node && node_is_open(node) && has_several_names(node) && core->config.close_to_open &&
         !core->config.read_only)
         return "an open file has several names";
     return node && node_size_is_unsure(node) ? "the file is being written" : NULL;

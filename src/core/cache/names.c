@@ -77,7 +77,8 @@ static void alias_free(struct core *core, struct node *node, struct alias *alias
 
 static void note_asked(struct node *node, struct alias *alias, uint64_t asked_at)
 {
-    alias->asked_at = max_u64(alias->asked_at, asked_at);
+    /* The kernel has it now, even if it forgot the file while this lookup was waiting. */
+    alias->asked_at = max_u64(max_u64(alias->asked_at, asked_at), node->use->forgotten_at + 1);
     alias->is_settled = false;
     list_remove(&alias->link);
     list_insert_after(&node->use->aliases, &alias->link);
@@ -333,6 +334,7 @@ static void withdraw(struct core *core, struct node *dir, struct entry *entry)
     struct withdrawal *withdrawal =
         node_is_dir(node) ? &dir_of(core, node)->withdrawal : &node_use(node)->withdrawal;
     withdrawal->ended = core_tick(core);
+    withdrawal->refused = 0;
     if (is_leased) {
         withdrawal->notices++;
         core->withdrawals++;

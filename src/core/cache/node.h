@@ -39,6 +39,7 @@ struct withdrawal {
     unsigned notices;   /* on their way */
     uint64_t ended;     /* a request that came earlier may have followed such a name */
     bool awaits_lookup; /* the file has lost a name, and has not been found by another since */
+    pid_t refused; /* the last thread that was refused for that; its next try follows no old name */
 };
 
 struct grants {

@@ -90,6 +90,7 @@ static void let_go_of_id(struct core *core, struct node *node)
 {
     if (!node)
         return;
+    assert(node->use->held > 0);
     if (--node->use->held == 0)
         node->use->successor = NULL;
     node_trim_use(node);

@@ -1,6 +1,8 @@
 /*
- * An orphan is a stand-in that nobody uses: a dead daemon of this host left it, or this one could
- * not remove it. It is never listed, and is removed when a listing comes across it.
+ * Owns the removal of orphans, and each directory's counts of them. An orphan is a stand-in that
+ * nobody uses: a dead daemon of this host left it, or this one could not remove it. It is never
+ * listed, and is removed when a listing comes across it. The stand-ins of other hosts and of
+ * running daemons are never touched.
  */
 #include "cache/special_names.h"
 #include "cache/waiters.h"

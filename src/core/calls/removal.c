@@ -43,6 +43,7 @@ static void put_back(struct core *core, struct removal *removal, int error, cons
     struct dir *dir = removal->change.dir->dir;
     struct entry *entry = removal->entry;
 
+    assert(entry->state == ENTRY_REMOVING);
     ledger_add(core, &removal->change, error, cause);
     dir_set_state(dir, entry, ENTRY_LIVE);
     dir_doubt_name(core, dir, entry->name);
@@ -134,6 +135,7 @@ void removal_start(struct core *core, struct dir *dir, struct entry *entry,
     struct removal *removal = xmalloc(sizeof(*removal));
     struct node *victim = entry->node;
 
+    assert(entry->state == ENTRY_LIVE && victim && !dir->locked);
     *removal = (struct removal){
         .change = {.verb = "remove",
                    .participle = "removed",

@@ -30,6 +30,7 @@ void stand_in_unpin(struct job *job)
     if (!stand_in)
         return;
     job->pinned = NULL;
+    assert(stand_in->pins > 0);
     stand_in->pins--;
     stand_in_wake(job->core, stand_in);
     stand_in_review(job->core, stand_in);

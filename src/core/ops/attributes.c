@@ -119,8 +119,7 @@ static void rights_may_have_changed(struct call *call)
         node->entry->lease_end = 0;
 }
 
-/* truncate(2) destroys as much as an open does. With a file it is ftruncate(2), which has no name.
- */
+/* truncate(2) destroys as much as an open does. ftruncate(2) has a file, and no name. */
 static int check_truncated_name(struct job *job)
 {
     if (!(job->request->set & SET_SIZE) || job->file || node_is_dir(job->node))

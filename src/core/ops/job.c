@@ -61,6 +61,7 @@ int job_sleep(struct job *job, uint64_t duration)
 /* One of the things that the job waits for is done. */
 static void resume(struct job *job)
 {
+    assert(job->pending > 0);
     job->pending--;
     job->waiter.woken(&job->waiter);
 }

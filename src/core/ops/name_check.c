@@ -66,13 +66,28 @@ static bool may_overwrite(const struct request *request)
            ((request->flags & O_ACCMODE) != O_RDONLY && !(request->flags & O_APPEND));
 }
 
+/*
+ * An open through /proc/PID/fd has no name to look up, and simply comes again. Only its thread
+ * shows that, so one that cannot be named is refused until somebody looks the file up.
+ */
+static bool may_be_misled(struct job *job, struct node *node)
+{
+    const struct request *request = job->request;
+    bool is_late = node_was_withdrawn(node, request->node, job->began);
+
+    if (!node_awaits_lookup(node) || node_is_withdrawing(node) || !may_overwrite(request))
+        return is_late;
+    bool is_retry = request->thread != 0 && node->use->withdrawal.refused == request->thread;
+    node->use->withdrawal.refused = request->thread;
+    return is_late || !is_retry;
+}
+
 int name_check_finish(struct job *job, struct node *node)
 {
     /* A SETATTR holds its file's lock, which the notice may be waiting for by way of an unlink. */
     if (node_is_withdrawing(node) && job->request->kind != REQUEST_SETATTR)
         return job_park(job, node_waiters(node));
-    if (node_was_withdrawn(node, job->request->node, job->began) ||
-        (node_awaits_lookup(node) && may_overwrite(job->request)))
+    if (may_be_misled(job, node))
         return -ESTALE;
     if (job->error != 0 || !job->recheck)
         return job->error;

@@ -89,8 +89,7 @@ int open_subject(struct job *job)
     return result != 0 || !op ? result : op->error;
 }
 
-/* The file is gone, or has lost the name. Looks for the one that has it now, if the name is known.
- */
+/* The file is gone, or has lost the name. If that is known, looks for the one that has it now. */
 static int find_successor(struct job *job)
 {
     const struct last_name *last = node_last_name(job->node);

@@ -1,7 +1,8 @@
 /*
- * A pass is a position in a listing. At its start it joins a listing that is known to be current,
- * or starts a fetch, and from then on it only reads. Offsets 0 and 1 are "." and "..", and slot i
- * has offset i + 2.
+ * OPENDIR, READDIR and RELEASEDIR. Owns the open directories, each with one pass at most. A pass is
+ * a position in a listing. At its start it joins a listing that is known to be current, or starts a
+ * fetch, and from then on it only reads. Offsets 0 and 1 are "." and "..", and slot i has offset i
+ * + 2.
  */
 #include "pass.h"
 

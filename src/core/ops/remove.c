@@ -1,7 +1,7 @@
 /*
- * UNLINK and RMDIR. Decides which may be answered early, and carries out the others. A removal is
- * early only for a bulk deleter, with the backend's word that it may delete there, and with a place
- * in the window. A file that is open gets a stand-in instead.
+ * UNLINK and RMDIR. It owns nothing. It decides which may be answered early, and carries out the
+ * others. A removal is early only for a bulk deleter, with the backend's word that it may delete
+ * there, and with a place in the window. A file that is open gets a stand-in instead.
  */
 #include "cache/freshness.h"
 #include "cache/names.h"

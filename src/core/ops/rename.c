@@ -1,6 +1,7 @@
 /*
- * RENAME. An open file that is renamed over first gets a stand-in by a hard link, so that its name
- * never goes missing. Only where links are refused is it moved aside, and back if the rename fails.
+ * RENAME. It owns nothing, and always waits for the backend. An open file that is renamed over
+ * first gets a stand-in by a hard link, so that its name never goes missing. Only where a link will
+ * not do is it moved aside, and back if the rename fails.
  */
 #include "cache/attr.h"
 #include "cache/names.h"

@@ -179,8 +179,7 @@ int rights_require(struct job *job, struct node *node, unsigned needed)
     return check(job, node, needed);
 }
 
-/* The kernel has applied the rest of protected_hardlinks, which goes by the type and set-id bits.
- */
+/* The kernel applies the rest of protected_hardlinks, which goes by type and set-id bits. */
 int rights_check_link(struct job *job, struct node *file)
 {
     uid_t uid = job->request->uid;
