@@ -152,6 +152,16 @@ def test_a_walk_is_read_ahead(share, link, walker):
 
 
 @pytest.mark.reads_ahead
+@pytest.mark.parametrize("walker", ["ls -R", "ls -Rr"])
+def test_a_walk_that_sorts_its_directories_is_read_ahead_too(share, link, walker):
+    make_tree(share / "top", depth=2, branching=12, files=1)
+    mount = share.mount(PATIENT)
+    run(*walker.split(), mount / "top")
+    # Only a directory that was not read ahead has its name checked.
+    assert link.counts()["lookup"] <= (1 + 12 + 144) // 3
+
+
+@pytest.mark.reads_ahead
 def test_max_inflight_limits_read_ahead(share, link):
     make_tree(share / "top", depth=2, branching=8, files=1)
     mount = share.mount("max_inflight=3")

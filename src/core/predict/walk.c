@@ -309,6 +309,40 @@ static struct walk *walk_new(struct core *core, struct process *process, struct 
     return walk;
 }
 
+/* The stop at `link`, if that is as deep as `stop` or deeper. */
+static struct stop *at_or_below(struct list *link, const struct stop *stop)
+{
+    struct stop *other = list_item_or_null(link, &stop->walk->stops, struct stop, link);
+
+    return other && other->depth >= stop->depth ? other : NULL;
+}
+
+/*
+ * A program that sorts its directories skips about among siblings. So those that it has skipped go
+ * behind the last sibling, and are read before anything further away.
+ */
+static void requeue_skipped(struct stop *stop)
+{
+    struct stop *first = stop, *other = stop, *last = stop;
+
+    for (unsigned seen = 0; seen < REACH_MOST && (other = at_or_below(other->link.prev, stop));
+         seen++)
+        if (other->node->parent == stop->node->parent && !other->visited)
+            first = other;
+    for (unsigned seen = 0; first != stop && (other = at_or_below(last->link.next, stop)); seen++) {
+        if (seen >= REACH_MOST && other->depth == stop->depth)
+            break;
+        last = other;
+    }
+    while (first != stop) {
+        other = container_of(first->link.next, struct stop, link);
+        list_remove(&first->link);
+        list_insert_after(&last->link, &first->link);
+        last = first;
+        first = other;
+    }
+}
+
 static void arrive(struct walk *walk, struct stop *stop, uint64_t now)
 {
     struct stop *left = walk->cursor;
@@ -325,6 +359,7 @@ static void arrive(struct walk *walk, struct stop *stop, uint64_t now)
     }
     walk->credits = min_u64(walk->credits, REACH_MOST);
     stop->visited = true;
+    requeue_skipped(stop);
     walk->cursor = stop;
     if (!listing || !listing->fetching)
         stop_free(left);
