@@ -221,6 +221,9 @@ static void parent_answered(struct call *call)
     struct node *node = call->context;
 
     call_learn_name(call);
+    /* The index ignores replies about a name that is being removed here too. */
+    if (entry_is(node->entry, ENTRY_REMOVING) && call->op.error == -ENOENT)
+        node->dir->name_fate = FATE_REMOVED;
     node->dir->is_asking_parent = false;
     node->dir->is_stale = !call_found(call, node);
     for (struct list *link; (link = list_pop(&node->dir->stale_calls));)
