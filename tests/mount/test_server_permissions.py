@@ -257,3 +257,17 @@ def test_where_the_mount_cannot_tell_the_first_squashed_file_names_the_remedy(la
         run_as(ALICE, (mount / name).touch)
     assert reports() == [export == "all_squash"] * 2
     assert mount.log().count(REMEDY) <= 1
+
+
+@nfs_only
+@under_server
+def test_a_private_directory_still_counts_when_one_below_it_has_gone(share):
+    private = make_directory(share / "private", 0o700)
+    inner = make_directory(make_directory(private / "gone", 0o755) / "inner", 0o777)
+    make_file(inner / "f", 0o644)
+    top = share.mount() / "private/gone/inner"
+    (top / "f").stat()
+    os.rename(inner, private / "inner")
+    os.rmdir(private / "gone")
+    assert denial(BOB, (top / "f").read_text) == denial(BOB, (top / "new").touch) == errno.EACCES
+    assert listing(private / "inner") == ["f"]

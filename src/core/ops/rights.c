@@ -89,11 +89,13 @@ static int check_chain(struct job *job, const struct node *node)
     int verdict = 0;
 
     /* Goes on past a directory that must be waited for, so that all are asked about at once. */
-    for (struct node *above = node->parent; above && !(above->flags & NODE_GONE);
-         above = above->parent) {
-        int result = check(job, above, RIGHT_EXECUTE);
+    for (struct node *above = node->parent; above; above = above->parent) {
+        int result = above->flags & NODE_GONE ? -ESTALE : check(job, above, RIGHT_EXECUTE);
 
-        if (result == -ESTALE || (result == -EACCES && was_not_walked(job, above, node)))
+        /* The kernel may still lead callers through a directory that has gone. */
+        if (result == -ESTALE)
+            continue;
+        if (result == -EACCES && was_not_walked(job, above, node))
             break;
         if (result == WAIT) {
             verdict = WAIT;
