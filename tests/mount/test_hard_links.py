@@ -4,12 +4,13 @@ import errno
 import functools
 import itertools
 import os
+import signal
 from collections import Counter
 
 import pytest
 
 from lab import ALICE, BOB, at_once, listing, make_files, make_tree, namespaces, repeating, run
-from lab import run_as, snapshot, within_a_second
+from lab import Background, run_as, snapshot, within_a_second
 from lab.files import error_of, replace
 from lab.rights import denial, make_directory, make_file
 
@@ -243,3 +244,36 @@ def test_a_name_in_an_open_directory_works_although_another_is_in_a_closed_one(s
 
     with repeating((mount / "closed/f").read_text):
         run_as(ALICE, use)
+
+
+@pytest.mark.parametrize("use", ["write", "truncate"])
+def test_a_replaced_name_spares_a_link_that_is_first_seen_during_the_open(share, use):
+    for name in "xy":
+        (share / name).mkdir()
+    (share / "x/a").write_text("backup")
+    mount = share.mount()
+    (mount / "x/a").stat(), error_of((mount / "y/none").stat)
+    os.link(share / "x/a", share / "y/b")
+    replace(share / "x/a", "new")
+
+    os.kill(mount.pid, signal.SIGSTOP)
+    try:
+        callers = [Background(os.stat, mount / "y/b"), Background(USES[use], mount / "x/a")]
+        assert not callers[1].done(within=0.1)
+    finally:
+        os.kill(mount.pid, signal.SIGCONT)
+    for caller in callers:
+        caller.result()
+    assert (share / "y/b").read_text() == "backup"
+    assert (share / "x/a").read_text() == {"write": "mine", "truncate": "n"}[use]
+
+
+@pytest.mark.every_mode
+def test_a_name_works_after_another_went_with_a_private_directory(share):
+    make_directory(make_directory(share / "private", 0o700) / "snapshot", 0o755)
+    os.link(make_file(share / "f", 0o644), share / "private/snapshot/f")
+    mount = share.mount()
+    for _ in range(2):
+        (mount / "private/snapshot/f").stat()
+    run("rm", "-r", share / "private/snapshot")
+    assert denial(BOB, (mount / "f").read_text) is None

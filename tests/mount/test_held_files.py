@@ -3,10 +3,11 @@
 import errno
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
-from lab import ALICE, listing, make_files, run_as
+from lab import ALICE, at_once, listing, make_files, run_as
 from lab.files import error_of
 from lab.rights import make_directory, make_file
 
@@ -107,3 +108,17 @@ def test_a_file_in_a_private_directory_can_be_changed_after_dropping_to_its_owne
 
     assert run_as(None, serve) == errno.EACCES
     assert (stat.S_IMODE(path.stat().st_mode), path.stat().st_mtime) == (0o600, 5)
+
+
+def test_many_threads_reopen_a_log_that_another_client_rotated(share):
+    (share / "log").write_text("old")
+    mount = share.mount()
+
+    def reopen(fd):
+        return {error_of(Path(f"/proc/self/fd/{fd}").write_text, "new") for _ in range(30)}
+
+    with open(mount / "log", "a") as log:
+        os.rename(share / "log", share / "log.1")
+        assert reopen(log.fileno()) == {None}
+        assert at_once(reopen, [log.fileno()] * 3) == [{None}] * 3
+    assert (share / "log.1").read_text() == "new"

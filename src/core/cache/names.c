@@ -253,8 +253,10 @@ void node_hand_out(struct core *core, struct node *dir, struct entry *entry, uin
     note_only_way(core, dir, entry);
     node->lookups++;
     if (node_awaits_lookup(node) && !node_is_withdrawing(node) &&
-        asked_at > node->use->withdrawal.ended && entry->tick >= asked_at)
-        node->use->withdrawal = (struct withdrawal){.ended = core_tick(core)};
+        asked_at > node->use->withdrawal.ended && entry->tick >= asked_at) {
+        node->use->withdrawal.awaits_lookup = false;
+        node->use->withdrawal.ended = core_tick(core);
+    }
     entry->lease_end = timeout ? (core->last_tick + timeout) / LEASE_UNIT : 0;
     if (timeout)
         node->flags |= NODE_LEASED | NODE_UNCHECKED;
@@ -334,7 +336,7 @@ static void withdraw(struct core *core, struct node *dir, struct entry *entry)
     struct withdrawal *withdrawal =
         node_is_dir(node) ? &dir_of(core, node)->withdrawal : &node_use(node)->withdrawal;
     withdrawal->ended = core_tick(core);
-    withdrawal->refused = 0;
+    withdrawal->refused_count = 0;
     if (is_leased) {
         withdrawal->notices++;
         core->withdrawals++;

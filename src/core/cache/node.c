@@ -73,6 +73,7 @@ static void node_free(struct core *core, struct node *node)
         dir_free(core, node->dir);
     } else if (node->use) {
         grants_free(core, &node->use->grants);
+        free(node->use->withdrawal.refused);
         free(node->use);
     }
     node_id_release(core, node);
@@ -166,6 +167,7 @@ void node_trim_use(struct node *node)
         !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
         use->withdrawal.notices || use->withdrawal.awaits_lookup)
         return;
+    free(use->withdrawal.refused);
     free(use);
     node->use = NULL;
 }

@@ -39,7 +39,8 @@ struct withdrawal {
     unsigned notices;   /* on their way */
     uint64_t ended;     /* a request that came earlier may have followed such a name */
     bool awaits_lookup; /* the file has lost a name, and has not been found by another since */
-    pid_t refused; /* the last thread that was refused for that; its next try follows no old name */
+    pid_t *refused;     /* threads that got ESTALE for that, and have not come again */
+    unsigned refused_count;
 };
 
 struct grants {

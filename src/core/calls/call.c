@@ -274,6 +274,8 @@ static void retry_or_complete(struct call *call)
     }
     if (moved) {
         call->op.error = 0;
+        free(call->op.data);
+        call->op.data = NULL;
         call->op.attr = call->op.dir_attr = call->op.other_dir_attr = (struct attr){0};
         call->op.backend_link = (struct list){0};
         call->op.backend_state = NULL;

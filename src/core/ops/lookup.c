@@ -5,8 +5,10 @@
  */
 #include "cache/budget.h"
 #include "cache/freshness.h"
+#include "cache/names.h"
 #include "cache/special_names.h"
 #include "calls/reply.h"
+#include "ops/name_check.h"
 #include "ops/rights.h"
 #include "ops/steps.h"
 
@@ -116,6 +118,12 @@ int step_lookup(struct job *job)
         return WAIT;
 
     struct node *node = entry_is(entry, ENTRY_LIVE) ? entry->node : NULL;
+    /* This may be the kernel's last try, which another stale name of the file must not spoil. */
+    if (node && (entry->flags & ENTRY_VOLATILE) && node_has_aliases(node) && job->rounds++ == 0) {
+        name_check_start(job, node);
+        if (job->pending > 0)
+            return WAIT;
+    }
     if (node && (entry->flags & ENTRY_CONTESTED) && !node_is_dir(node)) {
         /* That removal is too far on to keep the file for an open that follows this lookup. */
         if (node->removals > 0)

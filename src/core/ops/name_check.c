@@ -18,9 +18,13 @@ static void name_checked(struct call *call)
 {
     struct job *job = call->job;
 
-    if (call->op.error == -ESTALE && dir_fate(call->target) != FATE_UNKNOWN)
+    /* The name has gone with its directory. If the whole export has, the open itself fails. */
+    bool is_stale = call->op.error == -ESTALE;
+    if (is_stale)
         call->op.error = -ENOENT;
     call_learn_name(call);
+    if (is_stale)
+        dir_doubt_name(call->core, call->target->dir, call->name);
     /* The caller cannot have come by a name that it may not look up. */
     if (call->op.error != 0 && call->op.error != -ENOENT && call->op.error != -EACCES)
         job->error = call->op.error;
@@ -40,9 +44,6 @@ static void check(struct job *job, struct node *dir, const struct entry *entry)
 void name_check_start(struct job *job, struct node *node)
 {
     if (!job->core->config.close_to_open)
-        return;
-    /* A backend that goes by paths checks a lone name as it reaches the node. */
-    if (job->core->backend->needs_paths && !node_has_aliases(node) && !file_of(node))
         return;
     if (node->entry && (node->flags & NODE_UNCHECKED))
         check(job, node->parent, node->entry);
@@ -68,18 +69,33 @@ static bool may_overwrite(const struct request *request)
 
 /*
  * An open through /proc/PID/fd has no name to look up, and simply comes again. Only its thread
- * shows that, so one that cannot be named is refused until somebody looks the file up.
+ * shows that, so a caller without one is refused until somebody looks the file up.
  */
+static bool is_second_try(struct withdrawal *withdrawal, pid_t thread)
+{
+    for (unsigned i = 0; i < withdrawal->refused_count; i++) {
+        if (withdrawal->refused[i] == thread) {
+            withdrawal->refused[i] = withdrawal->refused[--withdrawal->refused_count];
+            return true;
+        }
+    }
+    if (thread != 0) {
+        withdrawal->refused =
+            xreallocarray(withdrawal->refused, withdrawal->refused_count + 1, sizeof(pid_t));
+        withdrawal->refused[withdrawal->refused_count++] = thread;
+    }
+    return false;
+}
+
 static bool may_be_misled(struct job *job, struct node *node)
 {
     const struct request *request = job->request;
-    bool is_late = node_was_withdrawn(node, request->node, job->began);
 
-    if (!node_awaits_lookup(node) || node_is_withdrawing(node) || !may_overwrite(request))
-        return is_late;
-    bool is_retry = request->thread != 0 && node->use->withdrawal.refused == request->thread;
-    node->use->withdrawal.refused = request->thread;
-    return is_late || !is_retry;
+    if (node_awaits_lookup(node) && !node_is_withdrawing(node) && may_overwrite(request) &&
+        !job->is_second_try &&
+        !(job->is_second_try = is_second_try(&node->use->withdrawal, request->thread)))
+        return true;
+    return node_was_withdrawn(node, request->node, job->began);
 }
 
 int name_check_finish(struct job *job, struct node *node)
