@@ -119,6 +119,9 @@ void node_lost_link(struct core *core, struct node *node)
             core->host->expire_attr(core->host, node->id);
         return;
     }
+    /* Only a server that gave the root's handle to an entry leads here with it. */
+    if (node == core->root)
+        return;
     node->attr.nlink = 0;
     node->flags |= NODE_GONE;
     if (node_is_dir(node) && node->dir)

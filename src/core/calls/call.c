@@ -294,7 +294,8 @@ static void op_done(struct op *op)
     bool is_rename = op->kind == OP_RENAME;
 
     core->renames_in_flight -= is_rename;
-    if (op->error == -ESTALE && core->backend->needs_paths && !core->freeing)
+    if (op->error == -ESTALE && op->kind != OP_CLOSE && core->backend->needs_paths &&
+        !core->freeing)
         retry_or_complete(call);
     else
         ask_parent_or_complete(call);
