@@ -42,8 +42,13 @@ static const char *check_use(const struct node *node, struct census *census)
     }
     CHECK(names == (node->entry != NULL) + use->alias_count);
     CHECK(node->references >= names + use->held);
-    list_for_each (file, &use->files, struct open_file, node_link)
+    list_for_each (file, &use->files, struct open_file, node_link) {
         CHECK(file->node == node && file->references > 0);
+        /* So a successor is kept alive by the files that hold its forerunner's id. */
+        CHECK(!file->known_as ||
+              node == (file->known_as->use->successor ? file->known_as->use->successor
+                                                      : file->known_as));
+    }
     CHECK(!use->successor || use->held > 0);
     CHECK(!use->keeper || use->keeper->known_as == node);
     CHECK(!use->stand_in || use->stand_in->node == node);

@@ -3,12 +3,14 @@
 import errno
 import os
 import stat
+import time
 from pathlib import Path
 
 import pytest
 
-from lab import ALICE, at_once, listing, make_files, run_as
-from lab.files import error_of
+from lab import ALICE, Background, at_once, listing, make_files, run_as
+from lab.control import status
+from lab.files import error_of, replace
 from lab.rights import make_directory, make_file
 
 
@@ -52,8 +54,8 @@ def test_an_open_file_that_another_client_renamed_stays_usable(share, move):
             os.ftruncate(fd, 10)
             assert file.read() == b"secret and", case
             os.utime(fd, (5, 5))
-        status = moved.stat()
-        assert (stat.S_IMODE(status.st_mode), status.st_mtime, status.st_size) == (0o600, 5, 10)
+        seen = moved.stat()
+        assert (stat.S_IMODE(seen.st_mode), seen.st_mtime, seen.st_size) == (0o600, 5, 10)
         if move is rotate_it:
             assert (real / "d/f").read_text() == "theirs"
             assert stat.S_IMODE((real / "d/f").stat().st_mode) == 0o644
@@ -122,3 +124,37 @@ def test_many_threads_reopen_a_log_that_another_client_rotated(share):
         assert reopen(log.fileno()) == {None}
         assert at_once(reopen, [log.fileno()] * 3) == [{None}] * 3
     assert (share / "log.1").read_text() == "new"
+
+@pytest.mark.backends("nfs3")
+def test_an_open_that_a_newer_file_overtook_does_not_share_its_fate(lab, share, link):
+    """One open is granted for the old file, while a later one has had to take the new."""
+    replace(share / "f", "one")
+    mount = share.mount()
+    for content in ("two", "three"):
+        (mount / "f").read_text()
+        replace(share / "f", content)
+
+    def open_and_truncate():
+        with open(mount / "f", "r+") as file:
+            seen = file.read()
+            file.truncate(0)
+        return seen
+
+    def hold_open():
+        with open(mount / "f"):
+            while (share / "f").exists():
+                time.sleep(0.01)
+
+    with link.hold_reply("access") as granted:
+        first = Background(open_and_truncate)
+        granted.wait()
+        with link.hold_call("access") as asked:
+            second = Background(hold_open)
+            asked.wait()
+            replace(share / "f", "four")
+        while not status(lab, mount)["files"]["open"]:
+            time.sleep(0.01)
+    # It may have either file, but must truncate the one that it has read.
+    assert (first.result(), (share / "f").read_text()) in [("three", "four"), ("four", "")]
+    (share / "f").unlink()
+    second.result()

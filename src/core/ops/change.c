@@ -119,7 +119,8 @@ static void keeper_opened(struct call *call)
         return;
     struct open_file *file =
         open_file_new(call->core, node, call->op.file, call->op.credentials, O_RDONLY);
-    if (node->use->keeper || node->lookups == 0 || call->core->shutting_down) {
+    if (node->use->keeper || node->use->successor || node->lookups == 0 ||
+        call->core->shutting_down) {
         open_file_release(call->core, file);
         return;
     }

@@ -115,7 +115,8 @@ static int open_existing(struct job *job)
     }
     int result = open_subject(job);
     if (result != 0)
-        return result == -ESTALE ? -ENOENT : result;
+        return result == -ESTALE && !job->file ? -ENOENT : result;
+    open_file_hold_id(job->file, job->subject);
     result = open_truncate(job);
     return result != 0 ? result : answer_with_subject(job);
 }

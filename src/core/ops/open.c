@@ -83,10 +83,13 @@ int open_subject(struct job *job)
         return allowed != 0 && allowed != -ESTALE ? allowed : send_open(job, node);
     }
     /* Once the file holds the id, the open is decided. */
-    int result = op && node == job->node && !(job->file && job->file->known_as)
-                     ? name_check_finish(job, node)
-                     : 0;
-    return result != 0 || !op ? result : op->error;
+    if (!op || (job->file && job->file->known_as))
+        return 0;
+    int result = node == job->node ? name_check_finish(job, node) : 0;
+    /* Meanwhile another open may have made the id stand for a newer file. */
+    if (result == 0 && node->use->successor)
+        return -ESTALE;
+    return result != 0 ? result : op->error;
 }
 
 /* The file is gone, or has lost the name. If that is known, looks for the one that has it now. */
