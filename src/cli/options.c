@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mount.h>
+#include <unistd.h>
 
 #define TRANSFER_SIZE_MAX ((size_t)1 << 20)
 #define DECISECOND (100 * MILLISECOND)
@@ -233,6 +234,12 @@ static int choose_permissions(const struct settings *settings, const struct sour
         return complain(complaint, -EINVAL,
                         "option 'default_permissions' contradicts permissions=server; "
                         "drop it, or use permissions=kernel");
+    /* Only root's daemon can act as its callers, so nobody would judge the others. */
+    if (asked == PERMISSIONS_SERVER && !source->host && geteuid() != 0 &&
+        get(settings, SETTING_ALLOW_OTHER, false))
+        return complain(complaint, -EINVAL,
+                        "option 'allow_other' with permissions=server would give everybody your "
+                        "rights in a local source; drop it, or use permissions=kernel");
     options->permissions = asked == PERMISSIONS_AUTO && (devices || mode_bits || !source->host)
                                ? PERMISSIONS_KERNEL
                                : asked;

@@ -127,6 +127,18 @@ def test_what_needs_the_kernels_checks_is_refused_with_server(lab, option):
     assert_refused(run(*command, check=False), 2, f"'{option}'", "permissions=kernel")
 
 
+def test_a_user_may_not_share_a_local_source_that_nobody_would_guard(lab):
+    command = [
+        lab.briskfs,
+        lab.directory(),
+        lab.directory(),
+        "-o",
+        "allow_other,permissions=server",
+    ]
+    result = run(*command, user=ALICE, check=False)
+    assert_refused(result, 2, "'allow_other'", "permissions=kernel")
+
+
 @pytest.mark.backends("nfs3")
 def test_asking_takes_a_few_calls_however_full_the_root_is(lab, share, link):
     for number, name in enumerate(make_files(share, 50)):
