@@ -277,3 +277,13 @@ def test_a_name_works_after_another_went_with_a_private_directory(share):
         (mount / "private/snapshot/f").stat()
     run("rm", "-r", share / "private/snapshot")
     assert denial(BOB, (mount / "f").read_text) is None
+
+
+@pytest.mark.backends("local")
+def test_a_chmod_by_a_replaced_name_spares_the_other(share):
+    os.link(make_file(share / "a", 0o644), share / "b")
+    mount = share.mount()
+    (mount / "b").stat(), (mount / "a").stat()
+    replace(share / "a", "new")
+    (mount / "a").chmod(0o600)
+    assert [(share / name).stat().st_mode & 0o777 for name in "ab"] == [0o600, 0o644]

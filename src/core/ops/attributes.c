@@ -4,6 +4,7 @@
  */
 #include "cache/describe.h"
 #include "cache/freshness.h"
+#include "cache/names.h"
 #include "ops/file.h"
 #include "ops/name_check.h"
 #include "ops/pass.h"
@@ -119,18 +120,24 @@ static void rights_may_have_changed(struct call *call)
         node->entry->lease_end = 0;
 }
 
-/* truncate(2) destroys as much as an open does. ftruncate(2) has a file, and no name. */
-static int check_truncated_name(struct job *job)
+/*
+ * truncate(2) destroys as much as an open does; ftruncate(2) has a file, and no name. And a backend
+ * that goes by paths would take a file's other name if the caller's had gone.
+ */
+static int check_name(struct job *job)
 {
-    if (!(job->request->set & SET_SIZE) || job->file || node_is_dir(job->node))
-        return 0;
+    bool truncates = (job->request->set & SET_SIZE) && !job->file && !node_is_dir(job->node);
+
     if (!job->subject) {
+        if (!truncates && !(job->core->backend->needs_paths && node_has_aliases(job->node) &&
+                            !file_of(job->node)))
+            return 0;
         job_set_subject(job, job->node);
         job_begin_open(job);
         name_check_start(job, job->node);
     }
     /* A server lets an owner truncate even a read-only file, for the sake of open ones. */
-    int result = rights_require(job, job->node, RIGHT_WRITE);
+    int result = truncates ? rights_require(job, job->node, RIGHT_WRITE) : 0;
     if (job->pending > 0 || result == WAIT)
         return WAIT;
     int named = name_check_finish(job, job->node);
@@ -146,7 +153,7 @@ int step_setattr(struct job *job)
     if (job->phase > 0 || job->request->set == 0)
         return step_getattr(job);
     int result = may_change(job);
-    if (result != 0 || (result = check_truncated_name(job)))
+    if (result != 0 || (result = check_name(job)))
         return result;
 
     struct call *call = new_call(job, OP_SETATTR, NULL);

@@ -63,7 +63,7 @@ static struct dir *dir_changing_name_of(struct node *node)
 
 static bool may_overwrite(const struct request *request)
 {
-    return request->kind == REQUEST_SETATTR || (request->flags & O_TRUNC) ||
+    return (request->set & SET_SIZE) || (request->flags & O_TRUNC) ||
            ((request->flags & O_ACCMODE) != O_RDONLY && !(request->flags & O_APPEND));
 }
 
