@@ -125,6 +125,7 @@ def test_many_threads_reopen_a_log_that_another_client_rotated(share):
         assert at_once(reopen, [log.fileno()] * 3) == [{None}] * 3
     assert (share / "log.1").read_text() == "new"
 
+
 @pytest.mark.backends("nfs3")
 def test_an_open_that_a_newer_file_overtook_does_not_share_its_fate(lab, share, link):
     """One open is granted for the old file, while a later one has had to take the new."""
@@ -133,6 +134,8 @@ def test_an_open_that_a_newer_file_overtook_does_not_share_its_fate(lab, share, 
     for content in ("two", "three"):
         (mount / "f").read_text()
         replace(share / "f", content)
+    for name in "xyz":  # so that the directory's new stamp and rights are known
+        error_of(os.stat, mount / name)
 
     def open_and_truncate():
         with open(mount / "f", "r+") as file:

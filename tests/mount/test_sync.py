@@ -7,6 +7,7 @@ import contextlib
 import errno
 import multiprocessing
 import os
+import time
 
 import pytest
 
@@ -157,3 +158,34 @@ def test_an_early_removal_has_failed_if_the_export_is_gone(lab, backend, scripte
     scripted.behave()
     assert run("sync", mount, check=False).returncode != 0
     assert listing(mount / "a/b") == names[-1:]
+
+
+def assert_tar_finds_nothing_changed(mount, share):
+    assert (mount / "d").stat().st_ctime_ns == (share / "d").stat().st_ctime_ns
+    assert run("tar", "-cf", "-", "d", cwd=mount).stderr == ""
+
+
+@nfs_only
+def test_a_directory_that_was_seen_before_its_removals_were_done_has_its_last_time(share, link):
+    names = make_files(share / "d", BULK)
+    mount = share.mount()
+    with link.hold_call("removal", name=names[-1]) as held:
+        run("rm", *(mount / "d" / name for name in names))
+        held.wait()
+        (mount / "d").stat()
+        time.sleep(0.02)  # into another tick of the server's clock
+    run("sync", mount)
+    assert_tar_finds_nothing_changed(mount, share)
+
+
+@nfs_only
+def test_so_has_one_that_was_seen_while_it_held_a_stand_in(lab, share):
+    (share / "d").mkdir()
+    mount = share.mount()
+    with open(mount / "d/f", "w"):
+        os.unlink(mount / "d/f")
+        (mount / "d").stat()
+        time.sleep(0.02)
+    while status(lab, mount)["files"]["stand_ins"]:
+        time.sleep(0.01)
+    assert_tar_finds_nothing_changed(mount, share)

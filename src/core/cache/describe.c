@@ -24,6 +24,8 @@ static void describe(struct core *core, const struct node *node, struct found *f
         found->attr.nlink = !(node->flags & NODE_GONE);
     else if (node_stand_in(node) && found->attr.nlink > 0)
         found->attr.nlink--;
+    if (node_is_dir(node) && node->dir)
+        node->dir->is_shown_early = node->dir->removals > 0;
 }
 
 static void removal_counted(struct core *core, struct node *node, uint64_t sent)

@@ -89,7 +89,8 @@ struct dir {
     unsigned passes; /* on any of its listings */
     struct list open_dirs;
 
-    bool locked;                 /* a change is waiting for its answer */
+    bool locked;         /* a change is waiting for its answer */
+    bool is_shown_early; /* the kernel has attributes that early removals are yet to change */
     unsigned changes_in_flight;  /* calls that change this directory */
     unsigned removals;           /* early ones, of its own entries */
     struct removal *own_removal; /* its early rmdir, until that is sent */

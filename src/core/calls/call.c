@@ -188,6 +188,9 @@ static void complete(struct call *call)
     if (call->has_stray_file)
         close_stray_file(call);
     count_change(call, -1);
+    /* The kernel cannot know that a change which no request waits for has moved the times. */
+    if (op_changes_dir(call->op.kind) && !call->job && !call->op.background && call->target->id)
+        core->host->expire_attr(core->host, call->target->id);
     if (call->op.error == -ESTALE) {
         node_doubt_path(core, call->target);
         if (call->other && op_changes_dir(call->op.kind))

@@ -66,6 +66,8 @@ static void end_removal(struct core *core, struct removal *removal)
         removal->victim->removals--;
     if (--dir->removals == 0 && dir->own_removal)
         send_removal(core, dir->own_removal);
+    else if (dir->removals == 0 && dir->is_shown_early)
+        core->host->expire_attr(core->host, dir->node->id);
     node_unref(core, removal->victim);
     change_log_end(core, &removal->change);
     free(removal);
@@ -152,6 +154,8 @@ void removal_start(struct core *core, struct dir *dir, struct entry *entry,
     change_log_add(core, &removal->change);
     core->stats.early_removals++;
     dir->removals++;
+    /* The kernel drops the directory's attributes itself when it has the answer. */
+    dir->is_shown_early = false;
     dir_set_state(dir, entry, ENTRY_REMOVING);
     if (core->backend->ignores_case)
         dir_doubt_all(core, dir);
