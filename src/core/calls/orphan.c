@@ -93,6 +93,10 @@ static void looked_up(struct call *call)
     struct orphan *orphan = call->context;
 
     orphan->calls_in_flight--;
+    /* A holder cannot be the directory that it is in, or one above. */
+    for (const struct node *above = orphan->dir; above; above = above->parent)
+        if (call_found(call, above))
+            call->op.error = -EIO;
     if (call->op.error != 0) {
         finished(call);
     } else if (S_ISDIR(call->op.attr.mode)) {

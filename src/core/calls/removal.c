@@ -81,36 +81,47 @@ static bool went_with_its_dir(const struct call *call)
     return fate == FATE_REMOVED || (fate == FATE_REPLACED && !call->core->backend->needs_paths);
 }
 
-static void removal_answered(struct call *call)
+/* Settles the name, or says that the removal is worth sending again. */
+static bool needs_another_try(struct core *core, struct removal *removal, struct call *call)
 {
-    struct core *core = call->core;
-    struct removal *removal = call->context;
     struct dir *dir = call->target->dir;
     const struct op *op = &call->op;
+    bool may_try = ++removal->attempts < ATTEMPTS;
 
-    window_note_progress(core);
-    if (op->error == 0 || op->error == -ENOENT || went_with_its_dir(call)) {
-        removal_succeeded(core, dir, call->name, op->error == 0 ? removal->victim : NULL);
-        window_count_removal(core, core_tick(core) - call->sent);
-        window_adapt(core, core_tick(core) - call->sent);
-    } else if (op->error == -ESTALE && !dir->is_stale && ++removal->attempts < ATTEMPTS) {
+    if (op->error != -ECANCELED) {
         /* The directory is there, so the server meant the file. It may have lost a race for it. */
-        send_removal(core, removal);
-        return;
-    } else if (op->error != -ECANCELED) {
+        if (op->error == -ESTALE && !dir->is_stale && may_try)
+            return true;
         put_back(core, removal, op->error, strerror(-op->error));
     } else if (removal_mismatch(call, removal->victim) == FILE_REPLACED) {
         if (op->resent)
             removal_succeeded(core, dir, call->name, NULL);
         else
             put_back(core, removal, -EBUSY, "another client has replaced it, so it was kept");
-    } else if (op->attr.mode && file_time_compare(op->attr.ctime, removal->backend_clock) < 0 &&
-               ++removal->attempts < ATTEMPTS) {
+    } else {
         /* It was changed before the caller removed it. Only our cache had not heard. */
+        if (op->attr.mode && file_time_compare(op->attr.ctime, removal->backend_clock) < 0 &&
+            may_try)
+            return true;
+        put_back(core, removal, -EBUSY, "another client has changed it, so it was kept");
+    }
+    return false;
+}
+
+static void removal_answered(struct call *call)
+{
+    struct core *core = call->core;
+    struct removal *removal = call->context;
+    int error = call->op.error;
+
+    window_note_progress(core);
+    if (error == 0 || error == -ENOENT || went_with_its_dir(call)) {
+        removal_succeeded(core, call->target->dir, call->name, error == 0 ? removal->victim : NULL);
+        window_count_removal(core, core_tick(core) - call->sent);
+        window_adapt(core, core_tick(core) - call->sent);
+    } else if (needs_another_try(core, removal, call)) {
         send_removal(core, removal);
         return;
-    } else {
-        put_back(core, removal, -EBUSY, "another client has changed it, so it was kept");
     }
     end_removal(core, removal);
 }

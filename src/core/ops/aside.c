@@ -6,6 +6,7 @@
 #include "aside.h"
 
 #include "cache/attr.h"
+#include "cache/path.h"
 #include "cache/special_names.h"
 #include "calls/removal.h"
 #include "calls/reply.h"
@@ -190,6 +191,9 @@ int stand_ins_move_out(struct job *job, struct node *dir, struct node *parent)
     list_for_each (stand_in, &core->stand_ins, struct stand_in, link) {
         if (stand_in_visible_dir(stand_in) != dir)
             continue;
+        /* A bind mount or a wrong reply can put the parent inside. There is no way out then. */
+        if (node_is_at_or_below(parent, dir))
+            return -EBUSY;
         any = true;
         if (!stand_in->in_flight && stand_in->node && !stand_in_is_holder(stand_in) &&
             stand_in->pins == 0)
