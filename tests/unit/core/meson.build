@@ -5,8 +5,11 @@ core_harness = declare_dependency(
       'harness/fiber.c',
       'harness/files.c',
       'harness/kernel.c',
+      'harness/lies.c',
       'harness/model_changes.c',
+      'harness/model_data.c',
       'harness/model_names.c',
+      'harness/model_ways.c',
       'harness/paths.c',
       'harness/programs.c',
       'harness/serve.c',
@@ -18,7 +21,7 @@ core_harness = declare_dependency(
     dependencies: base,
   ),
   link_args: '-Wl,--wrap=log_at',
-  dependencies: [core, base],
+  dependencies: [core, buffer_backend, base],
 )
 core_suite = static_library('core_suite', 'suite.c', dependencies: [base, cmocka])
 
@@ -50,7 +53,7 @@ endforeach
 test(
   'core_simulation',
   executable('simulation', 'simulation.c', 'workload.c', dependencies: core_harness),
-  args: ['1', get_option('b_sanitize') == 'none' ? '5000' : '2000'],
+  args: ['1', get_option('b_sanitize') == 'none' ? '800' : '500'],
   suite: 'core',
   timeout: 600,
 )

@@ -34,6 +34,7 @@ static void plan_rpc(struct rpc *rpc)
 
     rpc->call_delay = random_latency();
     rpc->reply_delay = random_latency();
+    rpc->is_spoilt = random_percent(scenario.lie_percent);
     if (random_percent(scenario.loss_percent))
         rpc->losses = 1 + random_below(2);
     if (!random_percent(scenario.failure_percent))
@@ -47,8 +48,15 @@ static void plan_rpc(struct rpc *rpc)
 
 static uint64_t kernel_delay(void)
 {
+    if (scenario.storm && random_percent(25))
+        return random_below(2 * scenario.latency);
     return random_percent(85) ? 0
                               : random_below(random_percent(80) ? MILLISECOND : 30 * MILLISECOND);
+}
+
+static uint64_t preemption(void)
+{
+    return random_percent(80) ? 0 : random_below(10 * scenario.latency);
 }
 
 static struct personality choose_personality(void)
@@ -69,6 +77,13 @@ static struct personality choose_personality(void)
     chosen.needs_paths = random_percent(20);
     chosen.keeps_unlinked = random_percent(chosen.needs_paths ? 80 : 5);
     chosen.verifies_removals = random_percent(30);
+    chosen.gives_dir_before = random_percent(50);
+    chosen.buffered = !chosen.needs_paths && random_percent(50);
+    if (chosen.buffered) {
+        chosen.transfer_size = random_percent(50) ? 2 + random_below(8) : 0;
+        chosen.short_transfers = random_percent(30);
+    }
+    chosen.lies = random_percent(10);
     return chosen;
 }
 
@@ -87,6 +102,8 @@ static struct core_config choose_config(void)
         config.cache_size = 1024 << random_below(6);
     if (random_percent(25))
         config.max_inflight = 1 + random_below(8);
+    config.prefetch = random_percent(85);
+    config.server_permissions = random_percent(30);
     return config;
 }
 
@@ -100,7 +117,15 @@ static void choose_scenario(void)
     scenario.kills = random_percent(25);
     scenario.second_client = random_percent(60);
     scenario.ends_abruptly = random_percent(5);
-    scenario.shells = 1 + random_below(4);
+    scenario.shells = 1 + random_below(random_percent(90) ? 4 : SHELLS_MAX);
+    scenario.links = random_percent(35);
+    scenario.storm = scenario.links && random_percent(50);
+    scenario.shells += scenario.storm && scenario.shells < 4 ? 2 : 0;
+    scenario.nameless_percent = random_percent(10) ? 100 : 3;
+    scenario.lie_percent = server.personality.lies ? 1 + random_below(15) : 0;
+    trace("scenario: links %d, lies %u%%, buffer %d, prefetch %d, server permissions %d",
+          scenario.links + scenario.storm, scenario.lie_percent, server.personality.buffered,
+          model.config.prefetch, model.config.server_permissions);
     trace("scenario: losses %u%%, failures %u%%, kills %d, second client %d, %u shells",
           scenario.loss_percent, scenario.failure_percent, scenario.kills, scenario.second_client,
           scenario.shells);
@@ -149,7 +174,39 @@ static void check_shared_fetch(void)
             "P3: %d readers of a still directory cause %u listings", READERS, server.listings);
 }
 
-static struct model totals;
+static struct tally {
+    const char *what;
+    const unsigned *count;
+    bool is_rare;
+    uint64_t total;
+} tallies[] = {
+    {"lookups", .count = &model.names_seen},
+    {"passes", .count = &model.passes},
+    {"passes after a walker's pause", .count = &model.pauses},
+    {"early removals", .count = &model.early_removals},
+    {"early removals of directories", .count = &model.early_rmdirs},
+    {"late failures", .count = &model.late_failures},
+    {"reads", .count = &model.reads},
+    {"writes that had to be stable", .count = &model.writes_stored},
+    {"writes that sync DIR waited for", .count = &model.writes_synced},
+    {"opens of files with several names", .count = &model.linked_opens},
+    {"opens of a successor", &model.successors, .is_rare = true},
+    {"accepted: ESTALE after another client's change", &model.stale_calls, .is_rare = true},
+    {"accepted: slow opens that reached a held file", &model.stragglers, .is_rare = true},
+    {"accepted: names hidden by a shared stamp", &model.hidden_names, .is_rare = true},
+};
+
+/* False if a long run has left a check unused. */
+static bool report_tallies(uint64_t seeds)
+{
+    bool is_whole = true;
+
+    for (size_t i = 0; i < ARRAY_SIZE(tallies); i++) {
+        printf("%9ju %s\n", (uintmax_t)tallies[i].total, tallies[i].what);
+        is_whole &= tallies[i].total > 0 || tallies[i].is_rare || seeds < 500;
+    }
+    return is_whole;
+}
 
 static void check_structure(void)
 {
@@ -174,6 +231,7 @@ static void run_seed(uint64_t seed)
     model.rights_never_change = true;
     server.plan = plan_rpc;
     kernel.delay = kernel_delay;
+    kernel.preemption = preemption;
     kernel.caches_nothing = random_percent(20);
     run_workload();
     if (!kernel.core) {
@@ -181,18 +239,19 @@ static void run_seed(uint64_t seed)
         return;
     }
     world_settle();
+    if (personality.lies) {
+        world_stop();
+        return;
+    }
 
     trace("the faults are over");
     server.plan = NULL;
-    kernel.delay = NULL;
+    kernel.delay = kernel.preemption = NULL;
     pass_time(max_u64(config.acdirmax, config.acregmax) + STILL);
     check_tree(process_new(0), "");
     check_shared_fetch();
-    totals.names_seen += model.names_seen;
-    totals.passes += model.passes;
-    totals.early_removals += model.early_removals;
-    totals.early_rmdirs += model.early_rmdirs;
-    totals.late_failures += model.late_failures;
+    for (size_t i = 0; i < ARRAY_SIZE(tallies); i++)
+        tallies[i].total += *tallies[i].count;
     world_stop();
 }
 
@@ -260,12 +319,8 @@ int main(int argc, char **argv)
         run_seed(seed);
     }
     replay_hint[0] = '\0';
-    printf(
-        "Checked %u lookups, %u passes, %u early removals (%u of directories), %u late failures\n",
-        totals.names_seen, totals.passes, totals.early_removals, totals.early_rmdirs,
-        totals.late_failures);
-    if (count >= 500 && (totals.early_rmdirs == 0 || totals.late_failures == 0)) {
-        printf("No seed reached a pipelined rmdir or a late failure\n0 passed, 1 failed\n");
+    if (!report_tallies(count)) {
+        printf("No seed reached one of these\n0 passed, 1 failed\n");
         return EXIT_FAILURE;
     }
     printf("%ju passed, 0 failed\n", (uintmax_t)count);

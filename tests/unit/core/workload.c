@@ -10,9 +10,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#define SHELLS_MAX 4
 #define COMMANDS 12
 #define FILES_MAX 40
+#define HOT_FILES 4
 
 static const char *const directories[] = {"a", "a", "a",    "a/d0",   "a/d1",  "a/d0/d0",
                                           "b", "b", "b/d0", "sticky", "alices"};
@@ -27,14 +27,16 @@ static const char *random_dir(void)
 
 static char *random_file(void)
 {
-    const char *dir = random_dir();
+    bool is_linked = scenario.storm || (scenario.links && random_percent(85));
+    const char *dir = !is_linked ? random_dir() : random_percent(70) ? focus : "b";
+    unsigned number = random_below(is_linked || random_percent(50) ? HOT_FILES : FILES_MAX);
 
-    return xasprintf("%s/f%u", dir, (unsigned)random_below(random_percent(50) ? 4 : FILES_MAX));
+    return xasprintf("%s/f%u", dir, number);
 }
 
 static void think(void)
 {
-    if (random_percent(5))
+    if (!scenario.storm && random_percent(5))
         pass_time(random_below(random_percent(90) ? 5 * SECOND : 90 * SECOND));
     else if (random_percent(50))
         pass_time(random_below(4 * scenario.latency));
@@ -130,6 +132,106 @@ static int change_mode(struct process *process, const char *path)
     return sys_setattr(process, path, SET_MODE, &attr);
 }
 
+static int truncate_file(struct process *process, const char *path)
+{
+    return sys_setattr(process, path, SET_SIZE, &(struct attr){.size = random_below(4)});
+}
+
+static int create_exclusively(struct process *process, const char *path)
+{
+    struct descriptor file;
+    int error = sys_open(process, path, O_WRONLY | O_CREAT | O_EXCL, &file);
+
+    return error ? error : sys_close(&file);
+}
+
+/* Its link count falls and rises while others use its other names. */
+static int relink(struct process *process, const char *path)
+{
+    AUTO_FREE char *other = random_file();
+
+    sys_unlink(process, other);
+    return sys_link(process, path, other);
+}
+
+static int edit_once(struct descriptor *file, const char *dir)
+{
+    char contents[CONTENTS_MAX];
+    struct attr attr;
+
+    switch (random_below(8)) {
+    case 0:
+        return sys_fsync(file);
+    case 1:
+        return run_sync_dir(file->process, random_percent(70) ? dir : "");
+    case 2:
+        return sys_fstat(file, &attr);
+    case 3:
+    case 4:
+        return sys_read(file, contents);
+    default:
+        return sys_pwrite(file, text("<%u: an edit of %u>", ++serial, (unsigned)file->process->pid),
+                          random_below(CONTENTS_MAX / 2));
+    }
+}
+
+static int edit(struct process *process, const char *path)
+{
+    AUTO_FREE char *dir = xasprintf("%.*s", (int)(strrchr(path, '/') - path), path);
+    struct descriptor file;
+    int error = sys_open(process, path, O_RDWR | O_CREAT, &file);
+
+    if (error)
+        return error;
+    for (unsigned round = 2 + random_below(8); round > 0; round--) {
+        edit_once(&file, dir);
+        if (random_percent(20))
+            think();
+    }
+    return sys_close(&file);
+}
+
+/* P8: "private" is Alice's alone, whatever she has left in the caches or linked elsewhere. */
+static int enter_private(struct process *process, const char *public_path)
+{
+    AUTO_FREE char *path = xasprintf("private/f%u", (unsigned)random_below(2));
+    char contents[CONTENTS_MAX];
+    uint64_t choice = random_below(4);
+    int result = choice == 0   ? run_ls_l(process, "private")
+                 : choice == 1 ? sys_link(process, path, public_path)
+                               : read_file(process, path, contents);
+
+    require(result < 0 || process->uid != BOB || scenario.lie_percent,
+            "P8: Bob gets into Alice's private directory");
+    return result;
+}
+
+/* A walker that stops for a while in each directory, as one does that writes to a pipe. */
+static int walk_slowly(struct process *process, const char *path)
+{
+    struct names names;
+
+    if (!process->walk_began.step)
+        process->walk_began = moment_now();
+    int error = list_names(process, path, &names);
+    for (size_t i = 0; i < names.count; i++) {
+        AUTO_FREE char *child = xasprintf("%s%s%s", path, *path ? "/" : "", names.items[i]);
+
+        if (names.items[i][0] == 'f' || strlen(child) > 16)
+            continue;
+        if (random_percent(40))
+            pass_time(random_below(400 * MILLISECOND));
+        walk_slowly(process, child);
+    }
+    names_clear(&names);
+    return error;
+}
+
+static int walk_everything(struct process *process, const char *path)
+{
+    return walk_slowly(process, random_percent(50) ? "" : path);
+}
+
 /* P7: whatever happens to its names through the mount, an open file stays usable. */
 static int hold_open(struct process *process, const char *path)
 {
@@ -148,7 +250,7 @@ static int hold_open(struct process *process, const char *path)
         if (!error)
             error = sys_fstat(&file, &attr);
         require(!error || error == -EINTR || !kernel.core || scenario.second_client ||
-                    scenario.failure_percent,
+                    scenario.failure_percent || scenario.lie_percent,
                 "P7: the open file %s, inode %ju, gives %d", path,
                 (uintmax_t)file.inode->attr.inode, error);
     }
@@ -222,12 +324,29 @@ static const struct command {
     {empty_under_lock, 1, true},
     {remove_with_two_threads, 2, true},
     {ctl_refresh, 1, true},
+    {truncate_file, 3, false},
+    {create_exclusively, 3, false},
+    {relink, 3, false},
+    {edit, 8, false},
+    {enter_private, 3, false},
+    {walk_everything, 2, true},
+};
+
+static const struct command storm_commands[] = {
+    {overwrite, .weight = 10}, {truncate_file, .weight = 4}, {read_twice, .weight = 4},
+    {hold_open, .weight = 4},  {relink, .weight = 10},       {rename_file, .weight = 3},
+    {run_stat, .weight = 6},
 };
 
 static const struct command *random_command(void)
 {
+    const struct command *table = scenario.storm ? storm_commands : commands;
+    size_t count = scenario.storm ? ARRAY_SIZE(storm_commands) : ARRAY_SIZE(commands);
+
     for (;;) {
-        const struct command *command = &commands[random_below(ARRAY_SIZE(commands))];
+        const struct command *command = &table[random_below(count)];
+        if (scenario.links && command->takes_dir && random_percent(85))
+            continue;
         if (random_below(10) < command->weight)
             return command;
     }
@@ -256,14 +375,21 @@ static int run_shell(struct process *shell, const char *unused)
 
         think();
         running[slot] = process_new(shell->uid);
-        if (random_percent(3))
+        if (random_percent(scenario.nameless_percent))
             running[slot]->pid = running[slot]->thread = 0;
         int result = command->run(running[slot], path);
-        require(is_ordinary(result) || scenario.failure_percent || !kernel.core,
+        require(is_ordinary(result) || scenario.failure_percent || scenario.lie_percent ||
+                    !kernel.core,
                 "with no fault injected, pid %d gets %d on %s", running[slot]->pid, result, path);
     }
     running[slot] = NULL;
     return 0;
+}
+
+static void replace_remotely(const char *path)
+{
+    remote_write("draft", text("draft %u", ++serial));
+    remote_rename("draft", path);
 }
 
 static void change_remotely(void)
@@ -271,9 +397,13 @@ static void change_remotely(void)
     AUTO_FREE char *file = random_file();
     AUTO_FREE char *other = random_file();
     const char *dir = random_dir();
-    uint64_t choice = random_below(100);
+    uint64_t choice = random_below(scenario.storm ? 85 : 100);
 
-    if (choice < 35)
+    if (choice < (scenario.links ? 20 : 3))
+        remote_link(file, other);
+    else if (choice < (scenario.links ? 30 : 6))
+        replace_remotely(file);
+    else if (choice < 40)
         remote_write(file, text("remote %u", ++serial));
     else if (choice < 65)
         remote_remove(file);
@@ -296,10 +426,12 @@ static int disturb(struct process *unused, const char *path)
     for (unsigned i = 0; i < 4 * COMMANDS; i++) {
         struct process *victim;
 
-        pass_time(random_below(random_percent(90) ? 20 * scenario.latency : 3 * SECOND));
+        pass_time(random_below(scenario.storm || random_percent(90) ? 20 * scenario.latency
+                                                                    : 3 * SECOND));
         if (scenario.second_client)
             change_remotely();
-        if (scenario.kills && random_percent(30) && (victim = running[random_below(SHELLS_MAX)]))
+        if (scenario.kills && random_percent(30) &&
+            (victim = running[random_below(scenario.shells)]))
             kernel_kill(victim);
         if (scenario.ends_abruptly && random_percent(5)) {
             kernel_abort();
@@ -307,6 +439,8 @@ static int disturb(struct process *unused, const char *path)
         }
         if (random_percent(3))
             kernel_drop_caches();
+        if (server.personality.buffered && random_percent(10))
+            server_restart();
     }
     return 0;
 }
@@ -316,6 +450,15 @@ static void build_tree(void)
     for (size_t i = 0; i < ARRAY_SIZE(directories); i++)
         if (!store_resolve(directories[i]))
             remote_fill(directories[i], random_below(strchr(directories[i], '/') ? 14 : FILES_MAX));
+    for (unsigned i = 0; scenario.links && i < 2 * HOT_FILES; i++) {
+        AUTO_FREE char *file = random_file();
+        AUTO_FREE char *other = random_file();
+
+        remote_remove(other);
+        remote_link(file, other);
+    }
+    remote_fill("private", 2);
+    remote_chmod("private", 0700, ALICE, ALICE);
     remote_chmod("sticky", 01777, 0, 0);
     remote_chmod("alices", 0755, ALICE, ALICE);
     if (random_percent(70))
@@ -329,6 +472,7 @@ void run_workload(void)
     unsigned count = scenario.shells;
 
     shells_running = serial = 0;
+    memset(running, 0, sizeof(running));
     focus = directories[random_below(ARRAY_SIZE(directories))];
     build_tree();
     for (unsigned i = 0; i < count; i++)

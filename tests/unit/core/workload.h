@@ -3,10 +3,16 @@
 
 #include "briskfs/util.h"
 
+#define SHELLS_MAX 12
+
 struct scenario {
     uint64_t latency;
     unsigned stall_percent, loss_percent, failure_percent; /* of RPCs */
     bool kills, second_client, ends_abruptly;
+    unsigned lie_percent;      /* of replies */
+    unsigned nameless_percent; /* of processes, which have the id 0 */
+    bool links;                /* most commands go to a few files that have several names */
+    bool storm;      /* and all do nothing but open, truncate, link and remove them, with no rest */
     unsigned shells; /* each runs one random command after another */
 };
 

@@ -37,6 +37,27 @@ void names_clear(struct names *names)
     *names = (struct names){0};
 }
 
+/* Finds out which file the open has reached, which is not the inode's own if it has a successor. */
+static int finish_open(struct descriptor *descriptor, const struct message *message)
+{
+    descriptor->way = message->way;
+    descriptor->reached = descriptor->inode->attr.inode;
+    if (kernel.core && core_file_descriptor(kernel.core, descriptor->file) < 0) {
+        AUTO_MESSAGE *probe =
+            message_new(descriptor->process, REQUEST_GETATTR, descriptor->inode, NULL);
+        int error = message_call(probe);
+
+        if (error) {
+            sys_close(descriptor);
+            return error == -ESTALE ? -ENOENT : error;
+        }
+        descriptor->reached = probe->request.found.attr.inode;
+        model.successors++;
+    }
+    model_file_opened(message, descriptor->reached);
+    return 0;
+}
+
 static int open_existing(struct walk *walk, struct inode *inode)
 {
     int access = walk->flags & O_ACCMODE;
@@ -50,19 +71,24 @@ static int open_existing(struct walk *walk, struct inode *inode)
     message->request.flags = walk->flags & ~O_CREAT;
     int error = check_mode(walk->process, inode,
                            (access != O_WRONLY ? R_OK : 0) | (access != O_RDONLY ? W_OK : 0));
-    if (!error)
-        error = message_call(message);
     if (error)
         return error;
+    note_open_count(inode, 1);
+    error = message_call_by_path(message, inode);
+    if (error) {
+        note_open_count(inode, -1);
+        return error;
+    }
     if (walk->flags & O_TRUNC)
         inode_expire_attr(inode);
     if (walk->flags & O_TRUNC || !message->request.keep_pages)
         inode->cached_contents = 0;
     if (inode->cached_contents)
         model_contents_seen(inode->attr.inode, inode->cached_contents, message->began, true);
-    *(struct descriptor *)walk->out = (struct descriptor){
-        walk->process, inode_ref(inode), message->request.file, message->request.keep_pages};
-    return 0;
+    *(struct descriptor *)walk->out =
+        (struct descriptor){walk->process, inode_ref(inode), message->request.file,
+                            .kept_pages = message->request.keep_pages};
+    return finish_open(walk->out, message);
 }
 
 static int create_file(struct walk *walk, struct inode *dir, const char *name)
@@ -73,9 +99,13 @@ static int create_file(struct walk *walk, struct inode *dir, const char *name)
     message->request.flags = walk->flags;
     message->request.mode = S_IFREG | 0666;
     *out = (struct descriptor){.process = walk->process};
+    message->way = walk->process->way;
     int error = send_creation(message, dir, &out->inode);
+    if (error)
+        return error;
     out->file = message->request.file;
-    return error;
+    note_open_count(out->inode, 1);
+    return finish_open(out, message);
 }
 
 static int try_open(struct walk *walk)
@@ -88,7 +118,8 @@ static int try_open(struct walk *walk)
 
     if (error)
         return error;
-    walk->distrust |= (walk->flags & O_EXCL) != 0;
+    walk->is_exclusive = walk->flags & O_EXCL;
+    walk->distrust |= walk->is_exclusive;
     if (creating)
         inode_lock(dir, true);
     error = walk_step(walk, dir, leaf, creating, &inode);
@@ -121,6 +152,8 @@ int sys_read(struct descriptor *descriptor, char *contents)
     message->request.size = CONTENTS_MAX - 1;
     int error = message_call(message);
     memcpy(contents, message->data, CONTENTS_MAX);
+    if (!error)
+        model_data_read(descriptor, message);
     if (!error && model.enabled && !descriptor->inode->cached_contents)
         descriptor->inode->cached_contents = store_file(message->dir)->attr.blocks;
     return error;
@@ -128,23 +161,38 @@ int sys_read(struct descriptor *descriptor, char *contents)
 
 int sys_write(struct descriptor *descriptor, const char *contents)
 {
+    return sys_pwrite(descriptor, contents, 0);
+}
+
+int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t offset)
+{
     AUTO_MESSAGE *message = file_message(descriptor, REQUEST_WRITE);
 
     message->request.size = snprintf(message->data, sizeof(message->data), "%s", contents);
     message->request.source = message->data;
+    message->request.offset = offset;
+    inode_lock(descriptor->inode, true);
+    model_write_begins(descriptor, message);
     int error = message_call(message);
-    require(error || message->request.count == message->request.size, "a write is short");
+    require(error || message->request.count == message->request.size || server.personality.lies,
+            "a write is short");
     inode_expire_attr(descriptor->inode);
     descriptor->inode->cached_contents = 0;
-    if (!error)
-        model_contents_written(message->dir, message->began);
+    inode_unlock(descriptor->inode);
+    if (!error && !server.personality.buffered)
+        model_contents_written(descriptor->reached, message->began);
     return error;
 }
 
 int sys_fstat(struct descriptor *descriptor, struct attr *attr)
 {
+    struct moment began = moment_now();
     /* Linux does not say through which file it asks. */
-    return refresh_attr(descriptor->process, descriptor->inode, attr);
+    int error = refresh_attr(descriptor->process, descriptor->inode, attr);
+
+    if (!error)
+        model_size_seen(descriptor->reached, attr->size, began);
+    return error;
 }
 
 int sys_fsync(struct descriptor *descriptor)
@@ -217,11 +265,13 @@ static int take_entries(struct stream *stream, const struct message *message, un
         const struct dirent_copy *entry = &message->entries[i];
         bool is_dot = strcmp(entry->name, ".") == 0 || strcmp(entry->name, "..") == 0;
 
-        require(!is_dot || !entry->found.node, "a dot entry counts a lookup that Linux does not");
+        require(!is_dot || !entry->found.node || server.personality.lies,
+                "a dot entry counts a lookup that Linux does not");
         if (entry->found.node) {
             AUTO_INODE *inode = inode_found(&entry->found, message->began);
-            dentry_set(stream->inode, entry->name, inode,
-                       loop_now(test_loop) + entry->found.name_lifetime);
+            if (!would_loop(stream->inode, inode))
+                dentry_set(stream->inode, entry->name, inode,
+                           loop_now(test_loop) + entry->found.name_lifetime);
         }
         if (i >= limit)
             continue;
@@ -245,8 +295,10 @@ int sys_getdents(struct stream *stream, unsigned limit)
     stream->listed = true;
 
     int result = stream->inode->removed ? -ENOENT : message_call(message);
-    if (result == 0 && stream->offset == 0)
+    if (result == 0 && stream->offset == 0) {
         stream->began = message->began;
+        stream->resumed = message->resumed;
+    }
     if (result == 0 && stream->names.count == 0)
         stream->first_answer = message->ended;
     if (result == 0)

@@ -62,13 +62,18 @@ void inode_unref(struct inode **pointer)
 
 void inode_set_attr(struct inode *inode, const struct found *found, struct moment asked)
 {
-    require(found->attr.inode == inode->attr.inode &&
+    uint64_t number = inode->attr.inode;
+    /* An open that met a replaced file answers with its successor; see src/core/ops/open.c. */
+    bool may_be_succeeded = !found->node && S_ISREG(inode->attr.mode) && inode->held_at;
+
+    require((found->attr.inode == number || may_be_succeeded || server.personality.lies) &&
                 (found->attr.mode & S_IFMT) == (inode->attr.mode & S_IFMT),
             "the node of inode %ju became inode %ju, or changed its type",
             (uintmax_t)inode->attr.inode, (uintmax_t)found->attr.inode);
     if (asked.step < inode->attr_step)
         return;
     inode->attr = found->attr;
+    inode->attr.inode = number;
     inode->attr_expiry = loop_now(test_loop) + found->attr_lifetime;
     inode->attr_step = moment_now().step;
 }
@@ -192,6 +197,12 @@ void message_free(struct message **pointer)
     free(message);
 }
 
+void note_open_count(struct inode *inode, int step)
+{
+    inode->opens += step;
+    inode->held_at = moment_now().step;
+}
+
 static void finish(struct request *request, int error)
 {
     struct message *message = message_of(request);
@@ -206,6 +217,7 @@ static void finish(struct request *request, int error)
     message->finished = true;
     message->ended = moment_now();
     list_remove(&message->link);
+    model_request_ended(message, error);
     if (!error && request->data) {
         size_t count = min_u64(request->count, sizeof(message->data) - 1);
         memcpy(message->data, request->data, count);
@@ -213,6 +225,10 @@ static void finish(struct request *request, int error)
     }
     if (!message->abandoned) {
         message->error = error;
+        if (request->kind == REQUEST_RELEASE)
+            note_open_count(message->pinned, -1);
+        if (request->kind == REQUEST_LOOKUP && !error && inode_of(request->found.node))
+            inode_of(request->found.node)->looked_up_at = message->ended.step;
         model_request_answered(message);
         if (message->process)
             message->process->waiting_for = NULL;
@@ -236,7 +252,7 @@ static void identify(struct request *request, struct caller *caller)
         .start_time = process->start_time,
         .credentials = credentials_new(process->uid, process->gid, &process->extra_group,
                                        process->extra_group != 0),
-        .overrides_modes = process->uid == 0,
+        .overrides_modes = process->uid == 0 || process->pid == 0,
     };
 }
 
@@ -299,9 +315,9 @@ static void submit(struct message *message)
           (int)message->process->uid, request_kind_name(message->request.kind),
           (uintmax_t)message->dir, message->name, message->other_name,
           (uintmax_t)message->request.offset);
+    model_request_sent(message);
     message->began = moment_now();
     list_append(&kernel.messages, &message->link);
-    model_request_sent(message);
     message->submitting = true;
     core_submit(kernel.core, &message->request);
     message->submitting = false;
@@ -319,6 +335,19 @@ int message_call(struct message *message)
     if (delay)
         pass_time(delay);
     return message->error;
+}
+
+int message_call_by_path(struct message *message, struct inode *inode)
+{
+    uint64_t delay = kernel.preemption ? kernel.preemption() : 0;
+
+    if (delay)
+        pass_time(delay);
+    message->way = message->process->way;
+    message->was_held = inode->opens > 0 || inode->held_at > message->way.began;
+    message->follows_lookup = inode->looked_up_at > message->way.passed;
+    message->follows_notice = inode->heard_at > message->way.passed;
+    return message_call(message);
 }
 
 static void send_in_background(void *argument)
@@ -376,6 +405,8 @@ static void deliver_notice(void *argument)
         AUTO_INODE *dir = inode_ref(known);
         inode_lock(dir, true);
         struct dentry *dentry = dentry_find(dir, notice->name);
+        if (dentry && notice->done)
+            dentry->inode->heard_at = moment_now().step;
         if (dentry && (!notice->only_if_unused || dentry->inode->references == 1))
             dentry_drop(dentry);
         inode_unlock(dir);
@@ -450,7 +481,7 @@ void kernel_start(const struct core_config *config)
     list_init(&kernel.messages);
     list_init(&kernel.posted);
     list_init(&kernel.rename_lock.lock_waiters);
-    kernel.core = core_new(test_loop, &server.backend, &kernel.host, config);
+    kernel.core = core_new(test_loop, server_backend(config), &kernel.host, config);
 
     struct found root = {.node = CORE_ROOT_ID, .attr = store.root->attr};
     kernel.root = inode_found(&root, moment_now());

@@ -12,6 +12,12 @@
 #define HOST_ID 0x1234
 #define DAEMON_ID 0x77
 
+/* The last name of a path that a call followed. Times are steps. */
+struct way {
+    struct history *name;
+    uint64_t began, passed; /* the call, and that name */
+};
+
 struct process {
     pid_t pid, thread;
     uint64_t start_time;
@@ -25,6 +31,13 @@ struct process {
     struct process *leader; /* of its threads; NULL for itself */
     unsigned removals_in_a_row;
     struct moment walk_began; /* zero unless it walks a tree */
+    struct moment resumed;    /* the end of its last pause */
+    uint64_t last_active;
+    unsigned requests; /* that the core has not finished */
+    struct moment call_began;
+    struct way way;
+    struct history *trail[32]; /* every name that the call has followed */
+    unsigned trail_length;
 };
 
 static inline struct process *leader_of(struct process *process)
@@ -45,6 +58,8 @@ struct inode {
     struct list lock_waiters;
     uint64_t cached_contents; /* the serial number of what its pages hold, or 0 */
     bool removed;
+    unsigned opens;                           /* from OPEN until RELEASE has been answered */
+    uint64_t held_at, looked_up_at, heard_at; /* steps: last open, lookup and notice */
     struct timer forget_timer;
 };
 
@@ -68,13 +83,20 @@ struct message {
     struct list link;
     struct process *process;
     struct moment began, ended;
-    uint64_t dir, other; /* inode numbers of request.node and request.other */
-    uint64_t moved;      /* the inode that the kernel takes a rename to move */
+    struct moment resumed; /* the end of its process's last pause */
+    uint64_t dir, other;   /* inode numbers of request.node and request.other */
+    uint64_t moved;        /* the inode that the kernel takes a rename to move */
     char name[NAME_LENGTH_MAX + 1], other_name[NAME_LENGTH_MAX + 1];
     char data[NAME_LENGTH_MAX + 1];
     struct dirent_copy *entries;
     size_t entry_count, entry_limit;
     struct inode *pinned; /* by a release, which nobody waits for */
+    struct process *leader;
+
+    /* Of an open or a truncation: its name, and what befell the inode since that was passed. */
+    struct way way;
+    bool was_held, follows_lookup, follows_notice;
+
     struct event answered;
     int error;
     bool submitting, identified, finished, abandoned;
@@ -87,10 +109,11 @@ struct kernel {
     struct inode rename_lock; /* only its lock is used */
     struct table inodes, dentries;
     struct list all_dentries, messages;
-    struct list posted;      /* releases that have not reached the core */
-    unsigned notices;        /* forgets and invalidations on their way */
-    uint64_t (*delay)(void); /* how long those, releases and wake-ups take; none if NULL */
-    bool caches_nothing;     /* forgets its names before each call, and keeps no attributes */
+    struct list posted;           /* releases that have not reached the core */
+    unsigned notices;             /* forgets and invalidations on their way */
+    uint64_t (*delay)(void);      /* how long those, releases and wake-ups take; none if NULL */
+    uint64_t (*preemption)(void); /* likewise, between a path walk and its request */
+    bool caches_nothing;          /* forgets its names before each call, and keeps no attributes */
     bool other_daemons_live;
     unsigned data_drops, reported_failures;
 };
@@ -112,6 +135,8 @@ struct message *message_new(struct process *process, enum request_kind kind, str
                             const char *name);
 /* Sends it and waits for the answer. */
 int message_call(struct message *message);
+/* The same, for a request that the process's path walk has led to `inode`. */
+int message_call_by_path(struct message *message, struct inode *inode);
 /* Sends it a little later, and frees it when it is answered. */
 void message_post(struct message *message, struct inode *pinned);
 void message_free(struct message **message);
@@ -120,6 +145,7 @@ void message_free(struct message **message);
 /* Counts a lookup, and returns a reference. */
 struct inode *inode_found(const struct found *found, struct moment asked);
 void inode_set_attr(struct inode *inode, const struct found *found, struct moment asked);
+void note_open_count(struct inode *inode, int step);
 void inode_expire_attr(struct inode *inode);
 struct inode *inode_ref(struct inode *inode);
 void inode_unref(struct inode **inode);

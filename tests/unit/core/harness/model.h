@@ -14,9 +14,14 @@ struct model {
     struct core_config config;
     struct table histories;
     struct list pending; /* early removals that the server has not answered */
+    struct list writes;
+    bool dirs_have_moved;
 
     /* What was checked, so that a run can show that it checked something. */
     unsigned names_seen, passes, early_removals, early_rmdirs, late_failures;
+    unsigned reads, writes_stored, writes_synced, linked_opens, successors, pauses;
+    /* What was let pass. */
+    unsigned stale_calls, stragglers, hidden_names;
 };
 
 extern struct model model;
@@ -26,7 +31,8 @@ void model_stop(void);
 
 /* Files are inode numbers, and 0 is none. */
 void model_name_changed(uint64_t dir, const char *name, uint64_t file);
-void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began);
+void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began,
+                     bool is_in_the_way);
 void model_pass_ended(const struct stream *stream);
 
 /* A regular file's contents have a serial number, which its attributes carry as `blocks`. */
@@ -34,13 +40,30 @@ void model_contents_changed(uint64_t file, uint64_t serial);
 void model_contents_written(uint64_t file, struct moment began);
 void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bool by_open);
 
+void model_write_begins(const struct descriptor *descriptor, const struct message *message);
+void model_data_read(const struct descriptor *descriptor, const struct message *message);
+void model_size_seen(uint64_t file, uint64_t size, struct moment began);
+void model_server_restarted(void);
+void model_all_written(void);
+
+/* A system call that takes a path. */
+void model_call_begins(struct process *process);
+void model_name_followed(struct process *process, uint64_t dir, const char *name,
+                         struct moment began);
+void model_file_opened(const struct message *message, uint64_t file);
+/* The kernel's own link count of the file is zero. */
+void model_link_refused(const struct way *source, uint64_t file);
+void model_call_was_stale(const struct process *process);
+
 void model_request_sent(struct message *message);
+/* Also for one whose caller was killed, which is never answered. */
+void model_request_ended(struct message *message, int error);
 void model_request_answered(struct message *message);
 void model_rpc_sent(const struct rpc *rpc);
 void model_rpc_ran(const struct rpc *rpc);
 void model_rpc_answered(const struct rpc *rpc);
 
-/* Between model_names.c and model_changes.c. */
+/* Between the model's own files. */
 
 #define NOT_YET UINT64_MAX
 
@@ -52,6 +75,8 @@ struct version {
     struct moment finished; /* for whoever made it, which takes a reply if that is the mount */
     uint64_t requested;     /* when a request through the mount made it out of nothing, or 0 */
     uint64_t acknowledged;  /* from then on P1 rules out every earlier version */
+    bool kept_stamp;        /* another client made it, and the directory's stamp did not move */
+    uint64_t first_missed;  /* the time at which a lookup first missed it for that reason */
 };
 
 struct early_removal {
@@ -72,9 +97,19 @@ struct history {
     size_t count;
     size_t ran_version;          /* what the mount's last change left, */
     uint64_t ran_step, replied;  /* when that was, and when the core was told */
+    uint64_t replied_at;         /* the latter as a time */
     struct early_removal *early; /* the latest */
+    struct moment taken_at;      /* the last change that the mount was not told of */
+    struct moment seemed_moved;  /* by a rename onto another name of its file, which does nothing */
     unsigned times_listed;
     char name[];
 };
 
 struct history *history_of(uint64_t dir, const char *name);
+/* Whether the name has led to the file ever since it was passed. */
+bool model_name_has_stayed(const struct way *way, uint64_t file);
+void model_truncation_ran(const struct rpc *rpc);
+void model_data_request_answered(const struct message *message);
+void model_data_rpc_ran(const struct rpc *rpc);
+void model_data_rpc_answered(const struct rpc *rpc);
+void model_data_stop(void);

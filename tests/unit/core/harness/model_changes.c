@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define BULK_AFTER 16
+#define WALKERS_PAUSE (100 * MILLISECOND)
 
 static bool is_removal(enum request_kind kind)
 {
@@ -49,6 +50,10 @@ void model_request_sent(struct message *message)
     enum request_kind kind = message->request.kind;
     struct process *process = leader_of(message->process);
 
+    if (process->requests++ == 0 && loop_now(test_loop) > process->last_active + WALKERS_PAUSE)
+        process->resumed = moment_now();
+    message->leader = process;
+    message->resumed = process->resumed;
     if (is_removal(kind))
         process->removals_in_a_row++;
     else if (changes_name(kind) || kind == REQUEST_SETATTR || kind == REQUEST_OPEN ||
@@ -62,6 +67,15 @@ void model_request_sent(struct message *message)
                     (uintmax_t)removal->history->dir, removal->history->name);
             settle(removal);
         }
+}
+
+void model_request_ended(struct message *message, int error)
+{
+    message->leader->requests--;
+    message->leader->last_active = message->ended.time;
+    message->error = error;
+    if (model.enabled)
+        model_data_request_answered(message);
 }
 
 static void acknowledge(struct history *history, uint64_t requested)
@@ -172,6 +186,9 @@ static struct message *request_behind(const struct rpc *rpc)
         [OP_WRITE] = REQUEST_WRITE,     [OP_LOCK] = REQUEST_LOCK};
     const struct op *op = rpc->op;
 
+    /* The buffer's writes are for requests that were answered long ago. */
+    if (op->kind == OP_WRITE && server.personality.buffered)
+        return NULL;
     if (kinds[op->kind] == REQUEST_LOOKUP || (op->kind == OP_LOCK && op->lock.type != F_UNLCK))
         return NULL;
     list_for_each (message, &kernel.messages, struct message, link)
@@ -247,6 +264,10 @@ void model_rpc_ran(const struct rpc *rpc)
 {
     const struct op *op = rpc->op;
 
+    if (model.enabled)
+        model_data_rpc_ran(rpc);
+    if (model.enabled && op->kind == OP_SETATTR && (op->set & SET_SIZE) && !op->error)
+        model_truncation_ran(rpc);
     if (!model.enabled || !op_changes_name(op) || rpc->runs > 1)
         return;
     note_run(rpc->target, op->name);
@@ -254,11 +275,15 @@ void model_rpc_ran(const struct rpc *rpc)
         note_run(rpc->other, op->other_name);
 }
 
-static void note_reply(struct history *history)
+static void note_reply(struct history *history, const struct rpc *rpc)
 {
     struct moment now = moment_now();
 
     history->replied = now.step;
+    history->replied_at = now.time;
+    /* A change that ran and then timed out is as unknown to the mount as another client's. */
+    if (rpc->timeout)
+        history->taken_at = now;
     for (size_t i = 0; i < history->count; i++)
         if (history->versions[i].finished.step == NOT_YET)
             history->versions[i].finished = now;
@@ -268,15 +293,19 @@ void model_rpc_answered(const struct rpc *rpc)
 {
     const struct op *op = rpc->op;
 
+    if (model.enabled)
+        model_data_rpc_answered(rpc);
     if (!model.enabled || !op_changes_name(op))
         return;
 
     struct history *history = history_of(rpc->target, op->name);
     struct early_removal *removal = pending_removal(history);
     bool worked = op->error == 0 || op->error == -ENOENT || op->error == -ECANCELED;
-    note_reply(history);
+    note_reply(history, rpc);
+    if (op->kind == OP_RENAME && !op->error && history->versions[history->ran_version].file)
+        history->seemed_moved = moment_now();
     if (op->kind == OP_RENAME)
-        note_reply(history_of(rpc->other, op->other_name));
+        note_reply(history_of(rpc->other, op->other_name), rpc);
     if (op->error)
         list_for_each (other, &model.pending, struct early_removal, pending_link)
             other->doubtful |=

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MISSING_NAME_LIFETIME SECOND
+#define LOOKUP_AGE_MAX SECOND /* of a name that is missing, or in the way */
 #define OPENDIR_GRACE (MILLISECOND / 2)
 #define KERNEL_DELAY_MAX (100 * MILLISECOND)
 
@@ -50,6 +50,7 @@ void model_start(const struct core_config *config, bool enabled)
 {
     model = (struct model){.enabled = enabled, .config = *config};
     list_init(&model.pending);
+    list_init(&model.writes);
 }
 
 void model_stop(void)
@@ -63,6 +64,7 @@ void model_stop(void)
         free(history);
     }
     table_trim(&model.histories);
+    model_data_stop();
 }
 
 void model_name_changed(uint64_t dir, const char *name, uint64_t file)
@@ -75,11 +77,15 @@ void model_name_changed(uint64_t dir, const char *name, uint64_t file)
         xreallocarray(history->versions, history->count + 1, sizeof(*history->versions));
 
     struct moment now = moment_now(), not_yet = {NOT_YET, NOT_YET};
-    history->versions[history->count++] =
-        (struct version){.file = file,
-                         .made = now.step,
-                         .finished = store.serving ? not_yet : now,
-                         .acknowledged = NOT_YET};
+    history->versions[history->count++] = (struct version){
+        .file = file,
+        .made = now.step,
+        .finished = store.serving ? not_yet : now,
+        .acknowledged = NOT_YET,
+        .kept_stamp = !store.serving && !store.traits.counts_changes &&
+                      file_time_compare(store_file(dir)->attr.ctime, store_time()) == 0};
+    if (!store.serving)
+        history->taken_at = now;
 }
 
 static bool rules_out_earlier(const struct version *version, const struct observation *seen)
@@ -103,6 +109,8 @@ static bool may_show(const struct history *history, uint64_t file, const struct 
 {
     if (file == 0 && history->early && history->early->settled > seen->horizon.step)
         return true;
+    if (file == 0 && history->seemed_moved.time > seen->horizon.time)
+        return true;
     for (size_t i = history->count; i-- > 0;) {
         const struct version *version = &history->versions[i];
         bool matches = file == ANY_FILE ? version->file != 0 : version->file == file;
@@ -118,21 +126,54 @@ static bool may_show(const struct history *history, uint64_t file, const struct 
     return false;
 }
 
-void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began)
+/*
+ * Our own changes carry a complete listing forward by their stamps. So a name that another client
+ * made without moving the stamp may be missed, until a second after it is first looked for.
+ */
+static bool may_hide_behind_stamp(struct history *history, struct moment began)
+{
+    size_t first = history->count;
+
+    while (history->versions[first - 1].file != 0)
+        first--;
+    if (!server.personality.gives_dir_before || first == history->count ||
+        !history->versions[first].kept_stamp)
+        return false;
+
+    struct version *version = &history->versions[first];
+    if (!version->first_missed)
+        version->first_missed = loop_now(test_loop);
+    model.hidden_names++;
+    return began.time < version->first_missed + LOOKUP_AGE_MAX;
+}
+
+/* What a change through the mount left is as old as its reply, however slow that was. */
+static bool is_just_left(const struct history *history, uint64_t file, struct moment began)
+{
+    return history->replied && history->versions[history->ran_version].file == file &&
+           began.time < history->replied_at + LOOKUP_AGE_MAX;
+}
+
+void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct moment began,
+                     bool is_in_the_way)
 {
     if (!model.enabled || is_stand_in(name))
         return;
 
-    uint64_t allowance = (file ? model.config.acdirmax : MISSING_NAME_LIFETIME) +
-                         server.slowest_reply + KERNEL_DELAY_MAX;
+    uint64_t allowance = file && !is_in_the_way
+                             ? model.config.acdirmax + server.slowest_reply + KERNEL_DELAY_MAX
+                             : LOOKUP_AGE_MAX;
     struct observation seen = {
         began.step, {began.step, began.time - min_u64(allowance, began.time)}, NOT_YET};
     struct observation lenient = {began.step, {0, 0}, NOT_YET};
     struct history *history = history_of(dir, name);
 
     model.names_seen++;
-    require(may_show(history, file, &seen), "%s: a lookup of %ju/%s gives inode %ju",
-            may_show(history, file, &lenient) ? "P4" : "P1", (uintmax_t)dir, name, (uintmax_t)file);
+    require(may_show(history, file, &lenient), "P1: a lookup of %ju/%s gives inode %ju",
+            (uintmax_t)dir, name, (uintmax_t)file);
+    require(may_show(history, file, &seen) || is_just_left(history, file, began) ||
+                (!file && may_hide_behind_stamp(history, began)),
+            "P4: a lookup of %ju/%s gives inode %ju", (uintmax_t)dir, name, (uintmax_t)file);
 }
 
 /* Contents have a history like a name's, under a name that no file can have. */
@@ -170,8 +211,13 @@ void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bo
 
 static struct moment pass_horizon(const struct stream *stream)
 {
-    if (stream->process->walk_began.step)
-        return stream->process->walk_began;
+    struct moment walk_began = stream->process->walk_began;
+
+    /* Nothing is read ahead for a caller that cannot be named. */
+    if (walk_began.step && stream->process->pid && model.config.prefetch) {
+        model.pauses += stream->resumed.step > walk_began.step;
+        return stream->resumed.step > walk_began.step ? stream->resumed : walk_began;
+    }
     if (stream->opened.step && stream->began.time - stream->opened.time <= OPENDIR_GRACE)
         return stream->opening;
     return stream->began;
@@ -199,7 +245,8 @@ void model_pass_ended(const struct stream *stream)
     uint64_t dir = stream->inode->attr.inode;
     struct observation seen = {stream->began.step, pass_horizon(stream), stream->first_answer.step};
 
-    require(stream->dots == 2, "a pass has %u dot entries", stream->dots);
+    require(stream->dots == 2 || server.personality.lies, "a pass has %u dot entries",
+            stream->dots);
     if (!model.enabled)
         return;
     model.passes++;

@@ -42,12 +42,21 @@ static bool mode_allows(const struct process *process, const struct attr *attr, 
 
 int check_mode(struct process *process, struct inode *inode, unsigned wanted)
 {
+    if (model.config.server_permissions)
+        return 0;
     if (!mode_allows(process, &inode->attr, wanted))
         inode->attr_expiry = 0;
 
     struct attr attr;
     int error = refresh_attr(process, inode, &attr);
     return error || mode_allows(process, &attr, wanted) ? error : -EACCES;
+}
+
+bool would_loop(const struct inode *dir, const struct inode *inode)
+{
+    while (server.personality.lies && dir != inode && dir->alias)
+        dir = dir->alias->dir;
+    return server.personality.lies && dir == inode;
 }
 
 static int ask_for_name(struct process *process, struct inode *dir, const char *name,
@@ -59,6 +68,11 @@ static int ask_for_name(struct process *process, struct inode *dir, const char *
     if (error || !message->request.found.node)
         return error ? error : -ENOENT;
     *inode = inode_found(&message->request.found, message->began);
+    if (would_loop(dir, *inode)) {
+        inode_unref(inode);
+        return -ELOOP;
+    }
+    process->way.passed = message->ended.step;
     *expiry = loop_now(test_loop) + message->request.found.name_lifetime;
     return 0;
 }
@@ -95,6 +109,7 @@ int walk_step(const struct walk *walk, struct inode *dir, const char *name, bool
     uint64_t expiry = 0;
     int error = 0;
 
+    model_name_followed(walk->process, dir->attr.inode, name, began);
     *inode = revalidate(walk, dir, name);
     if (!*inode) {
         if (!locked)
@@ -106,7 +121,8 @@ int walk_step(const struct walk *walk, struct inode *dir, const char *name, bool
             inode_unlock(dir);
     }
     if (*inode || (error == -ENOENT && !dir->removed))
-        model_name_seen(dir->attr.inode, name, *inode ? (*inode)->attr.inode : 0, began);
+        model_name_seen(dir->attr.inode, name, *inode ? (*inode)->attr.inode : 0, began,
+                        walk->is_exclusive);
     return *inode ? 0 : error ? error : -EIO;
 }
 
@@ -157,12 +173,15 @@ int walk_with_retry(int (*attempt)(struct walk *walk), struct walk walk)
         kernel_drop_caches();
         pass_time(0);
     }
+    model_call_begins(walk.process);
     int error = attempt(&walk);
     if (error == -ESTALE) {
         walk.distrust = true;
         error = attempt(&walk);
     }
     trace("pid %d: %s %s gives %d", walk.process->pid, request_kind_name(walk.kind), path, error);
+    if (error == -ESTALE)
+        model_call_was_stale(walk.process);
     return error;
 }
 
@@ -175,7 +194,7 @@ static int try_stat(struct walk *walk)
 
     if (!error)
         error = refresh_attr(walk->process, inode, attr);
-    if (!error && S_ISREG(attr->mode) && attr->nlink > 0)
+    if (!error && S_ISREG(attr->mode) && attr->nlink > 0 && attr->inode == inode->attr.inode)
         model_contents_seen(attr->inode, attr->blocks, began, false);
     return error;
 }
@@ -191,6 +210,8 @@ static int try_setattr(struct walk *walk)
     AUTO_INODE *inode = NULL;
     int error = walk_to_inode(walk, &inode);
 
+    if (!error && walk->flags & SET_SIZE && !S_ISREG(inode->attr.mode))
+        error = S_ISDIR(inode->attr.mode) ? -EISDIR : -EINVAL;
     if (error)
         return error;
 
@@ -198,9 +219,11 @@ static int try_setattr(struct walk *walk)
     message->request.set = walk->flags;
     message->request.new_attr = *walk->new_attr;
     inode_lock(inode, true);
-    error = message_call(message);
+    error = message_call_by_path(message, inode);
     if (!error)
         inode_set_attr(inode, &message->request.found, moment_now());
+    if (!error && walk->flags & SET_SIZE)
+        inode->cached_contents = 0;
     inode_unlock(inode);
     return error;
 }
@@ -219,32 +242,44 @@ int send_creation(struct message *message, struct inode *dir, struct inode **ino
         error = message_call(message);
     if (error)
         return error;
-    *inode = inode_found(&message->request.found, message->began);
+    /* Linux takes these attributes whatever has happened to the inode meanwhile. */
+    *inode = inode_found(&message->request.found, moment_now());
+    if (would_loop(dir, *inode)) {
+        inode_unref(inode);
+        return -ELOOP;
+    }
     dentry_set(dir, message->name, *inode,
                loop_now(test_loop) + message->request.found.name_lifetime);
     inode_expire_attr(dir);
     return 0;
 }
 
-static int make_locked(struct walk *walk, struct inode *dir, const char *name, struct inode *linked)
+static int make_locked(struct walk *walk, struct inode *dir, const char *name, struct inode *linked,
+                       const struct way *source)
 {
-    struct walk exclusive = {walk->process, .distrust = true};
+    struct walk exclusive = {walk->process, .distrust = true, .is_exclusive = true};
     AUTO_INODE *inode = NULL;
     int error = walk_step(&exclusive, dir, name, true, &inode);
 
     if (error != -ENOENT)
         return error ? error : -EEXIST;
-    if (linked && (S_ISDIR(linked->attr.mode) || linked->attr.nlink == 0))
-        return S_ISDIR(linked->attr.mode) ? -EPERM : -ENOENT;
+    if (linked && S_ISDIR(linked->attr.mode))
+        return -EPERM;
 
     AUTO_MESSAGE *message = message_new(walk->process, walk->kind, dir, name);
     message->request.mode = walk->kind == REQUEST_MKNOD ? S_IFIFO | 0666 : 0777;
     message->request.text = walk->kind == REQUEST_SYMLINK ? "target" : NULL;
-    if (linked) {
-        message->request.other = linked->node;
-        message->other = linked->attr.inode;
-    }
-    return send_creation(message, dir, &inode);
+    if (!linked)
+        return send_creation(message, dir, &inode);
+    message->request.other = linked->node;
+    message->other = linked->attr.inode;
+    inode_lock(linked, true);
+    if (linked->attr.nlink == 0)
+        model_link_refused(source, linked->attr.inode);
+    else
+        error = send_creation(message, dir, &inode);
+    inode_unlock(linked);
+    return error;
 }
 
 static int try_make(struct walk *walk)
@@ -253,13 +288,14 @@ static int try_make(struct walk *walk)
     AUTO_INODE *dir = NULL;
     const char *leaf;
     int error = walk->kind == REQUEST_LINK ? walk_to_inode(walk, &linked) : 0;
+    struct way source = walk->process->way;
 
     if (!error)
         error = walk_to_parent(walk, linked ? walk->new_path : walk->path, &dir, &leaf);
     if (error)
         return error;
     inode_lock(dir, true);
-    error = make_locked(walk, dir, leaf, linked);
+    error = make_locked(walk, dir, leaf, linked, &source);
     inode_unlock(dir);
     return error;
 }
@@ -291,8 +327,8 @@ static int may_delete(struct process *process, struct inode *dir, const struct i
 
     if (error)
         return error;
-    if (dir->attr.mode & S_ISVTX && process->uid != 0 && process->uid != dir->attr.uid &&
-        process->uid != victim->attr.uid)
+    if (!model.config.server_permissions && dir->attr.mode & S_ISVTX && process->uid != 0 &&
+        process->uid != dir->attr.uid && process->uid != victim->attr.uid)
         return -EPERM;
     if (S_ISDIR(victim->attr.mode) != is_dir)
         return is_dir ? -ENOTDIR : -EISDIR;

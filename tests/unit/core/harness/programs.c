@@ -42,6 +42,7 @@ struct process *thread_new(struct process *leader)
     struct process *thread = process_new(leader->uid);
 
     thread->pid = leader->pid;
+    thread->thread = leader->pid ? thread->thread : 0;
     thread->start_time = leader->start_time;
     thread->leader = leader;
     return thread;

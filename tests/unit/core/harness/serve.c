@@ -156,6 +156,7 @@ static void resize(struct stored_file *file, uint64_t size)
     if (size < file->attr.size)
         memset(file->contents + size, 0, CONTENTS_MAX - size);
     file->attr.size = size;
+    file->written_at = moment_now().step;
 }
 
 static int serve_setattr(struct op *op, struct stored_file *file)
@@ -171,8 +172,10 @@ static int serve_setattr(struct op *op, struct stored_file *file)
         file->attr.uid = op->new_attr.uid;
     if (op->set & SET_GID)
         file->attr.gid = op->new_attr.gid;
-    if (op->set & SET_SIZE)
+    if (op->set & SET_SIZE) {
         resize(file, op->new_attr.size);
+        file->replaced_at = file->written_at;
+    }
     if (op->set & SET_MTIME)
         file->attr.mtime = op->new_attr.mtime;
     return 0;
@@ -214,6 +217,13 @@ static int serve_close(struct op *op, struct stored_file *file)
     return 0;
 }
 
+static size_t transfer_count(size_t size)
+{
+    return server.personality.short_transfers && size > 1 && random_percent(30)
+               ? 1 + random_below(size)
+               : size;
+}
+
 static int serve_open_file(struct op *op, struct stored_file *file)
 {
     uint64_t offset = op->flags & O_APPEND ? file->attr.size : op->offset;
@@ -223,14 +233,21 @@ static int serve_open_file(struct op *op, struct stored_file *file)
     switch (op->kind) {
     case OP_READ:
         offset = min_u64(op->offset, file->attr.size);
-        give_data(op, file->contents + offset, min_u64(op->size, file->attr.size - offset));
+        give_data(op, file->contents + offset,
+                  transfer_count(min_u64(op->size, file->attr.size - offset)));
+        op->end_of_file = offset + op->count == file->attr.size;
         return 0;
     case OP_WRITE:
         require((op->file->flags & O_ACCMODE) != O_RDONLY, "P8: a write to a read-only file");
-        resize(file, max_u64(file->attr.size, offset + op->size));
-        memcpy(file->contents + offset, op->source, op->size);
-        op->count = op->size;
+        op->count = transfer_count(op->size);
+        op->stable = !server.personality.buffered || (op->flags & O_SYNC);
+        op->write_verifier = server.write_verifier;
+        resize(file, max_u64(file->attr.size, offset + op->count));
+        memcpy(file->contents + offset, op->source, op->count);
         store_touch(file, true);
+        return 0;
+    case OP_FSYNC:
+        op->write_verifier = server.write_verifier;
         return 0;
     case OP_LOCK:
     case OP_TEST_LOCK:
@@ -246,8 +263,9 @@ static int serve_in_dir(struct rpc *rpc, struct stored_file *dir)
 
     if (!S_ISDIR(dir->attr.mode))
         return -ENOTDIR;
-    require(op->kind == OP_LIST || name_is_valid(op->name, strlen(op->name)), "%s of a bad name",
-            op_kind_name(op->kind));
+    require(op->kind == OP_LIST || server.personality.lies ||
+                name_is_valid(op->name, strlen(op->name)),
+            "%s of a bad name", op_kind_name(op->kind));
     switch (op->kind) {
     case OP_LOOKUP:
         return serve_lookup(op, dir);
@@ -306,6 +324,30 @@ static bool runs_again(enum op_kind kind)
            kind == OP_GETATTR || kind == OP_ACCESS;
 }
 
+static struct stamp stamp_of(const struct stored_file *dir)
+{
+    return (struct stamp){true, dir->attr.change, dir->attr.mtime, dir->attr.ctime};
+}
+
+static int serve_dir(struct rpc *rpc, struct stored_file *dir)
+{
+    struct op *op = rpc->op;
+    struct stamp before = stamp_of(dir), other_before = {0};
+
+    if (op->kind == OP_RENAME)
+        other_before = stamp_of(store_file(rpc->other));
+    int error = serve_in_dir(rpc, dir);
+    if (server.personality.no_dir_attrs)
+        return error;
+    op->dir_attr = dir->attr;
+    if (!error && server.personality.gives_dir_before && op->kind != OP_LOOKUP &&
+        op->kind != OP_LIST) {
+        op->dir_before = before;
+        op->other_dir_before = other_before;
+    }
+    return error;
+}
+
 int serve(struct rpc *rpc)
 {
     struct op *op = rpc->op;
@@ -313,13 +355,18 @@ int serve(struct rpc *rpc)
     if (op->resent && !runs_again(op->kind))
         return op->error;
     op->attr = op->dir_attr = (struct attr){0};
+    op->dir_before = (struct stamp){0};
     op->handle.length = 0;
 
-    struct stored_file *file = store_file(rpc->target);
+    /* A create that was answered with another file's handle still opened its own. */
+    struct stored_file *file =
+        op->file && server.personality.lies ? op->file->file : store_file(rpc->target);
     require(!op->file || op->file->file == file, "%s names one file and has another open",
             op_kind_name(op->kind));
-    if (op->kind == OP_CLOSE)
+    if (op->kind == OP_CLOSE) {
+        require(op->file, "a close has no file");
         return serve_close(op, file);
+    }
     int error = check_reachable(file, &op->target, op->file != NULL);
     if (error)
         return error;
@@ -329,10 +376,15 @@ int serve(struct rpc *rpc)
             op->attr = file->attr;
         return error;
     }
-    error = serve_in_dir(rpc, file);
-    if (!server.personality.no_dir_attrs)
-        op->dir_attr = file->attr;
-    return error;
+    return serve_dir(rpc, file);
+}
+
+bool serve_has_open(const struct backend_file *file)
+{
+    list_for_each (each, &server.files, struct backend_file, link)
+        if (each == file)
+            return true;
+    return false;
 }
 
 void serve_free_files(void)

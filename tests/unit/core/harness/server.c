@@ -1,6 +1,7 @@
 /* The life of an RPC: sent, run once or more, answered exactly once and never inside submit(). */
 #include "server.h"
 
+#include "briskfs/buffer.h"
 #include "model.h"
 
 #include <errno.h>
@@ -65,7 +66,12 @@ void rpc_reply(struct rpc *rpc)
         op->error = rpc->timeout;
         op->resent = true;
         op->attr = op->dir_attr = op->other_dir_attr = (struct attr){0};
+        op->dir_before = op->other_dir_before = (struct stamp){0};
         op->handle.length = 0;
+    }
+    if (rpc->is_spoilt && op->error != -ESHUTDOWN) {
+        spoil_reply(op);
+        trace("    the next reply is a lie");
     }
     trace("    reply %s: %d", describe(rpc), op->error);
     server.faults += rpc->refusal || rpc->timeout;
@@ -141,6 +147,8 @@ static void submit(struct backend *backend, struct op *op)
     server.sent[op->kind]++;
     server.listings += op->kind == OP_LIST && op->page.cookie == 0;
     server.most_in_flight = max_u64(server.most_in_flight, ++server.in_flight);
+    require(!op->file || serve_has_open(op->file), "%s of a file that is closed",
+            op_kind_name(op->kind));
     if (op->kind == OP_CLOSE)
         list_for_each (other, &server.rpcs, struct rpc, link)
             require(other->op->file != op->file || (other->op->kind == OP_CLOSE && other->runs),
@@ -173,6 +181,8 @@ static void destroy(struct backend *backend)
 
 void server_start(const struct personality *personality)
 {
+    size_t transfer_size = personality->transfer_size ? personality->transfer_size : CONTENTS_MAX;
+
     store_start(&personality->store);
     server = (struct server){
         .personality = *personality,
@@ -186,12 +196,38 @@ void server_start(const struct personality *personality)
                     .keeps_unlinked = personality->keeps_unlinked,
                     .ignores_case = personality->store.ignores_case,
                     .can_lock = !personality->no_locks,
-                    .max_read = CONTENTS_MAX,
-                    .max_write = CONTENTS_MAX},
+                    .max_read = transfer_size,
+                    .max_write = transfer_size},
     };
     memcpy(server.backend.root.bytes, &store.root->id, sizeof(store.root->id));
     list_init(&server.rpcs);
     list_init(&server.files);
+}
+
+/* Nothing is passed through. With this, core_file_descriptor() tells a successor by its -1. */
+static int any_descriptor(struct backend *backend, struct backend_file *file)
+{
+    (void)backend;
+    (void)file;
+    return 0;
+}
+
+struct backend *server_backend(const struct core_config *config)
+{
+    struct buffer_config buffering = {.no_read_ahead = !config->prefetch};
+    struct backend *backend = &server.backend;
+
+    if (server.personality.buffered)
+        backend = buffer_backend_new(test_loop, backend, &buffering);
+    backend->file_descriptor = any_descriptor;
+    return backend;
+}
+
+void server_restart(void)
+{
+    trace("the server restarts");
+    server.write_verifier++;
+    model_server_restarted();
 }
 
 void server_reset_counts(void)

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "briskfs/core.h"
 #include "fiber.h"
 #include "store.h"
 
@@ -29,6 +30,11 @@ struct personality {
     bool no_dir_attrs;  /* replies leave out the directory's attributes */
     bool needs_paths, keeps_unlinked, no_locks;
     bool verifies_removals; /* honours expectation.always */
+    bool gives_dir_before;  /* a change tells its directories' stamps from just before it */
+    bool buffered;          /* the real write buffer stands between the core and the server */
+    unsigned transfer_size; /* below the buffer, the bytes in one READ or WRITE; 0 for all */
+    bool short_transfers;   /* and those may move fewer */
+    bool lies;              /* the model is off, and the kernel puts up with any answer */
 };
 
 struct rpc {
@@ -44,6 +50,7 @@ struct rpc {
     int refusal;     /* fails with this instead of running */
     int timeout;     /* runs, and then fails with this */
     unsigned losses; /* how many replies are lost, so that it runs again */
+    bool is_spoilt;  /* its reply is a lie */
     struct rule *held_by;
 };
 
@@ -68,6 +75,7 @@ struct server {
     unsigned rule_count;
     void (*plan)(struct rpc *rpc);
     bool unreachable;
+    uint64_t write_verifier;
 
     unsigned sent[OP_KIND_COUNT + 1]; /* the last is the total */
     unsigned listings;                /* OP_LIST from the top */
@@ -78,6 +86,10 @@ struct server {
 extern struct server server;
 
 void server_start(const struct personality *personality);
+/* What the core is given: the server, or the write buffer in front of it. */
+struct backend *server_backend(const struct core_config *config);
+/* Writes that were not stable must be sent again. Their bytes stay readable meanwhile. */
+void server_restart(void);
 void server_reset_counts(void);
 
 struct rule *hold_calls(enum op_kind kind, const char *name);
@@ -96,5 +108,7 @@ void rpc_reply(struct rpc *rpc);
 
 /* Between the backend's own files. */
 int serve(struct rpc *rpc);
+bool serve_has_open(const struct backend_file *file);
 void serve_free_files(void);
 int serve_page(struct stored_file *dir, struct op *op);
+void spoil_reply(struct op *op);

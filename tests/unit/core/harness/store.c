@@ -265,6 +265,7 @@ int store_rename(struct stored_file *dir, const char *name, struct stored_file *
     int error = victim ? check_removable(victim, S_ISDIR(file->attr.mode)) : 0;
     if (error)
         return error;
+    model.dirs_have_moved |= S_ISDIR(file->attr.mode);
     bind_name(new_dir, new_name, file);
     bind_name(dir, name, NULL);
     return 0;
@@ -294,6 +295,7 @@ struct stored_file *remote_write(const char *path, const char *contents)
     if (file) {
         memset(file->contents, 0, sizeof(file->contents));
         file->attr.size = snprintf(file->contents, sizeof(file->contents), "%s", contents);
+        file->written_at = file->replaced_at = moment_now().step;
         store_touch(file, true);
     }
     return file;
@@ -316,6 +318,16 @@ void remote_tree(const char *path, unsigned depth, unsigned width, unsigned file
     remote_fill(dir, files);
     for (unsigned i = 0; depth > 0 && i < width; i++)
         remote_tree(text("%s/d%u", dir, i), depth - 1, width, files);
+}
+
+int remote_link(const char *path, const char *new_path)
+{
+    const char *leaf;
+    struct stored_file *file = store_resolve(path), *dir = resolve_parent(new_path, &leaf);
+
+    if (!file || !dir)
+        return -ENOENT;
+    return S_ISDIR(file->attr.mode) ? -EPERM : store_link(dir, leaf, file);
 }
 
 int remote_remove(const char *path)

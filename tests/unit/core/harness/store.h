@@ -19,6 +19,8 @@ struct stored_file {
     uid_t denied_uid;            /* an ACL that mode bits do not show; 0 for none */
     bool read_only;              /* likewise unseen, as on a read-only export */
     uint64_t lock_owner;         /* 0 for none */
+    uint64_t written_at;         /* the step at which its contents last changed, */
+    uint64_t replaced_at;        /* and did so other than by a write through the mount */
 };
 
 struct stored_name {
@@ -76,6 +78,7 @@ struct stored_file *remote_write(const char *path, const char *contents);
 struct stored_file *remote_fill(const char *path, unsigned count);
 /* `depth` levels of `width` directories d0, d1 and so on, each filled with `files` files. */
 void remote_tree(const char *path, unsigned depth, unsigned width, unsigned files);
+int remote_link(const char *path, const char *new_path);
 int remote_remove(const char *path);
 int remote_rename(const char *path, const char *new_path);
 void remote_chmod(const char *path, uint32_t mode, uid_t uid, gid_t gid);

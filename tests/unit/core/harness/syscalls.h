@@ -11,6 +11,8 @@ struct descriptor {
     struct inode *inode;
     struct open_file *file;
     bool kept_pages;
+    struct way way;
+    uint64_t reached; /* the file in the store */
 };
 
 struct names {
@@ -29,7 +31,7 @@ struct stream {
     unsigned dots;
 
     /* For the model. */
-    struct moment opening, opened, began, first_answer;
+    struct moment opening, opened, began, first_answer, resumed;
     bool sought, listed;
 };
 
@@ -52,6 +54,7 @@ int sys_open(struct process *process, const char *path, int flags, struct descri
 /* The whole file as a string, into CONTENTS_MAX bytes. */
 int sys_read(struct descriptor *descriptor, char *contents);
 int sys_write(struct descriptor *descriptor, const char *contents);
+int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t offset);
 int sys_fstat(struct descriptor *descriptor, struct attr *attr);
 int sys_fsync(struct descriptor *descriptor);
 int sys_lock(struct descriptor *descriptor, int type, bool wait);
@@ -75,7 +78,8 @@ extern char last_failure[NAME_LENGTH_MAX + 1];
 struct walk {
     struct process *process;
     const char *path, *new_path;
-    bool distrust; /* the second try */
+    bool distrust;     /* the second try */
+    bool is_exclusive; /* a name that is found gives -EEXIST */
     enum request_kind kind;
     int flags;
     const struct attr *new_attr;
@@ -88,6 +92,8 @@ int walk_to_parent(const struct walk *walk, const char *path, struct inode **dir
 int walk_to_inode(const struct walk *walk, struct inode **inode);
 int walk_step(const struct walk *walk, struct inode *dir, const char *name, bool locked,
               struct inode **inode);
+/* Linux refuses a directory below itself. The model need do so only for a server that lies. */
+bool would_loop(const struct inode *dir, const struct inode *inode);
 int refresh_attr(struct process *process, struct inode *inode, struct attr *attr);
 /* `wanted` is made of R_OK, W_OK and X_OK. */
 int check_mode(struct process *process, struct inode *inode, unsigned wanted);

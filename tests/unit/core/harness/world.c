@@ -24,8 +24,8 @@ void record_log_line(int priority, const char *format, ...)
     vsnprintf(line, sizeof(line), format, arguments);
     va_end(arguments);
     trace("  log: %s", line);
-    if (priority != LOG_DEBUG)
-        names_add(&log_lines, line);
+    if (priority != LOG_DEBUG || model.config.debug)
+        names_add(&log_lines, text("%s\n", line));
 }
 
 unsigned logged(const char *first, const char *second)
@@ -54,7 +54,7 @@ void world_start(const struct personality *personality, const struct core_config
     tracing |= getenv("BRISKFS_TRACE") != NULL;
     names_clear(&log_lines);
     fibers_start();
-    model_start(config, !personality->store.ignores_case);
+    model_start(config, !personality->store.ignores_case && !personality->lies);
     server_start(personality);
     kernel_start(config);
 }
@@ -112,6 +112,7 @@ void world_stop(void)
         lift(&server.rules[i]);
     world_settle();
     check_no_litter();
+    model_all_written();
     require(server.open_files == 0, "%u files are left open on the server", server.open_files);
     require(core_stats(kernel.core)->open_files == 0, "the core counts open files");
     core_shut_down(kernel.core);

@@ -19,5 +19,5 @@ void world_stop(void);
 /* Frees everything without waiting, as a daemon does that has run out of time. */
 void world_free(void);
 
-/* How many of the core's log lines contain both texts. */
+/* How many of the core's log lines contain both texts. Each ends in a newline. */
 unsigned logged(const char *first, const char *second);
