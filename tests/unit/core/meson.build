@@ -34,6 +34,7 @@ foreach topic : [
   'passes',
   'rights',
   'sharing',
+  'stale_names',
   'walks',
   'window',
 ]

@@ -1,0 +1,167 @@
+/* An open carries a node and no name. These force the races in which its name has gone stale. */
+#include "suite.h"
+
+#define LONG_WAIT (10 * ROUND_TRIP)
+
+static unsigned preemptions;
+
+static uint64_t preempt_once(void)
+{
+    return preemptions++ == 0 ? LONG_WAIT : 0;
+}
+
+static int overwrite(struct process *process, const char *path)
+{
+    return write_file(process, path, "mine");
+}
+
+static uint64_t node_id_at(const char *path)
+{
+    AUTO_INODE *inode = NULL;
+
+    assert_ok(walk_to_inode(&(struct walk){alice(), path, .kind = REQUEST_LOOKUP}, &inode));
+    return inode->node;
+}
+
+/* Another client keeps d/f0 as d/backup, and puts a new file in its place. */
+static void back_up_and_replace(void)
+{
+    assert_ok(remote_link("d/f0", "d/backup"));
+    remote_write("d/draft", "new");
+    assert_ok(remote_rename("d/draft", "d/f0"));
+}
+
+/* Returns when the job has passed its name, and has not sent its open. */
+static struct job *start_slow_overwrite(const char *path)
+{
+    preemptions = 0;
+    kernel.preemption = preempt_once;
+
+    struct job *job = job_start(alice(), overwrite, path);
+    while (preemptions == 0)
+        pass_time(MILLISECOND);
+    return job;
+}
+
+static void a_file_that_loses_a_name_gets_a_new_id(void)
+{
+    mount_with_files(NULL, NULL, 1);
+    uint64_t old_id = node_id_at("d/f0");
+    struct job *slow = start_slow_overwrite("d/f0");
+
+    back_up_and_replace();
+    assert_reads("d/f0", "new");
+    assert_int_not_equal(node_id_at("d/backup"), old_id);
+    assert_false(slow->ended.happened);
+    assert_ok(job_wait(slow));
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+    assert_string_equal(store_resolve("d/f0")->contents, "mine");
+}
+
+static void a_held_file_keeps_its_id_and_gives_up_the_name(void)
+{
+    struct descriptor held;
+    char contents[CONTENTS_MAX];
+
+    mount_with_files(NULL, NULL, 1);
+    assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &held));
+    struct job *slow = start_slow_overwrite("d/f0");
+
+    back_up_and_replace();
+    assert_reads("d/f0", "new");
+    assert_false(slow->ended.happened);
+    assert_ok(job_wait(slow));
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+    assert_string_equal(store_resolve("d/f0")->contents, "mine");
+
+    assert_int_equal(node_id_at("d/backup"), held.inode->node);
+    assert_ok(overwrite(alice(), "d/backup"));
+    assert_ok(sys_read(&held, contents));
+    assert_string_equal(contents, "mine");
+    assert_ok(sys_close(&held));
+}
+
+static void a_truncate_by_a_stale_name_spares_the_old_file(void)
+{
+    mount_with_files(NULL, NULL, 1);
+    assert_reads("d/f0", "old");
+    back_up_and_replace();
+    assert_ok(sys_setattr(alice(), "d/f0", SET_SIZE, &(struct attr){.size = 1}));
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+    assert_string_equal(store_resolve("d/f0")->contents, "n");
+}
+
+/* The kernel tries only twice, and here both the old file and the new have a stale name. */
+static void one_cached_name_renamed_over_another_opens(void)
+{
+    mount_with_files(NULL, NULL, 2);
+    remote_write("d/f1", "new");
+    assert_reads("d/f0", "old");
+    assert_reads("d/f1", "new");
+    assert_ok(remote_rename("d/f1", "d/f0"));
+    pass_time(STILL);
+    assert_reads("d/f0", "new");
+}
+
+/* The kernel subtracts the removal only after the link has looked its file up. */
+static void a_link_that_crosses_an_unlink_finds_its_file(void)
+{
+    mount_with_files(NULL, NULL, 1);
+    remote_mkdir("e");
+    assert_ok(remote_link("d/f0", "e/second"));
+    struct rule *slow = hold_replies(OP_UNLINK, NULL);
+    struct job *remover = job_start(alice(), sys_unlink, "e/second");
+
+    await_rpc(OP_UNLINK, NULL);
+    preemptions = 0;
+    kernel.delay = preempt_once;
+    lift(slow);
+    pass_time(ROUND_TRIP);
+    assert_false(remover->ended.happened);
+    assert_ok(sys_link(bob(), "d/f0", "d/third"));
+    assert_ok(job_wait(remover));
+}
+
+static void a_lookup_within_its_timeout_goes_to_the_server(void)
+{
+    mount_with_files(NULL, NULL, 0);
+    remote_mkdir("d/lock");
+    assert_fails(sys_mkdir(alice(), "d/lock"), EEXIST);
+    assert_ok(remote_remove("d/lock"));
+    assert_ok(sys_mkdir(alice(), "d/lock"));
+}
+
+static void a_stale_directory_is_gone_if_its_parent_says_so(void)
+{
+    mount_with_files(NULL, NULL, 0);
+    remote_mkdir("d/sub");
+    assert_int_equal(run_ls(alice(), "d/sub"), 0);
+
+    /* One attempt, as from a working directory, where the kernel has no path to walk again. */
+    AUTO_INODE *sub = NULL;
+    assert_ok(walk_to_inode(&(struct walk){alice(), "d/sub", .kind = REQUEST_LOOKUP}, &sub));
+    AUTO_MESSAGE *mkdir = message_new(alice(), REQUEST_MKDIR, sub, "new");
+    AUTO_MESSAGE *again = message_new(alice(), REQUEST_MKDIR, sub, "new");
+
+    /* The parent still has it, so this is the export's trouble. */
+    struct rule *stale = refuse_calls(OP_MKDIR, NULL, -ESTALE);
+    assert_fails(message_call(mkdir), ESTALE);
+    lift(stale);
+    assert_ok(remote_remove("d/sub"));
+    assert_fails(message_call(again), ENOENT);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_file_that_loses_a_name_gets_a_new_id),
+        TEST(a_held_file_keeps_its_id_and_gives_up_the_name),
+        TEST(a_truncate_by_a_stale_name_spares_the_old_file),
+        TEST(one_cached_name_renamed_over_another_opens),
+        TEST(a_link_that_crosses_an_unlink_finds_its_file),
+        TEST(a_lookup_within_its_timeout_goes_to_the_server),
+        TEST(a_stale_directory_is_gone_if_its_parent_says_so),
+    };
+
+    return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
+}
