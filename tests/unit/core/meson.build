@@ -27,6 +27,7 @@ core_suite = static_library('core_suite', 'suite.c', dependencies: [base, cmocka
 
 foreach topic : [
   'backlog',
+  'calls',
   'changes',
   'early_answers',
   'freshness',
