@@ -43,6 +43,9 @@ static void name_made(struct call *call)
     note_foreign_owner(core, op);
     job_set_subject(job, node);
     dir_name_added(core, dir, call->name, node, true);
+    /* It has a name again, so the kernel may never forget it. */
+    if (op->kind == OP_LINK)
+        change_drop_keeper(core, node);
     if (op->kind == OP_MKDIR && !node->dir) {
         dir_of(core, node)->complete_at = core_tick(core);
         node->dir->is_familiar = true;

@@ -52,6 +52,9 @@ static void written(struct call *call)
     call->target->flags |= NODE_CONTENT_UNSURE;
     call->file->written_at = core_tick(call->core);
     node_doubt_pages(call->target);
+    /* Written as another node's successor, so the kernel's inode for this one has not seen it. */
+    if (call->file->known_as != call->target && call->target->lookups > 0)
+        call->core->host->expire_attr(call->core->host, call->target->id);
 }
 
 int step_write(struct job *job)

@@ -8,6 +8,7 @@
 #include "cache/describe.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "calls/reply.h"
 
 const struct caller *job_caller(struct job *job)
 {
@@ -151,11 +152,14 @@ int job_found(struct job *job, struct node *node, struct entry *entry)
     struct core *core = job->core;
     struct found *found = &job->request->found;
     uint64_t now = core_tick(core);
+    /* A change whose reply crossed this lookup may have run before the lookup began. */
+    bool is_hearsay = job->request->kind == REQUEST_LOOKUP &&
+                      !(job_result(job, OP_LOOKUP) && call_found(job->call, node));
 
     node_describe_by_name(core, node, node_attr_lifetime(core, node, now), found);
     if (entry_is(entry, ENTRY_LIVE) && entry_node(entry) == node) {
         found->name_lifetime = entry_timeout(core, job->node->dir, entry, now);
-        node_hand_out(core, job->node, entry, job->began, found->name_lifetime);
+        node_hand_out(core, job->node, entry, is_hearsay ? now : job->began, found->name_lifetime);
     } else {
         node->lookups++;
     }
