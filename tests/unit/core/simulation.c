@@ -192,7 +192,7 @@ static struct tally {
     {"opens of files with several names", .count = &model.linked_opens},
     {"opens of a successor", &model.successors, .is_rare = true},
     {"accepted: ESTALE after another client's change", &model.stale_calls, .is_rare = true},
-    {"accepted: slow opens that reached a held file", &model.stragglers, .is_rare = true},
+    {"accepted: opens that reached a name's former file", &model.stragglers, .is_rare = true},
     {"accepted: names hidden by a shared stamp", &model.hidden_names, .is_rare = true},
 };
 

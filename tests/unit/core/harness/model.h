@@ -75,6 +75,7 @@ struct version {
     struct moment finished; /* for whoever made it, which takes a reply if that is the mount */
     uint64_t requested;     /* when a request through the mount made it out of nothing, or 0 */
     uint64_t acknowledged;  /* from then on P1 rules out every earlier version */
+    bool is_foreign;        /* another client made it */
     bool kept_stamp;        /* another client made it, and the directory's stamp did not move */
     uint64_t first_missed;  /* the time at which a lookup first missed it for that reason */
 };

@@ -82,6 +82,7 @@ void model_name_changed(uint64_t dir, const char *name, uint64_t file)
         .made = now.step,
         .finished = store.serving ? not_yet : now,
         .acknowledged = NOT_YET,
+        .is_foreign = !store.serving,
         .kept_stamp = !store.serving && !store.traits.counts_changes &&
                       file_time_compare(store_file(dir)->attr.ctime, store_time()) == 0};
     if (!store.serving)

@@ -62,12 +62,43 @@ static bool is_accepted_straggler(const struct message *message, uint64_t file)
            (message->follows_lookup || (is_harmless && message->follows_notice));
 }
 
+/* The mount removed the name during the call, without knowing that it was another file's by then.
+ */
+static bool was_removed_unchecked(const struct way *way, uint64_t file)
+{
+    const struct version *versions = way->name->versions;
+    bool was_taken = false;
+
+    for (size_t i = 1; i < way->name->count; i++) {
+        if (was_taken && !versions[i].is_foreign)
+            return versions[i].finished.step >= way->began;
+        was_taken |= versions[i].is_foreign && versions[i - 1].file == file;
+    }
+    return false;
+}
+
+/* How many names another client has given the file, or has taken from it. */
+static unsigned foreign_changes(uint64_t file, bool given)
+{
+    unsigned count = 0;
+
+    table_for_each (link, &model.histories) {
+        const struct history *history = container_of(link, struct history, link);
+
+        for (size_t i = 1; i < history->count; i++)
+            count += history->versions[i].is_foreign && history->versions[i - !given].file == file;
+    }
+    return count;
+}
+
 static bool may_reach(const struct message *message, uint64_t file)
 {
     if (!message->way.name || !model.config.close_to_open || has_led_to(&message->way, file))
         return true;
-    model.stragglers += is_accepted_straggler(message, file);
-    return is_accepted_straggler(message, file);
+    bool is_accepted =
+        is_accepted_straggler(message, file) || was_removed_unchecked(&message->way, file);
+    model.stragglers += is_accepted;
+    return is_accepted;
 }
 
 void model_file_opened(const struct message *message, uint64_t file)
@@ -99,7 +130,8 @@ void model_truncation_ran(const struct rpc *rpc)
 
 void model_link_refused(const struct way *source, uint64_t file)
 {
-    require(!model.enabled || !model_name_has_stayed(source, file),
+    require(!model.enabled || !model_name_has_stayed(source, file) ||
+                foreign_changes(file, true) > 0,
             "the kernel counts no link of inode %ju, which is still %ju/%s", (uintmax_t)file,
             (uintmax_t)source->name->dir, source->name->name);
 }
@@ -117,6 +149,14 @@ void model_call_was_stale(const struct process *process)
 
         if (taken.step && taken.time + allowance >= process->call_began.time)
             return;
+    }
+    /* Each name that the file has lost can use up one of the kernel's two tries. */
+    const struct history *last = process->way.name;
+    for (size_t i = last ? last->count : 0; i-- > 0;) {
+        if (last->versions[i].file && foreign_changes(last->versions[i].file, false) > 1)
+            return;
+        if (last->versions[i].made < process->call_began.step)
+            break;
     }
     broken("P4: pid %d gets ESTALE, and no other client has just changed a name on its path",
            process->pid);
