@@ -80,7 +80,7 @@ static int enter_namespace(const char *path)
 
 static int finish_backlog(const struct unmount *unmount, const struct mount *mount)
 {
-    struct errand errand = {
+    struct control_errand errand = {
         .mount = mount,
         .command = "sync",
         .path = "",
@@ -124,7 +124,7 @@ static int detach(const struct unmount *unmount, const struct mount *mount)
 }
 
 /* The daemon still has files to close. It stays if it is mounted elsewhere, or lazily in use. */
-static void wait_for_exit(struct connection *connection)
+static void wait_for_exit(struct control_connection *connection)
 {
     uint64_t deadline = monotonic_now() + EXIT_LIMIT;
 
@@ -140,7 +140,7 @@ static void wait_for_exit(struct connection *connection)
 
 static int finish_and_detach(struct unmount *unmount, const struct mount *mount)
 {
-    struct connection *connection = NULL;
+    struct control_connection *connection = NULL;
     int error = unmount->force ? -ECANCELED : finish_backlog(unmount, mount);
 
     /* Descriptors on a dead mount are useless, and must not keep it from being restarted. */
@@ -160,7 +160,7 @@ int main(int argc, char **argv)
 {
     struct unmount unmount = {0};
     struct mount_table table;
-    struct place place = {0};
+    struct control_place place = {0};
     int error, status = EXIT_UNMOUNT_FAILED;
 
     if (!parse_arguments(&unmount, argc, argv)) {

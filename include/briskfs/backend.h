@@ -16,38 +16,38 @@
 #define NAME_LENGTH_MAX 255
 
 /* Equal handles mean the same file, and a file's handle does not change when it is renamed. */
-struct handle {
+struct backend_handle {
     uint8_t length; /* 0 when there is none */
     uint8_t bytes[HANDLE_MAX];
 };
 
 /* Packed, because every cached file holds three. */
-struct file_time {
+struct backend_file_time {
     int64_t seconds;
     uint32_t nanoseconds;
 } __attribute__((packed, aligned(4)));
 
-struct attr {
+struct backend_attr {
     uint64_t volume; /* tells apart file systems whose inode numbers may repeat */
     uint64_t inode;
     uint64_t size;
     uint64_t blocks; /* of 512 bytes */
     uint64_t change; /* a counter that moves with every change, or 0 */
-    struct file_time atime, mtime, ctime;
+    struct backend_file_time atime, mtime, ctime;
     uint32_t mode; /* with the type; 0 when the backend gave no attributes */
     uint32_t nlink, uid, gid;
     uint32_t rdev; /* in the 32-bit form of makedev() */
 };
 
 /* What moves with every change to a directory: `change` if it is not 0, and otherwise the times. */
-struct stamp {
+struct backend_stamp {
     bool known;
     uint64_t change;
-    struct file_time mtime, ctime;
+    struct backend_file_time mtime, ctime;
 };
 
 /* Immutable. A backend that needs one after `done` takes a reference, on the loop's thread. */
-struct credentials {
+struct backend_credentials {
     unsigned references;
     uid_t uid;
     gid_t gid;
@@ -59,7 +59,7 @@ struct credentials {
 struct backend_file;
 
 /* An existing file or directory that an operation acts on. */
-struct object {
+struct backend_object {
     const uint8_t *handle;
     uint8_t handle_length;
     uint32_t mode, uid, gid; /* as last seen; `gid` tells which of a caller's groups matter */
@@ -71,7 +71,7 @@ struct object {
     const char *path;
 };
 
-enum op_kind {
+enum backend_op_kind {
     /* `target` is a directory, and `name` is in it. These may all return `dir_attr`. */
     OP_LOOKUP,  /* -> handle, attr */
     OP_CREATE,  /* mode, flags -> handle, attr, file; -EEXIST even without O_EXCL */
@@ -115,14 +115,14 @@ enum op_kind {
     OP_KIND_COUNT
 };
 
-enum right {
+enum backend_right {
     RIGHT_READ = 1 << 0,
     RIGHT_WRITE = 1 << 1,
     RIGHT_EXECUTE = 1 << 2, /* search, on a directory */
     RIGHT_DELETE = 1 << 3,  /* remove a directory's entries, the sticky bit aside */
 };
 
-enum set_attr {
+enum backend_set_attr {
     SET_MODE = 1 << 0,
     SET_UID = 1 << 1,
     SET_GID = 1 << 2,
@@ -141,77 +141,78 @@ enum set_attr {
  * removes nothing and gives -ECANCELED, with what it found in `handle` and `attr`. A name that
  * is missing after a re-send is success.
  */
-struct expectation {
+struct backend_expectation {
     const uint8_t *handle; /* NULL when unknown */
     uint8_t handle_length;
     bool always;
     uint64_t size;
-    struct file_time mtime;
+    struct backend_file_time mtime;
 };
 
-struct page_entry {
+struct backend_page_entry {
     const char *name; /* checked with name_is_valid(), so never "." or ".." */
     uint64_t cookie;  /* resumes after this entry */
     const uint8_t *handle;
-    uint8_t handle_length; /* 0 for a name only */
-    uint8_t type;          /* DT_REG and so on, or DT_UNKNOWN */
-    struct attr attr;      /* `inode` is always set; the rest only if `mode` is */
+    uint8_t handle_length;    /* 0 for a name only */
+    uint8_t type;             /* DT_REG and so on, or DT_UNKNOWN */
+    struct backend_attr attr; /* `inode` is always set; the rest only if `mode` is */
 };
 
 /*
  * One stretch of a directory. Any cookie of an earlier page may be used, at any time and more
  * than once. A rejected cookie gives -ESPIPE. The core deals with repeated and skipped entries.
  */
-struct page {
+struct backend_page {
     uint64_t cookie;   /* 0 is the start */
     uint64_t verifier; /* in and out */
     bool want_attrs;   /* a backend with `cheap_attrs` returns them anyway */
 
-    struct page_entry *entries; /* these, their names and their handles live in the op's `data` */
+    struct backend_page_entry
+        *entries; /* these, their names and their handles live in the op's `data` */
     size_t count;
     bool end;
 };
 
-struct file_lock {
+struct backend_file_lock {
     uint64_t owner;
     bool is_flock;        /* flock(2): the whole file, and owned by the open file */
     int type;             /* F_RDLCK, F_WRLCK or F_UNLCK */
     uint64_t first, last; /* inclusive; INT64_MAX is "to the end" */
 };
 
-struct op {
-    enum op_kind kind;
-    void (*done)(struct op *op);
-    struct credentials *credentials;
+struct backend_op {
+    enum backend_op_kind kind;
+    void (*done)(struct backend_op *op);
+    struct backend_credentials *credentials;
     bool background; /* nobody waits for it yet, so it yields to the rest */
 
-    struct object target, other;
+    struct backend_object target, other;
     const char *name, *other_name, *text;
     struct backend_file *file; /* in, or out of OP_OPEN and OP_CREATE */
     int flags;
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
-    unsigned set;          /* enum set_attr */
-    struct attr new_attr;
+    unsigned set;          /* enum backend_set_attr */
+    struct backend_attr new_attr;
     uint64_t offset;
     size_t size;
     const void *source;
-    struct expectation expected;
-    struct page page;
-    struct file_lock lock;
+    struct backend_expectation expected;
+    struct backend_page page;
+    struct backend_file_lock lock;
     struct statvfs *statfs;
 
     /* Results. The submitter zeroes them. Attributes may come with an error too. */
     int error;
     bool resent; /* an earlier copy may have run */
-    struct handle handle;
-    struct attr attr, dir_attr, other_dir_attr;
+    struct backend_handle handle;
+    struct backend_attr attr, dir_attr, other_dir_attr;
     /*
      * From a change that succeeded: the stamps of its directories just before it. One is given only
      * if, by the server's account, this change alone led from it to `dir_attr` or `other_dir_attr`.
      */
-    struct stamp dir_before, other_dir_before;
-    unsigned rights; /* enum right */
+    struct backend_stamp dir_before, other_dir_before;
+    unsigned rights; /* enum backend_right */
     void *data;      /* from malloc(); the submitter frees it */
     size_t count;
 
@@ -238,17 +239,17 @@ struct backend_status {
 };
 
 struct backend {
-    void (*submit)(struct backend *backend, struct op *op);
+    void (*submit)(struct backend *backend, struct backend_op *op);
     void (*status)(struct backend *backend, struct backend_status *status);
     /* Completes what is outstanding with -ESHUTDOWN where it can, and frees the backend. */
     void (*destroy)(struct backend *backend);
     /* Optional: the descriptor behind an open file, for kernel passthrough, or -1. */
     int (*file_descriptor)(struct backend *backend, struct backend_file *file);
 
-    struct handle root;
-    struct attr root_attr;
+    struct backend_handle root;
+    struct backend_attr root_attr;
 
-    bool needs_paths;    /* see struct object */
+    bool needs_paths;    /* see struct backend_object */
     bool cheap_attrs;    /* a page with attributes costs about as much as one without */
     bool keeps_unlinked; /* an open file outlives its last name, and leaves no trace meanwhile */
     bool ignores_case;
@@ -258,15 +259,16 @@ struct backend {
 };
 
 /* `groups` need not be sorted. */
-struct credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups, unsigned count);
-struct credentials *credentials_ref(struct credentials *credentials);
-void credentials_unref(struct credentials *credentials);
-bool credentials_equal(const struct credentials *a, const struct credentials *b);
-bool credentials_in_group(const struct credentials *credentials, gid_t gid);
+struct backend_credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups,
+                                            unsigned count);
+struct backend_credentials *credentials_ref(struct backend_credentials *credentials);
+void credentials_unref(struct backend_credentials *credentials);
+bool credentials_equal(const struct backend_credentials *a, const struct backend_credentials *b);
+bool credentials_in_group(const struct backend_credentials *credentials, gid_t gid);
 
 /* Not empty, not too long, not "." or "..", and with no slash or NUL. */
 bool name_is_valid(const char *name, size_t length);
-int file_time_compare(struct file_time a, struct file_time b);
+int file_time_compare(struct backend_file_time a, struct backend_file_time b);
 /* Whether nothing that moves with a file's contents or permissions differs. */
-bool attr_same_version(const struct attr *a, const struct attr *b);
-const char *op_kind_name(enum op_kind kind);
+bool attr_same_version(const struct backend_attr *a, const struct backend_attr *b);
+const char *op_kind_name(enum backend_op_kind kind);

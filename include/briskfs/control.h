@@ -11,7 +11,7 @@ struct control;
  * is looked up in the mount table and never touched. NULL, with a complaint, on failure.
  */
 struct control *control_new(struct loop *loop, struct core *core, struct backend *backend,
-                            const char *mountpoint, struct complaint *complaint);
+                            const char *mountpoint, struct log_complaint *complaint);
 /*
  * The mount is gone, and the kernel may give its device number to another. Takes no new clients,
  * and keeps those that wait for the backlog. May be called more than once.

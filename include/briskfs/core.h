@@ -11,10 +11,10 @@
 #include "briskfs/loop.h"
 
 struct core;
-struct job;
-struct open_file; /* valid until REQUEST_RELEASE is submitted */
-struct open_dir;  /* valid until REQUEST_RELEASEDIR is submitted */
-struct request;
+struct core_job;
+struct core_open_file; /* valid until REQUEST_RELEASE is submitted */
+struct core_open_dir;  /* valid until REQUEST_RELEASEDIR is submitted */
+struct core_request;
 
 /*
  * Requests name files by node ids, which the core hands out and the kernel counts. 0 is none. An id
@@ -22,7 +22,7 @@ struct request;
  */
 #define CORE_ROOT_ID 1
 
-enum lookup_cache {
+enum core_lookup_cache {
     LOOKUP_CACHE_ALL,
     LOOKUP_CACHE_POSITIVE,
     LOOKUP_CACHE_NONE
@@ -30,7 +30,7 @@ enum lookup_cache {
 
 struct core_config {
     uint64_t acregmin, acregmax, acdirmin, acdirmax;
-    enum lookup_cache lookup_cache;
+    enum core_lookup_cache lookup_cache;
     bool close_to_open;
     bool pipelined_deletes;
     bool prefetch; /* anything may be read before it is asked for */
@@ -48,36 +48,37 @@ struct core_config {
 struct core_config core_default_config(void);
 
 /* What the core asks of the kernel and of this host. None of these may call back at once. */
-struct host {
+struct core_host {
     /* The kernel's copy of the attributes is out of date. Takes effect before it returns. */
-    void (*expire_attr)(struct host *host, uint64_t node);
+    void (*expire_attr)(struct core_host *host, uint64_t node);
     /*
      * Makes the kernel look the name up before it next uses it, once any change to that name has
      * returned. Then runs `done`, if given, on the loop.
      */
-    void (*expire_name)(struct host *host, uint64_t dir, const char *name, struct task *done);
+    void (*expire_name)(struct core_host *host, uint64_t dir, const char *name,
+                        struct loop_task *done);
     /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
-    void (*drop_data)(struct host *host, uint64_t node, struct task *done);
+    void (*drop_data)(struct core_host *host, uint64_t node, struct loop_task *done);
     /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */
-    void (*give_back)(struct host *host, uint64_t dir, const char *name, uint64_t node,
+    void (*give_back)(struct core_host *host, uint64_t dir, const char *name, uint64_t node,
                       bool is_dir);
 
     /* These two name this daemon in its stand-ins for open, unlinked files. */
     uint64_t host_id;   /* equal only where daemon_is_alive() can tell; survives a reboot */
     uint64_t daemon_id; /* unique on this host */
     /* True when in doubt. */
-    bool (*daemon_is_alive)(struct host *host, uint64_t daemon_id);
+    bool (*daemon_is_alive)(struct core_host *host, uint64_t daemon_id);
 };
 
 /* The process behind a request. */
-struct caller {
-    pid_t pid;                       /* 0 when it cannot be named */
-    uint64_t start_time;             /* only needed for REQUEST_UNLINK and REQUEST_RMDIR */
-    struct credentials *credentials; /* a reference, which the core drops */
-    bool overrides_modes;            /* CAP_DAC_OVERRIDE or CAP_DAC_READ_SEARCH, or unknown */
+struct core_caller {
+    pid_t pid;                               /* 0 when it cannot be named */
+    uint64_t start_time;                     /* only needed for REQUEST_UNLINK and REQUEST_RMDIR */
+    struct backend_credentials *credentials; /* a reference, which the core drops */
+    bool overrides_modes; /* CAP_DAC_OVERRIDE or CAP_DAC_READ_SEARCH, or unknown */
 };
 
-enum request_kind {
+enum core_request_kind {
     /* `node` is a directory, and `name` is in it. */
     REQUEST_LOOKUP,  /* -> found */
     REQUEST_CREATE,  /* mode, flags -> found, file */
@@ -121,21 +122,21 @@ enum request_kind {
 };
 
 /* A node as the kernel is told of it. Telling counts one lookup, which core_forget() takes back. */
-struct found {
+struct core_found {
     uint64_t node;
-    struct attr attr; /* `inode` is unique in the mount */
+    struct backend_attr attr; /* `inode` is unique in the mount */
     uint64_t name_lifetime, attr_lifetime;
 };
 
-struct listed_name {
+struct core_listed_name {
     const char *name;
     uint32_t next_offset;
     /* With no node this is a name only, and just `inode` and the type in `mode` are set. */
-    struct found found;
+    struct core_found found;
 };
 
 /* A change or a write that was answered early and then failed. */
-struct late_failure {
+struct core_late_failure {
     const char *action; /* "remove" or "write" */
     const char *path;   /* from the root */
     int error;
@@ -144,48 +145,48 @@ struct late_failure {
 };
 
 /* How the core talks to whoever made a request. */
-struct requester {
+struct core_requester {
     /* Called once, perhaps from inside core_submit(). `data` is freed when it returns. */
-    void (*finish)(struct request *request, int error);
+    void (*finish)(struct core_request *request, int error);
     /* Called at most once, before the request first waits, and only if it is needed. */
-    void (*identify)(struct request *request, struct caller *caller);
+    void (*identify)(struct core_request *request, struct core_caller *caller);
     /* False, having added nothing, when the reply is full. */
-    bool (*add_entry)(struct request *request, const struct listed_name *entry);
-    void (*report_failure)(struct request *request, const struct late_failure *failure);
+    bool (*add_entry)(struct core_request *request, const struct core_listed_name *entry);
+    void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
 };
 
 /* Starts out zeroed. It and all that it points to stay valid until finish(). */
-struct request {
-    enum request_kind kind;
-    const struct requester *requester;
+struct core_request {
+    enum core_request_kind kind;
+    const struct core_requester *requester;
     uid_t uid;
     pid_t thread; /* 0 when it cannot be named */
 
     uint64_t node, other;
     const char *name, *other_name, *text;
-    struct open_file *file;
-    struct open_dir *dir;
+    struct core_open_file *file;
+    struct core_open_dir *dir;
     int flags;
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
-    unsigned set;          /* enum set_attr, without SET_THROUGH_FILE */
-    struct attr new_attr;
+    unsigned set;          /* enum backend_set_attr, without SET_THROUGH_FILE */
+    struct backend_attr new_attr;
     uint64_t offset;
     size_t size;
     const void *source;
-    struct file_lock lock;
+    struct backend_file_lock lock;
     bool wait;
 
-    struct found found;
+    struct core_found found;
     struct statvfs statfs;
     void *data;
     size_t count;
     bool keep_pages; /* the kernel's cached pages are still good */
 
-    struct job *job; /* the core's own, until finish() */
+    struct core_job *job; /* the core's own, until finish() */
 };
 
-struct core *core_new(struct loop *loop, struct backend *backend, struct host *host,
+struct core *core_new(struct loop *loop, struct backend *backend, struct core_host *host,
                       const struct core_config *config);
 /*
  * Destroys the backend too. Requests that still wait finish with an error. The host must not queue
@@ -193,20 +194,20 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct host *h
  */
 void core_free(struct core *core);
 
-void core_submit(struct core *core, struct request *request);
+void core_submit(struct core *core, struct core_request *request);
 void core_forget(struct core *core, uint64_t node, uint64_t lookups);
 /*
  * The caller has been answered already, because it was killed. What was
  * sent runs on, and finish() still comes, perhaps at once, with -EINTR and nothing to release.
  */
-void core_abandon(struct core *core, struct request *request);
+void core_abandon(struct core *core, struct core_request *request);
 /* Ends a wait for a lock with -EINTR, perhaps at once, unless the attempt in flight gets it. */
-void core_interrupt_lock(struct core *core, struct request *request);
+void core_interrupt_lock(struct core *core, struct core_request *request);
 
 /* For kernel passthrough: the descriptor behind a file, or -1. */
-int core_file_descriptor(struct core *core, struct open_file *file);
+int core_file_descriptor(struct core *core, struct core_open_file *file);
 /* The kernel does this file's I/O itself, so attributes are not cached while it can write. */
-void core_file_passed_through(struct core *core, struct open_file *file);
+void core_file_passed_through(struct core *core, struct core_open_file *file);
 
 /* No more requests will come: closes every file, and lets the backlog run out. */
 void core_shut_down(struct core *core);
@@ -220,7 +221,7 @@ const char *core_check(struct core *core);
 /* Bucket i counts what took at most 16 µs times 4 to the i; the last, everything slower. */
 #define LATENCY_BUCKETS 12
 
-struct latency {
+struct core_latency {
     uint64_t count, errors, total_time;
     uint64_t buckets[LATENCY_BUCKETS];
 };
@@ -237,14 +238,14 @@ struct core_stats {
     bool server_permissions;
     /* The backend gave a user's new file another owner, and the kernel goes by owners. */
     bool needs_server_permissions;
-    struct latency requests[REQUEST_KIND_COUNT];
-    struct latency ops[OP_KIND_COUNT];
+    struct core_latency requests[REQUEST_KIND_COUNT];
+    struct core_latency ops[OP_KIND_COUNT];
 };
 
 /* Valid until the next call into the core. */
 const struct core_stats *core_stats(struct core *core);
 /* The most recent ones, oldest first. */
 void core_each_late_failure(struct core *core,
-                            void (*visit)(void *context, const struct late_failure *failure),
+                            void (*visit)(void *context, const struct core_late_failure *failure),
                             void *context);
-const char *request_kind_name(enum request_kind kind);
+const char *request_kind_name(enum core_request_kind kind);

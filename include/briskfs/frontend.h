@@ -24,10 +24,10 @@ struct frontend *frontend_new(struct loop *loop, const struct frontend_config *c
 /* After core_free(). */
 void frontend_free(struct frontend *frontend);
 
-struct host *frontend_host(struct frontend *frontend);
+struct core_host *frontend_host(struct frontend *frontend);
 /* Takes over the descriptor, even if it fails. */
 int frontend_start(struct frontend *frontend, struct core *core, int fd,
-                   struct complaint *complaint);
+                   struct log_complaint *complaint);
 enum frontend_state frontend_state(const struct frontend *frontend);
 /* New requests get ENOTCONN. Those that the core has are still answered. */
 void frontend_close(struct frontend *frontend);

@@ -12,4 +12,4 @@ struct local_config {
 
 /* Call it before mounting, since the source may be the mount point, and after the last fork(). */
 int local_backend_open(struct loop *loop, const struct local_config *config,
-                       struct backend **backend, struct complaint *complaint);
+                       struct backend **backend, struct log_complaint *complaint);

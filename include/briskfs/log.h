@@ -26,10 +26,10 @@ void log_at(int priority, const char *format, ...) __attribute__((format(printf,
 char *escape_bytes(const char *text);
 
 /* Why start-up failed: one line that names the cause and the remedy. */
-struct complaint {
+struct log_complaint {
     char text[512];
 };
 
 /* Fills in the complaint and returns `error`, a negative errno. */
-int complain(struct complaint *complaint, int error, const char *format, ...)
+int complain(struct log_complaint *complaint, int error, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

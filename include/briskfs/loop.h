@@ -9,21 +9,21 @@
 
 struct loop;
 
-struct watch {
-    void (*ready)(struct watch *watch, uint32_t events); /* EPOLLIN and so on */
+struct loop_watch {
+    void (*ready)(struct loop_watch *watch, uint32_t events); /* EPOLLIN and so on */
     int fd;
     uint32_t events;
     bool active;
 };
 
-struct timer {
-    void (*expired)(struct timer *timer);
+struct loop_timer {
+    void (*expired)(struct loop_timer *timer);
     uint64_t due;
     size_t place; /* in the heap, from 1; 0 when stopped */
 };
 
-struct task {
-    void (*run)(struct task *task);
+struct loop_task {
+    void (*run)(struct loop_task *task);
     struct list link;
 };
 
@@ -41,22 +41,22 @@ uint64_t loop_now(const struct loop *loop);
 int64_t loop_wall_clock(const struct loop *loop);
 
 /* Starts a level-triggered watch, or changes its events. Stop it before closing the descriptor. */
-int loop_watch(struct loop *loop, struct watch *watch, int fd, uint32_t events);
-void loop_unwatch(struct loop *loop, struct watch *watch);
+int loop_watch(struct loop *loop, struct loop_watch *watch, int fd, uint32_t events);
+void loop_unwatch(struct loop *loop, struct loop_watch *watch);
 
 /* Starts or restarts a timer. */
-void loop_start_timer(struct loop *loop, struct timer *timer, uint64_t delay);
-void loop_stop_timer(struct loop *loop, struct timer *timer);
+void loop_start_timer(struct loop *loop, struct loop_timer *timer, uint64_t delay);
+void loop_stop_timer(struct loop *loop, struct loop_timer *timer);
 
-static inline bool timer_is_running(const struct timer *timer)
+static inline bool timer_is_running(const struct loop_timer *timer)
 {
     return timer->place != 0;
 }
 
 /* Runs the task once, before the loop next waits. list_remove() on its link takes it back. */
-void loop_defer(struct loop *loop, struct task *task);
+void loop_defer(struct loop *loop, struct loop_task *task);
 /* The same from any thread. The task must not be queued already, and cannot be taken back. */
-void loop_post(struct loop *loop, struct task *task);
+void loop_post(struct loop *loop, struct loop_task *task);
 
 /* Polls instead of sleeping for this long, because waking a thread costs more than a request. */
 void loop_stay_awake(struct loop *loop, uint64_t duration);

@@ -20,9 +20,9 @@ struct mount_config {
 /* Whether the kernel will keep everybody else out of a mount that this process makes. */
 bool mount_serves_one_user(bool allow_other);
 /* Returns the mount's /dev/fuse descriptor. Ordinary users go through fusermount3. */
-int mount_attach(const struct mount_config *config, struct complaint *complaint);
+int mount_attach(const struct mount_config *config, struct log_complaint *complaint);
 /* Lazily, so that it works while the mount is busy or dead. */
-int mount_detach(const char *mount_point, struct complaint *complaint);
+int mount_detach(const char *mount_point, struct log_complaint *complaint);
 /*
  * Detaches every mount of one file system in this namespace, binds too, and logs those that must
  * stay. `fd` is its /dev/fuse descriptor, which need not be served meanwhile.

@@ -38,4 +38,4 @@ struct nfs_config {
  * be reached, so that `bg` or `retry` may try again. The config must outlive the backend.
  */
 int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-                     struct complaint *complaint);
+                     struct log_complaint *complaint);

@@ -23,9 +23,9 @@ static int insight(int error)
 }
 
 static int open_best(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-                     struct complaint *complaint)
+                     struct log_complaint *complaint)
 {
-    struct complaint second_complaint;
+    struct log_complaint second_complaint;
     int error = (PREFERS_VERSION_4 ? nfs4_open : nfs3_open)(loop, config, backend, complaint);
 
     if (error == 0 || error == -EHOSTUNREACH)
@@ -42,7 +42,7 @@ static int open_best(struct loop *loop, const struct nfs_config *config, struct 
 }
 
 int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-                     struct complaint *complaint)
+                     struct log_complaint *complaint)
 {
     struct backend *remote = NULL;
     int error;

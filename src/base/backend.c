@@ -11,9 +11,10 @@ static int compare_gids(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-struct credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups, unsigned count)
+struct backend_credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups,
+                                            unsigned count)
 {
-    struct credentials *credentials = xmalloc(sizeof(*credentials) + count * sizeof(gid_t));
+    struct backend_credentials *credentials = xmalloc(sizeof(*credentials) + count * sizeof(gid_t));
 
     credentials->references = 1;
     credentials->uid = uid;
@@ -26,25 +27,25 @@ struct credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups, u
     return credentials;
 }
 
-struct credentials *credentials_ref(struct credentials *credentials)
+struct backend_credentials *credentials_ref(struct backend_credentials *credentials)
 {
     credentials->references++;
     return credentials;
 }
 
-void credentials_unref(struct credentials *credentials)
+void credentials_unref(struct backend_credentials *credentials)
 {
     if (credentials && --credentials->references == 0)
         free(credentials);
 }
 
-bool credentials_equal(const struct credentials *a, const struct credentials *b)
+bool credentials_equal(const struct backend_credentials *a, const struct backend_credentials *b)
 {
     return a == b || (a->uid == b->uid && a->gid == b->gid && a->group_count == b->group_count &&
                       memcmp(a->groups, b->groups, a->group_count * sizeof(gid_t)) == 0);
 }
 
-bool credentials_in_group(const struct credentials *credentials, gid_t gid)
+bool credentials_in_group(const struct backend_credentials *credentials, gid_t gid)
 {
     return credentials->gid == gid ||
            bsearch(&gid, credentials->groups, credentials->group_count, sizeof(gid), compare_gids);
@@ -59,20 +60,20 @@ bool name_is_valid(const char *name, size_t length)
     return !memchr(name, '/', length) && !memchr(name, '\0', length);
 }
 
-int file_time_compare(struct file_time a, struct file_time b)
+int file_time_compare(struct backend_file_time a, struct backend_file_time b)
 {
     if (a.seconds != b.seconds)
         return a.seconds < b.seconds ? -1 : 1;
     return (a.nanoseconds > b.nanoseconds) - (a.nanoseconds < b.nanoseconds);
 }
 
-bool attr_same_version(const struct attr *a, const struct attr *b)
+bool attr_same_version(const struct backend_attr *a, const struct backend_attr *b)
 {
     return a->change == b->change && a->size == b->size &&
            file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0;
 }
 
-const char *op_kind_name(enum op_kind kind)
+const char *op_kind_name(enum backend_op_kind kind)
 {
     static const char *const names[OP_KIND_COUNT] = {
         [OP_LOOKUP] = "lookup",     [OP_CREATE] = "create",

@@ -58,7 +58,7 @@ void log_at(int priority, const char *format, ...)
     errno = saved_errno;
 }
 
-int complain(struct complaint *complaint, int error, const char *format, ...)
+int complain(struct log_complaint *complaint, int error, const char *format, ...)
 {
     va_list arguments;
 

@@ -23,7 +23,7 @@ struct loop {
     struct epoll_event events[EVENT_BATCH];
     int event_count;
 
-    struct timer **heap; /* from index 1 */
+    struct loop_timer **heap; /* from index 1 */
     size_t timer_count, heap_capacity;
 
     struct list deferred;
@@ -32,7 +32,7 @@ struct loop {
     struct list posted;
     bool sleeping; /* under the lock: a post must ring `wakeup` */
     atomic_bool has_posted;
-    struct watch wakeup;
+    struct loop_watch wakeup;
 };
 
 struct loop *loop_new_simulated(void)
@@ -47,7 +47,7 @@ struct loop *loop_new_simulated(void)
     return loop;
 }
 
-static void clear_wakeup(struct watch *watch, uint32_t events)
+static void clear_wakeup(struct loop_watch *watch, uint32_t events)
 {
     eventfd_t ignored;
 
@@ -108,7 +108,7 @@ int64_t loop_wall_clock(const struct loop *loop)
                               : read_clock(CLOCK_REALTIME);
 }
 
-int loop_watch(struct loop *loop, struct watch *watch, int fd, uint32_t events)
+int loop_watch(struct loop *loop, struct loop_watch *watch, int fd, uint32_t events)
 {
     struct epoll_event event = {.events = events, .data.ptr = watch};
 
@@ -124,7 +124,7 @@ int loop_watch(struct loop *loop, struct watch *watch, int fd, uint32_t events)
     return 0;
 }
 
-void loop_unwatch(struct loop *loop, struct watch *watch)
+void loop_unwatch(struct loop *loop, struct loop_watch *watch)
 {
     if (!watch->active)
         return;
@@ -135,14 +135,14 @@ void loop_unwatch(struct loop *loop, struct watch *watch)
             loop->events[i].data.ptr = NULL;
 }
 
-static void put_timer(struct loop *loop, size_t place, struct timer *timer)
+static void put_timer(struct loop *loop, size_t place, struct loop_timer *timer)
 {
     loop->heap[place] = timer;
     timer->place = place;
 }
 
 /* Fills the hole at `place` with `timer`, moving it up or down to where it belongs. */
-static void settle_timer(struct loop *loop, size_t place, struct timer *timer)
+static void settle_timer(struct loop *loop, size_t place, struct loop_timer *timer)
 {
     for (; place > 1 && loop->heap[place / 2]->due > timer->due; place /= 2)
         put_timer(loop, place, loop->heap[place / 2]);
@@ -156,17 +156,17 @@ static void settle_timer(struct loop *loop, size_t place, struct timer *timer)
     put_timer(loop, place, timer);
 }
 
-void loop_stop_timer(struct loop *loop, struct timer *timer)
+void loop_stop_timer(struct loop *loop, struct loop_timer *timer)
 {
     if (!timer_is_running(timer))
         return;
-    struct timer *last = loop->heap[loop->timer_count--];
+    struct loop_timer *last = loop->heap[loop->timer_count--];
     if (last != timer)
         settle_timer(loop, timer->place, last);
     timer->place = 0;
 }
 
-void loop_start_timer(struct loop *loop, struct timer *timer, uint64_t delay)
+void loop_start_timer(struct loop *loop, struct loop_timer *timer, uint64_t delay)
 {
     loop_stop_timer(loop, timer);
     if (loop->timer_count + 2 > loop->heap_capacity) {
@@ -177,13 +177,13 @@ void loop_start_timer(struct loop *loop, struct timer *timer, uint64_t delay)
     settle_timer(loop, ++loop->timer_count, timer);
 }
 
-void loop_defer(struct loop *loop, struct task *task)
+void loop_defer(struct loop *loop, struct loop_task *task)
 {
     if (!list_is_linked(&task->link))
         list_append(&loop->deferred, &task->link);
 }
 
-void loop_post(struct loop *loop, struct task *task)
+void loop_post(struct loop *loop, struct loop_task *task)
 {
     pthread_mutex_lock(&loop->posted_lock);
     list_append(&loop->posted, &task->link);
@@ -216,7 +216,7 @@ static bool run_tasks(struct loop *loop)
         pthread_mutex_unlock(&loop->posted_lock);
     }
     for (struct list *link; (link = list_pop(&loop->deferred)); ran = true) {
-        struct task *task = container_of(link, struct task, link);
+        struct loop_task *task = container_of(link, struct loop_task, link);
         task->run(task);
     }
     return ran;
@@ -227,7 +227,7 @@ static void run_timers(struct loop *loop)
     uint64_t now = loop_now(loop);
 
     while (loop->timer_count > 0 && loop->heap[1]->due <= now) {
-        struct timer *timer = loop->heap[1];
+        struct loop_timer *timer = loop->heap[1];
         loop_stop_timer(loop, timer);
         timer->expired(timer);
     }
@@ -257,7 +257,7 @@ static void run_watches(struct loop *loop, uint64_t wait)
         sched_yield();
     loop->event_count = count;
     for (int i = 0; i < count; i++) {
-        struct watch *watch = loop->events[i].data.ptr;
+        struct loop_watch *watch = loop->events[i].data.ptr;
         if (watch)
             watch->ready(watch, loop->events[i].events);
     }

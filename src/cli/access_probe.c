@@ -18,7 +18,7 @@
 /* It fits in 16 bits, is no system's "nobody", and lies in a range that systemd leaves unused. */
 #define STRANGER 60999
 
-struct access_probe {
+struct cli_access_probe {
     struct backend *backend;
     unsigned in_flight;
     bool exceeds_modes, abandoned;
@@ -26,17 +26,17 @@ struct access_probe {
 
 /* One operation, with all that it points to. */
 struct question {
-    struct op op;
-    struct access_probe *probe;
-    void (*answered)(struct access_probe *probe, const struct op *op);
-    struct handle handle;
+    struct backend_op op;
+    struct cli_access_probe *probe;
+    void (*answered)(struct cli_access_probe *probe, const struct backend_op *op);
+    struct backend_handle handle;
     char name[NAME_LENGTH_MAX + 1];
 };
 
-static void question_done(struct op *op)
+static void question_done(struct backend_op *op)
 {
     struct question *question = container_of(op, struct question, op);
-    struct access_probe *probe = question->probe;
+    struct cli_access_probe *probe = question->probe;
 
     if (!op->error && !probe->abandoned)
         question->answered(probe, op);
@@ -47,7 +47,7 @@ static void question_done(struct op *op)
         free(probe);
 }
 
-static struct credentials *stranger_to(const struct object *target)
+static struct backend_credentials *stranger_to(const struct backend_object *target)
 {
     uint32_t id = STRANGER;
 
@@ -57,15 +57,16 @@ static struct credentials *stranger_to(const struct object *target)
 }
 
 /* ACCESS is asked as a stranger, and the rest as the daemon. `name` is for OP_LOOKUP. */
-static void ask(struct access_probe *probe, enum op_kind kind, struct object target,
-                const char *name, void (*answered)(struct access_probe *, const struct op *))
+static void ask(struct cli_access_probe *probe, enum backend_op_kind kind,
+                struct backend_object target, const char *name,
+                void (*answered)(struct cli_access_probe *, const struct backend_op *))
 {
     struct question *question = xzalloc(sizeof(*question));
 
     question->probe = probe;
     question->answered = answered;
     target.handle = memcpy(question->handle.bytes, target.handle, target.handle_length);
-    question->op = (struct op){
+    question->op = (struct backend_op){
         .kind = kind,
         .done = question_done,
         .credentials = kind == OP_ACCESS ? stranger_to(&target)
@@ -78,16 +79,17 @@ static void ask(struct access_probe *probe, enum op_kind kind, struct object tar
     probe->backend->submit(probe->backend, &question->op);
 }
 
-static struct object object_of(const uint8_t *handle, uint8_t length, const struct attr *attr)
+static struct backend_object object_of(const uint8_t *handle, uint8_t length,
+                                       const struct backend_attr *attr)
 {
-    return (struct object){.handle = handle,
-                           .handle_length = length,
-                           .mode = attr->mode,
-                           .uid = attr->uid,
-                           .gid = attr->gid};
+    return (struct backend_object){.handle = handle,
+                                   .handle_length = length,
+                                   .mode = attr->mode,
+                                   .uid = attr->uid,
+                                   .gid = attr->gid};
 }
 
-static struct object root_of(const struct backend *backend)
+static struct backend_object root_of(const struct backend *backend)
 {
     return object_of(backend->root.bytes, backend->root.length, &backend->root_attr);
 }
@@ -105,7 +107,7 @@ static unsigned telling_rights(uint32_t mode)
     return mode & (S_IXUSR | S_IXGRP | S_IXOTH) ? denied & RIGHT_WRITE : denied;
 }
 
-static void judge_rights(struct access_probe *probe, const struct op *op)
+static void judge_rights(struct cli_access_probe *probe, const struct backend_op *op)
 {
     unsigned telling = telling_rights(op->target.mode);
 
@@ -119,7 +121,7 @@ static void judge_rights(struct access_probe *probe, const struct op *op)
         probe->exceeds_modes = true;
 }
 
-static void entry_found(struct access_probe *probe, const struct op *op)
+static void entry_found(struct cli_access_probe *probe, const struct backend_op *op)
 {
     if (op->handle.length && telling_rights(op->attr.mode))
         ask(probe, OP_ACCESS, object_of(op->handle.bytes, op->handle.length, &op->attr), NULL,
@@ -127,7 +129,8 @@ static void entry_found(struct access_probe *probe, const struct op *op)
 }
 
 /* Entries with the same owners and mode would get the same answer. */
-static bool is_like_any(const struct attr *attr, const struct attr *const others[], size_t count)
+static bool is_like_any(const struct backend_attr *attr, const struct backend_attr *const others[],
+                        size_t count)
 {
     for (size_t i = 0; i < count; i++)
         if (attr->mode == others[i]->mode && attr->uid == others[i]->uid &&
@@ -136,14 +139,14 @@ static bool is_like_any(const struct attr *attr, const struct attr *const others
     return false;
 }
 
-static void root_listed(struct access_probe *probe, const struct op *op)
+static void root_listed(struct cli_access_probe *probe, const struct backend_op *op)
 {
-    const struct attr *asked[ENTRIES_MAX];
+    const struct backend_attr *asked[ENTRIES_MAX];
     size_t count = 0;
 
     for (size_t i = 0; i < op->page.count && count < ENTRIES_MAX; i++) {
-        const struct page_entry *entry = &op->page.entries[i];
-        const struct attr *attr = &entry->attr;
+        const struct backend_page_entry *entry = &op->page.entries[i];
+        const struct backend_attr *attr = &entry->attr;
 
         if (attr->mode && (!telling_rights(attr->mode) || is_like_any(attr, asked, count)))
             continue;
@@ -156,7 +159,7 @@ static void root_listed(struct access_probe *probe, const struct op *op)
     }
 }
 
-static void root_answered(struct access_probe *probe, const struct op *op)
+static void root_answered(struct cli_access_probe *probe, const struct backend_op *op)
 {
     judge_rights(probe, op);
     /* What lies in a root that a stranger cannot search is of no use to one. */
@@ -164,9 +167,9 @@ static void root_answered(struct access_probe *probe, const struct op *op)
         ask(probe, OP_LIST, op->target, NULL, root_listed);
 }
 
-struct access_probe *access_probe_start(struct backend *backend)
+struct cli_access_probe *access_probe_start(struct backend *backend)
 {
-    struct access_probe *probe = xzalloc(sizeof(*probe));
+    struct cli_access_probe *probe = xzalloc(sizeof(*probe));
 
     probe->backend = backend;
     if (telling_rights(backend->root_attr.mode))
@@ -176,14 +179,14 @@ struct access_probe *access_probe_start(struct backend *backend)
     return probe;
 }
 
-enum access_finding access_probe_finding(const struct access_probe *probe)
+enum cli_access_finding access_probe_finding(const struct cli_access_probe *probe)
 {
     if (probe->exceeds_modes)
         return ACCESS_EXCEEDS_MODES;
     return probe->in_flight ? ACCESS_STILL_ASKING : ACCESS_NOTHING_SHOWN;
 }
 
-void access_probe_free(struct access_probe *probe)
+void access_probe_free(struct cli_access_probe *probe)
 {
     probe->abandoned = true;
     if (probe->in_flight == 0)

@@ -41,8 +41,8 @@ static int print(const char *text)
 static int mount_source(const char *source, const char *mount_point, const char *options,
                         bool foreground)
 {
-    struct plan plan = {0};
-    struct complaint complaint;
+    struct cli_plan plan = {0};
+    struct log_complaint complaint;
     int status = EXIT_USAGE;
 
     if (plan_parse(&plan, source, options, &complaint) < 0) {

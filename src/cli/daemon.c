@@ -23,9 +23,9 @@
 #define ACCESS_PROBE_PATIENCE (3 * SECOND)
 
 struct daemon {
-    const struct plan *plan;
+    const struct cli_plan *plan;
     struct loop *loop;
-    struct watch signal_watch;
+    struct loop_watch signal_watch;
     unsigned signals;
     uint64_t first_signal_time;
 
@@ -43,7 +43,7 @@ struct daemon {
  * A second signal gives up unwritten data, so it must be meant. One request to stop often arrives
  * twice: systemd follows SIGTERM with SIGHUP in a login session, and timeout(1) repeats its signal.
  */
-static void count_signal(struct watch *watch, uint32_t events)
+static void count_signal(struct loop_watch *watch, uint32_t events)
 {
     struct daemon *daemon = container_of(watch, struct daemon, signal_watch);
     struct signalfd_siginfo received;
@@ -59,7 +59,7 @@ static void count_signal(struct watch *watch, uint32_t events)
     daemon->signals++;
 }
 
-static int open_loop(struct daemon *daemon, struct complaint *complaint)
+static int open_loop(struct daemon *daemon, struct log_complaint *complaint)
 {
     int signal_fd = process_prepare_to_serve(complaint);
 
@@ -85,9 +85,9 @@ static void pause_for(struct daemon *daemon, uint64_t duration)
         loop_run_once(daemon->loop, end - now);
 }
 
-static int reach_server(struct daemon *daemon, struct complaint *complaint)
+static int reach_server(struct daemon *daemon, struct log_complaint *complaint)
 {
-    const struct options *options = &daemon->plan->options;
+    const struct cli_options *options = &daemon->plan->options;
     uint64_t patience = options->background ? RETRY_IN_BACKGROUND : 0;
     uint64_t deadline =
         loop_now(daemon->loop) + (options->retry == RETRY_UNSET ? patience : options->retry);
@@ -110,9 +110,9 @@ static int reach_server(struct daemon *daemon, struct complaint *complaint)
 
 static bool server_exceeds_modes(struct daemon *daemon)
 {
-    struct access_probe *probe = access_probe_start(daemon->backend);
+    struct cli_access_probe *probe = access_probe_start(daemon->backend);
     uint64_t now, end = loop_now(daemon->loop) + ACCESS_PROBE_PATIENCE;
-    enum access_finding finding;
+    enum cli_access_finding finding;
 
     while ((finding = access_probe_finding(probe)) == ACCESS_STILL_ASKING && !daemon->signals &&
            (now = loop_now(daemon->loop)) < end)
@@ -127,16 +127,16 @@ static bool server_exceeds_modes(struct daemon *daemon)
 
 static bool takes_server_permissions(struct daemon *daemon)
 {
-    const struct options *options = &daemon->plan->options;
+    const struct cli_options *options = &daemon->plan->options;
 
     if (options->permissions != PERMISSIONS_AUTO)
         return options->permissions == PERMISSIONS_SERVER;
     return mount_serves_one_user(options->allow_other) || server_exceeds_modes(daemon);
 }
 
-static int open_source(struct daemon *daemon, struct complaint *complaint)
+static int open_source(struct daemon *daemon, struct log_complaint *complaint)
 {
-    const struct plan *plan = daemon->plan;
+    const struct cli_plan *plan = daemon->plan;
     struct local_config local = {.path = plan->source.path, .mount_point = plan->mount_point};
     int error = plan->source.host
                     ? reach_server(daemon, complaint)
@@ -151,9 +151,9 @@ static int open_source(struct daemon *daemon, struct complaint *complaint)
     return 0;
 }
 
-static int attach(struct daemon *daemon, struct complaint *complaint)
+static int attach(struct daemon *daemon, struct log_complaint *complaint)
 {
-    const struct plan *plan = daemon->plan;
+    const struct cli_plan *plan = daemon->plan;
     struct mount_config config = {
         .source = plan->shown_source,
         .mount_point = plan->mount_point,
@@ -184,7 +184,7 @@ static int attach(struct daemon *daemon, struct complaint *complaint)
 
 static void make_frontend_and_core(struct daemon *daemon)
 {
-    const struct options *options = &daemon->plan->options;
+    const struct cli_options *options = &daemon->plan->options;
     struct frontend_config frontend = options->frontend;
     struct core_config core = options->core;
 
@@ -195,9 +195,9 @@ static void make_frontend_and_core(struct daemon *daemon)
     daemon->core = core_new(daemon->loop, daemon->backend, frontend_host(daemon->frontend), &core);
 }
 
-static int start(struct daemon *daemon, struct complaint *complaint)
+static int start(struct daemon *daemon, struct log_complaint *complaint)
 {
-    const struct plan *plan = daemon->plan;
+    const struct cli_plan *plan = daemon->plan;
     int error = open_loop(daemon, complaint);
 
     if (error || (error = open_source(daemon, complaint)))
@@ -230,7 +230,7 @@ static bool is_attached(const struct daemon *daemon)
 static void detach(const struct daemon *daemon)
 {
     AUTO_FREE char *mount_point = mount_table_locate(&daemon->mount);
-    struct complaint complaint;
+    struct log_complaint complaint;
 
     if (mount_point && mount_detach(mount_point, &complaint) < 0)
         log_warning("%s", complaint.text);
@@ -308,10 +308,10 @@ static void take_apart(struct daemon *daemon)
     loop_free(daemon->loop);
 }
 
-static bool run(const struct plan *plan)
+static bool run(const struct cli_plan *plan)
 {
     struct daemon daemon = {.plan = plan};
-    struct complaint complaint;
+    struct log_complaint complaint;
     bool succeeded = start(&daemon, &complaint) == 0;
 
     if (succeeded) {
@@ -335,7 +335,7 @@ static bool run(const struct plan *plan)
     return succeeded;
 }
 
-bool daemon_run(const struct plan *plan, bool foreground)
+bool daemon_run(const struct cli_plan *plan, bool foreground)
 {
     bool usable = false;
 

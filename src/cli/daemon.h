@@ -8,4 +8,4 @@
  * was finished. Otherwise it returns twice: in the caller, as soon as it can say whether the mount
  * is usable, and in the daemon at the end.
  */
-bool daemon_run(const struct plan *plan, bool foreground);
+bool daemon_run(const struct cli_plan *plan, bool foreground);

@@ -18,13 +18,13 @@
 
 #define USAGE "mount.briskfs SOURCE MOUNTPOINT [-sfnv] [-N NAMESPACE] [-o OPTION,...] [-t TYPE]"
 
-struct invocation {
+struct helper_invocation {
     const char *source, *mount_point, *namespace;
     char *options;
     bool fake, verbose;
 };
 
-static int enter_namespace(const char *path, struct complaint *complaint)
+static int enter_namespace(const char *path, struct log_complaint *complaint)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     int error = fd < 0 || setns(fd, CLONE_NEWNS) < 0 ? -errno : 0;
@@ -37,9 +37,10 @@ static int enter_namespace(const char *path, struct complaint *complaint)
     return error;
 }
 
-static int mount_planned(const struct invocation *invocation, struct plan *plan, bool in_fstab)
+static int mount_planned(const struct helper_invocation *invocation, struct cli_plan *plan,
+                         bool in_fstab)
 {
-    struct complaint complaint;
+    struct log_complaint complaint;
     int error = invocation->namespace ? enter_namespace(invocation->namespace, &complaint) : 0;
 
     if (!error && !invocation->fake)
@@ -67,12 +68,12 @@ static int mount_planned(const struct invocation *invocation, struct plan *plan,
     return invocation->fake || daemon_run(plan, false) ? EXIT_SUCCESS : EXIT_MOUNT_FAILED;
 }
 
-static int mount_invoked(const struct invocation *invocation)
+static int mount_invoked(const struct helper_invocation *invocation)
 {
     AUTO_FREE char *line = mount_line_in_fstab(invocation->source, invocation->mount_point);
     AUTO_FREE char *options = geteuid() == 0 ? mount_line_dropped_options(line) : NULL;
-    struct plan plan = {0};
-    struct complaint complaint;
+    struct cli_plan plan = {0};
+    struct log_complaint complaint;
     int status = EXIT_USAGE;
 
     if (invocation->options)
@@ -85,7 +86,7 @@ static int mount_invoked(const struct invocation *invocation)
     return status;
 }
 
-static int run(int argc, char **argv, struct invocation *invocation)
+static int run(int argc, char **argv, struct helper_invocation *invocation)
 {
     static const struct option flags[] = {
         {"help", no_argument, NULL, 'h'},
@@ -123,7 +124,7 @@ static int run(int argc, char **argv, struct invocation *invocation)
 
 int main(int argc, char **argv)
 {
-    struct invocation invocation = {0};
+    struct helper_invocation invocation = {0};
 
     process_begin();
     int status = run(argc, argv, &invocation);

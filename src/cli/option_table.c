@@ -23,7 +23,7 @@
 #define USE_THE_KERNEL                                                                             \
     "mount the share with the kernel's client, and give that directory as the source"
 
-const struct option_row option_rows[] = {
+const struct cli_option_row option_rows[] = {
     /* briskfs's own */
     {SETS("delete=pipelined", PIPELINED_DELETES, true)},
     {SETS("delete=sync", PIPELINED_DELETES, false)},

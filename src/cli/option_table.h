@@ -3,15 +3,15 @@
 
 #include "briskfs/util.h"
 
-enum verdict {
+enum cli_verdict {
     VERDICT_HONOURED,
     VERDICT_ACCEPTED, /* it cannot matter */
     VERDICT_REFUSED,
 };
 
 /* What options set. The last option to set one wins. */
-enum setting {
-    SETTING_VERSION, /* enum version */
+enum cli_setting {
+    SETTING_VERSION, /* enum cli_version */
     SETTING_MINOR_VERSION,
     SETTING_FAMILY,
     SETTING_PORT,
@@ -35,10 +35,10 @@ enum setting {
     SETTING_NOCTO,
     SETTING_LOOKUP_CACHE,
     SETTING_NOLOCK,
-    SETTING_LOCAL_LOCKS, /* enum local_locks */
+    SETTING_LOCAL_LOCKS, /* enum cli_local_locks */
     SETTING_PIPELINED_DELETES,
     SETTING_PREFETCH,
-    SETTING_PERMISSIONS, /* enum permissions */
+    SETTING_PERMISSIONS, /* enum cli_permissions */
     SETTING_DEFAULT_PERMISSIONS,
     SETTING_CACHE_SIZE,
     SETTING_MAX_INFLIGHT,
@@ -52,25 +52,25 @@ enum setting {
     SETTING_COUNT
 };
 
-enum version {
+enum cli_version {
     VERSION_3,
     VERSION_4,
     VERSION_4_0,
     VERSION_4_1
 };
 
-enum permissions {
+enum cli_permissions {
     PERMISSIONS_AUTO,
     PERMISSIONS_KERNEL,
     PERMISSIONS_SERVER
 };
 
-enum local_locks {
+enum cli_local_locks {
     LOCAL_POSIX_LOCKS = 1 << 0,
     LOCAL_FLOCKS = 1 << 1
 };
 
-enum effect {
+enum cli_effect {
     EFFECT_NONE,
     EFFECT_CONSTANT,   /* setting = value */
     EFFECT_NUMBER,     /* setting = a number from `value` to `most` */
@@ -81,16 +81,16 @@ enum effect {
     EFFECT_FLAVOURS,   /* a list that must allow AUTH_SYS */
 };
 
-struct option_row {
+struct cli_option_row {
     /* Separated by spaces. One that ends in '=' or '-' stands for all that start with it. */
     const char *spellings;
-    enum verdict verdict;
-    enum effect effect;
-    enum setting setting;
+    enum cli_verdict verdict;
+    enum cli_effect effect;
+    enum cli_setting setting;
     uint64_t value, most;
     const char *remedy; /* for what is refused */
 };
 
 /* The first row that matches decides. */
-extern const struct option_row option_rows[];
+extern const struct cli_option_row option_rows[];
 extern const size_t option_row_count;

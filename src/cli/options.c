@@ -17,18 +17,18 @@ struct settings {
     uint64_t values[SETTING_COUNT];
 };
 
-static void set(struct settings *settings, enum setting setting, uint64_t value)
+static void set(struct settings *settings, enum cli_setting setting, uint64_t value)
 {
     settings->given[setting] = true;
     settings->values[setting] = value;
 }
 
-static uint64_t get(const struct settings *settings, enum setting setting, uint64_t fallback)
+static uint64_t get(const struct settings *settings, enum cli_setting setting, uint64_t fallback)
 {
     return settings->given[setting] ? settings->values[setting] : fallback;
 }
 
-static bool is_spelling_of(const struct option_row *row, const char *option)
+static bool is_spelling_of(const struct cli_option_row *row, const char *option)
 {
     for (const char *word = row->spellings; *word; word += strspn(word, " ")) {
         size_t length = strcspn(word, " ");
@@ -41,7 +41,7 @@ static bool is_spelling_of(const struct option_row *row, const char *option)
     return false;
 }
 
-const struct option_row *options_find(const char *option)
+const struct cli_option_row *options_find(const char *option)
 {
     for (size_t i = 0; i < option_row_count; i++)
         if (is_spelling_of(&option_rows[i], option))
@@ -70,8 +70,8 @@ static bool has_open_quote(const char *text)
     return quoted;
 }
 
-static int parse_number(const struct option_row *row, const char *option, uint64_t *number,
-                        struct complaint *complaint)
+static int parse_number(const struct cli_option_row *row, const char *option, uint64_t *number,
+                        struct log_complaint *complaint)
 {
     static const char units[] = "KkMmGgTt";
     const char *text = strchr(option, '=') + 1;
@@ -100,7 +100,8 @@ static bool allows_auth_sys(const char *option)
     return strstr(flavours, ":sys:") != NULL;
 }
 
-static int add_label(struct options *options, const char *option, struct complaint *complaint)
+static int add_label(struct cli_options *options, const char *option,
+                     struct log_complaint *complaint)
 {
     size_t used = strlen(options->labels), room = sizeof(options->labels) - used;
 
@@ -110,8 +111,8 @@ static int add_label(struct options *options, const char *option, struct complai
                     sizeof(options->labels) - 1);
 }
 
-static int apply(const struct option_row *row, const char *option, struct settings *settings,
-                 struct options *options, struct complaint *complaint)
+static int apply(const struct cli_option_row *row, const char *option, struct settings *settings,
+                 struct cli_options *options, struct log_complaint *complaint)
 {
     uint64_t number = 0;
     int error = 0;
@@ -132,7 +133,7 @@ static int apply(const struct option_row *row, const char *option, struct settin
         break;
     case EFFECT_ALL_TIMES:
         error = parse_number(row, option, &number, complaint);
-        for (enum setting time = SETTING_ACREGMIN; time <= SETTING_ACDIRMAX; time++)
+        for (enum cli_setting time = SETTING_ACREGMIN; time <= SETTING_ACDIRMAX; time++)
             set(settings, time, number);
         break;
     case EFFECT_MOUNT_FLAG:
@@ -147,7 +148,7 @@ static int apply(const struct option_row *row, const char *option, struct settin
     return error;
 }
 
-static int complain_of_unknown(const char *option, struct complaint *complaint)
+static int complain_of_unknown(const char *option, struct log_complaint *complaint)
 {
     int name_length = (int)strcspn(option, "=");
     AUTO_FREE char *name = xasprintf("%.*s", name_length, option);
@@ -163,8 +164,8 @@ static int complain_of_unknown(const char *option, struct complaint *complaint)
                     option);
 }
 
-static int read_options(const char *text, struct settings *settings, struct options *options,
-                        struct complaint *complaint)
+static int read_options(const char *text, struct settings *settings, struct cli_options *options,
+                        struct log_complaint *complaint)
 {
     AUTO_FREE char *copy = xstrdup(text);
     const char *unknown = NULL;
@@ -173,7 +174,7 @@ static int read_options(const char *text, struct settings *settings, struct opti
     if (has_open_quote(text))
         return complain(complaint, -EINVAL, "the options have an unclosed quote; close it");
     for (const char *option; (option = next_option(&list));) {
-        const struct option_row *row = options_find(option);
+        const struct cli_option_row *row = options_find(option);
         int error = row ? apply(row, option, settings, options, complaint) : 0;
 
         if (error)
@@ -186,7 +187,8 @@ static int read_options(const char *text, struct settings *settings, struct opti
     return 0;
 }
 
-static uint64_t cache_time(const struct settings *settings, enum setting setting, uint64_t fallback)
+static uint64_t cache_time(const struct settings *settings, enum cli_setting setting,
+                           uint64_t fallback)
 {
     if (get(settings, SETTING_NOAC, false))
         return 0;
@@ -218,10 +220,10 @@ static struct core_config configure_core(const struct settings *settings, unsign
     return core;
 }
 
-static int choose_permissions(const struct settings *settings, const struct source *source,
-                              struct options *options, struct complaint *complaint)
+static int choose_permissions(const struct settings *settings, const struct cli_source *source,
+                              struct cli_options *options, struct log_complaint *complaint)
 {
-    enum permissions asked = get(settings, SETTING_PERMISSIONS, PERMISSIONS_AUTO);
+    enum cli_permissions asked = get(settings, SETTING_PERMISSIONS, PERMISSIONS_AUTO);
     bool devices = !(options->mount_flags & MS_NODEV);
     bool mode_bits = get(settings, SETTING_DEFAULT_PERMISSIONS, false);
 
@@ -255,9 +257,9 @@ static size_t transfer_size(uint64_t asked)
 }
 
 static int choose_version(const struct settings *settings, struct nfs_config *nfs,
-                          struct complaint *complaint)
+                          struct log_complaint *complaint)
 {
-    enum version version = get(settings, SETTING_VERSION, VERSION_4);
+    enum cli_version version = get(settings, SETTING_VERSION, VERSION_4);
     bool has_minor = settings->given[SETTING_MINOR_VERSION];
     int minor = (int)settings->values[SETTING_MINOR_VERSION];
 
@@ -273,8 +275,8 @@ static int choose_version(const struct settings *settings, struct nfs_config *nf
     return 0;
 }
 
-static int configure_nfs(const struct settings *settings, const struct source *source,
-                         struct options *options, struct complaint *complaint)
+static int configure_nfs(const struct settings *settings, const struct cli_source *source,
+                         struct cli_options *options, struct log_complaint *complaint)
 {
     int soft_error = (int)get(settings, SETTING_SOFT_ERROR, 0);
 
@@ -306,12 +308,12 @@ static int configure_nfs(const struct settings *settings, const struct source *s
     return choose_version(settings, &options->nfs, complaint);
 }
 
-int options_parse(const char *text, const struct source *source, struct options *options,
-                  struct complaint *complaint)
+int options_parse(const char *text, const struct cli_source *source, struct cli_options *options,
+                  struct log_complaint *complaint)
 {
     struct settings settings = {0};
 
-    *options = (struct options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
+    *options = (struct cli_options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
     int error = read_options(text, &settings, options, complaint);
     if (error || (error = choose_permissions(&settings, source, options, complaint)))
         return error;

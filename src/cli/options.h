@@ -9,12 +9,12 @@
 
 #define RETRY_UNSET UINT64_MAX
 
-struct options {
+struct cli_options {
     struct core_config core;
     struct nfs_config nfs; /* borrows the source's strings */
     struct frontend_config frontend;
     /* `auto` is left only where the words do not decide. The daemon tells the parts its choice. */
-    enum permissions permissions;
+    enum cli_permissions permissions;
     unsigned long mount_flags;
     bool allow_other, background, netdev;
     uint64_t retry; /* for how long; RETRY_UNSET if it was not given */
@@ -23,7 +23,7 @@ struct options {
 };
 
 /* `text` is a list with commas. There is nothing to free. */
-int options_parse(const char *text, const struct source *source, struct options *options,
-                  struct complaint *complaint);
+int options_parse(const char *text, const struct cli_source *source, struct cli_options *options,
+                  struct log_complaint *complaint);
 /* The row that decides a single option, or NULL. */
-const struct option_row *options_find(const char *option);
+const struct cli_option_row *options_find(const char *option);

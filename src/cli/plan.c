@@ -25,8 +25,8 @@ void plan_add_options(char **list, const char *more)
     *list = joined;
 }
 
-int plan_parse(struct plan *plan, const char *source, const char *options,
-               struct complaint *complaint)
+int plan_parse(struct cli_plan *plan, const char *source, const char *options,
+               struct log_complaint *complaint)
 {
     int error = source_parse(source, &plan->source, complaint);
 
@@ -94,7 +94,7 @@ static char *find_dead_mount(const char *mount_point)
     return NULL;
 }
 
-int plan_clear_dead_mounts(const struct plan *plan, struct complaint *complaint)
+int plan_clear_dead_mounts(const struct cli_plan *plan, struct log_complaint *complaint)
 {
     for (;;) {
         AUTO_FREE char *source = find_dead_mount(plan->mount_point);
@@ -110,7 +110,7 @@ int plan_clear_dead_mounts(const struct plan *plan, struct complaint *complaint)
 }
 
 static int complain_of_directory(const char *role, const char *path, int error,
-                                 struct complaint *complaint)
+                                 struct log_complaint *complaint)
 {
     const char *remedy = "check the path";
 
@@ -134,8 +134,8 @@ static void note_owner(void *context, const struct mount_entry *entry)
         wanted->owner = entry->owner;
 }
 
-static int complain_of_occupant(const struct plan *plan, const char *source, dev_t device,
-                                struct complaint *complaint)
+static int complain_of_occupant(const struct cli_plan *plan, const char *source, dev_t device,
+                                struct log_complaint *complaint)
 {
     struct mount_entry occupant = {.device = device};
 
@@ -149,7 +149,7 @@ static int complain_of_occupant(const struct plan *plan, const char *source, dev
                     plan->mount_point);
 }
 
-static int check_vacant(const struct plan *plan, struct complaint *complaint)
+static int check_vacant(const struct cli_plan *plan, struct log_complaint *complaint)
 {
     AUTO_FREE char *mounted = NULL;
     struct stat status;
@@ -165,7 +165,7 @@ static int check_vacant(const struct plan *plan, struct complaint *complaint)
 }
 
 /* A live mount on the mount point may be what hides the source, as with d/sub on d. */
-static int complain_of_missing_source(struct plan *plan, struct complaint *complaint)
+static int complain_of_missing_source(struct cli_plan *plan, struct log_complaint *complaint)
 {
     AUTO_FREE char *mounted = NULL;
     struct mount_numbers numbers;
@@ -177,7 +177,7 @@ static int complain_of_missing_source(struct plan *plan, struct complaint *compl
     return complain_of_occupant(plan, mounted, numbers.device, complaint);
 }
 
-static int prepare_local(struct plan *plan, struct complaint *complaint)
+static int prepare_local(struct cli_plan *plan, struct log_complaint *complaint)
 {
     /* The source may lie under the dead mount, so only its plain absence can be told first. */
     AUTO_FREE char *seen = canonical_path(plan->source.path);
@@ -199,7 +199,7 @@ static int prepare_local(struct plan *plan, struct complaint *complaint)
     return check_vacant(plan, complaint);
 }
 
-int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *complaint)
+int plan_prepare(struct cli_plan *plan, const char *mount_point, struct log_complaint *complaint)
 {
     if (access("/proc/self/mountinfo", R_OK) < 0)
         return complain(complaint, -errno, "cannot read the mount table: %s; mount /proc",
@@ -215,7 +215,7 @@ int plan_prepare(struct plan *plan, const char *mount_point, struct complaint *c
     return dead ? 0 : check_vacant(plan, complaint);
 }
 
-void plan_free(struct plan *plan)
+void plan_free(struct cli_plan *plan)
 {
     source_free(&plan->source);
     free(plan->mount_point);

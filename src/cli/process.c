@@ -169,7 +169,7 @@ static int open_signals(void)
     return signalfd(-1, &ending, SFD_CLOEXEC | SFD_NONBLOCK);
 }
 
-int process_prepare_to_serve(struct complaint *complaint)
+int process_prepare_to_serve(struct log_complaint *complaint)
 {
     raise_limit(RLIMIT_NOFILE);
     raise_limit(RLIMIT_FSIZE);

@@ -19,4 +19,4 @@ void process_detach(void);
 bool process_has_protected_hardlinks(void);
 
 /* Before any thread starts. Returns a signalfd for the signals that ask a daemon to end. */
-int process_prepare_to_serve(struct complaint *complaint);
+int process_prepare_to_serve(struct log_complaint *complaint);

@@ -31,7 +31,7 @@ static const char *check_bracketed(const char *host)
 }
 
 /* `ends` holds the characters that may follow the host. */
-static const char *take_host(const char **cursor, const char *ends, struct source *source)
+static const char *take_host(const char **cursor, const char *ends, struct cli_source *source)
 {
     bool bracketed = **cursor == '[';
     const char *start = *cursor + bracketed;
@@ -88,7 +88,7 @@ static const char *decode_percents(char *path)
     return NULL;
 }
 
-static const char *parse_url(const char *cursor, struct source *source)
+static const char *parse_url(const char *cursor, struct cli_source *source)
 {
     const char *problem = take_host(&cursor, ":/", source);
 
@@ -112,7 +112,7 @@ static const char *parse_url(const char *cursor, struct source *source)
     return problem ? problem : tidy_export(source->path);
 }
 
-static const char *parse_host_and_export(const char *cursor, struct source *source)
+static const char *parse_host_and_export(const char *cursor, struct cli_source *source)
 {
     const char *problem = take_host(&cursor, ":", source);
 
@@ -127,11 +127,11 @@ static const char *parse_host_and_export(const char *cursor, struct source *sour
     return tidy_export(source->path);
 }
 
-int source_parse(const char *text, struct source *source, struct complaint *complaint)
+int source_parse(const char *text, struct cli_source *source, struct log_complaint *complaint)
 {
     const char *problem = NULL;
 
-    *source = (struct source){0};
+    *source = (struct cli_source){0};
     if (!*text)
         problem = "it is empty; write host:/export or a directory";
     else if (strnlen(text, PATH_MAX) == PATH_MAX)
@@ -149,9 +149,9 @@ int source_parse(const char *text, struct source *source, struct complaint *comp
     return complain(complaint, -EINVAL, "bad source '%.200s': %s", text, problem);
 }
 
-void source_free(struct source *source)
+void source_free(struct cli_source *source)
 {
     free(source->host);
     free(source->path);
-    *source = (struct source){0};
+    *source = (struct cli_source){0};
 }

@@ -26,13 +26,13 @@ struct invocation {
     uint64_t timeout; /* 0 for the command's default */
 
     struct mount_table table;
-    struct place place;
-    struct status *targets;
+    struct control_place place;
+    struct control_status *targets;
     size_t count;
 };
 
 struct json_errand {
-    struct errand errand;
+    struct control_errand errand;
     json_object *failures;
 };
 
@@ -141,7 +141,7 @@ static void select_all(struct invocation *invocation)
 
 static bool select_targets(struct invocation *invocation)
 {
-    struct place *place = &invocation->place;
+    struct control_place *place = &invocation->place;
     const char *path = invocation->path;
     int error = mount_table_read(&invocation->table);
 
@@ -191,7 +191,7 @@ static enum exit_status show(struct invocation *invocation)
     return unhealthy > denied && !is_metrics ? EXIT_TROUBLE : EXIT_OK;
 }
 
-static void collect_failure(struct errand *errand, json_object *failure)
+static void collect_failure(struct control_errand *errand, json_object *failure)
 {
     json_object_array_add(container_of(errand, struct json_errand, errand)->failures,
                           json_object_get(failure));

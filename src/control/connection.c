@@ -15,7 +15,7 @@
 /* In /proc/net/unix, where a listener's connections appear under its name too. */
 #define LISTENING_FLAGS " 00010000 "
 
-struct connection {
+struct control_connection {
     int fd;
     char *input;
     size_t size, consumed;
@@ -80,7 +80,8 @@ bool may_ask(const struct mount *mount)
     return geteuid() == 0 || geteuid() == mount->owner;
 }
 
-int connection_open(const struct mount *mount, uint64_t deadline, struct connection **connection)
+int connection_open(const struct mount *mount, uint64_t deadline,
+                    struct control_connection **connection)
 {
     /* The kernel lists sockets a page at a time, and can skip one while others come and go. */
     unsigned misses = 0;
@@ -101,7 +102,7 @@ int connection_open(const struct mount *mount, uint64_t deadline, struct connect
     return 0;
 }
 
-void connection_close(struct connection *connection)
+void connection_close(struct control_connection *connection)
 {
     if (!connection)
         return;
@@ -110,7 +111,7 @@ void connection_close(struct connection *connection)
     free(connection);
 }
 
-void connection_ask(struct connection *connection, const char *command, const char *path,
+void connection_ask(struct control_connection *connection, const char *command, const char *path,
                     uint64_t probe_time)
 {
     AUTO_PUT json_object *request = json_object_new_object();
@@ -129,7 +130,7 @@ void connection_ask(struct connection *connection, const char *command, const ch
         shutdown(connection->fd, SHUT_RDWR);
 }
 
-static int read_more(struct connection *connection, uint64_t deadline)
+static int read_more(struct control_connection *connection, uint64_t deadline)
 {
     struct pollfd readable = {.fd = connection->fd, .events = POLLIN};
     uint64_t now = monotonic_now();
@@ -154,7 +155,8 @@ static int read_more(struct connection *connection, uint64_t deadline)
     return 0;
 }
 
-int connection_receive(struct connection *connection, uint64_t deadline, json_object **reply)
+int connection_receive(struct control_connection *connection, uint64_t deadline,
+                       json_object **reply)
 {
     for (;;) {
         const char *line = connection->input + connection->consumed;

@@ -4,7 +4,7 @@
 #include "briskfs/mount.h"
 #include "protocol.h"
 
-struct connection;
+struct control_connection;
 
 uint64_t monotonic_now(void);
 /* Whether this process is root or the mount's owner. The daemon checks too. */
@@ -14,16 +14,18 @@ bool may_ask(const struct mount *mount);
  * -EACCES when the caller is neither root nor the mount's owner, -ESRCH when no daemon listens in
  * this network namespace, and -ETIMEDOUT when it takes no connections.
  */
-int connection_open(const struct mount *mount, uint64_t deadline, struct connection **connection);
-void connection_close(struct connection *connection);
+int connection_open(const struct mount *mount, uint64_t deadline,
+                    struct control_connection **connection);
+void connection_close(struct control_connection *connection);
 
 /*
  * `path` is from the mount's root, or NULL. A status may wait for the server for `probe_time`. A
  * failure shows in connection_receive().
  */
-void connection_ask(struct connection *connection, const char *command, const char *path,
+void connection_ask(struct control_connection *connection, const char *command, const char *path,
                     uint64_t probe_time);
 /* -ETIMEDOUT at the deadline, -ECONNRESET when the daemon has hung up, -EPROTO for nonsense. */
-int connection_receive(struct connection *connection, uint64_t deadline, json_object **reply);
+int connection_receive(struct control_connection *connection, uint64_t deadline,
+                       json_object **reply);
 /* The error that a last reply carries, or 0. */
 int reply_error(json_object *reply);

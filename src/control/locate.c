@@ -18,10 +18,10 @@
 #define LINKS_MAX 40
 #define PATIENCE_MS 3000
 
-struct walk {
+struct path_walk {
     const struct mount_table *table;
     const char *start;
-    enum depth depth;
+    enum control_depth depth;
 };
 
 /* What a child hands back. */
@@ -39,7 +39,7 @@ static void go_up(char *path)
 }
 
 /* Looking into an automount would mount it, and wait for its server. */
-static bool may_look_into(const struct walk *walk, const struct mount *mount)
+static bool may_look_into(const struct path_walk *walk, const struct mount *mount)
 {
     if (mount && strcmp(mount->type, "autofs") == 0)
         return false;
@@ -48,7 +48,7 @@ static bool may_look_into(const struct walk *walk, const struct mount *mount)
 
 static int resolve(const void *context, char *resolved)
 {
-    const struct walk *walk = context;
+    const struct path_walk *walk = context;
     AUTO_FREE char *pending = xstrdup(walk->start);
     char *rest = pending, target[PATH_MAX];
     unsigned links = 0;
@@ -128,13 +128,14 @@ static char *make_absolute(const char *path)
     return directory ? xasprintf("%s/%s", directory, path) : NULL;
 }
 
-int locate(const struct mount_table *table, const char *path, enum depth depth, struct place *place)
+int locate(const struct mount_table *table, const char *path, enum control_depth depth,
+           struct control_place *place)
 {
     AUTO_FREE char *absolute = make_absolute(path);
-    struct walk walk = {table, absolute, TO_MOUNT};
+    struct path_walk walk = {table, absolute, TO_MOUNT};
     char resolved[PATH_MAX];
 
-    *place = (struct place){0};
+    *place = (struct control_place){0};
     if (!absolute || !*path)
         return -ENOENT;
 

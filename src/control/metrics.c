@@ -71,7 +71,7 @@ static char *format_label(const char *key, const char *name)
     return xasprintf("%s=\"%s\"", key, quoted);
 }
 
-static char *mount_label(const struct status *status)
+static char *mount_label(const struct control_status *status)
 {
     return format_label("mountpoint", status->mount->mountpoint);
 }
@@ -93,7 +93,8 @@ static void print_sample(const char *name, const char *suffix, const char *label
         printf("briskfs_%s%s{%s} %d\n", name, suffix, labels, get_flag(parent, field));
 }
 
-static void print_family(const struct family *family, const struct status *statuses, size_t count)
+static void print_family(const struct family *family, const struct control_status *statuses,
+                         size_t count)
 {
     print_heading(family->name, family->type, family->help);
     for (size_t i = 0; i < count; i++) {
@@ -132,7 +133,8 @@ static void print_durations(const char *name, const char *labels, json_object *l
     print_sample(name, "_count", labels, latency, "count");
 }
 
-static void each_used_operation(const struct status *status, const char *group, const char *name,
+static void each_used_operation(const struct control_status *status, const char *group,
+                                const char *name,
                                 void (*print)(const char *, const char *, json_object *))
 {
     json_object *operations = get_member(status->report, group, json_type_object);
@@ -151,8 +153,8 @@ static void each_used_operation(const struct status *status, const char *group, 
     }
 }
 
-static void print_histogram(const struct histogram *histogram, const struct status *statuses,
-                            size_t count)
+static void print_histogram(const struct histogram *histogram,
+                            const struct control_status *statuses, size_t count)
 {
     AUTO_FREE char *durations = xasprintf("%s_duration_seconds", histogram->name);
     AUTO_FREE char *durations_help = xasprintf("%s, by how long they took.", histogram->help);
@@ -167,7 +169,7 @@ static void print_histogram(const struct histogram *histogram, const struct stat
         each_used_operation(&statuses[i], histogram->group, errors, print_errors);
 }
 
-void print_metrics(const struct status *statuses, size_t count)
+void print_metrics(const struct control_status *statuses, size_t count)
 {
     print_heading("up", "gauge", "Whether the mount's daemon answers.");
     for (size_t i = 0; i < count; i++) {

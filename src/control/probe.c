@@ -9,19 +9,19 @@
 /* The call may need the portmapper and a new connection first. */
 #define ROUND_TRIPS_ALLOWED 4
 
-struct probe {
+struct control_probe {
     struct loop *loop;
     struct core *core; /* NULL once only the backend still has the probe */
     struct backend *backend;
-    struct credentials *credentials;
-    struct op op;
+    struct backend_credentials *credentials;
+    struct backend_op op;
     uint64_t overdue_at;
     bool in_flight, root_had_links, root_is_stale;
 };
 
-struct probe *probe_new(struct loop *loop, struct core *core, struct backend *backend)
+struct control_probe *probe_new(struct loop *loop, struct core *core, struct backend *backend)
 {
-    struct probe *probe = xzalloc(sizeof(*probe));
+    struct control_probe *probe = xzalloc(sizeof(*probe));
     gid_t gid = getegid();
 
     probe->loop = loop;
@@ -32,7 +32,7 @@ struct probe *probe_new(struct loop *loop, struct core *core, struct backend *ba
     return probe;
 }
 
-void probe_free(struct probe *probe)
+void probe_free(struct control_probe *probe)
 {
     if (!probe)
         return;
@@ -44,14 +44,14 @@ void probe_free(struct probe *probe)
 }
 
 /* A removed local directory still has attributes. Some file systems never count a link. */
-static bool shows_removal(const struct probe *probe)
+static bool shows_removal(const struct control_probe *probe)
 {
     return probe->op.error == 0 && probe->op.attr.nlink == 0 && probe->root_had_links;
 }
 
-static void answered(struct op *op)
+static void answered(struct backend_op *op)
 {
-    struct probe *probe = container_of(op, struct probe, op);
+    struct control_probe *probe = container_of(op, struct control_probe, op);
 
     probe->in_flight = false;
     /* Any other error is an answer too: a server may well refuse a squashed root. */
@@ -60,7 +60,7 @@ static void answered(struct op *op)
         probe_free(probe);
 }
 
-void probe_start(struct probe *probe)
+void probe_start(struct control_probe *probe)
 {
     struct backend *backend = probe->backend;
 
@@ -69,7 +69,7 @@ void probe_start(struct probe *probe)
     probe->in_flight = true;
     probe->overdue_at = loop_now(probe->loop) + PATIENCE +
                         ROUND_TRIPS_ALLOWED * core_stats(probe->core)->round_trip;
-    probe->op = (struct op){
+    probe->op = (struct backend_op){
         .kind = OP_GETATTR,
         .done = answered,
         .credentials = probe->credentials,
@@ -81,7 +81,7 @@ void probe_start(struct probe *probe)
     backend->submit(backend, &probe->op);
 }
 
-static bool is_overdue(const struct probe *probe)
+static bool is_overdue(const struct control_probe *probe)
 {
     return probe->in_flight && loop_now(probe->loop) >= probe->overdue_at;
 }
@@ -94,12 +94,12 @@ static struct backend_status own_status(struct backend *backend)
     return status;
 }
 
-bool probe_is_undecided(const struct probe *probe)
+bool probe_is_undecided(const struct control_probe *probe)
 {
     return probe->in_flight && !is_overdue(probe) && own_status(probe->backend).reachable;
 }
 
-struct backend_status probe_status(const struct probe *probe)
+struct backend_status probe_status(const struct control_probe *probe)
 {
     struct backend_status status = own_status(probe->backend);
 

@@ -7,7 +7,7 @@
 
 #define FIRST_BUCKET_LIMIT (16 * MICROSECOND)
 
-void report_failure(json_object *object, const struct late_failure *failure)
+void report_failure(json_object *object, const struct core_late_failure *failure)
 {
     add_name(object, "path", failure->path);
     add_count(object, "errno", abs(failure->error));
@@ -17,7 +17,7 @@ void report_failure(json_object *object, const struct late_failure *failure)
     add_flag(object, "reported", failure->reported);
 }
 
-static void append_failure(void *array, const struct late_failure *failure)
+static void append_failure(void *array, const struct core_late_failure *failure)
 {
     json_object *object = json_object_new_object();
 
@@ -25,7 +25,8 @@ static void append_failure(void *array, const struct late_failure *failure)
     json_object_array_add(array, object);
 }
 
-static void report_latency(json_object *parent, const char *name, const struct latency *latency)
+static void report_latency(json_object *parent, const char *name,
+                           const struct core_latency *latency)
 {
     json_object *object = add_object(parent, name);
     uint64_t so_far = 0;
@@ -93,11 +94,11 @@ void report_status(json_object *status, struct core *core, const struct backend_
     add_count(group, "stand_ins", stats->stand_ins);
 
     group = add_object(status, "requests");
-    for (enum request_kind kind = 0; kind < REQUEST_KIND_COUNT; kind++)
+    for (enum core_request_kind kind = 0; kind < REQUEST_KIND_COUNT; kind++)
         report_latency(group, request_kind_name(kind), &stats->requests[kind]);
 
     group = add_object(status, "backend_operations");
-    for (enum op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
+    for (enum backend_op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
         report_latency(group, op_kind_name(kind), &stats->ops[kind]);
 
     core_each_late_failure(core, append_failure, add_array(status, "recent_failures"));

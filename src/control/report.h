@@ -5,4 +5,4 @@
 #include "protocol.h"
 
 void report_status(json_object *status, struct core *core, const struct backend_status *link);
-void report_failure(json_object *object, const struct late_failure *failure);
+void report_failure(json_object *object, const struct core_late_failure *failure);

@@ -28,10 +28,10 @@
 struct control {
     struct loop *loop;
     struct core *core;
-    struct probe *probe;
+    struct control_probe *probe;
     int fd; /* -1 once unmounted */
-    struct watch listener;
-    struct timer pause;
+    struct loop_watch listener;
+    struct loop_timer pause;
     struct list clients; /* oldest first */
     unsigned client_count, waiter_count;
 };
@@ -46,15 +46,16 @@ enum client_phase {
 struct client {
     struct control *control; /* NULL once closed */
     struct list link;
-    struct watch watch;
-    struct timer timer; /* the next look at the probe or the progress, or else the idle limit */
+    struct loop_watch watch;
+    struct loop_timer
+        timer; /* the next look at the probe or the progress, or else the idle limit */
     enum client_phase phase;
     uint64_t version, probe_deadline;
 
     char *input, *output;
     size_t input_size, output_size, output_sent;
 
-    struct request request;
+    struct core_request request;
     char *path;
     bool in_core;
     uint64_t failures;
@@ -149,7 +150,7 @@ static void start_status(struct client *client, json_object *message)
     queue_status_when_known(client);
 }
 
-static void on_client_timer(struct timer *timer)
+static void on_client_timer(struct loop_timer *timer)
 {
     struct client *client = container_of(timer, struct client, timer);
 
@@ -166,7 +167,7 @@ static void on_client_timer(struct timer *timer)
     loop_start_timer(client->control->loop, timer, PROGRESS_INTERVAL);
 }
 
-static void on_failure(struct request *request, const struct late_failure *failure)
+static void on_failure(struct core_request *request, const struct core_late_failure *failure)
 {
     struct client *client = container_of(request, struct client, request);
 
@@ -180,7 +181,7 @@ static void on_failure(struct request *request, const struct late_failure *failu
     queue_reply(client, reply);
 }
 
-static void on_finish(struct request *request, int error)
+static void on_finish(struct core_request *request, int error)
 {
     struct client *client = container_of(request, struct client, request);
 
@@ -222,9 +223,10 @@ static int start_waiting(struct client *client)
     return 0;
 }
 
-static int submit(struct client *client, enum request_kind kind, json_object *message)
+static int submit(struct client *client, enum core_request_kind kind, json_object *message)
 {
-    static const struct requester requester = {.finish = on_finish, .report_failure = on_failure};
+    static const struct core_requester requester = {.finish = on_finish,
+                                                    .report_failure = on_failure};
 
     client->path = get_name(message, "path");
     if (!path_is_valid(client->path))
@@ -235,7 +237,8 @@ static int submit(struct client *client, enum request_kind kind, json_object *me
     int error = start_waiting(client);
     if (error)
         return error;
-    client->request = (struct request){.kind = kind, .requester = &requester, .text = client->path};
+    client->request =
+        (struct core_request){.kind = kind, .requester = &requester, .text = client->path};
     client->in_core = true;
     core_submit(client->control->core, &client->request);
     return 0;
@@ -302,7 +305,7 @@ static bool send_output(struct client *client)
            loop_watch(client->control->loop, &client->watch, client->watch.fd, EPOLLIN) == 0;
 }
 
-static void on_client_ready(struct watch *watch, uint32_t events)
+static void on_client_ready(struct loop_watch *watch, uint32_t events)
 {
     struct client *client = container_of(watch, struct client, watch);
 
@@ -367,7 +370,7 @@ static void pause_accepting(struct control *control)
 }
 
 /* One connection for each turn of the loop, so a flood of them cannot starve the mount. */
-static void on_connection(struct watch *watch, uint32_t events)
+static void on_connection(struct loop_watch *watch, uint32_t events)
 {
     struct control *control = container_of(watch, struct control, listener);
 
@@ -388,7 +391,7 @@ static void on_connection(struct watch *watch, uint32_t events)
     }
 }
 
-static void resume_accepting(struct timer *timer)
+static void resume_accepting(struct loop_timer *timer)
 {
     struct control *control = container_of(timer, struct control, pause);
 
@@ -434,7 +437,7 @@ static int listen_for(dev_t device)
 }
 
 struct control *control_new(struct loop *loop, struct core *core, struct backend *backend,
-                            const char *mountpoint, struct complaint *complaint)
+                            const char *mountpoint, struct log_complaint *complaint)
 {
     dev_t device = 0;
     int error = find_device(mountpoint, &device);

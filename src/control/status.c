@@ -20,12 +20,12 @@ static const char *const state_names[] = {
     [STATE_DENIED] = "denied", [STATE_UNRESPONSIVE] = "unresponsive",
 };
 
-static json_object *group(const struct status *status, const char *name)
+static json_object *group(const struct control_status *status, const char *name)
 {
     return get_member(status->report, name, json_type_object);
 }
 
-static enum mount_state judge(const struct status *status)
+static enum control_mount_state judge(const struct control_status *status)
 {
     if (status->error == -EACCES)
         return STATE_DENIED;
@@ -37,7 +37,8 @@ static enum mount_state judge(const struct status *status)
                                                                       : STATE_OK;
 }
 
-static int receive_report(struct connection *connection, uint64_t deadline, json_object **report)
+static int receive_report(struct control_connection *connection, uint64_t deadline,
+                          json_object **report)
 {
     AUTO_PUT json_object *reply = NULL;
     int error = connection_receive(connection, deadline, &reply);
@@ -48,9 +49,9 @@ static int receive_report(struct connection *connection, uint64_t deadline, json
     return *report ? 0 : -EPROTO;
 }
 
-void fetch_statuses(struct status *statuses, size_t count, uint64_t limit)
+void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limit)
 {
-    AUTO_FREE struct connection **connections = xzalloc(count * sizeof(*connections));
+    AUTO_FREE struct control_connection **connections = xzalloc(count * sizeof(*connections));
     uint64_t deadline = monotonic_now() + limit;
 
     for (size_t i = 0; i < count; i++) {
@@ -74,7 +75,7 @@ static bool is_ours(json_object *entry, const char *key)
            strcmp(key, "source_hex") == 0;
 }
 
-static json_object *status_as_json(const struct status *status)
+static json_object *status_as_json(const struct control_status *status)
 {
     json_object *entry = json_object_new_object();
 
@@ -95,7 +96,7 @@ static json_object *status_as_json(const struct status *status)
     return entry;
 }
 
-void print_status_json(const struct status *statuses, size_t count)
+void print_status_json(const struct control_status *statuses, size_t count)
 {
     AUTO_PUT json_object *document = json_object_new_object();
     json_object *mounts = add_array(document, "mounts");
@@ -150,7 +151,7 @@ static void print_cache(json_object *cache)
            get_count(cache, "entries"), asked > 0 ? 100 * hits / asked : 0);
 }
 
-static void print_failures(const struct status *status)
+static void print_failures(const struct control_status *status)
 {
     json_object *failures = get_member(status->report, "recent_failures", json_type_array);
     size_t count = failures ? json_object_array_length(failures) : 0;
@@ -168,7 +169,7 @@ static void print_failures(const struct status *status)
     }
 }
 
-static void print_report(const struct status *status)
+static void print_report(const struct control_status *status)
 {
     json_object *listings = group(status, "listings"), *deletes = group(status, "deletes");
     AUTO_FREE char *version = escape_bytes(get_text(group(status, "daemon"), "version"));
@@ -191,11 +192,11 @@ static void print_report(const struct status *status)
         puts("  'briskctl sync' lists the failed deletes and clears this state");
 }
 
-void print_status_text(const struct status *statuses, size_t count)
+void print_status_text(const struct control_status *statuses, size_t count)
 {
     if (count == 0)
         puts("no briskfs mounts");
-    for (const struct status *status = statuses; status < statuses + count; status++) {
+    for (const struct control_status *status = statuses; status < statuses + count; status++) {
         AUTO_FREE char *mountpoint = escape_bytes(status->mount->mountpoint);
         AUTO_FREE char *source = escape_bytes(status->mount->source);
 

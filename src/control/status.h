@@ -3,7 +3,7 @@
 
 #include "connection.h"
 
-enum mount_state {
+enum control_mount_state {
     STATE_OK,
     STATE_SERVER_DOWN,
     STATE_FAILED_DELETES,
@@ -12,16 +12,16 @@ enum mount_state {
     STATE_DENIED,
 };
 
-struct status {
+struct control_status {
     const struct mount *mount;
-    enum mount_state state;
+    enum control_mount_state state;
     int error;           /* why there is no report */
     json_object *report; /* the daemon's, or NULL */
 };
 
 /* Fills in the rest from `mount`. It asks all daemons at once, so they share the time limit. */
-void fetch_statuses(struct status *statuses, size_t count, uint64_t limit);
+void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limit);
 
-void print_status_text(const struct status *statuses, size_t count);
-void print_status_json(const struct status *statuses, size_t count);
-void print_metrics(const struct status *statuses, size_t count);
+void print_status_text(const struct control_status *statuses, size_t count);
+void print_status_json(const struct control_status *statuses, size_t count);
+void print_metrics(const struct control_status *statuses, size_t count);

@@ -66,7 +66,7 @@ char *describe_failed_path(const struct mount *mount, json_object *failure)
     return escape_bytes(path);
 }
 
-void print_failure(struct errand *errand, json_object *failure)
+void print_failure(struct control_errand *errand, json_object *failure)
 {
     AUTO_FREE char *path = describe_failed_path(errand->mount, failure);
     bool is_write = strcmp(get_text(failure, "action"), "write") == 0;
@@ -82,7 +82,7 @@ static void print_progress(json_object *progress)
             get_flag(progress, "reachable") ? "" : "; the server is not answering");
 }
 
-static int follow(struct errand *errand, struct connection *connection)
+static int follow(struct control_errand *errand, struct control_connection *connection)
 {
     uint64_t moved = monotonic_now(), finished = 0;
 
@@ -117,9 +117,9 @@ static int follow(struct errand *errand, struct connection *connection)
     }
 }
 
-int run_errand(struct errand *errand)
+int run_errand(struct control_errand *errand)
 {
-    struct connection *connection;
+    struct control_connection *connection;
     uint64_t deadline = min_u64(errand->deadline, monotonic_now() + ANSWER_LIMIT);
     int error = connection_open(errand->mount, deadline, &connection);
 

@@ -7,7 +7,7 @@
 /* How long a daemon may stay silent. It answers from memory, so only a stopped one does. */
 #define ANSWER_LIMIT (10 * SECOND)
 
-struct errand {
+struct control_errand {
     const struct mount *mount;
     const char *command;
     const char *path; /* from the mount's root */
@@ -15,17 +15,17 @@ struct errand {
     uint64_t stall_limit; /* gives up when no delete has finished for this long */
     bool show_progress;
     /* Takes `failure`'s fields as docs/briskctl.md lists them. */
-    void (*failed)(struct errand *errand, json_object *failure);
+    void (*failed)(struct control_errand *errand, json_object *failure);
 
     /* Results. */
     uint64_t failures, backlog;
 };
 
 /* 0 also when deletes have failed: see `failures`. */
-int run_errand(struct errand *errand);
+int run_errand(struct control_errand *errand);
 
 /* A `failed` callback that writes one line to standard error. */
-void print_failure(struct errand *errand, json_object *failure);
+void print_failure(struct control_errand *errand, json_object *failure);
 /* Where a failure's file is below this mount point, as text that is safe on a terminal. */
 char *describe_failed_path(const struct mount *mount, json_object *failure);
 /* The cause and the remedy, for an error from connection.h or run_errand(). */

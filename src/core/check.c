@@ -19,19 +19,20 @@ struct census {
     uint64_t claims, held, openings, notices;
 };
 
-static bool is_name_of(const struct node *node, const struct node *dir, const struct entry *entry)
+static bool is_name_of(const struct core_node *node, const struct core_node *dir,
+                       const struct core_entry *entry)
 {
     return entry_node(entry) == node && dir && node_is_dir(dir) && dir->dir &&
            dir_find(dir->dir, entry->name) == entry;
 }
 
-static const char *check_use(const struct node *node, struct census *census)
+static const char *check_use(const struct core_node *node, struct census *census)
 {
-    const struct file_use *use = node->use;
+    const struct core_file_use *use = node->use;
     unsigned names = node->entry != NULL;
     bool is_past_unchecked = false;
 
-    list_for_each (alias, &use->aliases, struct alias, link) {
+    list_for_each (alias, &use->aliases, struct core_alias, link) {
         CHECK(node->entry && alias->entry != node->entry);
         CHECK(is_name_of(node, alias->dir, alias->entry));
         CHECK(alias->entry->lease_end == 0 || (alias->entry->flags & ENTRY_SUSPECT));
@@ -42,7 +43,7 @@ static const char *check_use(const struct node *node, struct census *census)
     }
     CHECK(names == (node->entry != NULL) + use->alias_count);
     CHECK(node->references >= names + use->held);
-    list_for_each (file, &use->files, struct open_file, node_link) {
+    list_for_each (file, &use->files, struct core_open_file, node_link) {
         CHECK(file->node == node && file->references > 0);
         /* So a successor is kept alive by the files that hold its forerunner's id. */
         CHECK(!file->known_as ||
@@ -58,7 +59,8 @@ static const char *check_use(const struct node *node, struct census *census)
     return NULL;
 }
 
-static const char *check_node(struct core *core, const struct node *node, struct census *census)
+static const char *check_node(struct core *core, const struct core_node *node,
+                              struct census *census)
 {
     uint32_t depth = 0;
 
@@ -68,7 +70,7 @@ static const char *check_node(struct core *core, const struct node *node, struct
     CHECK(!(node->flags & NODE_DISOWNED) || (node->flags & NODE_GONE));
     CHECK(!node->entry || is_name_of(node, node->parent, node->entry));
     CHECK(node != core->root || (!node->parent && !(node->flags & NODE_GONE)));
-    for (const struct node *above = node->parent; above; above = above->parent)
+    for (const struct core_node *above = node->parent; above; above = above->parent)
         CHECK(node_is_dir(above) && ++depth < core->nodes.count);
     if (node_is_dir(node)) {
         CHECK(node->removals == 0 && (!node->dir || node->dir->node == node));
@@ -79,7 +81,7 @@ static const char *check_node(struct core *core, const struct node *node, struct
     return node->use ? check_use(node, census) : NULL;
 }
 
-static const char *check_listing(const struct dir *dir, const struct listing *listing)
+static const char *check_listing(const struct core_dir *dir, const struct core_listing *listing)
 {
     CHECK(listing->dir == dir && listing->references >= listing->passes);
     CHECK(listing->fetching == (listing->fetch != NULL));
@@ -90,14 +92,14 @@ static const char *check_listing(const struct dir *dir, const struct listing *li
     return NULL;
 }
 
-static const char *check_dir(const struct dir *dir, struct census *census)
+static const char *check_dir(const struct core_dir *dir, struct census *census)
 {
     uint32_t in_state[ENTRY_RETIRED + 1] = {0}, passes = 0;
     const char *broken = dir->listing ? check_listing(dir, dir->listing) : NULL;
 
     table_for_each (link, &dir->names) {
-        const struct entry *entry = container_of(link, struct entry, link);
-        const struct node *node = entry_node(entry);
+        const struct core_entry *entry = container_of(link, struct core_entry, link);
+        const struct core_node *node = entry_node(entry);
 
         in_state[entry->state]++;
         CHECK(node ? entry->state != ENTRY_ABSENT : entry->state != ENTRY_REMOVING);
@@ -107,7 +109,7 @@ static const char *check_dir(const struct dir *dir, struct census *census)
     }
     CHECK(in_state[ENTRY_LIVE] == dir->live && in_state[ENTRY_ABSENT] == dir->absent);
     CHECK(in_state[ENTRY_REMOVING] == dir->removals && in_state[ENTRY_RETIRED] == 0);
-    list_for_each (open_dir, &dir->open_dirs, struct open_dir, link) {
+    list_for_each (open_dir, &dir->open_dirs, struct core_open_dir, link) {
         passes += open_dir->listing != NULL;
         if (!broken && open_dir->listing && open_dir->listing != dir->listing)
             broken = check_listing(dir, open_dir->listing);
@@ -125,23 +127,23 @@ static const char *check_in_flight(struct core *core, const struct census *censu
     uint64_t changes = 0, early = 0, early_files = 0, answered = 0, files = 0, held = 0;
     uint64_t stand_ins = 0, claims = 0, openings = 0;
 
-    list_for_each (call, &core->calls, struct call, all_link)
+    list_for_each (call, &core->calls, struct core_call, all_link)
         changes += op_changes_dir(call->op.kind);
-    list_for_each (change, &core->early_changes, struct early_change, link) {
-        const struct entry *entry = dir_find(change->dir->dir, change->name);
+    list_for_each (change, &core->early_changes, struct core_early_change, link) {
+        const struct core_entry *entry = dir_find(change->dir->dir, change->name);
 
         CHECK(change->answered > answered && entry_is(entry, ENTRY_REMOVING));
         answered = change->answered;
         early_files += !node_is_dir(entry->node);
         early++;
     }
-    list_for_each (file, &core->open_files, struct open_file, all_link) {
+    list_for_each (file, &core->open_files, struct core_open_file, all_link) {
         held += file->known_as && file->references > 0;
         files++;
     }
-    list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
+    list_for_each (stand_in, &core->stand_ins, struct core_stand_in, link)
         stand_ins++;
-    list_for_each (job, &core->jobs, struct job, all_link) {
+    list_for_each (job, &core->jobs, struct core_job, all_link) {
         CHECK(job->pending > 0 || list_is_linked(&job->waiter.link) ||
               timer_is_running(&job->timer));
         claims += job->claims_subject;
@@ -164,9 +166,9 @@ const char *core_check(struct core *core)
     const char *broken;
 
     table_for_each (link, &core->nodes)
-        if ((broken = check_node(core, container_of(link, struct node, link), &census)))
+        if ((broken = check_node(core, container_of(link, struct core_node, link), &census)))
             return broken;
-    list_for_each (dir, &core->dirs, struct dir, all_link)
+    list_for_each (dir, &core->dirs, struct core_dir, all_link)
         if ((broken = check_dir(dir, &census)))
             return broken;
     CHECK(census.entries == core->stats.entries);

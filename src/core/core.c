@@ -29,7 +29,7 @@ struct core_config core_default_config(void)
     };
 }
 
-struct core *core_new(struct loop *loop, struct backend *backend, struct host *host,
+struct core *core_new(struct loop *loop, struct backend *backend, struct core_host *host,
                       const struct core_config *config)
 {
     struct core *core = xzalloc(sizeof(*core));
@@ -78,7 +78,7 @@ bool core_is_finished(const struct core *core)
 bool core_log_unfinished(struct core *core)
 {
     change_log_report_remaining(core);
-    list_for_each (file, &core->open_files, struct open_file, all_link) {
+    list_for_each (file, &core->open_files, struct core_open_file, all_link) {
         AUTO_FREE char *path = node_path(core, file->node, NULL, true);
         log_error("%s was still open: what was written since it was last synced may be lost", path);
     }

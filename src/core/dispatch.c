@@ -19,7 +19,7 @@ enum trait {
 
 static const struct {
     const char *name;
-    int (*step)(struct job *job);
+    int (*step)(struct core_job *job);
     unsigned traits;
 } kinds[REQUEST_KIND_COUNT] = {
     [REQUEST_LOOKUP] = {"lookup", step_lookup, 0},
@@ -56,13 +56,13 @@ static const struct {
     [REQUEST_REFRESH] = {"refresh", step_refresh, ANONYMOUS},
 };
 
-const char *request_kind_name(enum request_kind kind)
+const char *request_kind_name(enum core_request_kind kind)
 {
     return kinds[kind].name;
 }
 
 /* Hands what the request made to the kernel, or undoes it. */
-static void settle_results(struct job *job, int error)
+static void settle_results(struct core_job *job, int error)
 {
     bool opens = job->request->kind == REQUEST_OPEN || job->request->kind == REQUEST_CREATE;
 
@@ -79,10 +79,10 @@ static void settle_results(struct job *job, int error)
     }
 }
 
-static void finish(struct job *job, int error)
+static void finish(struct core_job *job, int error)
 {
     struct core *core = job->core;
-    struct request *request = job->request;
+    struct core_request *request = job->request;
     void *data = request->data;
 
     /* To a request for a name in it, a directory that another client removed is simply empty. */
@@ -116,7 +116,7 @@ static void finish(struct job *job, int error)
     free(job);
 }
 
-static void run(struct job *job)
+static void run(struct core_job *job)
 {
     list_remove(&job->waiter.link);
     if (job->pending > 0)
@@ -138,21 +138,22 @@ static void run(struct job *job)
         job_caller(job);
 }
 
-static void run_again(struct waiter *waiter)
+static void run_again(struct core_waiter *waiter)
 {
-    run(container_of(waiter, struct job, waiter));
+    run(container_of(waiter, struct core_job, waiter));
 }
 
 /* What is open must still be closed. */
-static bool may_serve(const struct request *request, const struct node *node)
+static bool may_serve(const struct core_request *request, const struct core_node *node)
 {
     return node && (!(node->flags & NODE_DISOWNED) || request->kind == REQUEST_FLUSH ||
                     request->kind == REQUEST_RELEASE || request->kind == REQUEST_RELEASEDIR);
 }
 
-void core_submit(struct core *core, struct request *request)
+void core_submit(struct core *core, struct core_request *request)
 {
-    struct node *node = node_by_id(core, request->node), *other = node_by_id(core, request->other);
+    struct core_node *node = node_by_id(core, request->node),
+                     *other = node_by_id(core, request->other);
 
     if ((request->node && !may_serve(request, node)) ||
         (request->other && !may_serve(request, other))) {
@@ -160,8 +161,8 @@ void core_submit(struct core *core, struct request *request)
         request->requester->finish(request, -ESTALE);
         return;
     }
-    struct job *job = request->job = xmalloc(sizeof(*job));
-    *job = (struct job){
+    struct core_job *job = request->job = xmalloc(sizeof(*job));
+    *job = (struct core_job){
         .core = core,
         .request = request,
         .kind_name = kinds[request->kind].name,
@@ -181,9 +182,9 @@ void core_submit(struct core *core, struct request *request)
     run(job);
 }
 
-void core_abandon(struct core *core, struct request *request)
+void core_abandon(struct core *core, struct core_request *request)
 {
-    struct job *job = request->job;
+    struct core_job *job = request->job;
 
     (void)core;
     job->abandoned = true;
@@ -191,9 +192,9 @@ void core_abandon(struct core *core, struct request *request)
         run(job);
 }
 
-void core_interrupt_lock(struct core *core, struct request *request)
+void core_interrupt_lock(struct core *core, struct core_request *request)
 {
-    struct job *job = request->job;
+    struct core_job *job = request->job;
 
     (void)core;
     job->interrupted = true;
@@ -206,7 +207,7 @@ bool job_fail_one(struct core *core, int error)
     struct list *link = list_pop(&core->jobs);
 
     if (link) {
-        struct job *job = container_of(link, struct job, all_link);
+        struct core_job *job = container_of(link, struct core_job, all_link);
         list_remove(&job->task.link);
         finish(job, error);
     }
@@ -215,7 +216,7 @@ bool job_fail_one(struct core *core, int error)
 
 void core_forget(struct core *core, uint64_t id, uint64_t lookups)
 {
-    struct node *node = node_by_id(core, id);
+    struct core_node *node = node_by_id(core, id);
 
     if (!node) {
         node_id_forget_retired(core, id, lookups);

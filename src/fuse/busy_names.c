@@ -20,14 +20,14 @@ static uint32_t bit_of(const char *name, size_t length)
     return table_hash(name, length) % BUSY_NAME_BITS;
 }
 
-bool busy_names_contain(const struct busy_names *names, const char *name)
+bool busy_names_contain(const struct frontend_busy_names *names, const char *name)
 {
     uint32_t bit = bit_of(name, strlen(name));
 
     return names->bits[bit / 8] & 1 << bit % 8;
 }
 
-static void add_path(struct busy_names *names, const char *path)
+static void add_path(struct frontend_busy_names *names, const char *path)
 {
     while (*(path += strspn(path, "/"))) {
         size_t length = strcspn(path, "/");
@@ -71,7 +71,7 @@ static bool is_new_namespace(struct seen_namespaces *seen, const char *name)
     return true;
 }
 
-static void add_process(struct busy_names *names, int proc_fd, const char *process,
+static void add_process(struct frontend_busy_names *names, int proc_fd, const char *process,
                         struct seen_namespaces *seen)
 {
     char text[PATH_MAX];
@@ -87,7 +87,7 @@ static void add_process(struct busy_names *names, int proc_fd, const char *proce
     }
 }
 
-bool busy_names_scan(struct busy_names *names, int proc_fd)
+bool busy_names_scan(struct frontend_busy_names *names, int proc_fd)
 {
     int fd = openat(proc_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *processes = fd < 0 ? NULL : fdopendir(fd);

@@ -27,7 +27,7 @@
 struct streak {
     uint64_t dir;
     uint64_t until;
-    struct caller caller; /* without credentials when there is no streak */
+    struct core_caller caller; /* without credentials when there is no streak */
 };
 
 struct recent_thread {
@@ -38,7 +38,7 @@ struct recent_thread {
     struct streak streak;
 };
 
-struct callers {
+struct frontend_callers {
     int proc_fd;
     uint64_t uses;
     struct recent_thread recent[RECENT_THREADS];
@@ -46,9 +46,9 @@ struct callers {
     size_t status_size;
 };
 
-struct callers *callers_new(int proc_fd)
+struct frontend_callers *callers_new(int proc_fd)
 {
-    struct callers *callers = xzalloc(sizeof(*callers));
+    struct frontend_callers *callers = xzalloc(sizeof(*callers));
 
     callers->proc_fd = proc_fd;
     callers->status_size = 4096;
@@ -70,7 +70,7 @@ static void free_slot(struct recent_thread *slot)
     *slot = (struct recent_thread){0};
 }
 
-void callers_free(struct callers *callers)
+void callers_free(struct frontend_callers *callers)
 {
     if (!callers)
         return;
@@ -80,7 +80,7 @@ void callers_free(struct callers *callers)
     free(callers);
 }
 
-static bool read_status(struct callers *callers, int fd)
+static bool read_status(struct frontend_callers *callers, int fd)
 {
     for (;;) {
         ssize_t length = pread(fd, callers->status, callers->status_size, 0);
@@ -99,7 +99,7 @@ static bool read_status(struct callers *callers, int fd)
 }
 
 /* The thread's own slot, or else the one that has been idle longest. */
-static struct recent_thread *slot_for(struct callers *callers, pid_t thread)
+static struct recent_thread *slot_for(struct frontend_callers *callers, pid_t thread)
 {
     struct recent_thread *oldest = &callers->recent[0];
 
@@ -114,7 +114,7 @@ static struct recent_thread *slot_for(struct callers *callers, pid_t thread)
 }
 
 /* Leaves the thread's present status in `callers`, or returns NULL. */
-static struct recent_thread *look_at(struct callers *callers, pid_t thread)
+static struct recent_thread *look_at(struct frontend_callers *callers, pid_t thread)
 {
     if (thread <= 0 || callers->proc_fd < 0)
         return NULL;
@@ -137,7 +137,7 @@ static struct recent_thread *look_at(struct callers *callers, pid_t thread)
     return slot;
 }
 
-static uint64_t status_number(const struct callers *callers, const char *label, int base)
+static uint64_t status_number(const struct frontend_callers *callers, const char *label, int base)
 {
     return strtoull(proc_field(callers->status, label), NULL, base);
 }
@@ -155,7 +155,7 @@ static bool next_id(const char **cursor, uint32_t *id)
     return true;
 }
 
-static bool has_uid(const struct callers *callers, uid_t uid)
+static bool has_uid(const struct frontend_callers *callers, uid_t uid)
 {
     const char *cursor = proc_field(callers->status, "\nUid:");
 
@@ -165,7 +165,8 @@ static bool has_uid(const struct callers *callers, uid_t uid)
     return false;
 }
 
-static struct credentials *with_groups(const struct callers *callers, const struct sender *sender)
+static struct backend_credentials *with_groups(const struct frontend_callers *callers,
+                                               const struct frontend_sender *sender)
 {
     const char *cursor = proc_field(callers->status, "\nGroups:");
     AUTO_FREE gid_t *groups = xreallocarray(NULL, strcspn(cursor, "\n") / 2 + 1, sizeof(*groups));
@@ -177,20 +178,21 @@ static struct credentials *with_groups(const struct callers *callers, const stru
 }
 
 /* Gives the thread's slot, or NULL if the caller cannot be named. */
-static struct recent_thread *identify(struct callers *callers, const struct sender *sender,
-                                      struct caller *caller)
+static struct recent_thread *identify(struct frontend_callers *callers,
+                                      const struct frontend_sender *sender,
+                                      struct core_caller *caller)
 {
     struct recent_thread *slot = look_at(callers, sender->thread);
 
     /* The kernel also acts with borrowed credentials, as overlayfs does with its mounter's. */
     if (!slot || !has_uid(callers, sender->uid)) {
-        *caller = (struct caller){
+        *caller = (struct core_caller){
             .credentials = credentials_new(sender->uid, sender->gid, &sender->gid, 0),
             .overrides_modes = true,
         };
         return NULL;
     }
-    *caller = (struct caller){
+    *caller = (struct core_caller){
         .pid = (pid_t)status_number(callers, "\nTgid:", 10),
         .credentials = with_groups(callers, sender),
         .overrides_modes = status_number(callers, "\nCapEff:", 16) &
@@ -200,15 +202,17 @@ static struct recent_thread *identify(struct callers *callers, const struct send
     return slot;
 }
 
-void callers_identify(struct callers *callers, const struct sender *sender, struct caller *caller)
+void callers_identify(struct frontend_callers *callers, const struct frontend_sender *sender,
+                      struct core_caller *caller)
 {
     identify(callers, sender, caller);
 }
 
 /* The status must be the caller's. */
-static bool may_begin_streak(const struct callers *callers, const struct caller *caller)
+static bool may_begin_streak(const struct frontend_callers *callers,
+                             const struct core_caller *caller)
 {
-    const struct credentials *credentials = caller->credentials;
+    const struct backend_credentials *credentials = caller->credentials;
     bool has_no_group_to_lose =
         credentials->group_count == 0 ||
         (credentials->group_count == 1 && credentials->groups[0] == credentials->gid);
@@ -218,11 +222,12 @@ static bool may_begin_streak(const struct callers *callers, const struct caller 
            (has_no_group_to_lose && caller->overrides_modes);
 }
 
-void callers_identify_remover(struct callers *callers, const struct sender *sender, uint64_t dir,
-                              uint64_t now, struct caller *caller)
+void callers_identify_remover(struct frontend_callers *callers,
+                              const struct frontend_sender *sender, uint64_t dir, uint64_t now,
+                              struct core_caller *caller)
 {
     struct recent_thread *slot = slot_for(callers, sender->thread);
-    const struct credentials *known = slot->streak.caller.credentials;
+    const struct backend_credentials *known = slot->streak.caller.credentials;
 
     if (slot->id == sender->thread && known && known->uid == sender->uid &&
         known->gid == sender->gid && slot->streak.dir == dir && now < slot->streak.until) {
@@ -241,7 +246,7 @@ void callers_identify_remover(struct callers *callers, const struct sender *send
     }
 }
 
-void callers_removal_failed(struct callers *callers, pid_t thread)
+void callers_removal_failed(struct frontend_callers *callers, pid_t thread)
 {
     struct recent_thread *slot = slot_for(callers, thread);
 
@@ -249,7 +254,7 @@ void callers_removal_failed(struct callers *callers, pid_t thread)
         end_streak(slot);
 }
 
-enum fate callers_fate(struct callers *callers, pid_t thread)
+enum frontend_fate callers_fate(struct frontend_callers *callers, pid_t thread)
 {
     static const uint64_t harmless_by_default =
         SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGCONT) | SIGNAL_BIT(SIGSTOP) | SIGNAL_BIT(SIGTSTP) |

@@ -3,30 +3,32 @@
 
 #include "briskfs/core.h"
 
-struct callers;
+struct frontend_callers;
 
 /* Who sent a request, as far as the kernel says. */
-struct sender {
+struct frontend_sender {
     uid_t uid;
     gid_t gid;
     pid_t thread; /* 0 outside this PID namespace */
 };
 
-enum fate {
+enum frontend_fate {
     FATE_LIVES,
     FATE_KILLED,
     FATE_UNKNOWN
 };
 
 /* `proc_fd` is borrowed, and may be -1. */
-struct callers *callers_new(int proc_fd);
-void callers_free(struct callers *callers);
+struct frontend_callers *callers_new(int proc_fd);
+void callers_free(struct frontend_callers *callers);
 
 /* Does not read the start time, which would wait for a process that closes its files in an exec. */
-void callers_identify(struct callers *callers, const struct sender *sender, struct caller *caller);
+void callers_identify(struct frontend_callers *callers, const struct frontend_sender *sender,
+                      struct core_caller *caller);
 /* For a removal in `dir`. Reads the start time too. */
-void callers_identify_remover(struct callers *callers, const struct sender *sender, uint64_t dir,
-                              uint64_t now, struct caller *caller);
+void callers_identify_remover(struct frontend_callers *callers,
+                              const struct frontend_sender *sender, uint64_t dir, uint64_t now,
+                              struct core_caller *caller);
 /* The thread may try again with other groups. */
-void callers_removal_failed(struct callers *callers, pid_t thread);
-enum fate callers_fate(struct callers *callers, pid_t thread);
+void callers_removal_failed(struct frontend_callers *callers, pid_t thread);
+enum frontend_fate callers_fate(struct frontend_callers *callers, pid_t thread);

@@ -20,9 +20,9 @@
 /* A larger reply keeps its reader busy for longer, and polling would only take its CPU. */
 #define QUICK_LISTING_SIZE 8192
 
-static struct exchange *exchange_of(struct request *request)
+static struct frontend_exchange *exchange_of(struct core_request *request)
 {
-    return container_of(request, struct exchange, request);
+    return container_of(request, struct frontend_exchange, request);
 }
 
 static double seconds_of(uint64_t duration)
@@ -30,7 +30,7 @@ static double seconds_of(uint64_t duration)
     return (double)duration / (double)SECOND;
 }
 
-static struct stat stat_of(const struct attr *attr)
+static struct stat stat_of(const struct backend_attr *attr)
 {
     return (struct stat){
         .st_ino = attr->inode,
@@ -49,7 +49,7 @@ static struct stat stat_of(const struct attr *attr)
     };
 }
 
-static struct fuse_entry_param entry_of(const struct found *found)
+static struct fuse_entry_param entry_of(const struct core_found *found)
 {
     return (struct fuse_entry_param){
         .ino = found->node,
@@ -59,9 +59,9 @@ static struct fuse_entry_param entry_of(const struct found *found)
     };
 }
 
-static bool add_entry(struct request *request, const struct listed_name *listed)
+static bool add_entry(struct core_request *request, const struct core_listed_name *listed)
 {
-    struct exchange *exchange = exchange_of(request);
+    struct frontend_exchange *exchange = exchange_of(request);
     struct fuse_entry_param entry = entry_of(&listed->found);
     size_t room = request->size - exchange->listing_size;
 
@@ -83,10 +83,10 @@ static bool add_entry(struct request *request, const struct listed_name *listed)
     return true;
 }
 
-static int reply_open(struct exchange *exchange)
+static int reply_open(struct frontend_exchange *exchange)
 {
     struct frontend *frontend = exchange->frontend;
-    struct request *request = &exchange->request;
+    struct core_request *request = &exchange->request;
     bool created = request->kind == REQUEST_CREATE;
     struct fuse_entry_param entry = entry_of(&request->found);
     uint64_t node = created ? request->found.node : request->node;
@@ -107,7 +107,7 @@ static int reply_open(struct exchange *exchange)
                            backing_id);
 }
 
-static int reply_lock(fuse_req_t req, const struct file_lock *lock)
+static int reply_lock(fuse_req_t req, const struct backend_file_lock *lock)
 {
     struct flock conflict = {
         .l_type = (short)lock->type,
@@ -118,9 +118,9 @@ static int reply_lock(fuse_req_t req, const struct file_lock *lock)
     return fuse_reply_lock(req, &conflict);
 }
 
-static int reply_result(struct exchange *exchange)
+static int reply_result(struct frontend_exchange *exchange)
 {
-    struct request *request = &exchange->request;
+    struct core_request *request = &exchange->request;
     fuse_req_t req = exchange->req;
 
     switch (request->kind) {
@@ -172,14 +172,14 @@ static void reply_error(fuse_req_t req, int error)
     fuse_reply_err(req, error < 0 && error > -ERRNO_LIMIT ? -error : EIO);
 }
 
-static void mark_answered(struct exchange *exchange)
+static void mark_answered(struct frontend_exchange *exchange)
 {
     exchange->req = NULL;
     list_remove(&exchange->link);
     list_remove(&exchange->interrupt_link);
 }
 
-void exchange_fail_early(struct exchange *exchange, int error)
+void exchange_fail_early(struct frontend_exchange *exchange, int error)
 {
     reply_error(exchange->req, error);
     mark_answered(exchange);
@@ -209,7 +209,7 @@ static void note_reply(struct frontend *frontend, size_t listing_size)
         loop_stay_awake(frontend->loop, STAY_AWAKE);
 }
 
-static void exchange_free(struct exchange *exchange)
+static void exchange_free(struct frontend_exchange *exchange)
 {
     if (exchange->buffer)
         return_buffer(exchange->frontend, exchange->buffer);
@@ -218,14 +218,14 @@ static void exchange_free(struct exchange *exchange)
     free(exchange);
 }
 
-static bool removes(const struct request *request)
+static bool removes(const struct core_request *request)
 {
     return request->kind == REQUEST_UNLINK || request->kind == REQUEST_RMDIR;
 }
 
-static void finish(struct request *request, int error)
+static void finish(struct core_request *request, int error)
 {
-    struct exchange *exchange = exchange_of(request);
+    struct frontend_exchange *exchange = exchange_of(request);
     struct frontend *frontend = exchange->frontend;
     bool delivered = false;
 
@@ -251,11 +251,11 @@ static void finish(struct request *request, int error)
     loop_defer(frontend->loop, &frontend->undo_task);
 }
 
-static void identify(struct request *request, struct caller *caller)
+static void identify(struct core_request *request, struct core_caller *caller)
 {
-    struct exchange *exchange = exchange_of(request);
+    struct frontend_exchange *exchange = exchange_of(request);
     struct frontend *frontend = exchange->frontend;
-    struct sender sender = exchange->sender;
+    struct frontend_sender sender = exchange->sender;
 
     /* A thread that has had its answer may be doing anything by now. */
     if (!exchange->req)
@@ -267,16 +267,16 @@ static void identify(struct request *request, struct caller *caller)
         callers_identify(frontend->callers, &sender, caller);
 }
 
-static const struct requester kernel_requester = {
+static const struct core_requester kernel_requester = {
     .finish = finish,
     .identify = identify,
     .add_entry = add_entry,
 };
 
-static struct exchange *allocate(struct frontend *frontend, enum request_kind kind,
-                                 struct sender sender, size_t copy_size)
+static struct frontend_exchange *allocate(struct frontend *frontend, enum core_request_kind kind,
+                                          struct frontend_sender sender, size_t copy_size)
 {
-    struct exchange *exchange = xmalloc(sizeof(*exchange) + copy_size);
+    struct frontend_exchange *exchange = xmalloc(sizeof(*exchange) + copy_size);
 
     memset(exchange, 0, sizeof(*exchange));
     exchange->frontend = frontend;
@@ -289,20 +289,21 @@ static struct exchange *allocate(struct frontend *frontend, enum request_kind ki
     return exchange;
 }
 
-struct exchange *exchange_new(fuse_req_t req, enum request_kind kind, fuse_ino_t node,
-                              size_t copy_size)
+struct frontend_exchange *exchange_new(fuse_req_t req, enum core_request_kind kind, fuse_ino_t node,
+                                       size_t copy_size)
 {
     const struct fuse_ctx *context = fuse_req_ctx(req);
     struct frontend *frontend = frontend_of(req);
-    struct sender sender = {.uid = context->uid, .gid = context->gid, .thread = context->pid};
-    struct exchange *exchange = allocate(frontend, kind, sender, copy_size);
+    struct frontend_sender sender = {
+        .uid = context->uid, .gid = context->gid, .thread = context->pid};
+    struct frontend_exchange *exchange = allocate(frontend, kind, sender, copy_size);
 
     exchange->req = req;
     exchange->request.node = node;
     return exchange;
 }
 
-const void *exchange_copy(struct exchange *exchange, const void *data, size_t size)
+const void *exchange_copy(struct frontend_exchange *exchange, const void *data, size_t size)
 {
     char *copy = exchange->free_space;
 
@@ -312,7 +313,7 @@ const void *exchange_copy(struct exchange *exchange, const void *data, size_t si
     return memcpy(copy, data, size);
 }
 
-void exchange_submit(struct exchange *exchange)
+void exchange_submit(struct frontend_exchange *exchange)
 {
     struct frontend *frontend = exchange->frontend;
 
@@ -325,9 +326,10 @@ void exchange_submit(struct exchange *exchange)
     interrupts_watch(exchange);
 }
 
-static void release_unseen(const struct exchange *opening, enum request_kind kind, uint64_t node)
+static void release_unseen(const struct frontend_exchange *opening, enum core_request_kind kind,
+                           uint64_t node)
 {
-    struct exchange *exchange = allocate(opening->frontend, kind, opening->sender, 0);
+    struct frontend_exchange *exchange = allocate(opening->frontend, kind, opening->sender, 0);
 
     if (kind == REQUEST_RELEASE)
         passthrough_release(opening->frontend, node);
@@ -337,9 +339,9 @@ static void release_unseen(const struct exchange *opening, enum request_kind kin
     core_submit(opening->frontend->core, &exchange->request);
 }
 
-static void undo(const struct exchange *exchange)
+static void undo(const struct frontend_exchange *exchange)
 {
-    const struct request *request = &exchange->request;
+    const struct core_request *request = &exchange->request;
     struct core *core = exchange->frontend->core;
 
     switch (request->kind) {
@@ -366,12 +368,12 @@ static void undo(const struct exchange *exchange)
     }
 }
 
-static void undo_undelivered(struct task *task)
+static void undo_undelivered(struct loop_task *task)
 {
     struct frontend *frontend = container_of(task, struct frontend, undo_task);
 
     for (struct list *link; (link = list_pop(&frontend->undelivered));) {
-        struct exchange *exchange = container_of(link, struct exchange, link);
+        struct frontend_exchange *exchange = container_of(link, struct frontend_exchange, link);
 
         if (!frontend->closed)
             undo(exchange);
@@ -388,7 +390,7 @@ void exchanges_init(struct frontend *frontend)
 
 void exchanges_stop(struct frontend *frontend)
 {
-    list_for_each (exchange, &frontend->waiting, struct exchange, link)
+    list_for_each (exchange, &frontend->waiting, struct frontend_exchange, link)
         exchange_fail_early(exchange, -ENOTCONN);
     list_remove(&frontend->undo_task.link);
     undo_undelivered(&frontend->undo_task);

@@ -16,7 +16,7 @@ static size_t text_size(const char *text)
     return text ? strlen(text) + 1 : 0;
 }
 
-static const char *copy_text(struct exchange *exchange, const char *text)
+static const char *copy_text(struct frontend_exchange *exchange, const char *text)
 {
     return exchange_copy(exchange, text, text_size(text));
 }
@@ -32,16 +32,16 @@ static bool refuse_long_name(fuse_req_t req, const char *name)
 
 /* Submits a request that involves a name. `given` holds its other arguments. */
 static void submit_named(fuse_req_t req, fuse_ino_t node, const char *name,
-                         const struct request *given)
+                         const struct core_request *given)
 {
     if (refuse_long_name(req, name))
         return;
 
     size_t source_size = given->source ? given->size : 0;
-    struct exchange *exchange = exchange_new(req, given->kind, node,
-                                             text_size(name) + text_size(given->other_name) +
-                                                 text_size(given->text) + source_size);
-    struct request *request = &exchange->request;
+    struct frontend_exchange *exchange = exchange_new(
+        req, given->kind, node,
+        text_size(name) + text_size(given->other_name) + text_size(given->text) + source_size);
+    struct core_request *request = &exchange->request;
 
     request->name = copy_text(exchange, name);
     request->other = given->other;
@@ -57,7 +57,7 @@ static void submit_named(fuse_req_t req, fuse_ino_t node, const char *name,
     exchange_submit(exchange);
 }
 
-static void set_handle(struct request *request, const struct fuse_file_info *info)
+static void set_handle(struct core_request *request, const struct fuse_file_info *info)
 {
     if (info && (info->fh & HANDLE_IS_DIR))
         request->dir = pointer_of_id(info->fh & ~HANDLE_IS_DIR);
@@ -66,10 +66,10 @@ static void set_handle(struct request *request, const struct fuse_file_info *inf
 }
 
 /* `info` may be NULL. */
-static struct exchange *on_handle(fuse_req_t req, enum request_kind kind, fuse_ino_t node,
-                                  const struct fuse_file_info *info)
+static struct frontend_exchange *on_handle(fuse_req_t req, enum core_request_kind kind,
+                                           fuse_ino_t node, const struct fuse_file_info *info)
 {
-    struct exchange *exchange = exchange_new(req, kind, node, 0);
+    struct frontend_exchange *exchange = exchange_new(req, kind, node, 0);
 
     set_handle(&exchange->request, info);
     return exchange;
@@ -77,7 +77,7 @@ static struct exchange *on_handle(fuse_req_t req, enum request_kind kind, fuse_i
 
 static void handle_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_LOOKUP});
+    submit_named(req, dir, name, &(struct core_request){.kind = REQUEST_LOOKUP});
 }
 
 static void handle_forget(fuse_req_t req, fuse_ino_t node, uint64_t lookups)
@@ -100,39 +100,40 @@ static void handle_forget_multi(fuse_req_t req, size_t count, struct fuse_forget
 static void handle_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode,
                           struct fuse_file_info *info)
 {
-    submit_named(req, dir, name,
-                 &(struct request){.kind = REQUEST_CREATE, .mode = mode, .flags = info->flags});
+    submit_named(
+        req, dir, name,
+        &(struct core_request){.kind = REQUEST_CREATE, .mode = mode, .flags = info->flags});
 }
 
 static void handle_mkdir(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode)
 {
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_MKDIR, .mode = mode});
+    submit_named(req, dir, name, &(struct core_request){.kind = REQUEST_MKDIR, .mode = mode});
 }
 
 static void handle_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, dev_t rdev)
 {
     submit_named(req, dir, name,
-                 &(struct request){.kind = REQUEST_MKNOD, .mode = mode, .rdev = rdev});
+                 &(struct core_request){.kind = REQUEST_MKNOD, .mode = mode, .rdev = rdev});
 }
 
 static void handle_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const char *name)
 {
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_SYMLINK, .text = target});
+    submit_named(req, dir, name, &(struct core_request){.kind = REQUEST_SYMLINK, .text = target});
 }
 
 static void handle_link(fuse_req_t req, fuse_ino_t node, fuse_ino_t dir, const char *name)
 {
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_LINK, .other = node});
+    submit_named(req, dir, name, &(struct core_request){.kind = REQUEST_LINK, .other = node});
 }
 
 static void handle_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_UNLINK});
+    submit_named(req, dir, name, &(struct core_request){.kind = REQUEST_UNLINK});
 }
 
 static void handle_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name)
 {
-    submit_named(req, dir, name, &(struct request){.kind = REQUEST_RMDIR});
+    submit_named(req, dir, name, &(struct core_request){.kind = REQUEST_RMDIR});
 }
 
 static void handle_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse_ino_t new_dir,
@@ -142,7 +143,7 @@ static void handle_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse
         return;
     submit_named(
         req, dir, name,
-        &(struct request){
+        &(struct core_request){
             .kind = REQUEST_RENAME, .other = new_dir, .other_name = new_name, .flags = (int)flags});
 }
 
@@ -177,10 +178,10 @@ static unsigned attrs_to_set(int to_set)
 static void handle_setattr(fuse_req_t req, fuse_ino_t node, struct stat *attr, int to_set,
                            struct fuse_file_info *info)
 {
-    struct exchange *exchange = on_handle(req, REQUEST_SETATTR, node, info);
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_SETATTR, node, info);
 
     exchange->request.set = attrs_to_set(to_set);
-    exchange->request.new_attr = (struct attr){
+    exchange->request.new_attr = (struct backend_attr){
         .mode = attr->st_mode,
         .uid = attr->st_uid,
         .gid = attr->st_gid,
@@ -203,12 +204,12 @@ static void handle_statfs(fuse_req_t req, fuse_ino_t node)
 
 static void handle_getxattr(fuse_req_t req, fuse_ino_t node, const char *name, size_t size)
 {
-    submit_named(req, node, name, &(struct request){.kind = REQUEST_GETXATTR, .size = size});
+    submit_named(req, node, name, &(struct core_request){.kind = REQUEST_GETXATTR, .size = size});
 }
 
 static void handle_listxattr(fuse_req_t req, fuse_ino_t node, size_t size)
 {
-    struct exchange *exchange = exchange_new(req, REQUEST_LISTXATTR, node, 0);
+    struct frontend_exchange *exchange = exchange_new(req, REQUEST_LISTXATTR, node, 0);
 
     exchange->request.size = size;
     exchange_submit(exchange);
@@ -217,23 +218,23 @@ static void handle_listxattr(fuse_req_t req, fuse_ino_t node, size_t size)
 static void handle_setxattr(fuse_req_t req, fuse_ino_t node, const char *name, const char *value,
                             size_t size, int flags)
 {
-    submit_named(
-        req, node, name,
-        &(struct request){.kind = REQUEST_SETXATTR, .source = value, .size = size, .flags = flags});
+    submit_named(req, node, name,
+                 &(struct core_request){
+                     .kind = REQUEST_SETXATTR, .source = value, .size = size, .flags = flags});
 }
 
 static void handle_removexattr(fuse_req_t req, fuse_ino_t node, const char *name)
 {
-    submit_named(req, node, name, &(struct request){.kind = REQUEST_REMOVEXATTR});
+    submit_named(req, node, name, &(struct core_request){.kind = REQUEST_REMOVEXATTR});
 }
 
-static void submit_with_flags(struct exchange *exchange, int flags)
+static void submit_with_flags(struct frontend_exchange *exchange, int flags)
 {
     exchange->request.flags = flags;
     exchange_submit(exchange);
 }
 
-static void submit_range(struct exchange *exchange, off_t offset, size_t size)
+static void submit_range(struct frontend_exchange *exchange, off_t offset, size_t size)
 {
     exchange->request.offset = offset;
     exchange->request.size = size;
@@ -260,7 +261,7 @@ static void handle_write(fuse_req_t req, fuse_ino_t node, const char *data, size
                          off_t offset, struct fuse_file_info *info)
 {
     bool large = size >= LARGE_WRITE;
-    struct exchange *exchange = exchange_new(req, REQUEST_WRITE, node, large ? 0 : size);
+    struct frontend_exchange *exchange = exchange_new(req, REQUEST_WRITE, node, large ? 0 : size);
 
     if (large)
         exchange->buffer = exchange_take_buffer(exchange->frontend);
@@ -272,7 +273,7 @@ static void handle_write(fuse_req_t req, fuse_ino_t node, const char *data, size
 
 static void handle_flush(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
-    struct exchange *exchange = on_handle(req, REQUEST_FLUSH, node, info);
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_FLUSH, node, info);
 
     exchange->request.lock.owner = info->lock_owner;
     exchange_submit(exchange);
@@ -286,18 +287,19 @@ static void handle_fsync(fuse_req_t req, fuse_ino_t node, int data_only,
 
 static void handle_release(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
-    struct exchange *exchange = on_handle(req, REQUEST_RELEASE, node, info);
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_RELEASE, node, info);
 
     passthrough_release(exchange->frontend, exchange->request.node);
     exchange_submit(exchange);
 }
 
-static struct exchange *on_range_lock(fuse_req_t req, enum request_kind kind, fuse_ino_t node,
-                                      const struct fuse_file_info *info, const struct flock *lock)
+static struct frontend_exchange *on_range_lock(fuse_req_t req, enum core_request_kind kind,
+                                               fuse_ino_t node, const struct fuse_file_info *info,
+                                               const struct flock *lock)
 {
-    struct exchange *exchange = on_handle(req, kind, node, info);
+    struct frontend_exchange *exchange = on_handle(req, kind, node, info);
 
-    exchange->request.lock = (struct file_lock){
+    exchange->request.lock = (struct backend_file_lock){
         .owner = info->lock_owner,
         .type = lock->l_type,
         .first = lock->l_start,
@@ -315,7 +317,7 @@ static void handle_getlk(fuse_req_t req, fuse_ino_t node, struct fuse_file_info 
 static void handle_setlk(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info,
                          struct flock *lock, int wait)
 {
-    struct exchange *exchange = on_range_lock(req, REQUEST_LOCK, node, info, lock);
+    struct frontend_exchange *exchange = on_range_lock(req, REQUEST_LOCK, node, info, lock);
 
     exchange->request.wait = wait;
     exchange_submit(exchange);
@@ -326,7 +328,7 @@ static void handle_flock(fuse_req_t req, fuse_ino_t node, struct fuse_file_info 
     struct flock whole_file = {.l_type = how & LOCK_EX   ? F_WRLCK
                                          : how & LOCK_SH ? F_RDLCK
                                                          : F_UNLCK};
-    struct exchange *exchange = on_range_lock(req, REQUEST_LOCK, node, info, &whole_file);
+    struct frontend_exchange *exchange = on_range_lock(req, REQUEST_LOCK, node, info, &whole_file);
 
     exchange->request.lock.is_flock = true;
     exchange->request.wait = !(how & LOCK_NB);

@@ -28,7 +28,7 @@ static uint64_t daemon_id_of(uint64_t boot, uint64_t start_time, pid_t pid)
            LOW_BITS(pid, PID_BITS);
 }
 
-static bool daemon_is_alive(struct host *host, uint64_t daemon_id)
+static bool daemon_is_alive(struct core_host *host, uint64_t daemon_id)
 {
     const struct frontend *frontend = container_of(host, struct frontend, host);
     uint64_t boot = host->daemon_id >> BOOT_SHIFT;

@@ -10,9 +10,9 @@ _Static_assert(CORE_ROOT_ID == FUSE_ROOT_ID, "node ids go to the kernel as they 
 #define SPARE_BUFFERS 4
 #define JUDGED_VOLUMES 16
 
-struct passthrough {
+struct frontend_passthrough {
     struct table open_nodes;
-    struct judged_volume {
+    struct frontend_judged_volume {
         uint64_t mount_id;
         dev_t device;
         bool qualifies;
@@ -24,9 +24,9 @@ struct frontend {
     struct loop *loop;
     struct core *core;
     struct frontend_config config;
-    struct host host;
+    struct core_host host;
     struct wire wire;
-    struct watch watch;
+    struct loop_watch watch;
     bool closed, stopped;
 
     void *buffer; /* holds the message that is being dispatched */
@@ -35,25 +35,25 @@ struct frontend {
     uint64_t last_activity;
     bool busy; /* requests come back to back */
 
-    struct exchange *submitting; /* until it finishes */
-    struct list waiting;         /* unanswered exchanges that outlived core_submit() */
+    struct frontend_exchange *submitting; /* until it finishes */
+    struct list waiting;                  /* unanswered exchanges that outlived core_submit() */
     struct list interrupted;
-    struct timer interrupt_timer;
+    struct loop_timer interrupt_timer;
     struct list undelivered;
-    struct task undo_task;
+    struct loop_task undo_task;
 
     int proc_fd;
-    struct callers *callers;
-    struct notices *notices;
-    struct passthrough passthrough;
+    struct frontend_callers *callers;
+    struct frontend_notices *notices;
+    struct frontend_passthrough passthrough;
 };
 
 /* One request, from the kernel to the core and back. */
-struct exchange {
-    struct request request;
+struct frontend_exchange {
+    struct core_request request;
     struct frontend *frontend;
     fuse_req_t req; /* NULL once it is answered */
-    struct sender sender;
+    struct frontend_sender sender;
     struct list link; /* in `waiting` or `undelivered` */
     struct list interrupt_link;
     uint64_t interrupted_at;
@@ -90,30 +90,30 @@ struct fuse_lowlevel_ops handlers_for(const struct frontend_config *config);
 void *exchange_take_buffer(struct frontend *frontend);
 void exchanges_init(struct frontend *frontend);
 /* `copy_size` is the room that exchange_copy() will need in all. */
-struct exchange *exchange_new(fuse_req_t req, enum request_kind kind, fuse_ino_t node,
-                              size_t copy_size);
-const void *exchange_copy(struct exchange *exchange, const void *data, size_t size);
-void exchange_submit(struct exchange *exchange);
+struct frontend_exchange *exchange_new(fuse_req_t req, enum core_request_kind kind, fuse_ino_t node,
+                                       size_t copy_size);
+const void *exchange_copy(struct frontend_exchange *exchange, const void *data, size_t size);
+void exchange_submit(struct frontend_exchange *exchange);
 /* Answers the kernel ahead of the core, which still has the request. */
-void exchange_fail_early(struct exchange *exchange, int error);
+void exchange_fail_early(struct frontend_exchange *exchange, int error);
 /* Fails all that wait, and forgets what there was to undo. */
 void exchanges_stop(struct frontend *frontend);
 
 /* interrupts.c */
 void interrupts_init(struct frontend *frontend);
-void interrupts_watch(struct exchange *exchange);
+void interrupts_watch(struct frontend_exchange *exchange);
 
 /* notices.c */
 /* Fills in the host's invalidations. */
-struct notices *notices_new(struct frontend *frontend);
-int notices_start(struct notices *notices);
+struct frontend_notices *notices_new(struct frontend *frontend);
+int notices_start(struct frontend_notices *notices);
 /* Takes no more. True once the threads have ended, which may need answers to requests. */
-bool notices_stop(struct notices *notices);
-void notices_free(struct notices *notices);
+bool notices_stop(struct frontend_notices *notices);
+void notices_free(struct frontend_notices *notices);
 
 /* passthrough.c */
 /* Counts an open that the kernel is about to hear of. Returns its backing id, or 0. */
-int passthrough_open(struct frontend *frontend, uint64_t node, struct open_file *file);
+int passthrough_open(struct frontend *frontend, uint64_t node, struct core_open_file *file);
 /* Before the core closes the file, so that freeing a deleted one falls to the backend's threads. */
 void passthrough_release(struct frontend *frontend, uint64_t node);
 void passthrough_release_all(struct frontend *frontend);

@@ -13,23 +13,23 @@
 /* A caller that /proc does not show must be killable too, so in the end any signal counts. */
 #define UNKNOWN_CALLER_PATIENCE (10 * SECOND)
 
-static bool waits_for_lock(const struct request *request)
+static bool waits_for_lock(const struct core_request *request)
 {
     return request->kind == REQUEST_LOCK && request->wait && request->lock.type != F_UNLCK;
 }
 
-static bool must_give_up(const struct exchange *exchange, uint64_t now)
+static bool must_give_up(const struct frontend_exchange *exchange, uint64_t now)
 {
     uint64_t waited = now - exchange->interrupted_at;
 
     if (waited < LOOK_INTERVAL)
         return false;
 
-    enum fate fate = callers_fate(exchange->frontend->callers, exchange->sender.thread);
+    enum frontend_fate fate = callers_fate(exchange->frontend->callers, exchange->sender.thread);
     return fate == FATE_KILLED || (fate == FATE_UNKNOWN && waited >= UNKNOWN_CALLER_PATIENCE);
 }
 
-static void look_at_callers(struct timer *timer)
+static void look_at_callers(struct loop_timer *timer)
 {
     struct frontend *frontend = container_of(timer, struct frontend, interrupt_timer);
     uint64_t now = loop_now(frontend->loop);
@@ -39,7 +39,8 @@ static void look_at_callers(struct timer *timer)
     list_init(&unseen);
     list_splice(&unseen, &frontend->interrupted);
     for (struct list *link; (link = list_pop(&unseen));) {
-        struct exchange *exchange = container_of(link, struct exchange, interrupt_link);
+        struct frontend_exchange *exchange =
+            container_of(link, struct frontend_exchange, interrupt_link);
 
         if (must_give_up(exchange, now)) {
             exchange_fail_early(exchange, -EINTR);
@@ -57,7 +58,7 @@ static void look_at_callers(struct timer *timer)
 /* libfuse holds the request's lock around this, so the reply is left to the timer. */
 static void note_interrupt(fuse_req_t req, void *context)
 {
-    struct exchange *exchange = context;
+    struct frontend_exchange *exchange = context;
     struct frontend *frontend = exchange->frontend;
 
     (void)req;
@@ -71,7 +72,7 @@ static void note_interrupt(fuse_req_t req, void *context)
         loop_start_timer(frontend->loop, &frontend->interrupt_timer, LOOK_INTERVAL);
 }
 
-void interrupts_watch(struct exchange *exchange)
+void interrupts_watch(struct frontend_exchange *exchange)
 {
     fuse_req_interrupt_func(exchange->req, note_interrupt, exchange);
 }

@@ -23,7 +23,7 @@
 #define FUSERMOUNT "fusermount3"
 #define READ_AHEAD_KB "2048"
 
-static int complain_of_device(struct complaint *complaint, int error)
+static int complain_of_device(struct log_complaint *complaint, int error)
 {
     bool missing = error == ENOENT || error == ENODEV || error == ENXIO;
 
@@ -37,7 +37,7 @@ static const char *permissions_option(const struct mount_config *config)
     return config->server_permissions ? "" : ",default_permissions";
 }
 
-static int attach_as_root(const struct mount_config *config, struct complaint *complaint)
+static int attach_as_root(const struct mount_config *config, struct log_complaint *complaint)
 {
     int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
 
@@ -78,7 +78,7 @@ static int spawn_fusermount(pid_t *pid, char *const arguments[], int channel, in
 
 /* `channel` is the socket on which it sends the device, or -1. */
 static int run_fusermount(char *const arguments[], int channel, const char *remedy,
-                          struct complaint *complaint)
+                          struct log_complaint *complaint)
 {
     int output = memfd_create(FUSERMOUNT, MFD_CLOEXEC), status = 0;
     char said[256] = "";
@@ -152,7 +152,7 @@ static const char *option_needing_root(const struct mount_config *config)
     return config->labels ? config->labels + 1 : NULL;
 }
 
-static int attach_as_user(const struct mount_config *config, struct complaint *complaint)
+static int attach_as_user(const struct mount_config *config, struct log_complaint *complaint)
 {
     AUTO_FREE char *options = fusermount_options(config);
     char *arguments[] = {FUSERMOUNT, "-o", options, "--", (char *)config->mount_point, NULL};
@@ -187,12 +187,12 @@ bool mount_serves_one_user(bool allow_other)
     return geteuid() != 0 && !allow_other;
 }
 
-int mount_attach(const struct mount_config *config, struct complaint *complaint)
+int mount_attach(const struct mount_config *config, struct log_complaint *complaint)
 {
     return geteuid() == 0 ? attach_as_root(config, complaint) : attach_as_user(config, complaint);
 }
 
-int mount_detach(const char *mount_point, struct complaint *complaint)
+int mount_detach(const char *mount_point, struct log_complaint *complaint)
 {
     char *arguments[] = {FUSERMOUNT, "-u", "-z", "--", (char *)mount_point, NULL};
 
@@ -241,7 +241,7 @@ static bool was_tried(const struct tried_mounts *tried, const struct mount *moun
 /* False once there is none left to try. */
 static bool detach_next(const struct mount_table *table, dev_t device, struct tried_mounts *tried)
 {
-    struct complaint complaint;
+    struct log_complaint complaint;
 
     for (size_t i = 0; i < table->count; i++) {
         const struct mount *mount = &table->mounts[i];

@@ -22,17 +22,17 @@
 #define QUEUE_LIMIT (1 << 18)
 #define BATCH_MAX 1024
 
-struct notice {
+struct queued_notice {
     struct list link;
     fuse_ino_t node, dir;
-    struct task *done;
+    struct loop_task *done;
     bool is_dir;
     char name[];
 };
 
 struct lane {
-    struct notices *notices;
-    void (*send)(struct notices *notices, struct list *batch);
+    struct frontend_notices *notices;
+    void (*send)(struct frontend_notices *notices, struct list *batch);
     size_t batch_size, thread_limit;
     bool waits_for_callers;
     bool overflow_logged; /* the loop's */
@@ -53,12 +53,12 @@ enum {
     LANE_COUNT
 };
 
-struct notices {
+struct frontend_notices {
     struct frontend *frontend;
     pthread_mutex_t lock;
     struct lane lanes[LANE_COUNT];
     int sent_fd;
-    struct watch sent_watch;
+    struct loop_watch sent_watch;
 
     /* Under the lock. */
     bool stopping;
@@ -67,37 +67,37 @@ struct notices {
 
     /* These belong to the thread that gives back. */
     bool cannot_prune;
-    struct busy_names busy_names;
+    struct frontend_busy_names busy_names;
     uint64_t scan_good_until;
 };
 
-static bool enqueue(struct notices *notices, struct lane *lane, const struct notice *fields,
-                    const char *name);
+static bool enqueue(struct frontend_notices *notices, struct lane *lane,
+                    const struct queued_notice *fields, const char *name);
 
-static void send_names(struct notices *notices, struct list *batch)
+static void send_names(struct frontend_notices *notices, struct list *batch)
 {
-    list_for_each (notice, batch, struct notice, link)
+    list_for_each (notice, batch, struct queued_notice, link)
         wire_expire_name(&notices->frontend->wire, notice->dir, notice->name);
 }
 
-static void send_data(struct notices *notices, struct list *batch)
+static void send_data(struct frontend_notices *notices, struct list *batch)
 {
-    list_for_each (notice, batch, struct notice, link)
+    list_for_each (notice, batch, struct queued_notice, link)
         wire_drop_data(&notices->frontend->wire, notice->node);
 }
 
-static bool prune(struct notices *notices, struct list *batch)
+static bool prune(struct frontend_notices *notices, struct list *batch)
 {
     uint64_t nodes[BATCH_MAX];
     size_t count = 0;
 
-    list_for_each (notice, batch, struct notice, link)
+    list_for_each (notice, batch, struct queued_notice, link)
         nodes[count++] = notice->node;
     return wire_prune(&notices->frontend->wire, nodes, count) != -EINVAL;
 }
 
 /* Scanning /proc gets at most a tenth of the thread's time. */
-static bool may_be_busy(struct notices *notices, const struct notice *notice)
+static bool may_be_busy(struct frontend_notices *notices, const struct queued_notice *notice)
 {
     const struct frontend *frontend = notices->frontend;
     uint64_t began = loop_now(frontend->loop);
@@ -110,26 +110,26 @@ static bool may_be_busy(struct notices *notices, const struct notice *notice)
     return busy_names_contain(&notices->busy_names, notice->name);
 }
 
-static void send_dropped_names(struct notices *notices, struct list *batch)
+static void send_dropped_names(struct frontend_notices *notices, struct list *batch)
 {
-    list_for_each (notice, batch, struct notice, link)
+    list_for_each (notice, batch, struct queued_notice, link)
         wire_drop_name(&notices->frontend->wire, notice->dir, notice->name);
 }
 
-static void send_give_backs(struct notices *notices, struct list *batch)
+static void send_give_backs(struct frontend_notices *notices, struct list *batch)
 {
     if (!notices->cannot_prune && prune(notices, batch))
         return;
     notices->cannot_prune = true;
-    list_for_each (notice, batch, struct notice, link)
+    list_for_each (notice, batch, struct queued_notice, link)
         if (notice->name[0] && !may_be_busy(notices, notice))
             enqueue(notices, &notices->lanes[LANE_DROPPED_NAMES], notice, notice->name);
 }
 
-static void retire(struct notices *notices, struct list *batch)
+static void retire(struct frontend_notices *notices, struct list *batch)
 {
     for (struct list *link; (link = list_pop(batch));) {
-        struct notice *notice = container_of(link, struct notice, link);
+        struct queued_notice *notice = container_of(link, struct queued_notice, link);
 
         if (!notice->done) {
             free(notice);
@@ -142,16 +142,16 @@ static void retire(struct notices *notices, struct list *batch)
     }
 }
 
-static void wake_waiters(struct watch *watch, uint32_t events)
+static void wake_waiters(struct loop_watch *watch, uint32_t events)
 {
-    struct notices *notices = container_of(watch, struct notices, sent_watch);
+    struct frontend_notices *notices = container_of(watch, struct frontend_notices, sent_watch);
     eventfd_t ignored;
 
     (void)events;
     eventfd_read(notices->sent_fd, &ignored);
     pthread_mutex_lock(&notices->lock);
     for (struct list *link; (link = list_pop(&notices->sent));) {
-        struct notice *notice = container_of(link, struct notice, link);
+        struct queued_notice *notice = container_of(link, struct queued_notice, link);
 
         loop_defer(notices->frontend->loop, notice->done);
         free(notice);
@@ -162,7 +162,7 @@ static void wake_waiters(struct watch *watch, uint32_t events)
 /* Waits for work. False when it is time to end. */
 static bool take_batch(struct lane *lane, struct list *batch)
 {
-    struct notices *notices = lane->notices;
+    struct frontend_notices *notices = lane->notices;
 
     pthread_mutex_lock(&notices->lock);
     lane->idle_threads++;
@@ -197,8 +197,8 @@ static void *run_lane(void *context)
 }
 
 /* A notice that somebody waits for is never over the limit: the waiters bound those. */
-static bool enqueue(struct notices *notices, struct lane *lane, const struct notice *fields,
-                    const char *name)
+static bool enqueue(struct frontend_notices *notices, struct lane *lane,
+                    const struct queued_notice *fields, const char *name)
 {
     pthread_mutex_lock(&notices->lock);
     if (!notices->stopping && lane->queued >= lane->idle_threads &&
@@ -212,7 +212,7 @@ static bool enqueue(struct notices *notices, struct lane *lane, const struct not
         !notices->stopping && lane->thread_count && (fields->done || lane->queued < QUEUE_LIMIT);
     if (taken) {
         size_t name_size = strlen(name) + 1;
-        struct notice *notice = xmalloc(sizeof(*notice) + name_size);
+        struct queued_notice *notice = xmalloc(sizeof(*notice) + name_size);
 
         *notice = *fields;
         memcpy(notice->name, name, name_size);
@@ -224,7 +224,7 @@ static bool enqueue(struct notices *notices, struct lane *lane, const struct not
     return taken;
 }
 
-static bool post(struct frontend *frontend, int lane_index, const struct notice *fields,
+static bool post(struct frontend *frontend, int lane_index, const struct queued_notice *fields,
                  const char *name)
 {
     struct lane *lane = &frontend->notices->lanes[lane_index];
@@ -240,12 +240,12 @@ static bool post(struct frontend *frontend, int lane_index, const struct notice 
     return false;
 }
 
-static struct frontend *frontend_of_host(struct host *host)
+static struct frontend *frontend_of_host(struct core_host *host)
 {
     return container_of(host, struct frontend, host);
 }
 
-static void expire_attr(struct host *host, uint64_t node)
+static void expire_attr(struct core_host *host, uint64_t node)
 {
     struct frontend *frontend = frontend_of_host(host);
 
@@ -253,18 +253,20 @@ static void expire_attr(struct host *host, uint64_t node)
         wire_expire_attr(&frontend->wire, node);
 }
 
-static void expire_name(struct host *host, uint64_t dir, const char *name, struct task *done)
+static void expire_name(struct core_host *host, uint64_t dir, const char *name,
+                        struct loop_task *done)
 {
     struct frontend *frontend = frontend_of_host(host);
 
-    if (!post(frontend, LANE_NAMES, &(struct notice){.dir = dir, .done = done}, name) && done)
+    if (!post(frontend, LANE_NAMES, &(struct queued_notice){.dir = dir, .done = done}, name) &&
+        done)
         loop_defer(frontend->loop, done);
 }
 
-static void drop_data(struct host *host, uint64_t node, struct task *done)
+static void drop_data(struct core_host *host, uint64_t node, struct loop_task *done)
 {
     struct frontend *frontend = frontend_of_host(host);
-    struct notice fields = {.node = node, .done = done};
+    struct queued_notice fields = {.node = node, .done = done};
 
     if (post(frontend, LANE_DATA, &fields, NULL))
         return;
@@ -274,10 +276,11 @@ static void drop_data(struct host *host, uint64_t node, struct task *done)
         loop_defer(frontend->loop, done);
 }
 
-static void give_back(struct host *host, uint64_t dir, const char *name, uint64_t node, bool is_dir)
+static void give_back(struct core_host *host, uint64_t dir, const char *name, uint64_t node,
+                      bool is_dir)
 {
     struct frontend *frontend = frontend_of_host(host);
-    struct notice fields = {
+    struct queued_notice fields = {
         .node = node,
         .dir = dir,
         .is_dir = is_dir,
@@ -286,7 +289,7 @@ static void give_back(struct host *host, uint64_t dir, const char *name, uint64_
     post(frontend, LANE_GIVE_BACK, &fields, name);
 }
 
-struct notices *notices_new(struct frontend *frontend)
+struct frontend_notices *notices_new(struct frontend *frontend)
 {
     static const struct lane kinds[LANE_COUNT] = {
         [LANE_NAMES] = {.send = send_names, 1, LANE_THREADS_MAX, .waits_for_callers = true},
@@ -294,7 +297,7 @@ struct notices *notices_new(struct frontend *frontend)
         [LANE_GIVE_BACK] = {.send = send_give_backs, BATCH_MAX, 1},
         [LANE_DROPPED_NAMES] = {.send = send_dropped_names, 1, 2, .waits_for_callers = true},
     };
-    struct notices *notices = xzalloc(sizeof(*notices));
+    struct frontend_notices *notices = xzalloc(sizeof(*notices));
 
     notices->frontend = frontend;
     notices->sent_fd = -1;
@@ -316,7 +319,7 @@ struct notices *notices_new(struct frontend *frontend)
     return notices;
 }
 
-int notices_start(struct notices *notices)
+int notices_start(struct frontend_notices *notices)
 {
     notices->sent_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (notices->sent_fd < 0)
@@ -324,7 +327,7 @@ int notices_start(struct notices *notices)
     return loop_watch(notices->frontend->loop, &notices->sent_watch, notices->sent_fd, EPOLLIN);
 }
 
-bool notices_stop(struct notices *notices)
+bool notices_stop(struct frontend_notices *notices)
 {
     pthread_mutex_lock(&notices->lock);
     notices->stopping = true;
@@ -343,7 +346,7 @@ bool notices_stop(struct notices *notices)
     return ended;
 }
 
-void notices_free(struct notices *notices)
+void notices_free(struct frontend_notices *notices)
 {
     if (!notices)
         return;

@@ -44,7 +44,7 @@ static bool is_plain_file_system(int fd)
 }
 
 /* The verdict is remembered, because fstatfs(2) can cost a round trip. */
-static bool qualifies(struct passthrough *passthrough, int fd)
+static bool qualifies(struct frontend_passthrough *passthrough, int fd)
 {
     struct statx status;
 
@@ -52,13 +52,15 @@ static bool qualifies(struct passthrough *passthrough, int fd)
         return false;
 
     dev_t device = makedev(status.stx_dev_major, status.stx_dev_minor);
-    struct judged_volume *volume = &passthrough->volumes[status.stx_mnt_id % JUDGED_VOLUMES];
+    struct frontend_judged_volume *volume =
+        &passthrough->volumes[status.stx_mnt_id % JUDGED_VOLUMES];
     if (volume->mount_id != status.stx_mnt_id || volume->device != device)
-        *volume = (struct judged_volume){status.stx_mnt_id, device, is_plain_file_system(fd)};
+        *volume =
+            (struct frontend_judged_volume){status.stx_mnt_id, device, is_plain_file_system(fd)};
     return volume->qualifies;
 }
 
-static int open_backing(struct frontend *frontend, struct open_file *file)
+static int open_backing(struct frontend *frontend, struct core_open_file *file)
 {
     int fd = core_file_descriptor(frontend->core, file);
     char path[32];
@@ -86,7 +88,7 @@ static uint32_t hash_of(uint64_t node)
     return table_hash(&node, sizeof(node));
 }
 
-static struct open_node *find(const struct passthrough *passthrough, uint64_t node)
+static struct open_node *find(const struct frontend_passthrough *passthrough, uint64_t node)
 {
     struct table_link *link = table_find(&passthrough->open_nodes, hash_of(node));
 
@@ -95,9 +97,9 @@ static struct open_node *find(const struct passthrough *passthrough, uint64_t no
     return link ? container_of(link, struct open_node, link) : NULL;
 }
 
-int passthrough_open(struct frontend *frontend, uint64_t node, struct open_file *file)
+int passthrough_open(struct frontend *frontend, uint64_t node, struct core_open_file *file)
 {
-    struct passthrough *passthrough = &frontend->passthrough;
+    struct frontend_passthrough *passthrough = &frontend->passthrough;
 
     if (!frontend->wire.can_pass_through)
         return 0;

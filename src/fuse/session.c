@@ -42,7 +42,7 @@ static bool serve_one(struct frontend *frontend)
     return true;
 }
 
-static void serve(struct watch *watch, uint32_t events)
+static void serve(struct loop_watch *watch, uint32_t events)
 {
     struct frontend *frontend = container_of(watch, struct frontend, watch);
 
@@ -72,13 +72,13 @@ struct frontend *frontend_new(struct loop *loop, const struct frontend_config *c
     return frontend;
 }
 
-struct host *frontend_host(struct frontend *frontend)
+struct core_host *frontend_host(struct frontend *frontend)
 {
     return &frontend->host;
 }
 
 int frontend_start(struct frontend *frontend, struct core *core, int fd,
-                   struct complaint *complaint)
+                   struct log_complaint *complaint)
 {
     struct fuse_lowlevel_ops handlers = handlers_for(&frontend->config);
 

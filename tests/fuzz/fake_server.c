@@ -23,7 +23,7 @@ struct rpc_client {
     struct loop *loop;
     uint32_t program, version;
     struct list calls;
-    struct task answer;
+    struct loop_task answer;
     struct rpc_hooks hooks;
     struct wire wire;
     zdrproc_t codec; /* set once the current call has been sent */
@@ -100,7 +100,7 @@ static void decode_and_deliver(struct rpc_client *client, struct rpc_call *call)
     zdr_destroy(&stream);
 }
 
-static void answer_calls(struct task *task)
+static void answer_calls(struct loop_task *task)
 {
     struct rpc_client *client = container_of(task, struct rpc_client, answer);
 
@@ -162,7 +162,7 @@ static struct rpc_client *client_new(struct loop *loop, uint32_t program, uint32
 
 int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
                    uint32_t version, uint16_t port, struct rpc_client **client,
-                   struct complaint *complaint)
+                   struct log_complaint *complaint)
 {
     (void)config, (void)port, (void)complaint;
     *client = client_new(loop, program, version);
@@ -214,13 +214,13 @@ const char *rpc_port_advice(const struct rpc_client *client)
     return "";
 }
 
-int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint)
+int rpc_complain(const struct rpc_client *client, int error, struct log_complaint *complaint)
 {
     (void)client;
     return complain(complaint, error, "failed");
 }
 
-int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint)
+int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)
 {
     return rpc_complain(client, -EACCES, complaint);
 }

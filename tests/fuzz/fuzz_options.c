@@ -6,13 +6,13 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const struct source sources[] = {{.path = "/srv"},
-                                            {.host = "server", .path = "/export"}};
+    static const struct cli_source sources[] = {{.path = "/srv"},
+                                                {.host = "server", .path = "/export"}};
     char *text = strndup((const char *)data, size);
 
     for (size_t i = 0; i < ARRAY_SIZE(sources); i++) {
-        struct complaint complaint = {""};
-        struct options options;
+        struct log_complaint complaint = {""};
+        struct cli_options options;
 
         if (options_parse(text, &sources[i], &options, &complaint) != 0)
             require(complaint.text[0]);

@@ -17,21 +17,21 @@
 struct session {
     struct loop *loop;
     struct backend *backend;
-    struct credentials *credentials;
+    struct backend_credentials *credentials;
     struct backend_file *file;
-    struct handle handle; /* of that file */
+    struct backend_handle handle; /* of that file */
 };
 
 static bool finished;
 
-static void note_done(struct op *op)
+static void note_done(struct backend_op *op)
 {
     (void)op;
     require(!finished);
     finished = true;
 }
 
-static void check_results(const struct op *op)
+static void check_results(const struct backend_op *op)
 {
     require(op->error <= 0 && op->attr.size <= INT64_MAX && op->handle.length <= HANDLE_MAX);
     if (op->dir_before.known)
@@ -47,18 +47,19 @@ static void check_results(const struct op *op)
     if (op->kind == OP_READ || op->kind == OP_WRITE)
         require(op->count <= op->size);
     for (size_t i = 0; i < op->page.count; i++) {
-        const struct page_entry *entry = &op->page.entries[i];
+        const struct backend_page_entry *entry = &op->page.entries[i];
         require(name_is_valid(entry->name, strlen(entry->name)));
         require(entry->handle_length <= HANDLE_MAX);
     }
 }
 
-static void run(struct session *session, enum op_kind kind, uint8_t variant)
+static void run(struct session *session, enum backend_op_kind kind, uint8_t variant)
 {
-    const struct handle *handle = kind > OP_OPEN ? &session->handle : &session->backend->root;
-    struct object object = {handle->bytes, handle->length, .mode = S_IFDIR | 0755};
+    const struct backend_handle *handle =
+        kind > OP_OPEN ? &session->handle : &session->backend->root;
+    struct backend_object object = {handle->bytes, handle->length, .mode = S_IFDIR | 0755};
     struct statvfs statfs;
-    struct op op = {
+    struct backend_op op = {
         .kind = kind,
         .done = note_done,
         .credentials = session->credentials,
@@ -99,7 +100,7 @@ static void run(struct session *session, enum op_kind kind, uint8_t variant)
 static void run_operations(struct session *session)
 {
     while (!input_is_over()) {
-        enum op_kind kind = input_byte() % OP_KIND_COUNT;
+        enum backend_op_kind kind = input_byte() % OP_KIND_COUNT;
 
         if (session->file && (kind == OP_OPEN || kind == OP_CREATE))
             kind = OP_CLOSE;
@@ -116,7 +117,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     static const struct nfs_config config = {
         .host = "server", .export_path = "/export", .minor_version = -1};
     struct session session = {.loop = loop_new_simulated()};
-    struct complaint complaint;
+    struct log_complaint complaint;
 
     input_start(data, size);
     uint8_t choice = input_byte();

@@ -8,8 +8,8 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     char *text = strndup((const char *)data, size);
-    struct complaint complaint = {""};
-    struct source source;
+    struct log_complaint complaint = {""};
+    struct cli_source source;
     int error = source_parse(text, &source, &complaint);
 
     free(text);

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static void finish_op(struct buffer *buffer, struct op *op, int error)
+static void finish_op(struct buffer *buffer, struct backend_op *op, int error)
 {
     op->error = error;
     list_append(&buffer->finished, &op->backend_link);
@@ -25,13 +25,13 @@ static void errand_finish(struct buffer_errand *errand, int error)
     free(errand);
 }
 
-static bool truncates(const struct op *op)
+static bool truncates(const struct backend_op *op)
 {
     return op->kind == OP_SETATTR && (op->set & SET_SIZE);
 }
 
 static void merge_attr(struct buffer_errand *errand, const uint8_t *handle, size_t length,
-                       struct attr *attr)
+                       struct backend_attr *attr)
 {
     struct buffer_file *file =
         S_ISREG(attr->mode) ? file_find(errand->buffer, handle, length) : NULL;
@@ -42,15 +42,15 @@ static void merge_attr(struct buffer_errand *errand, const uint8_t *handle, size
 
 static void merge_reply(struct buffer_errand *errand)
 {
-    struct op *op = errand->op;
-    const struct object *subject = op->kind == OP_LINK ? &op->other : &op->target;
+    struct backend_op *op = errand->op;
+    const struct backend_object *subject = op->kind == OP_LINK ? &op->other : &op->target;
 
     if (op->kind == OP_LOOKUP || op->kind == OP_CREATE || op->kind == OP_RENAME)
         merge_attr(errand, op->handle.bytes, op->handle.length, &op->attr);
     else
         merge_attr(errand, subject->handle, subject->handle_length, &op->attr);
     for (size_t i = 0; op->kind == OP_LIST && op->error == 0 && i < op->page.count; i++) {
-        struct page_entry *entry = &op->page.entries[i];
+        struct backend_page_entry *entry = &op->page.entries[i];
         merge_attr(errand, entry->handle, entry->handle_length, &entry->attr);
     }
 }
@@ -72,8 +72,8 @@ static void note_truncation(struct buffer_errand *errand)
 
 static void note_open(struct buffer_errand *errand)
 {
-    struct op *op = errand->op;
-    struct handle handle = op->handle;
+    struct backend_op *op = errand->op;
+    struct backend_handle handle = op->handle;
 
     if (op->kind == OP_OPEN) {
         handle.length = op->target.handle_length;
@@ -84,11 +84,11 @@ static void note_open(struct buffer_errand *errand)
     reads_forget(opener->file);
 }
 
-static void relay_done(struct op *relayed)
+static void relay_done(struct backend_op *relayed)
 {
     struct buffer_errand *errand = container_of(relayed, struct buffer_errand, relayed);
-    struct op *op = errand->op;
-    void (*done)(struct op *) = op->done;
+    struct backend_op *op = errand->op;
+    void (*done)(struct backend_op *) = op->done;
     struct backend_file *own_file = op->file;
 
     *op = *relayed;
@@ -124,7 +124,7 @@ static void relay(struct buffer_errand *errand)
     buffer->remote->submit(buffer->remote, &errand->relayed);
 }
 
-static void report_attr(const struct buffer_file *file, struct op *op)
+static void report_attr(const struct buffer_file *file, struct backend_op *op)
 {
     if (!file->attr_covers_writes)
         return;
@@ -135,7 +135,7 @@ static void report_attr(const struct buffer_file *file, struct op *op)
 /* The server clears setuid bits as it writes. After an error, each write gets its own answer. */
 static bool writes_through(const struct buffer_errand *errand)
 {
-    const struct op *op = errand->op;
+    const struct backend_op *op = errand->op;
 
     return errand->buffer->config.sync_writes || errand->opener->error != 0 ||
            ((op->flags | errand->opener->flags) & (O_DSYNC | O_DIRECT)) ||
@@ -147,7 +147,7 @@ static bool advance_write(struct buffer_errand *errand)
 {
     struct buffer_file *file = errand->file;
     struct buffer_opener *opener = errand->opener;
-    struct op *op = errand->op;
+    struct backend_op *op = errand->op;
 
     if (!errand->taken_on) {
         uint64_t offset = op->offset;
@@ -253,12 +253,12 @@ static void advance_errands(struct buffer_file *file)
 static void complete_finished(struct buffer *buffer)
 {
     for (struct list *link; (link = list_pop(&buffer->finished));) {
-        struct op *op = container_of(link, struct op, backend_link);
+        struct backend_op *op = container_of(link, struct backend_op, backend_link);
         op->done(op);
     }
 }
 
-static void pump(struct task *task)
+static void pump(struct loop_task *task)
 {
     struct buffer *buffer = container_of(task, struct buffer, pump);
     struct list served;
@@ -286,7 +286,7 @@ static void pump(struct task *task)
 }
 
 /* The file whose data must be stable before the operation goes out. */
-static struct buffer_file *file_to_settle(struct buffer *buffer, const struct op *op)
+static struct buffer_file *file_to_settle(struct buffer *buffer, const struct backend_op *op)
 {
     switch (op->kind) {
     case OP_SETATTR:
@@ -309,7 +309,7 @@ static struct buffer_file *file_to_settle(struct buffer *buffer, const struct op
     }
 }
 
-static void submit(struct backend *backend, struct op *op)
+static void submit(struct backend *backend, struct backend_op *op)
 {
     struct buffer *buffer = container_of(backend, struct buffer, backend);
 

@@ -20,7 +20,7 @@ struct buffer_file *file_find(struct buffer *buffer, const uint8_t *handle, size
     return NULL;
 }
 
-static struct buffer_file *file_new(struct buffer *buffer, const struct handle *handle)
+static struct buffer_file *file_new(struct buffer *buffer, const struct backend_handle *handle)
 {
     struct buffer_file *file = xzalloc(sizeof(*file));
 
@@ -86,7 +86,7 @@ void files_free(struct buffer *buffer)
 }
 
 /* Within one tick of the server's clock, the smaller file is taken to be the earlier. */
-static bool is_older(const struct attr *a, const struct attr *b)
+static bool is_older(const struct backend_attr *a, const struct backend_attr *b)
 {
     if (a->change != b->change && a->change != 0 && b->change != 0)
         return a->change < b->change;
@@ -94,7 +94,7 @@ static bool is_older(const struct attr *a, const struct attr *b)
     return order != 0 ? order < 0 : a->size < b->size;
 }
 
-void file_merge_attr(struct buffer_file *file, struct attr *attr, uint64_t since)
+void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64_t since)
 {
     if (attr->mode == 0)
         return;
@@ -116,8 +116,8 @@ void file_merge_attr(struct buffer_file *file, struct attr *attr, uint64_t since
     attr->size = file->size;
 }
 
-struct buffer_opener *opener_new(struct buffer *buffer, const struct op *op,
-                                 const struct handle *handle)
+struct buffer_opener *opener_new(struct buffer *buffer, const struct backend_op *op,
+                                 const struct backend_handle *handle)
 {
     struct buffer_file *file = file_find(buffer, handle->bytes, handle->length);
     struct buffer_opener *opener = xzalloc(sizeof(*opener));
@@ -141,12 +141,12 @@ void opener_free(struct buffer_opener *opener)
     free(opener);
 }
 
-struct op opener_op(const struct buffer_opener *opener, enum op_kind kind,
-                    void (*done)(struct op *op))
+struct backend_op opener_op(const struct buffer_opener *opener, enum backend_op_kind kind,
+                            void (*done)(struct backend_op *op))
 {
     const struct buffer_file *file = opener->file;
 
-    return (struct op){
+    return (struct backend_op){
         .kind = kind,
         .done = done,
         .credentials = opener->credentials,

@@ -27,7 +27,7 @@ struct buffer {
     struct list retired_files; /* closed, but replies from before that are still to come */
     struct list relays;        /* errands that the remote has, oldest first */
     struct list finished;      /* operations to complete */
-    struct task pump;
+    struct loop_task pump;
 
     struct buffer_window write_window, read_window;
     size_t write_memory, read_memory;
@@ -39,12 +39,12 @@ struct buffer_file {
     struct buffer *buffer;
     struct table_link table_link;
     struct list busy_link, retired_link;
-    struct handle handle;
+    struct backend_handle handle;
     unsigned users; /* openers and errands */
     struct list openers;
     struct list errands; /* waiting, in order of arrival */
 
-    struct attr attr; /* the newest from the server */
+    struct backend_attr attr; /* the newest from the server */
     bool attr_covers_writes;
     uint64_t size; /* counts what is held here */
     uint64_t attr_at, changed_at, truncated_at;
@@ -56,7 +56,7 @@ struct buffer_file {
     uint64_t last_write_end;
     bool streaming; /* it holds more than a small file's worth */
     bool committing;
-    struct timer age;
+    struct loop_timer age;
 };
 
 /* One open of a file: the `struct backend_file` that the core sees. */
@@ -64,7 +64,7 @@ struct buffer_opener {
     struct buffer_file *file;
     struct list link;
     struct backend_file *remote_file;
-    struct credentials *credentials;
+    struct backend_credentials *credentials;
     int flags;
     unsigned calls_in_flight; /* the buffer's own, which use `remote_file` */
 
@@ -77,14 +77,14 @@ struct buffer_opener {
     uint64_t read_end, read_run; /* where the reader is, and how far it has come in sequence */
     uint64_t ahead_end;
     bool reads_ahead;
-    struct timer read_idle;
+    struct loop_timer read_idle;
 };
 
 /* An operation of the core's that the buffer has to do more with than pass on. */
 struct buffer_errand {
     struct buffer *buffer;
     struct list link;
-    struct op *op;
+    struct backend_op *op;
     struct buffer_file *file;     /* the one that it waits for, if any */
     struct buffer_opener *opener; /* if the operation has a `file` */
     uint64_t since;               /* when it arrived, was taken on, or went to the remote */
@@ -94,7 +94,7 @@ struct buffer_errand {
     size_t block_count;
     uint64_t size_at_least;
 
-    struct op relayed;
+    struct backend_op relayed;
 };
 
 static inline uint64_t tick(struct buffer *buffer)
@@ -110,13 +110,13 @@ void file_release(struct buffer_file *file);
 void files_sweep(struct buffer *buffer);
 void files_free(struct buffer *buffer);
 /* Learns from the reply to a call that was sent at `since`, and corrects what it is too old for. */
-void file_merge_attr(struct buffer_file *file, struct attr *attr, uint64_t since);
-struct buffer_opener *opener_new(struct buffer *buffer, const struct op *op,
-                                 const struct handle *handle);
+void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64_t since);
+struct buffer_opener *opener_new(struct buffer *buffer, const struct backend_op *op,
+                                 const struct backend_handle *handle);
 void opener_free(struct buffer_opener *opener);
 /* An operation of the buffer's own on the opener's remote file. */
-struct op opener_op(const struct buffer_opener *opener, enum op_kind kind,
-                    void (*done)(struct op *op));
+struct backend_op opener_op(const struct buffer_opener *opener, enum backend_op_kind kind,
+                            void (*done)(struct backend_op *op));
 
 /* writes.c */
 void writes_init(struct buffer_file *file);
@@ -127,7 +127,7 @@ bool writes_settle(struct buffer_file *file, uint64_t moment);
 void writes_send(struct buffer_file *file);
 bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size);
 /* Answers a read if all of its data is held here. */
-bool writes_answer_read(const struct buffer_file *file, struct op *op);
+bool writes_answer_read(const struct buffer_file *file, struct backend_op *op);
 void writes_discard(struct buffer_file *file);
 
 /* reads.c */

@@ -24,7 +24,7 @@ struct buffer_block {
     char *data;
     bool in_flight;
     int error;
-    struct op op;
+    struct backend_op op;
     struct buffer_transfer transfer;
 };
 
@@ -64,7 +64,7 @@ void reads_stop(struct buffer_opener *opener)
     loop_stop_timer(opener->file->buffer->loop, &opener->read_idle);
 }
 
-static void fall_idle(struct timer *timer)
+static void fall_idle(struct loop_timer *timer)
 {
     forget_blocks(container_of(timer, struct buffer_opener, read_idle));
 }
@@ -75,7 +75,7 @@ void reads_init(struct buffer_opener *opener)
     opener->read_idle.expired = fall_idle;
 }
 
-static void read_done(struct op *op);
+static void read_done(struct backend_op *op);
 
 static void fetch_rest(struct buffer_block *block, bool background)
 {
@@ -90,7 +90,7 @@ static void fetch_rest(struct buffer_block *block, bool background)
     buffer->remote->submit(buffer->remote, &block->op);
 }
 
-static void keep_data(struct buffer_block *block, struct op *op)
+static void keep_data(struct buffer_block *block, struct backend_op *op)
 {
     if (!block->data) {
         block->data = op->data;
@@ -102,7 +102,7 @@ static void keep_data(struct buffer_block *block, struct op *op)
     block->count += op->count;
 }
 
-static void read_done(struct op *op)
+static void read_done(struct backend_op *op)
 {
     struct buffer_block *block = container_of(op, struct buffer_block, op);
     struct buffer_opener *opener = block->opener;
@@ -228,7 +228,7 @@ static void choose_blocks(struct buffer_errand *errand)
 
 static int assemble(struct buffer_errand *errand)
 {
-    struct op *op = errand->op;
+    struct backend_op *op = errand->op;
     const uint64_t end = op->offset + op->size;
 
     for (size_t i = 0; i < errand->block_count; i++) {
@@ -263,7 +263,7 @@ static int assemble(struct buffer_errand *errand)
 bool reads_advance(struct buffer_errand *errand, int *error)
 {
     struct buffer_file *file = errand->file;
-    struct op *op = errand->op;
+    struct backend_op *op = errand->op;
 
     *error = 0;
     if (!errand->taken_on) {

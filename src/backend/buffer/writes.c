@@ -40,13 +40,13 @@ struct buffer_extent {
 };
 
 struct buffer_write_call {
-    struct op op;
+    struct backend_op op;
     struct buffer_extent *extent;
     struct buffer_transfer transfer;
 };
 
 struct buffer_commit_call {
-    struct op op;
+    struct backend_op op;
     struct buffer_opener *opener;
 };
 
@@ -103,7 +103,7 @@ static void extent_free(struct buffer_extent *extent)
     }
 }
 
-static void grow_old(struct timer *timer)
+static void grow_old(struct loop_timer *timer)
 {
     struct buffer_file *file = container_of(timer, struct buffer_file, age);
 
@@ -261,7 +261,7 @@ static void send_again(struct buffer_extent *extent, int error)
     set_unsent(extent, 0, extent->length);
 }
 
-static void acknowledge(struct buffer_extent *extent, const struct op *op)
+static void acknowledge(struct buffer_extent *extent, const struct backend_op *op)
 {
     if (!op->stable && extent->unstable && extent->verifier != op->write_verifier) {
         send_again(extent, 0);
@@ -276,7 +276,7 @@ static void acknowledge(struct buffer_extent *extent, const struct op *op)
         extent_free(extent);
 }
 
-static void write_done(struct op *op)
+static void write_done(struct backend_op *op)
 {
     struct buffer_write_call *call = container_of(op, struct buffer_write_call, op);
     struct buffer_extent *extent = call->extent;
@@ -319,7 +319,7 @@ static void send_extent(struct buffer_extent *extent, bool stable)
 }
 
 /* After a failed COMMIT too the data is written again, which either saves it or names the cause. */
-static void commit_done(struct op *op)
+static void commit_done(struct backend_op *op)
 {
     struct buffer_commit_call *call = container_of(op, struct buffer_commit_call, op);
     struct buffer_file *file = call->opener->file;
@@ -419,7 +419,7 @@ bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size
     return extent && extent->offset < offset + size;
 }
 
-bool writes_answer_read(const struct buffer_file *file, struct op *op)
+bool writes_answer_read(const struct buffer_file *file, struct backend_op *op)
 {
     const uint64_t end = min_u64(op->offset + op->size, file->size);
     struct buffer_extent *first = extent_at(file, seek(file, op->offset));

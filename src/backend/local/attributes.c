@@ -12,14 +12,14 @@ bool caller_may(int fd, int access_mode)
     return syscall(SYS_faccessat2, fd, "", access_mode, AT_EMPTY_PATH | AT_EACCESS) == 0;
 }
 
-int local_getattr(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_getattr(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     (void)worker;
     op->attr = target->attr;
     return 0;
 }
 
-int local_access(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_access(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     const unsigned change_entries = RIGHT_WRITE | RIGHT_EXECUTE;
 
@@ -36,13 +36,13 @@ int local_access(struct local_worker *worker, struct op *op, struct local_place 
     return local_getattr(worker, op, target);
 }
 
-static int set_owner(const struct op *op, const struct local_place *target)
+static int set_owner(const struct backend_op *op, const struct local_place *target)
 {
     return result_of(fchownat(target->fd, "", op->set & SET_UID ? op->new_attr.uid : (uid_t)-1,
                               op->set & SET_GID ? op->new_attr.gid : (gid_t)-1, AT_EMPTY_PATH));
 }
 
-static int set_mode(const struct op *op, const struct local_place *target)
+static int set_mode(const struct backend_op *op, const struct local_place *target)
 {
     struct local_fd_path path = fd_path(target->fd);
 
@@ -51,7 +51,7 @@ static int set_mode(const struct op *op, const struct local_place *target)
     return result_of(chmod(path.text, op->new_attr.mode & ALLPERMS));
 }
 
-static int set_size(const struct op *op, const struct local_place *target)
+static int set_size(const struct backend_op *op, const struct local_place *target)
 {
     if (!S_ISREG(target->attr.mode))
         return S_ISDIR(target->attr.mode) ? -EISDIR : -EINVAL;
@@ -66,14 +66,14 @@ static int set_size(const struct op *op, const struct local_place *target)
     return error;
 }
 
-static struct timespec time_to_set(bool given, bool now, struct file_time time)
+static struct timespec time_to_set(bool given, bool now, struct backend_file_time time)
 {
     if (given && !now)
         return (struct timespec){.tv_sec = time.seconds, .tv_nsec = time.nanoseconds};
     return (struct timespec){.tv_nsec = now ? UTIME_NOW : UTIME_OMIT};
 }
 
-static int set_times(const struct op *op, const struct local_place *target)
+static int set_times(const struct backend_op *op, const struct local_place *target)
 {
     struct local_fd_path path = fd_path(target->fd);
     const struct timespec times[] = {
@@ -88,7 +88,7 @@ static int set_times(const struct op *op, const struct local_place *target)
     return result_of(utimensat(AT_FDCWD, path.text, times, 0));
 }
 
-int local_setattr(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_setattr(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int error = 0;
 
@@ -106,7 +106,7 @@ int local_setattr(struct local_worker *worker, struct op *op, struct local_place
     return error ? error : attr_error;
 }
 
-static int set_count(struct op *op, ssize_t count)
+static int set_count(struct backend_op *op, ssize_t count)
 {
     if (count < 0)
         return -errno;
@@ -114,7 +114,7 @@ static int set_count(struct op *op, ssize_t count)
     return 0;
 }
 
-int local_readlink(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_readlink(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     (void)worker;
     if (!S_ISLNK(target->attr.mode))
@@ -123,13 +123,13 @@ int local_readlink(struct local_worker *worker, struct op *op, struct local_plac
     return set_count(op, readlinkat(target->fd, "", op->data, PATH_MAX));
 }
 
-int local_statfs(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_statfs(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     (void)worker;
     return result_of(fstatvfs(target->fd, op->statfs));
 }
 
-int local_syncdir(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_syncdir(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int fd = reopen(target->fd, O_RDONLY | O_DIRECTORY);
 
@@ -144,7 +144,7 @@ int local_syncdir(struct local_worker *worker, struct op *op, struct local_place
     return error;
 }
 
-int local_read_xattr(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_read_xattr(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     struct local_fd_path path = fd_path(target->fd);
     size_t size = min_u64(op->size, XATTR_SIZE_MAX);
@@ -156,7 +156,8 @@ int local_read_xattr(struct local_worker *worker, struct op *op, struct local_pl
                                                  : listxattr(path.text, op->data, size));
 }
 
-int local_change_xattr(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_change_xattr(struct local_worker *worker, struct backend_op *op,
+                       struct local_place *target)
 {
     struct local_fd_path path = fd_path(target->fd);
     int error = result_of(op->kind == OP_SETXATTR

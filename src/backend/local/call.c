@@ -14,7 +14,7 @@ static size_t string_size(const char *text)
     return text ? strlen(text) + 1 : 0;
 }
 
-static size_t object_size(const struct object *object)
+static size_t object_size(const struct backend_object *object)
 {
     return object->handle_length + string_size(object->path);
 }
@@ -35,20 +35,20 @@ static const char *keep_string(char **room, const char *text)
     return keep(room, text, string_size(text));
 }
 
-static void keep_object(char **room, struct object *object)
+static void keep_object(char **room, struct backend_object *object)
 {
     object->handle = keep(room, object->handle, object->handle_length);
     object->path = keep_string(room, object->path);
 }
 
-struct local_call *local_call_new(struct local *local, struct op *submitted)
+struct local_call *local_call_new(struct local *local, struct backend_op *submitted)
 {
     size_t value_size = submitted->kind == OP_SETXATTR ? submitted->size : 0;
     struct local_call *call =
         xmalloc(sizeof(*call) + object_size(&submitted->target) + object_size(&submitted->other) +
                 string_size(submitted->name) + string_size(submitted->other_name) +
                 string_size(submitted->text) + submitted->expected.handle_length + value_size);
-    struct op *op = &call->op;
+    struct backend_op *op = &call->op;
     char *room = call->bytes;
 
     call->job = (struct local_job){.background = submitted->background,
@@ -72,8 +72,8 @@ struct local_call *local_call_new(struct local *local, struct op *submitted)
 
 void local_call_complete(struct local_call *call)
 {
-    const struct op *results = &call->op;
-    struct op *op = call->submitted;
+    const struct backend_op *results = &call->op;
+    struct backend_op *op = call->submitted;
 
     op->error = results->error;
     op->file = results->file;
@@ -95,7 +95,7 @@ void local_call_complete(struct local_call *call)
 
 void local_call_abandon(struct local_call *call)
 {
-    struct op *op = call->submitted;
+    struct backend_op *op = call->submitted;
 
     op->error = -ESHUTDOWN;
     op->done(op);

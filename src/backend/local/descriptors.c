@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 
 /* The daemon holds a descriptor for every user's open files, so it takes all that it may. */
-int descriptors_count(struct local *local, long reserved, struct complaint *complaint)
+int descriptors_count(struct local *local, long reserved, struct log_complaint *complaint)
 {
     struct rlimit limit = {0};
 

@@ -11,7 +11,7 @@
 #define READ_AT_ONCE_MAX ((size_t)128 * 1024)
 
 /* Takes a reserved descriptor, or the error that came in its place. */
-static int finish_open(struct local_worker *worker, struct op *op, int fd,
+static int finish_open(struct local_worker *worker, struct backend_op *op, int fd,
                        enum local_freshness freshness)
 {
     AUTO_LEAVE struct local_place opened = {.fd = fd, .owns_fd = fd >= 0};
@@ -36,7 +36,7 @@ static int finish_open(struct local_worker *worker, struct op *op, int fd,
     return 0;
 }
 
-int local_create(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_create(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int error = descriptor_reserve(worker->local);
 
@@ -47,7 +47,7 @@ int local_create(struct local_worker *worker, struct op *op, struct local_place 
     return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
 }
 
-int local_open(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_open(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     /* Appending and syncing are asked for by each write, since mapped pages use this file too. */
     int flags = op->flags & (O_ACCMODE | O_NOATIME);
@@ -66,7 +66,7 @@ int local_open(struct local_worker *worker, struct op *op, struct local_place *t
 }
 
 /* Goes on from where an earlier attempt stopped. */
-static int read_rest(struct op *op, int flags)
+static int read_rest(struct backend_op *op, int flags)
 {
     if (!op->data)
         op->data = xmalloc(op->size);
@@ -83,14 +83,14 @@ static int read_rest(struct op *op, int flags)
     return 0;
 }
 
-int local_read(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_read(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     (void)worker;
     (void)target;
     return read_rest(op, 0);
 }
 
-int local_write(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_write(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int flags = (op->flags & O_APPEND ? RWF_APPEND : 0) | (op->flags & O_DSYNC ? RWF_DSYNC : 0) |
                 ((op->flags & O_SYNC) == O_SYNC ? RWF_SYNC : 0);
@@ -111,13 +111,13 @@ int local_write(struct local_worker *worker, struct op *op, struct local_place *
     return 0;
 }
 
-static void report_own_changes(struct op *op)
+static void report_own_changes(struct backend_op *op)
 {
     if (local_file_of(op)->access_mode != O_RDONLY)
         read_attr(local_file_of(op)->fd, ATTR_AS_STAT, &op->attr);
 }
 
-int local_flush(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_flush(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     /* Closing a copy is the only way to ask for what close(2) does, and no more. */
     int copy = fcntl(local_file_of(op)->fd, F_DUPFD_CLOEXEC, 0);
@@ -129,7 +129,7 @@ int local_flush(struct local_worker *worker, struct op *op, struct local_place *
     return error;
 }
 
-int local_fsync(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_fsync(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int error = result_of(op->flags == O_DSYNC ? fdatasync(local_file_of(op)->fd)
                                                : fsync(local_file_of(op)->fd));
@@ -140,7 +140,7 @@ int local_fsync(struct local_worker *worker, struct op *op, struct local_place *
     return error;
 }
 
-int local_close(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_close(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     (void)target;
     if (local_file_of(op)->has_locked)
@@ -151,9 +151,9 @@ int local_close(struct local_worker *worker, struct op *op, struct local_place *
     return error;
 }
 
-static bool read_from_cache(struct op *op)
+static bool read_from_cache(struct backend_op *op)
 {
-    struct attr attr;
+    struct backend_attr attr;
 
     if (op->size > READ_AT_ONCE_MAX || read_rest(op, RWF_NOWAIT) < 0)
         return false;
@@ -162,7 +162,7 @@ static bool read_from_cache(struct op *op)
                                      attr.size <= op->offset + op->count);
 }
 
-bool file_try_at_once(struct op *op)
+bool file_try_at_once(struct backend_op *op)
 {
     if (local_file_of(op)->volume.is_remote)
         return false;

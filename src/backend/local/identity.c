@@ -35,7 +35,7 @@ int identity_setup(struct local *local)
     return result_of(syscall(SYS_capget, &header, local->capabilities));
 }
 
-static struct credentials *copy_of(const struct credentials *credentials)
+static struct backend_credentials *copy_of(const struct backend_credentials *credentials)
 {
     return credentials_new(credentials->uid, credentials->gid, credentials->groups,
                            credentials->group_count);
@@ -79,14 +79,15 @@ static bool set_capabilities(struct local_worker *worker, bool effective)
  * A FUSE mount without allow_other admits a thread whose real, effective and saved ids are all its
  * owner's. Of those, the saved group is the one that gives a user no hold on the thread.
  */
-static bool set_saved_group(const struct credentials *credentials, gid_t own)
+static bool set_saved_group(const struct backend_credentials *credentials, gid_t own)
 {
     gid_t other = credentials->gid != own ? credentials->gid : NOGROUP;
 
     return syscall(SETRESGID, -1, -1, credentials->uid == 0 ? own : other) == 0;
 }
 
-static bool set_ids(const struct credentials *credentials, const struct credentials *daemon)
+static bool set_ids(const struct backend_credentials *credentials,
+                    const struct backend_credentials *daemon)
 {
     if (!set_saved_group(credentials, daemon->gid))
         return false;
@@ -100,7 +101,7 @@ static bool set_ids(const struct credentials *credentials, const struct credenti
     return (gid_t)setfsgid(-1) == credentials->gid && (uid_t)setfsuid(-1) == credentials->uid;
 }
 
-int become(struct local_worker *worker, const struct credentials *credentials)
+int become(struct local_worker *worker, const struct backend_credentials *credentials)
 {
     if (!worker->local->acts_as_callers ||
         (worker->identity && credentials_equal(worker->identity, credentials)))

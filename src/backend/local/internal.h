@@ -36,8 +36,8 @@ struct local_place {
     bool owns_fd;
     bool append_only;
     struct local_volume volume;
-    struct handle handle;
-    struct attr attr;
+    struct backend_handle handle;
+    struct backend_attr attr;
 };
 
 #define AUTO_LEAVE __attribute__((cleanup(place_leave)))
@@ -51,7 +51,7 @@ struct local {
 
     struct local_place root;
     atomic_bool root_is_lost; /* its file system failed the last look that asked it */
-    struct credentials *daemon;
+    struct backend_credentials *daemon;
     bool acts_as_callers;
     struct __user_cap_data_struct capabilities[_LINUX_CAPABILITY_U32S_3];
 
@@ -70,7 +70,7 @@ struct local {
 
 struct local_worker {
     struct local *local;
-    struct credentials *identity; /* a private copy; NULL after a failed change */
+    struct backend_credentials *identity; /* a private copy; NULL after a failed change */
     bool has_capabilities;
     struct local_volume volumes[8];
 };
@@ -90,7 +90,7 @@ struct local_write_out {
 struct local_file {
     int fd, access_mode;
     struct local_volume volume;
-    struct handle handle;
+    struct backend_handle handle;
     struct list lock_holders; /* those that last locked through this file */
 
     /* The loop's own. */
@@ -101,7 +101,7 @@ struct local_file {
     struct local_write_out write_out;
 };
 
-static inline struct local_file *local_file_of(const struct op *op)
+static inline struct local_file *local_file_of(const struct backend_op *op)
 {
     return (struct local_file *)op->file;
 }
@@ -110,8 +110,8 @@ static inline struct local_file *local_file_of(const struct op *op)
 struct local_call {
     struct local_job job;
     struct local *local;
-    struct op *submitted; /* the loop's own */
-    struct op op;         /* a copy, which points into the rest */
+    struct backend_op *submitted; /* the loop's own */
+    struct backend_op op;         /* a copy, which points into the rest */
     struct statvfs statfs;
     char bytes[];
 };
@@ -121,16 +121,16 @@ static inline int result_of(long status)
     return status < 0 ? -errno : 0;
 }
 
-static inline struct file_time file_time_of(struct statx_timestamp time)
+static inline struct backend_file_time file_time_of(struct statx_timestamp time)
 {
-    return (struct file_time){.seconds = time.tv_sec, .nanoseconds = time.tv_nsec};
+    return (struct backend_file_time){.seconds = time.tv_sec, .nanoseconds = time.tv_nsec};
 }
 
 /* local.c */
 void call_dispatch(struct local_call *call);
 
 /* call.c, on the loop */
-struct local_call *local_call_new(struct local *local, struct op *submitted);
+struct local_call *local_call_new(struct local *local, struct backend_op *submitted);
 /* Completes the operation with the copy's results, and frees the call. */
 void local_call_complete(struct local_call *call);
 /* Completes it with -ESHUTDOWN, and leaves the call to the worker that is stuck in it. */
@@ -141,7 +141,7 @@ int identity_setup(struct local *local);
 struct local_worker *worker_new(void *local);
 void worker_free(struct local_worker *worker);
 /* After a failure the thread must do nothing until a later change succeeds. */
-int become(struct local_worker *worker, const struct credentials *credentials);
+int become(struct local_worker *worker, const struct backend_credentials *credentials);
 
 /* resolve.c */
 enum local_freshness {
@@ -157,20 +157,21 @@ struct local_fd_path {
 
 struct local_fd_path fd_path(int fd);
 int reopen(int fd, int flags);
-int read_attr(int fd, enum local_freshness freshness, struct attr *attr);
+int read_attr(int fd, enum local_freshness freshness, struct backend_attr *attr);
 /* Fills in a place whose descriptor is set. */
 int place_describe(struct local_worker *worker, struct local_place *place,
                    enum local_freshness freshness);
 /* Finds the op's `target` or `other`, and checks that it is the handle's file. */
-int place_reach(struct local_worker *worker, const struct op *op, const struct object *object,
-                enum local_freshness freshness, struct local_place *place);
+int place_reach(struct local_worker *worker, const struct backend_op *op,
+                const struct backend_object *object, enum local_freshness freshness,
+                struct local_place *place);
 void place_leave(struct local_place *place);
 /* With `may_mount` false, an automount point gives -EREMOTE. */
 int describe_name(struct local_worker *worker, const struct local_place *dir, const char *name,
-                  bool may_mount, struct handle *handle, struct attr *attr);
+                  bool may_mount, struct backend_handle *handle, struct backend_attr *attr);
 
 /* The operations. `target` has been reached, and the thread has the caller's identity. */
-typedef int handler(struct local_worker *worker, struct op *op, struct local_place *target);
+typedef int handler(struct local_worker *worker, struct backend_op *op, struct local_place *target);
 handler local_lookup, local_make, local_link, local_remove, local_rename; /* names.c */
 handler local_list;                                                       /* listing.c */
 handler local_getattr, local_setattr, local_access, local_readlink, local_statfs, local_syncdir,
@@ -180,20 +181,20 @@ handler local_create, local_open, local_read, local_write, local_flush, local_fs
 handler local_lock; /* locks.c */
 
 /* names.c */
-mode_t creation_mode(const struct op *op, const struct local_place *dir);
+mode_t creation_mode(const struct backend_op *op, const struct local_place *dir);
 
 /* attributes.c */
 bool caller_may(int fd, int access_mode);
 
 /* descriptors.c */
 /* Sets the budget: all that the daemon may open, less `reserved`. */
-int descriptors_count(struct local *local, long reserved, struct complaint *complaint);
+int descriptors_count(struct local *local, long reserved, struct log_complaint *complaint);
 int descriptor_reserve(struct local *local);
 void descriptor_return(struct local *local);
 
 /* files.c */
 /* On the loop: does the operation if that cannot block, and says whether it did. */
-bool file_try_at_once(struct op *op);
+bool file_try_at_once(struct backend_op *op);
 
 /* locks.c */
 void locks_drop(struct local *local, struct local_file *file);

@@ -40,24 +40,24 @@ static const struct dirent64 *next_record(const char *records, size_t length, si
 
 static int compare_inodes(const void *a, const void *b)
 {
-    uint64_t left = (*(struct page_entry *const *)a)->attr.inode;
-    uint64_t right = (*(struct page_entry *const *)b)->attr.inode;
+    uint64_t left = (*(struct backend_page_entry *const *)a)->attr.inode;
+    uint64_t right = (*(struct backend_page_entry *const *)b)->attr.inode;
 
     return (left > right) - (left < right);
 }
 
 /* In inode order, which a cold disk reads fastest. An entry that fails stays a name only. */
-static void add_attrs(struct local_worker *worker, const struct local_place *dir, struct page *page,
-                      uint8_t *handles)
+static void add_attrs(struct local_worker *worker, const struct local_place *dir,
+                      struct backend_page *page, uint8_t *handles)
 {
-    AUTO_FREE struct page_entry **order = xreallocarray(NULL, page->count, sizeof(*order));
+    AUTO_FREE struct backend_page_entry **order = xreallocarray(NULL, page->count, sizeof(*order));
 
     for (size_t i = 0; i < page->count; i++)
         order[i] = &page->entries[i];
     qsort(order, page->count, sizeof(*order), compare_inodes);
     for (size_t i = 0; i < page->count; i++) {
-        struct page_entry *entry = order[i];
-        struct handle handle;
+        struct backend_page_entry *entry = order[i];
+        struct backend_handle handle;
 
         if (describe_name(worker, dir, entry->name, false, &handle, &entry->attr) < 0)
             continue;
@@ -67,9 +67,9 @@ static void add_attrs(struct local_worker *worker, const struct local_place *dir
     }
 }
 
-int local_list(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_list(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
-    struct page *page = &op->page;
+    struct backend_page *page = &op->page;
     int fd = reopen(target->fd, O_RDONLY | O_DIRECTORY);
 
     if (fd < 0)
@@ -97,7 +97,7 @@ int local_list(struct local_worker *worker, struct op *op, struct local_place *t
     size_t offset = 0;
     for (size_t i = 0; i < page->count; i++) {
         const struct dirent64 *record = next_record(records, length, &offset);
-        page->entries[i] = (struct page_entry){
+        page->entries[i] = (struct backend_page_entry){
             .name = names,
             .cookie = record->d_off,
             .type = record->d_type,

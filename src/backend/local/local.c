@@ -73,7 +73,7 @@ static int check_name(const char *name)
     return name_is_valid(name, length) ? 0 : length > NAME_LENGTH_MAX ? -ENAMETOOLONG : -EINVAL;
 }
 
-static int perform(struct local_worker *worker, struct op *op)
+static int perform(struct local_worker *worker, struct backend_op *op)
 {
     const struct local_route *route = &routes[op->kind];
     AUTO_LEAVE struct local_place target = {0};
@@ -96,7 +96,7 @@ static int perform(struct local_worker *worker, struct op *op)
 
 static void run_call(struct local_job *job, struct local_worker *worker)
 {
-    struct op *op = &container_of(job, struct local_call, job)->op;
+    struct backend_op *op = &container_of(job, struct local_call, job)->op;
 
     op->error = perform(worker, op);
 }
@@ -118,7 +118,7 @@ static void free_file(struct local *local, struct local_file *file)
 static void finish_call(struct local_job *job)
 {
     struct local_call *call = container_of(job, struct local_call, job);
-    struct op *op = &call->op;
+    struct backend_op *op = &call->op;
 
     if (job->abandoned) {
         local_call_abandon(call);
@@ -144,7 +144,7 @@ static void finish_call(struct local_job *job)
     local_call_complete(call);
 }
 
-static enum local_lane lane_of(const struct op *op)
+static enum local_lane lane_of(const struct backend_op *op)
 {
     const struct local_route *route = &routes[op->kind];
 
@@ -158,7 +158,7 @@ static enum local_lane lane_of(const struct op *op)
 
 void call_dispatch(struct local_call *call)
 {
-    struct op *op = &call->op;
+    struct backend_op *op = &call->op;
     struct local_pool *pool = call->local->lanes[lane_of(op)];
     bool on_file = routes[op->kind].on_file;
 
@@ -170,7 +170,7 @@ void call_dispatch(struct local_call *call)
         pool_submit(pool, &call->job);
 }
 
-static void submit(struct backend *backend, struct op *op)
+static void submit(struct backend *backend, struct backend_op *op)
 {
     struct local *local = container_of(backend, struct local, backend);
     struct local_call *call = local_call_new(local, op);
@@ -241,7 +241,7 @@ static bool folds_case(int dir_fd)
     return folds;
 }
 
-static int open_source(struct local *local, const char *path, struct complaint *complaint)
+static int open_source(struct local *local, const char *path, struct log_complaint *complaint)
 {
     struct local_place *root = &local->root;
     struct local_worker worker = {.local = local};
@@ -278,10 +278,10 @@ static bool lies_below_source(const struct local *local, const char *path)
     return strncmp(path, source, length) == 0 && path[length] == '/';
 }
 
-static int note_mount_point(struct local *local, const char *path, struct complaint *complaint)
+static int note_mount_point(struct local *local, const char *path, struct log_complaint *complaint)
 {
     AUTO_FREE char *parent = xstrdup(path);
-    struct attr covered = {0};
+    struct backend_attr covered = {0};
 
     local->mount_point = xstrdup(path);
     local->covered_fd = open(path, O_PATH | O_CLOEXEC);
@@ -302,7 +302,7 @@ static int note_mount_point(struct local *local, const char *path, struct compla
     return 0;
 }
 
-static int start_lanes(struct local *local, struct complaint *complaint)
+static int start_lanes(struct local *local, struct log_complaint *complaint)
 {
     int error = identity_setup(local);
 
@@ -322,7 +322,7 @@ static int start_lanes(struct local *local, struct complaint *complaint)
 }
 
 int local_backend_open(struct loop *loop, const struct local_config *config,
-                       struct backend **backend, struct complaint *complaint)
+                       struct backend **backend, struct log_complaint *complaint)
 {
     struct local *local = xzalloc(sizeof(*local));
 

@@ -13,18 +13,18 @@
 struct local_holder {
     struct table_link table_link;
     struct list file_link;
-    struct handle handle;
+    struct backend_handle handle;
     uint64_t owner;
     int fd;
 };
 
-static uint32_t hash_of(const struct op *op)
+static uint32_t hash_of(const struct backend_op *op)
 {
     return table_hash(local_file_of(op)->handle.bytes, local_file_of(op)->handle.length) ^
            table_hash(&op->lock.owner, sizeof(op->lock.owner));
 }
 
-static struct local_holder *find_holder(struct local *local, const struct op *op)
+static struct local_holder *find_holder(struct local *local, const struct backend_op *op)
 {
     for (struct table_link *link = table_find(&local->lock_holders, hash_of(op)); link;
          link = table_find_next(link)) {
@@ -41,7 +41,7 @@ static struct local_holder *find_holder(struct local *local, const struct op *op
  * For reading and writing if possible, because the owner may go on to lock through another of its
  * descriptors. The kernel has checked each lock against the descriptor that it came through.
  */
-static int open_description(struct local_worker *worker, const struct op *op)
+static int open_description(struct local_worker *worker, const struct backend_op *op)
 {
     int fd = reopen(local_file_of(op)->fd, O_RDWR);
 
@@ -52,7 +52,7 @@ static int open_description(struct local_worker *worker, const struct op *op)
     return fd;
 }
 
-static struct local_holder *add_holder(struct local_worker *worker, const struct op *op)
+static struct local_holder *add_holder(struct local_worker *worker, const struct backend_op *op)
 {
     struct local *local = worker->local;
 
@@ -89,7 +89,7 @@ void locks_drop(struct local *local, struct local_file *file)
     flock(file->fd, LOCK_UN);
 }
 
-static struct flock range_of(const struct file_lock *lock)
+static struct flock range_of(const struct backend_file_lock *lock)
 {
     return (struct flock){
         .l_type = (short)lock->type,
@@ -99,7 +99,7 @@ static struct flock range_of(const struct file_lock *lock)
     };
 }
 
-static int test_range(int fd, struct file_lock *lock)
+static int test_range(int fd, struct backend_file_lock *lock)
 {
     struct flock range = range_of(lock);
 
@@ -114,7 +114,8 @@ static int test_range(int fd, struct file_lock *lock)
     return 0;
 }
 
-static int lock_range(struct local_worker *worker, struct op *op, struct local_holder *holder)
+static int lock_range(struct local_worker *worker, struct backend_op *op,
+                      struct local_holder *holder)
 {
     struct flock range = range_of(&op->lock);
     bool is_new = !holder, unlocks = op->lock.type == F_UNLCK;
@@ -134,7 +135,7 @@ static int lock_range(struct local_worker *worker, struct op *op, struct local_h
     return error == -EACCES ? -EAGAIN : error == -EBADF ? -ENOLCK : error;
 }
 
-int local_lock(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_lock(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int type = op->lock.type, error;
 

@@ -6,12 +6,12 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-int local_lookup(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_lookup(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     return describe_name(worker, target, op->name, true, &op->handle, &op->attr);
 }
 
-mode_t creation_mode(const struct op *op, const struct local_place *dir)
+mode_t creation_mode(const struct backend_op *op, const struct local_place *dir)
 {
     if (op->umasked_bits == 0)
         return op->mode;
@@ -20,7 +20,7 @@ mode_t creation_mode(const struct op *op, const struct local_place *dir)
     return has_default_acl ? op->mode | op->umasked_bits : op->mode;
 }
 
-int local_make(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_make(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int status;
 
@@ -33,7 +33,7 @@ int local_make(struct local_worker *worker, struct op *op, struct local_place *t
     return status < 0 ? -errno : local_lookup(worker, op, target);
 }
 
-int local_link(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_link(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     AUTO_LEAVE struct local_place existing = {0};
     int error = place_reach(worker, op, &op->other, ATTR_AS_CACHED, &existing);
@@ -48,12 +48,12 @@ int local_link(struct local_worker *worker, struct op *op, struct local_place *t
     return 0;
 }
 
-static int check_expectation(struct local_worker *worker, struct op *op,
+static int check_expectation(struct local_worker *worker, struct backend_op *op,
                              const struct local_place *dir)
 {
-    const struct expectation *expected = &op->expected;
-    struct handle handle;
-    struct attr attr;
+    const struct backend_expectation *expected = &op->expected;
+    struct backend_handle handle;
+    struct backend_attr attr;
 
     if (!expected->always || !expected->handle)
         return 0;
@@ -70,7 +70,7 @@ static int check_expectation(struct local_worker *worker, struct op *op,
     return -ECANCELED;
 }
 
-int local_remove(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_remove(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     int error = check_expectation(worker, op, target);
 
@@ -79,7 +79,7 @@ int local_remove(struct local_worker *worker, struct op *op, struct local_place 
     return result_of(unlinkat(target->fd, op->name, op->kind == OP_RMDIR ? AT_REMOVEDIR : 0));
 }
 
-int local_rename(struct local_worker *worker, struct op *op, struct local_place *target)
+int local_rename(struct local_worker *worker, struct backend_op *op, struct local_place *target)
 {
     AUTO_LEAVE struct local_place destination = {0};
     int error = place_reach(worker, op, &op->other, ATTR_AS_CACHED, &destination);

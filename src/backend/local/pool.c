@@ -40,9 +40,9 @@ struct local_pool {
     unsigned thread_count, outstanding;
     uint64_t last_progress;
     struct list ready;
-    struct task deliver_task;
-    struct watch doorbell; /* not loop_post(), which could not be taken back at the end */
-    struct timer review;
+    struct loop_task deliver_task;
+    struct loop_watch doorbell; /* not loop_post(), which could not be taken back at the end */
+    struct loop_timer review;
     bool has_stuck_threads;
 
     pthread_mutex_t lock;
@@ -198,7 +198,7 @@ static void recruit_and_unlock(struct local_pool *pool)
 }
 
 /* Quick jobs on many threads only fight over the same directory. Slow ones overlap well. */
-static void review_background(struct timer *timer)
+static void review_background(struct loop_timer *timer)
 {
     struct local_pool *pool = container_of(timer, struct local_pool, review);
 
@@ -262,12 +262,12 @@ bool pool_deliver(struct local_pool *pool)
     return any;
 }
 
-static void run_deliver_task(struct task *task)
+static void run_deliver_task(struct loop_task *task)
 {
     pool_deliver(container_of(task, struct local_pool, deliver_task));
 }
 
-static void answer_doorbell(struct watch *watch, uint32_t events)
+static void answer_doorbell(struct loop_watch *watch, uint32_t events)
 {
     struct local_pool *pool = container_of(watch, struct local_pool, doorbell);
     eventfd_t ignored;
@@ -297,7 +297,7 @@ struct local_pool *pool_new(struct loop *loop, const struct local_pool_config *c
     pool->config = *config;
     pool->threads = xzalloc(config->threads * sizeof(*pool->threads));
     pool->deliver_task.run = run_deliver_task;
-    pool->doorbell = (struct watch){.ready = answer_doorbell, .fd = fd};
+    pool->doorbell = (struct loop_watch){.ready = answer_doorbell, .fd = fd};
     pool->review.expired = review_background;
     pool->background_allowed = 1;
     list_init(&pool->ready);

@@ -78,9 +78,9 @@ static uint64_t device_of(const struct statx *found)
     return makedev(found->stx_dev_major, found->stx_dev_minor);
 }
 
-static struct attr attr_of(const struct statx *found)
+static struct backend_attr attr_of(const struct statx *found)
 {
-    return (struct attr){
+    return (struct backend_attr){
         .volume = device_of(found),
         .inode = found->stx_ino,
         .size = found->stx_size,
@@ -96,7 +96,7 @@ static struct attr attr_of(const struct statx *found)
     };
 }
 
-int read_attr(int fd, enum local_freshness freshness, struct attr *attr)
+int read_attr(int fd, enum local_freshness freshness, struct backend_attr *attr)
 {
     struct statx found;
     int error = look(fd, "", sync_flags[freshness], &found);
@@ -120,7 +120,8 @@ static uint64_t generation_of(int fd, const char *name)
     return stable_hash(kernel.handle.f_handle, kernel.handle.handle_bytes);
 }
 
-static void make_handle(const struct attr *attr, uint64_t generation, struct handle *handle)
+static void make_handle(const struct backend_attr *attr, uint64_t generation,
+                        struct backend_handle *handle)
 {
     const struct {
         uint64_t inode, generation;
@@ -250,18 +251,18 @@ static int step(struct local_worker *worker, int dir_fd, const char *name)
  * A caller can hold an object without being able to search what lies above it. The daemon then
  * takes that step, or the directory's owner does where a server squashes root.
  */
-static int step_with_help(struct local_worker *worker, const struct credentials *caller, int dir_fd,
-                          const char *name)
+static int step_with_help(struct local_worker *worker, const struct backend_credentials *caller,
+                          int dir_fd, const char *name)
 {
     int fd = step(worker, dir_fd, name);
-    struct attr dir;
+    struct backend_attr dir;
 
     if (fd != -EACCES || !worker->local->acts_as_callers)
         return fd;
     if (become(worker, worker->local->daemon) == 0)
         fd = step(worker, dir_fd, name);
     if (fd == -EACCES && read_attr(dir_fd, ATTR_AS_CACHED, &dir) == 0) {
-        const struct credentials owner = {.uid = dir.uid, .gid = dir.gid};
+        const struct backend_credentials owner = {.uid = dir.uid, .gid = dir.gid};
         if (become(worker, &owner) == 0)
             fd = step(worker, dir_fd, name);
     }
@@ -271,7 +272,8 @@ static int step_with_help(struct local_worker *worker, const struct credentials 
     return error ? error : fd;
 }
 
-static int walk(struct local_worker *worker, const struct credentials *caller, const char *path)
+static int walk(struct local_worker *worker, const struct backend_credentials *caller,
+                const char *path)
 {
     const int root_fd = worker->local->root.fd;
 
@@ -291,7 +293,7 @@ static int walk(struct local_worker *worker, const struct credentials *caller, c
     }
 }
 
-static int open_beneath(struct local_worker *worker, const struct credentials *caller,
+static int open_beneath(struct local_worker *worker, const struct backend_credentials *caller,
                         const char *path)
 {
     struct open_how how = {
@@ -306,14 +308,15 @@ static int open_beneath(struct local_worker *worker, const struct credentials *c
     return fd == -ENOENT || fd == -ENOTDIR || fd == -ELOOP ? -ESTALE : fd;
 }
 
-static bool has_handle(const struct object *object, const struct handle *handle)
+static bool has_handle(const struct backend_object *object, const struct backend_handle *handle)
 {
     return object->handle_length == handle->length &&
            memcmp(object->handle, handle->bytes, handle->length) == 0;
 }
 
-int place_reach(struct local_worker *worker, const struct op *op, const struct object *object,
-                enum local_freshness freshness, struct local_place *place)
+int place_reach(struct local_worker *worker, const struct backend_op *op,
+                const struct backend_object *object, enum local_freshness freshness,
+                struct local_place *place)
 {
     struct local *local = worker->local;
 
@@ -338,7 +341,7 @@ int place_reach(struct local_worker *worker, const struct op *op, const struct o
 }
 
 static int describe_mounted(struct local_worker *worker, int dir_fd, const char *name,
-                            struct handle *handle, struct attr *attr)
+                            struct backend_handle *handle, struct backend_attr *attr)
 {
     AUTO_LEAVE struct local_place place = {.fd = step(worker, dir_fd, name)};
 
@@ -354,7 +357,7 @@ static int describe_mounted(struct local_worker *worker, int dir_fd, const char 
 }
 
 int describe_name(struct local_worker *worker, const struct local_place *dir, const char *name,
-                  bool may_mount, struct handle *handle, struct attr *attr)
+                  bool may_mount, struct backend_handle *handle, struct backend_attr *attr)
 {
     /* First, so that a file replaced meanwhile gets a stale handle, not its forerunner's size. */
     uint64_t generation = dir->volume.has_generations ? generation_of(dir->fd, name) : 0;

@@ -82,7 +82,7 @@ void write_out_note(struct local_file *file, uint64_t offset, size_t count)
 bool write_out_holds(struct local_call *call)
 {
     struct local_write_out *run = &local_file_of(&call->op)->write_out;
-    enum op_kind kind = call->op.kind;
+    enum backend_op_kind kind = call->op.kind;
     /* These report the error that a running step may take, and one of them ends the file. */
     bool takes_over = kind == OP_FSYNC || kind == OP_CLOSE;
 

@@ -11,26 +11,26 @@
 #define STATFS_BLOCK 4096
 #define GUARDED_ATTEMPTS_MAX 16
 
-static struct file_time time_from_wire(nfstime3 wire)
+static struct backend_file_time time_from_wire(nfstime3 wire)
 {
-    return (struct file_time){wire.seconds, (uint32_t)min_u64(wire.nseconds, SECOND - 1)};
+    return (struct backend_file_time){wire.seconds, (uint32_t)min_u64(wire.nseconds, SECOND - 1)};
 }
 
 /* The protocol has no times before 1970 or after 2106. */
-static nfstime3 time_to_wire(struct file_time time)
+static nfstime3 time_to_wire(struct backend_file_time time)
 {
     if (time.seconds < 0)
         return (nfstime3){0};
     return (nfstime3){(uint32_t)min_u64(time.seconds, UINT32_MAX), time.nanoseconds};
 }
 
-bool attr_from_wire(struct attr *attr, const fattr3 *wire)
+bool attr_from_wire(struct backend_attr *attr, const fattr3 *wire)
 {
     uint32_t type = nfs_type_to_mode(wire->type);
 
     if (!type || wire->size > INT64_MAX)
         return false;
-    *attr = (struct attr){
+    *attr = (struct backend_attr){
         .volume = wire->fsid,
         .inode = wire->fileid,
         .size = wire->size,
@@ -48,20 +48,21 @@ bool attr_from_wire(struct attr *attr, const fattr3 *wire)
     return true;
 }
 
-bool attr_from_post_op(struct attr *attr, const post_op_attr *wire)
+bool attr_from_post_op(struct backend_attr *attr, const post_op_attr *wire)
 {
     return wire->attributes_follow && attr_from_wire(attr, &wire->post_op_attr_u.attributes);
 }
 
-void directory_from_wcc(struct stamp *before, struct attr *after, const wcc_data *wire)
+void directory_from_wcc(struct backend_stamp *before, struct backend_attr *after,
+                        const wcc_data *wire)
 {
     const wcc_attr *earlier = &wire->before.pre_op_attr_u.attributes;
 
-    *before = (struct stamp){0};
+    *before = (struct backend_stamp){0};
     if (attr_from_post_op(after, &wire->after) && wire->before.attributes_follow)
-        *before = (struct stamp){.known = true,
-                                 .mtime = time_from_wire(earlier->mtime),
-                                 .ctime = time_from_wire(earlier->ctime)};
+        *before = (struct backend_stamp){.known = true,
+                                         .mtime = time_from_wire(earlier->mtime),
+                                         .ctime = time_from_wire(earlier->ctime)};
 }
 
 static time_how how_to_set(unsigned set, unsigned given, unsigned now)
@@ -73,7 +74,7 @@ static time_how how_to_set(unsigned set, unsigned given, unsigned now)
 
 static void send_setattr(struct nfs3_request *request)
 {
-    const struct attr *attr = &request->op->new_attr;
+    const struct backend_attr *attr = &request->op->new_attr;
     unsigned set = request->op->set;
     SETATTR3args arguments = {.object = nfs3_subject(request)};
 
@@ -113,7 +114,7 @@ static void setattr_reply(struct nfs3_request *request, int error, void *reply)
         nfs3_finish_with_attr(request);
 }
 
-static void truncate_from(struct nfs3_request *request, const struct attr *before)
+static void truncate_from(struct nfs3_request *request, const struct backend_attr *before)
 {
     request->before.size = before->size;
     request->before.mtime = before->mtime;
@@ -124,8 +125,8 @@ static void truncate_from(struct nfs3_request *request, const struct attr *befor
 /* A second truncation would destroy what somebody has written since the first. */
 static void truncation_checked(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
-    struct attr now;
+    struct backend_op *op = request->op;
+    struct backend_attr now;
 
     error = take_getattr(error, reply, &now);
     if (error) {
@@ -149,7 +150,7 @@ static void truncation_checked(struct nfs3_request *request, int error, void *re
 
 static void state_before_known(struct nfs3_request *request, int error, void *reply)
 {
-    struct attr before;
+    struct backend_attr before;
 
     error = take_getattr(error, reply, &before);
     if (error)
@@ -173,7 +174,7 @@ void begin_setattr(struct nfs3_request *request)
         file->opened_at = 0;
 }
 
-static uint32_t mode_for_access(const struct op *op)
+static uint32_t mode_for_access(const struct backend_op *op)
 {
     return op->kind == OP_OPEN ? S_IFREG : op->target.mode;
 }
@@ -188,7 +189,7 @@ static void send_access(struct nfs3_request *request)
 static void access_reply(struct nfs3_request *request, int error, void *reply)
 {
     const ACCESS3resok *ok = &((ACCESS3res *)reply)->ACCESS3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->obj_attributes);
     if (!error)
@@ -216,7 +217,7 @@ static void send_readlink(struct nfs3_request *request)
 static void readlink_reply(struct nfs3_request *request, int error, void *reply)
 {
     const READLINK3resok *ok = &((READLINK3res *)reply)->READLINK3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!error && strlen(ok->data) >= PATH_MAX)
         error = -ENAMETOOLONG;

@@ -4,24 +4,24 @@
 #include <errno.h>
 #include <stdlib.h>
 
-static void deliver(struct task *task)
+static void deliver(struct loop_task *task)
 {
     struct nfs3 *nfs = container_of(task, struct nfs3, deliver);
 
     for (struct list *link; (link = list_pop(&nfs->answered));) {
-        struct op *op = container_of(link, struct op, backend_link);
+        struct backend_op *op = container_of(link, struct backend_op, backend_link);
         op->done(op);
     }
 }
 
-static void answer(struct nfs3 *nfs, struct op *op, int error)
+static void answer(struct nfs3 *nfs, struct backend_op *op, int error)
 {
     op->error = error;
     list_append(&nfs->answered, &op->backend_link);
     loop_defer(nfs->loop, &nfs->deliver);
 }
 
-static void submit(struct backend *backend, struct op *op)
+static void submit(struct backend *backend, struct backend_op *op)
 {
     static void (*const beginnings[OP_KIND_COUNT])(struct nfs3_request *) = {
         [OP_LOOKUP] = begin_lookup, [OP_CREATE] = begin_create,     [OP_MKDIR] = begin_make,

@@ -13,12 +13,12 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-static sattr3 initial_attributes(const struct op *op)
+static sattr3 initial_attributes(const struct backend_op *op)
 {
     return (sattr3){.mode = {true, {op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode & ALLPERMS}}};
 }
 
-static void take_created(struct op *op, int error, const CREATE3res *result)
+static void take_created(struct backend_op *op, int error, const CREATE3res *result)
 {
     const CREATE3resok *ok = &result->CREATE3res_u.resok;
 
@@ -43,7 +43,7 @@ static void finish_creation(struct nfs3_request *request, int error)
 
 static void send_create(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     CREATE3args arguments = {.where = wire_name(&op->target, op->name)};
 
     arguments.how.mode = request->exclusive ? EXCLUSIVE : GUARDED;
@@ -69,7 +69,7 @@ static void first_attributes_set(struct nfs3_request *request, int error, void *
 {
     const SETATTR3res *result = reply;
 
-    request->op->attr = (struct attr){0};
+    request->op->attr = (struct backend_attr){0};
     attr_from_post_op(&request->op->attr, &result->SETATTR3res_u.resok.obj_wcc.after);
     finish_creation(request, error);
 }
@@ -79,7 +79,7 @@ static const struct nfs3_step set_first_attributes = {.send = send_first_attribu
 
 static void exclusive_file_found(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
     if (error)
@@ -94,9 +94,9 @@ static void exclusive_file_found(struct nfs3_request *request, int error, void *
  */
 static void existing_file_found(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
-    struct handle handle;
-    struct attr attr;
+    struct backend_op *op = request->op;
+    struct backend_handle handle;
+    struct backend_attr attr;
 
     if (take_lookup(error, reply, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
         attr.mode != (S_IFREG | (op->mode & ALLPERMS)) || attr.uid != op->credentials->uid) {
@@ -114,7 +114,7 @@ static void create_reply(struct nfs3_request *request, int error, void *reply)
                                                     .reply = exclusive_file_found};
     static const struct nfs3_step find_existing = {.send = send_lookup,
                                                    .reply = existing_file_found};
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     take_created(op, error, reply);
     if (error == -EOPNOTSUPP && request->exclusive) {
@@ -145,7 +145,7 @@ void begin_create(struct nfs3_request *request)
 
 static void send_mknod(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     MKNOD3args arguments = {.where = wire_name(&op->target, op->name)};
 
     arguments.what.type = nfs_type_from_mode(op->mode);
@@ -157,7 +157,7 @@ static void send_mknod(struct nfs3_request *request)
 
 static void send_make(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     diropargs3 where = wire_name(&op->target, op->name);
 
     if (op->kind == OP_MKDIR)
@@ -187,7 +187,7 @@ void begin_make(struct nfs3_request *request)
 
 static void send_link(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     LINK3args arguments = {wire_handle(op->other.handle, op->other.handle_length),
                            wire_name(&op->target, op->name)};
 
@@ -196,9 +196,9 @@ static void send_link(struct nfs3_request *request)
 
 static void existing_link_found(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
-    struct handle handle;
-    struct attr attr;
+    struct backend_op *op = request->op;
+    struct backend_handle handle;
+    struct backend_attr attr;
     bool ours = take_lookup(error, reply, &handle, &attr, &op->dir_attr) == 0 &&
                 handle_is(&handle, op->other.handle, op->other.handle_length);
 
@@ -212,7 +212,7 @@ static void link_reply(struct nfs3_request *request, int error, void *reply)
     static const struct nfs3_step find_existing = {.send = send_lookup,
                                                    .reply = existing_link_found};
     const LINK3resok *result = &((LINK3res *)reply)->LINK3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &result->file_attributes);
     directory_from_wcc(&op->dir_before, &op->dir_attr, &result->linkdir_wcc);

@@ -33,7 +33,7 @@ static void send_read(struct nfs3_request *request)
 static void read_reply(struct nfs3_request *request, int error, void *reply)
 {
     const READ3resok *ok = &((READ3res *)reply)->READ3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->file_attributes);
     if (!error && (ok->count != ok->data.data_len || ok->count > read_size(request)))
@@ -60,7 +60,7 @@ static uint32_t write_size(const struct nfs3_request *request)
 
 static void send_write(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     WRITE3args arguments = {
         .file = nfs3_subject(request),
         .offset = op->offset,
@@ -75,7 +75,7 @@ static void send_write(struct nfs3_request *request)
 static void write_reply(struct nfs3_request *request, int error, void *reply)
 {
     const WRITE3resok *ok = &((WRITE3res *)reply)->WRITE3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->file_wcc.after);
     if (!error && ok->count > write_size(request))
@@ -104,7 +104,7 @@ static void send_commit(struct nfs3_request *request)
 static void commit_reply(struct nfs3_request *request, int error, void *reply)
 {
     const COMMIT3resok *ok = &((COMMIT3res *)reply)->COMMIT3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->file_wcc.after);
     if (!error)

@@ -17,7 +17,7 @@ struct nfs3 {
     bool closing;
 
     struct list answered; /* operations that needed no RPC */
-    struct task deliver;
+    struct loop_task deliver;
 
     uint32_t preferred_listing_size; /* what the server advertises */
     uint32_t name_max;
@@ -26,14 +26,14 @@ struct nfs3 {
 
 /* One open of a file: the `struct backend_file` that the layer above holds. */
 struct nfs3_file {
-    struct handle handle;
+    struct backend_handle handle;
     uint32_t gid;
     /* How the file looked at its open. `opened_at` is 0 once that may be out of date. */
-    struct attr opened_as;
+    struct backend_attr opened_as;
     uint64_t opened_at;
 };
 
-static inline struct nfs3_file *nfs3_file_of(const struct op *op)
+static inline struct nfs3_file *nfs3_file_of(const struct backend_op *op)
 {
     return (struct nfs3_file *)op->file;
 }
@@ -51,14 +51,14 @@ struct nfs3_step {
 struct nfs3_request {
     struct rpc_call call;
     struct nfs3 *nfs;
-    struct op *op;
+    struct backend_op *op;
     const struct nfs3_step *step;
     unsigned attempts; /* copies that were lost, or that lost a race */
 
     /* The file as it was before a removal, a rename or a truncation. */
-    struct expectation before;
-    struct handle looked_up;
-    struct file_time ctime_before;
+    struct backend_expectation before;
+    struct backend_handle looked_up;
+    struct backend_file_time ctime_before;
     bool guarded;   /* a SETATTR goes ahead only at that ctime */
     bool truncated; /* its size is known to have been set */
 
@@ -73,7 +73,8 @@ struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config,
                       struct rpc_client *client);
 
 /* request.c */
-void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct nfs3_request *request));
+void nfs3_start(struct nfs3 *nfs, struct backend_op *op,
+                void (*begin)(struct nfs3_request *request));
 void nfs3_step(struct nfs3_request *request, const struct nfs3_step *step);
 void nfs3_finish(struct nfs3_request *request, int error);
 /* Finishes with success, after a GETATTR if the operation has no `attr` yet. */
@@ -83,9 +84,9 @@ nfs_fh3 nfs3_subject(const struct nfs3_request *request);
 void send_getattr(struct nfs3_request *request);
 void send_lookup(struct nfs3_request *request);
 /* Returns `error`, or -EIO for a reply that cannot be used. */
-int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, struct attr *attr,
-                struct attr *dir_attr);
-int take_getattr(int error, const GETATTR3res *result, struct attr *attr);
+int take_lookup(int error, const LOOKUP3res *result, struct backend_handle *handle,
+                struct backend_attr *attr, struct backend_attr *dir_attr);
+int take_getattr(int error, const GETATTR3res *result, struct backend_attr *attr);
 
 /* The first step of each kind of operation. */
 void begin_lookup(struct nfs3_request *request); /* request.c */
@@ -108,27 +109,29 @@ void begin_commit(struct nfs3_request *request);
 struct nfs3_file *nfs3_file_new(const struct nfs3_request *request);
 
 /* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
-bool attr_from_wire(struct attr *attr, const fattr3 *wire);
-bool attr_from_post_op(struct attr *attr, const post_op_attr *wire);
+bool attr_from_wire(struct backend_attr *attr, const fattr3 *wire);
+bool attr_from_post_op(struct backend_attr *attr, const post_op_attr *wire);
 /* What a reply says of a directory that the call changed. `before` is known only with `after`. */
-void directory_from_wcc(struct stamp *before, struct attr *after, const wcc_data *wire);
+void directory_from_wcc(struct backend_stamp *before, struct backend_attr *after,
+                        const wcc_data *wire);
 
 static inline nfs_fh3 wire_handle(const uint8_t *bytes, size_t length)
 {
     return (nfs_fh3){.data = {.data_len = length, .data_val = (char *)bytes}};
 }
 
-static inline diropargs3 wire_name(const struct object *directory, const char *name)
+static inline diropargs3 wire_name(const struct backend_object *directory, const char *name)
 {
     return (diropargs3){wire_handle(directory->handle, directory->handle_length), (char *)name};
 }
 
-static inline bool handle_is(const struct handle *handle, const uint8_t *bytes, size_t length)
+static inline bool handle_is(const struct backend_handle *handle, const uint8_t *bytes,
+                             size_t length)
 {
     return handle->length == length && memcmp(handle->bytes, bytes, length) == 0;
 }
 
-static inline bool handle_from_wire(struct handle *handle, const nfs_fh3 *wire)
+static inline bool handle_from_wire(struct backend_handle *handle, const nfs_fh3 *wire)
 {
     return nfs_handle_set(handle, wire->data.data_val, wire->data.data_len);
 }

@@ -8,7 +8,7 @@
 #include <errno.h>
 #include <string.h>
 
-static void fill_verifier(cookieverf3 verifier, const struct page *page)
+static void fill_verifier(cookieverf3 verifier, const struct backend_page *page)
 {
     uint64_t value = page->cookie ? page->verifier : 0;
 
@@ -39,7 +39,7 @@ static void send_readdirplus(struct nfs3_request *request)
 static void finish_page(struct nfs3_request *request, struct rpc_page_builder *builder, int error,
                         const cookieverf3 verifier, bool end)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (error) {
         log_error("server %s listed a name or a handle that no file can have",
@@ -78,7 +78,7 @@ static void readdir_reply(struct nfs3_request *request, int error, void *reply)
         return;
     }
     for (const entry3 *wire = ok->reply.entries; wire && !error; wire = wire->nextentry) {
-        struct page_entry entry = {
+        struct backend_page_entry entry = {
             .name = wire->name, .cookie = wire->cookie, .attr.inode = wire->fileid};
         error = page_builder_add(&builder, &entry, strlen(wire->name));
     }
@@ -90,7 +90,7 @@ static const struct nfs3_step list_names = {.send = send_readdir, .reply = readd
 static int add_full_entry(struct rpc_page_builder *builder, const entryplus3 *wire)
 {
     const nfs_fh3 *handle = &wire->name_handle.post_op_fh3_u.handle;
-    struct page_entry entry = {
+    struct backend_page_entry entry = {
         .name = wire->name, .cookie = wire->cookie, .attr.inode = wire->fileid};
 
     if (wire->name_handle.handle_follows) {

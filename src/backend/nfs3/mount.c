@@ -46,7 +46,7 @@ static void question_done(struct rpc_call *call, int error, void *reply)
 }
 
 static int complain_of_export(const struct nfs_config *config, const struct rpc_client *client,
-                              int error, struct complaint *complaint)
+                              int error, struct log_complaint *complaint)
 {
     if (error == -EACCES || error == -EPERM)
         return rpc_complain_of_refusal(client, complaint);
@@ -59,7 +59,7 @@ static int complain_of_export(const struct nfs_config *config, const struct rpc_
 }
 
 static int ask(struct nfs3 *nfs, struct rpc_client *client, uint32_t procedure, void *arguments,
-               int (*take)(struct nfs3 *nfs, const void *reply), struct complaint *complaint)
+               int (*take)(struct nfs3 *nfs, const void *reply), struct log_complaint *complaint)
 {
     struct nfs3_question question = {
         .call = {.send = send_question, .done = question_done},
@@ -118,7 +118,7 @@ static int take_name_rules(struct nfs3 *nfs, const void *reply)
     return 0;
 }
 
-static int find_root(struct nfs3 *nfs, struct complaint *complaint)
+static int find_root(struct nfs3 *nfs, struct log_complaint *complaint)
 {
     const struct nfs_config *config = nfs->config;
 
@@ -141,7 +141,7 @@ static int find_root(struct nfs3 *nfs, struct complaint *complaint)
     return error;
 }
 
-static int start_up(struct nfs3 *nfs, struct complaint *complaint)
+static int start_up(struct nfs3 *nfs, struct log_complaint *complaint)
 {
     struct rpc_client *client = nfs->client;
     int error = ask(nfs, client, NFS3_NULL, NULL, NULL, complaint);
@@ -165,7 +165,7 @@ static int start_up(struct nfs3 *nfs, struct complaint *complaint)
 }
 
 int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-              struct complaint *complaint)
+              struct log_complaint *complaint)
 {
     struct rpc_client *client;
     int error = rpc_client_new(loop, config, NFS_PROGRAM, NFS_V3, config->port, &client, complaint);

@@ -5,4 +5,4 @@
 
 /* As nfs_backend_open(), without the write buffer. */
 int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-              struct complaint *complaint);
+              struct log_complaint *complaint);

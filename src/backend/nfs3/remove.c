@@ -27,7 +27,7 @@ static bool is_missing(int error)
 
 static void send_root_getattr(struct nfs3_request *request)
 {
-    const struct handle *root = &request->nfs->backend.root;
+    const struct backend_handle *root = &request->nfs->backend.root;
 
     rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){wire_handle(root->bytes, root->length)});
 }
@@ -52,18 +52,18 @@ static void finish_removal(struct nfs3_request *request, int error)
 }
 
 /* The file has been looked up into the operation's results, which only a mismatch may keep. */
-static void forget_found(struct op *op)
+static void forget_found(struct backend_op *op)
 {
     op->handle.length = 0;
-    op->attr = (struct attr){0};
+    op->attr = (struct backend_attr){0};
 }
 
 static void expect_found(struct nfs3_request *request)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     request->looked_up = op->handle;
-    request->before = (struct expectation){
+    request->before = (struct backend_expectation){
         .handle = request->looked_up.bytes,
         .handle_length = request->looked_up.length,
         .size = op->attr.size,
@@ -73,7 +73,7 @@ static void expect_found(struct nfs3_request *request)
 
 static void send_removal(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     diropargs3 what = wire_name(&op->target, op->name);
 
     if (op->kind == OP_RMDIR)
@@ -86,9 +86,9 @@ static void send_removal(struct nfs3_request *request)
 static void removal_reply(struct nfs3_request *request, int error, void *reply)
 {
     const REMOVE3res *result = reply;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
-    op->dir_attr = (struct attr){0};
+    op->dir_attr = (struct backend_attr){0};
     directory_from_wcc(&op->dir_before, &op->dir_attr, &result->REMOVE3res_u.resok.dir_wcc);
     /* Some servers use EEXIST for a directory that is not empty. */
     finish_removal(request, error == -EEXIST ? -ENOTEMPTY : error);
@@ -96,7 +96,7 @@ static void removal_reply(struct nfs3_request *request, int error, void *reply)
 
 static void judge_removal(struct nfs3_request *request)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!request->before.handle)
         expect_found(request);
@@ -123,7 +123,7 @@ static void removal_checked(struct nfs3_request *request, int error, void *reply
 {
     static const struct nfs3_step getattr = {.send = send_getattr,
                                              .reply = removal_attributes_known};
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
     if (error)
@@ -142,7 +142,7 @@ void begin_remove(struct nfs3_request *request)
 
 static void send_rename(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     RENAME3args arguments = {wire_name(&op->target, op->name),
                              wire_name(&op->other, op->other_name)};
 
@@ -151,7 +151,7 @@ static void send_rename(struct nfs3_request *request)
 
 static void send_destination_lookup(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     rpc_send(&request->call, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->other, op->other_name)});
 }
@@ -160,9 +160,9 @@ static void send_destination_lookup(struct nfs3_request *request)
  */
 static void destination_checked(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
-    struct handle handle;
-    struct attr attr;
+    struct backend_op *op = request->op;
+    struct backend_handle handle;
+    struct backend_attr attr;
 
     error = take_lookup(error, reply, &handle, &attr, &op->other_dir_attr);
     if (!error && handle_is(&handle, request->before.handle, request->before.handle_length)) {
@@ -181,9 +181,9 @@ static const struct nfs3_step check_destination = {.send = send_destination_look
 static void rename_reply(struct nfs3_request *request, int error, void *reply)
 {
     const RENAME3resok *result = &((RENAME3res *)reply)->RENAME3res_u.resok;
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
-    op->dir_attr = (struct attr){0};
+    op->dir_attr = (struct backend_attr){0};
     directory_from_wcc(&op->dir_before, &op->dir_attr, &result->fromdir_wcc);
     directory_from_wcc(&op->other_dir_before, &op->other_dir_attr, &result->todir_wcc);
     /* The first copy may have been slow rather than lost. */
@@ -196,7 +196,7 @@ static void rename_reply(struct nfs3_request *request, int error, void *reply)
 /* The handle alone decides, because moving a file that has been written to loses nothing. */
 static void source_checked(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
     if (!error && !request->before.handle)

@@ -6,7 +6,7 @@
 
 void nfs3_finish(struct nfs3_request *request, int error)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     op->resent |= request->call.resent;
     free(request);
@@ -67,7 +67,8 @@ static void step_done(struct rpc_call *call, int error, void *reply)
     }
 }
 
-void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct nfs3_request *request))
+void nfs3_start(struct nfs3 *nfs, struct backend_op *op,
+                void (*begin)(struct nfs3_request *request))
 {
     struct nfs3_request *request = xzalloc(sizeof(*request));
 
@@ -83,7 +84,7 @@ void nfs3_start(struct nfs3 *nfs, struct op *op, void (*begin)(struct nfs3_reque
 
 nfs_fh3 nfs3_subject(const struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     if (op->handle.length > 0)
         return wire_handle(op->handle.bytes, op->handle.length);
@@ -97,7 +98,7 @@ void send_getattr(struct nfs3_request *request)
     rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){nfs3_subject(request)});
 }
 
-int take_getattr(int error, const GETATTR3res *result, struct attr *attr)
+int take_getattr(int error, const GETATTR3res *result, struct backend_attr *attr)
 {
     if (error)
         return error;
@@ -122,7 +123,7 @@ void begin_getattr(struct nfs3_request *request)
 
 void nfs3_finish_with_attr(struct nfs3_request *request)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!op->attr.mode) {
         begin_getattr(request);
@@ -135,13 +136,13 @@ void nfs3_finish_with_attr(struct nfs3_request *request)
 
 void send_lookup(struct nfs3_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     rpc_send(&request->call, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->target, op->name)});
 }
 
-int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, struct attr *attr,
-                struct attr *dir_attr)
+int take_lookup(int error, const LOOKUP3res *result, struct backend_handle *handle,
+                struct backend_attr *attr, struct backend_attr *dir_attr)
 {
     const LOOKUP3resok *ok = &result->LOOKUP3res_u.resok;
 
@@ -151,14 +152,14 @@ int take_lookup(int error, const LOOKUP3res *result, struct handle *handle, stru
         return error;
     if (!handle_from_wire(handle, &ok->object))
         return -EIO;
-    *attr = (struct attr){0};
+    *attr = (struct backend_attr){0};
     attr_from_post_op(attr, &ok->obj_attributes);
     return 0;
 }
 
 static void lookup_reply(struct nfs3_request *request, int error, void *reply)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
     if (error)

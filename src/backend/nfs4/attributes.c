@@ -49,11 +49,11 @@ static struct nfs4_bytes read_bytes(struct nfs4_reader *reader)
     return bytes;
 }
 
-static struct file_time read_time(struct nfs4_reader *reader)
+static struct backend_file_time read_time(struct nfs4_reader *reader)
 {
     int64_t seconds = (int64_t)read_u64(reader);
 
-    return (struct file_time){seconds, min_u64(read_u32(reader), SECOND - 1)};
+    return (struct backend_file_time){seconds, min_u64(read_u32(reader), SECOND - 1)};
 }
 
 static uint64_t read_volume(struct nfs4_reader *reader)
@@ -74,7 +74,7 @@ static uint32_t read_device(struct nfs4_reader *reader)
 
 static void read_value(struct nfs4_reader *reader, int attribute, struct nfs4_attributes *decoded)
 {
-    struct attr *attr = &decoded->attr;
+    struct backend_attr *attr = &decoded->attr;
 
     switch (attribute) {
     case FATTR4_TYPE:
@@ -172,7 +172,7 @@ bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded)
 {
     struct nfs4_reader reader = {encoded->attr_vals.attrlist4_val, encoded->attr_vals.attrlist4_len,
                                  false};
-    struct attr *attr = &decoded->attr;
+    struct backend_attr *attr = &decoded->attr;
 
     *decoded = (struct nfs4_attributes){0};
     /* Later words stand for later values, which can stay unread. */
@@ -233,13 +233,13 @@ static void write_bytes(struct nfs4_writer *writer, const void *data, size_t len
     memcpy(memset(compound_reserve(writer->compound, words), 0, 4 * words), data, length);
 }
 
-static void write_time(struct nfs4_writer *writer, struct file_time time)
+static void write_time(struct nfs4_writer *writer, struct backend_file_time time)
 {
     write_u64(writer, (uint64_t)time.seconds);
     write_u32(writer, time.nanoseconds);
 }
 
-static void write_new_time(struct nfs4_writer *writer, bool now, struct file_time time)
+static void write_new_time(struct nfs4_writer *writer, bool now, struct backend_file_time time)
 {
     write_u32(writer, now ? SET_TO_SERVER_TIME4 : SET_TO_CLIENT_TIME4);
     if (!now)
@@ -262,8 +262,8 @@ static fattr4 finish_writing(struct nfs4_writer *writer)
                     {length, (char *)writer->start}};
 }
 
-fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set, const struct attr *attr,
-                         const char *owner, const char *group)
+fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set,
+                         const struct backend_attr *attr, const char *owner, const char *group)
 {
     struct nfs4_writer writer = start_writing(compound);
 
@@ -291,8 +291,9 @@ fattr4 attributes_of_directory(struct nfs4_compound *compound)
     return finish_writing(&writer);
 }
 
-fattr4 attributes_expected(struct nfs4_compound *compound, const struct expectation *expected,
-                           bool identity_only, const uint64_t *inode)
+fattr4 attributes_expected(struct nfs4_compound *compound,
+                           const struct backend_expectation *expected, bool identity_only,
+                           const uint64_t *inode)
 {
     struct nfs4_writer writer = start_writing(compound);
 
@@ -308,10 +309,10 @@ fattr4 attributes_expected(struct nfs4_compound *compound, const struct expectat
 }
 
 /* Many servers never set `atomic`, so it is not asked for. */
-struct stamp stamp_before(const change_info4 *change, const struct attr *after)
+struct backend_stamp stamp_before(const change_info4 *change, const struct backend_attr *after)
 {
     /* A counter of 0 stands for none. */
     if (!after->mode || change->before == 0 || change->after == 0 || change->after != after->change)
-        return (struct stamp){0};
-    return (struct stamp){.known = true, .change = change->before};
+        return (struct backend_stamp){0};
+    return (struct backend_stamp){.known = true, .change = change->before};
 }

@@ -29,8 +29,8 @@ struct nfs4_bytes {
 /* What the server left out is zero. */
 struct nfs4_attributes {
     uint64_t present;
-    uint32_t type;    /* S_IFREG and so on */
-    struct attr attr; /* `mode` is 0 unless there is enough for a stat; no owners yet */
+    uint32_t type;            /* S_IFREG and so on */
+    struct backend_attr attr; /* `mode` is 0 unless there is enough for a stat; no owners yet */
     struct nfs4_bytes owner, group, handle;
     uint32_t entry_status, lease_seconds, handle_expiry, name_max, ignores_case;
     uint64_t max_read, max_write;
@@ -43,14 +43,16 @@ bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded);
 /* The next GETATTR. */
 bool reply_attributes(struct nfs4_reply *reply, struct nfs4_attributes *decoded);
 
-/* `set` is an enum set_attr. The names, at most OWNER_LENGTH_MAX long, stand for the ids. */
-fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set, const struct attr *attr,
-                         const char *owner, const char *group);
+/* `set` is an enum backend_set_attr. The names, at most OWNER_LENGTH_MAX long, stand for the ids.
+ */
+fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set,
+                         const struct backend_attr *attr, const char *owner, const char *group);
 /* For VERIFY and NVERIFY. */
 fattr4 attributes_of_directory(struct nfs4_compound *compound);
 /* `inode`, if given, is used in place of the handle. */
-fattr4 attributes_expected(struct nfs4_compound *compound, const struct expectation *expected,
-                           bool identity_only, const uint64_t *inode);
+fattr4 attributes_expected(struct nfs4_compound *compound,
+                           const struct backend_expectation *expected, bool identity_only,
+                           const uint64_t *inode);
 
 /* A directory's stamp before a change. It is known only if that change led to `after`. */
-struct stamp stamp_before(const change_info4 *change, const struct attr *after);
+struct backend_stamp stamp_before(const change_info4 *change, const struct backend_attr *after);

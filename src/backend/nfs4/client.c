@@ -179,7 +179,7 @@ static void run_for_recovery(struct nfs4 *nfs, const struct nfs4_step *step,
     request_run(request, step);
 }
 
-static void retry_identifying(struct timer *timer)
+static void retry_identifying(struct loop_timer *timer)
 {
     identify(container_of(timer, struct nfs4, client.retry));
 }
@@ -327,7 +327,7 @@ static void renew(struct nfs4 *nfs)
     request_run(request, &step);
 }
 
-static void renewal_due(struct timer *timer)
+static void renewal_due(struct loop_timer *timer)
 {
     struct nfs4 *nfs = container_of(timer, struct nfs4, client.renewal);
 

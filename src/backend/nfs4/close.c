@@ -76,7 +76,7 @@ void close_send_delegation(struct nfs4_request *request, const stateid4 *delegat
 }
 
 void close_add(struct nfs4_request *request, struct nfs4_compound *compound,
-               const struct handle *handle)
+               const struct backend_handle *handle)
 {
     compound_put_handle(compound, handle);
     *compound_add(compound, V4_CLOSE, opclose) =

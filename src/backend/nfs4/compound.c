@@ -41,13 +41,13 @@ utf8string compound_string(const char *text)
     return (utf8string){strlen(text), (char *)text};
 }
 
-void compound_put_handle(struct nfs4_compound *compound, const struct handle *handle)
+void compound_put_handle(struct nfs4_compound *compound, const struct backend_handle *handle)
 {
     compound_add(compound, V4_PUTFH, opputfh)->object =
         (nfs_fh4){handle->length, (char *)handle->bytes};
 }
 
-void compound_put_object(struct nfs4_compound *compound, const struct object *object)
+void compound_put_object(struct nfs4_compound *compound, const struct backend_object *object)
 {
     compound_add(compound, V4_PUTFH, opputfh)->object =
         (nfs_fh4){object->handle_length, (char *)object->handle};
@@ -116,7 +116,7 @@ bool reply_succeeded_in(const struct nfs4_reply *reply, enum nfs4_opcode opcode)
     return reply_next(&from_start, opcode) != NULL;
 }
 
-bool reply_handle(struct nfs4_reply *reply, struct handle *handle)
+bool reply_handle(struct nfs4_reply *reply, struct backend_handle *handle)
 {
     const nfs_resop4 *result = reply_next(reply, V4_GETFH);
 
@@ -160,7 +160,7 @@ int reply_error(const struct nfs4_reply *reply)
     }
 }
 
-bool handle_equals(const struct handle *handle, const uint8_t *bytes, size_t length)
+bool handle_equals(const struct backend_handle *handle, const uint8_t *bytes, size_t length)
 {
     return handle->length == length && memcmp(handle->bytes, bytes, length) == 0;
 }

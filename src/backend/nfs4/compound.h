@@ -4,7 +4,8 @@
 #include "briskfs/backend.h"
 #include "rpc/libnfs.h"
 
-/* The protocol's operations. Several of libnfs's names for them are taken by enum op_kind. */
+/* The protocol's operations. Several of libnfs's names for them are taken by enum backend_op_kind.
+ */
 enum nfs4_opcode {
     V4_NONE = 0,
     V4_ACCESS = 3,
@@ -81,11 +82,11 @@ uint32_t *compound_reserve(struct nfs4_compound *compound, size_t words);
 bitmap4 compound_bitmap(struct nfs4_compound *compound, uint64_t attributes);
 utf8string compound_string(const char *text);
 
-void compound_put_handle(struct nfs4_compound *compound, const struct handle *handle);
-void compound_put_object(struct nfs4_compound *compound, const struct object *object);
+void compound_put_handle(struct nfs4_compound *compound, const struct backend_handle *handle);
+void compound_put_object(struct nfs4_compound *compound, const struct backend_object *object);
 void compound_lookup(struct nfs4_compound *compound, const char *name);
 void compound_getattr(struct nfs4_compound *compound, uint64_t attributes);
-/* GETFH, and a GETATTR of all that struct attr holds. */
+/* GETFH, and a GETATTR of all that struct backend_attr holds. */
 void compound_describe(struct nfs4_compound *compound);
 
 /*
@@ -106,8 +107,8 @@ bool reply_init(struct nfs4_reply *reply, const COMPOUND4res *result);
 const nfs_resop4 *reply_next(struct nfs4_reply *reply, enum nfs4_opcode opcode);
 bool reply_succeeded_in(const struct nfs4_reply *reply, enum nfs4_opcode opcode);
 /* The next GETFH. */
-bool reply_handle(struct nfs4_reply *reply, struct handle *handle);
+bool reply_handle(struct nfs4_reply *reply, struct backend_handle *handle);
 /* For a reply that lacks what was wanted of it: never 0. */
 int reply_error(const struct nfs4_reply *reply);
 
-bool handle_equals(const struct handle *handle, const uint8_t *bytes, size_t length);
+bool handle_equals(const struct backend_handle *handle, const uint8_t *bytes, size_t length);

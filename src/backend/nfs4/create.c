@@ -22,7 +22,7 @@ static void finish(struct nfs4_request *request)
 
 static bool build_settle(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct attr attr = {.mode = request->op->mode};
+    struct backend_attr attr = {.mode = request->op->mode};
 
     /* If the server has lost the open, the file is still there, and is used without state. */
     if (request->generation != request->nfs->client.generation)
@@ -56,8 +56,8 @@ static const struct nfs4_step settle_step = {
 
 static bool build_create(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
-    struct attr attr = {.mode = op->mode};
+    const struct backend_op *op = request->op;
+    struct backend_attr attr = {.mode = op->mode};
 
     if (!request->state->owner.confirmed && !request->resent && !request->open.never_exclusive)
         request->open.exclusive = true;
@@ -99,7 +99,7 @@ static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
 
 static void read_create(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
     struct nfs4_open_state *state = request->state;
     const OPEN4resok *opened = open_read(request, reply);
 
@@ -139,7 +139,7 @@ static void send_create(struct nfs4_request *request)
 void start_create(struct nfs4_request *request)
 {
     struct nfs4 *nfs = request->nfs;
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     uint64_t unique[2] = {nfs->client.verifier, ++nfs->last_owner_name};
 
     state_enter(request, state_new(nfs, op->credentials));

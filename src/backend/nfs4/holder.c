@@ -8,12 +8,12 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
-static bool overlaps(const struct nfs4_lock_range *range, const struct file_lock *lock)
+static bool overlaps(const struct nfs4_lock_range *range, const struct backend_file_lock *lock)
 {
     return range->first <= lock->last && lock->first <= range->last;
 }
 
-bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct file_lock *lock)
+bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct backend_file_lock *lock)
 {
     for (size_t i = 0; i < holder->range_count; i++) {
         if (overlaps(&holder->ranges[i], lock))
@@ -23,7 +23,7 @@ bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct file_
 }
 
 /* As fcntl(2) does: the lock replaces what it overlaps, and joins neighbours of its type. */
-void holder_record(struct nfs4_lock_holder *holder, const struct file_lock *lock)
+void holder_record(struct nfs4_lock_holder *holder, const struct backend_file_lock *lock)
 {
     struct nfs4_lock_range *ranges = xreallocarray(NULL, holder->range_count + 2, sizeof(*ranges));
     struct nfs4_lock_range added = {lock->first, lock->last, lock->type};
@@ -63,9 +63,9 @@ void holder_rename(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
     holder->known = false;
 }
 
-struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op)
+struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct backend_op *op)
 {
-    const struct handle *handle = &nfs4_file_of(op)->state->handle;
+    const struct backend_handle *handle = &nfs4_file_of(op)->state->handle;
     struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(nfs, handle->bytes, handle->length, state))) {
@@ -78,7 +78,7 @@ struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op
     return NULL;
 }
 
-struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct op *op)
+struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct backend_op *op)
 {
     struct nfs4_lock_holder *holder = xzalloc(sizeof(*holder));
 

@@ -29,7 +29,7 @@ struct nfs4_step {
 
 struct nfs4_request {
     struct nfs4 *nfs;
-    struct op *op; /* NULL for the backend's own work, and once it has been answered */
+    struct backend_op *op; /* NULL for the backend's own work, and once it has been answered */
     struct rpc_call call;
     const struct nfs4_step *step;
     /* Optional. Called once at the end, before the operation is answered. */
@@ -48,9 +48,9 @@ struct nfs4_request {
         struct {
             uint32_t access;                            /* OPEN4_SHARE_ACCESS_* */
             void (*then)(struct nfs4_request *request); /* once the file is open, or cannot be */
-            struct file_lock lock;
+            struct backend_file_lock lock;
             struct nfs4_file *closing;
-            struct handle found; /* what the name opened, which may be another file */
+            struct backend_handle found; /* what the name opened, which may be another file */
             uint64_t verifier;
             uint64_t lock_owner; /* with `lock_seqid`, as sent */
             uint32_t lock_seqid;
@@ -74,12 +74,13 @@ struct nfs4_request {
         bool bare_entries;
         struct {
             unsigned set;
-            bool by_name;              /* owners go as names */
-            struct expectation before; /* the size and mtime that a truncation starts from */
+            bool by_name; /* owners go as names */
+            struct backend_expectation
+                before; /* the size and mtime that a truncation starts from */
         } setattr;
         struct {
-            struct expectation expected; /* the operation's, or else what was `looked_up` */
-            struct handle looked_up;
+            struct backend_expectation expected; /* the operation's, or else what was `looked_up` */
+            struct backend_handle looked_up;
             bool by_number; /* identify the file by `inode`, not by its handle */
             uint64_t inode;
         } remove;
@@ -90,8 +91,8 @@ struct nfs4_request {
     /* request.c's and session.c's own. */
     struct list link;  /* in nfs->requests */
     struct list queue; /* in whatever it waits for */
-    struct task task;
-    struct timer patience;
+    struct loop_task task;
+    struct loop_timer patience;
     void (*resume)(struct nfs4_request *request);
     struct list unmapped;
     struct nfs4_slot *slot;
@@ -131,7 +132,7 @@ struct nfs4_client {
     int error; /* why it could not be set up, while mounting */
     unsigned failures;
     uint64_t lease;
-    struct timer renewal, retry;
+    struct loop_timer renewal, retry;
     bool renewing, leaving;
     struct list waiting; /* requests, until it is ready */
 };
@@ -172,7 +173,7 @@ struct nfs4 {
 };
 
 /* request.c */
-struct nfs4_request *request_new(struct nfs4 *nfs, struct op *op);
+struct nfs4_request *request_new(struct nfs4 *nfs, struct backend_op *op);
 void request_run(struct nfs4_request *request, const struct nfs4_step *step);
 /* Runs the same step after a pause that grows. */
 void request_run_later(struct nfs4_request *request);
@@ -197,12 +198,14 @@ void request_wait_for_owners(struct nfs4_request *request,
 void request_submit(struct nfs4_request *request);
 /* Sets the owners of `attr`, which must stay in place: they may come as the request ends. */
 void request_take_owners(struct nfs4_request *request, const struct nfs4_attributes *from,
-                         struct attr *attr);
+                         struct backend_attr *attr);
 /* Fills in `attr` from the next GETATTR, likewise. False if there is none that will do. */
-bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply, struct attr *attr);
+bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply,
+                       struct backend_attr *attr);
 /* The same for a directory that the call has changed, with its stamp before that. */
 void request_read_directory(struct nfs4_request *request, struct nfs4_reply *reply,
-                            const change_info4 *change, struct stamp *before, struct attr *after);
+                            const change_info4 *change, struct backend_stamp *before,
+                            struct backend_attr *after);
 /* Reads what compound_describe() asked for into the operation. */
 bool request_read_description(struct nfs4_request *request, struct nfs4_reply *reply);
 /* Ends them all with -ESHUTDOWN and without `ended`, once the RPC client is gone. */

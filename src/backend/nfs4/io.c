@@ -29,7 +29,7 @@ static void start_io(struct nfs4_request *request, const struct nfs4_step *step)
 
 static bool build_read(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     if (!begin_io(request, compound))
         return false;
@@ -42,7 +42,7 @@ static bool build_read(struct nfs4_request *request, struct nfs4_compound *compo
 static void read_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_READ);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!result) {
         fail_io(request, reply);
@@ -71,7 +71,7 @@ void start_read(struct nfs4_request *request)
 
 static bool build_write(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     if (!begin_io(request, compound))
         return false;
@@ -88,7 +88,7 @@ static bool build_write(struct nfs4_request *request, struct nfs4_compound *comp
 static void read_write(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_WRITE);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!result) {
         fail_io(request, reply);
@@ -129,7 +129,7 @@ static bool build_commit(struct nfs4_request *request, struct nfs4_compound *com
 static void read_commit(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_COMMIT);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (result) {
         memcpy(&op->write_verifier, result->nfs_resop4_u.opcommit.COMMIT4res_u.resok4.writeverf,

@@ -21,7 +21,7 @@ static uint64_t entry_attributes(const struct nfs4_request *request)
 
 static bool build_list(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     compound_put_object(compound, &op->target);
     compound_getattr(compound, FILE_ATTRIBUTES);
@@ -46,7 +46,7 @@ static int add_entry(struct nfs4_request *request, struct rpc_page_builder *buil
     if (!attributes_decode(&entry->attrs, &decoded) || decoded.handle.length > HANDLE_MAX)
         return -EIO;
 
-    struct page_entry added = {
+    struct backend_page_entry added = {
         .name = entry->name.utf8string_val,
         .cookie = entry->cookie,
         .type = IFTODT(decoded.type),
@@ -70,7 +70,7 @@ static int add_entry(struct nfs4_request *request, struct rpc_page_builder *buil
 /* Once the entries are in their final place, the request can fill in their owners later. */
 static void await_owners(struct nfs4_request *request, const entry4 *entry)
 {
-    struct page_entry *added = request->op->page.entries;
+    struct backend_page_entry *added = request->op->page.entries;
     struct nfs4_attributes decoded;
 
     for (; entry; entry = entry->nextentry) {
@@ -84,7 +84,7 @@ static void await_owners(struct nfs4_request *request, const entry4 *entry)
 
 static int take_page(struct nfs4_request *request, const READDIR4resok *ok)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
     struct rpc_page_builder builder = {0};
     bool unmapped = false;
 

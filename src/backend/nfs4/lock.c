@@ -99,7 +99,7 @@ static void lock_if_open(struct nfs4_request *request)
 
 static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct file_lock *lock = &request->open.lock;
+    const struct backend_file_lock *lock = &request->open.lock;
 
     if (request->state->lost) {
         request_end(request, -EIO);
@@ -212,7 +212,7 @@ static void unlocked(struct nfs4_request *request, int error)
 static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     struct nfs4_lock_holder *holder = request->holder;
-    const struct file_lock *lock = &request->open.lock;
+    const struct backend_file_lock *lock = &request->open.lock;
 
     if (!holder_has_any_of(holder, lock)) {
         unlocked(request, 0);
@@ -249,7 +249,7 @@ static const struct nfs4_step unlock_step = {.build = build_unlock,
 
 static void send_lock(struct nfs4_request *request)
 {
-    const struct file_lock *lock = &request->open.lock;
+    const struct backend_file_lock *lock = &request->open.lock;
 
     request->open.held_before = holder_has_any_of(request->holder, lock);
     request_run(request, lock->type == F_UNLCK ? &unlock_step : &lock_step);
@@ -271,7 +271,7 @@ static void lock_ended(struct nfs4_request *request, int error)
 
 void start_lock(struct nfs4_request *request)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     struct nfs4_lock_holder *holder = holder_find(request->nfs, op);
 
     if (op->lock.type != F_UNLCK) {
@@ -296,7 +296,7 @@ void start_lock(struct nfs4_request *request)
 
 static void locks_release_file(struct nfs4_request *request)
 {
-    const struct handle *handle = &request->open.closing->state->handle;
+    const struct backend_handle *handle = &request->open.closing->state->handle;
     struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(request->nfs, handle->bytes, handle->length, state))) {
@@ -322,7 +322,7 @@ static void close_ended(struct nfs4_request *request, int error)
 void start_close(struct nfs4_request *request)
 {
     request->open.closing = nfs4_file_of(request->op);
-    request->open.lock = (struct file_lock){.type = F_UNLCK, .last = INT64_MAX};
+    request->open.lock = (struct backend_file_lock){.type = F_UNLCK, .last = INT64_MAX};
     request->ended = close_ended;
     locks_release_file(request);
 }
@@ -330,7 +330,7 @@ void start_close(struct nfs4_request *request)
 static bool build_test(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     static const uint64_t nobody = 0;
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     const struct nfs4_lock_holder *holder = holder_find(request->nfs, op);
 
     compound_put_handle(compound, &nfs4_file_of(op)->state->handle);
@@ -342,7 +342,7 @@ static bool build_test(struct nfs4_request *request, struct nfs4_compound *compo
 
 static void read_test(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct file_lock *lock = &request->op->lock;
+    struct backend_file_lock *lock = &request->op->lock;
 
     if (reply_next(reply, V4_LOCKT)) {
         lock->type = F_UNLCK;

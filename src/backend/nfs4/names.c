@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-static void add_attributes_of(struct nfs4_compound *compound, const struct object *object)
+static void add_attributes_of(struct nfs4_compound *compound, const struct backend_object *object)
 {
     compound_put_object(compound, object);
     compound_getattr(compound, FILE_ATTRIBUTES);
@@ -46,8 +46,8 @@ void start_lookup(struct nfs4_request *request)
 
 static bool build_make(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
-    struct attr attr = {.mode = op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode};
+    const struct backend_op *op = request->op;
+    struct backend_attr attr = {.mode = op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode};
 
     compound_put_object(compound, &op->target);
 
@@ -71,7 +71,7 @@ static bool build_make(struct nfs4_request *request, struct nfs4_compound *compo
 static void read_make(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_CREATE);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!result) {
         request_end(request, reply_error(reply));
@@ -98,7 +98,7 @@ void start_make(struct nfs4_request *request)
 
 static void read_link_proof(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     bool linked = read_found(request, reply) == 0 &&
                   handle_equals(&op->handle, op->other.handle, op->other.handle_length);
 
@@ -107,7 +107,7 @@ static void read_link_proof(struct nfs4_request *request, struct nfs4_reply *rep
 
 static bool build_link(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     compound_put_object(compound, &op->other);
     compound_add_op(compound, V4_SAVEFH);
@@ -122,7 +122,7 @@ static void read_link(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     static const struct nfs4_step proof_step = {.build = build_lookup, .reply = read_link_proof};
     const nfs_resop4 *result = reply_next(reply, V4_LINK);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (result) {
         request_read_directory(request, reply, &result->nfs_resop4_u.oplink.LINK4res_u.resok4.cinfo,
@@ -162,8 +162,8 @@ static void add_verify(struct nfs4_compound *compound, enum nfs4_opcode opcode, 
  */
 static void read_mismatch(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const struct expectation *expected = &request->remove.expected;
-    struct op *op = request->op;
+    const struct backend_expectation *expected = &request->remove.expected;
+    struct backend_op *op = request->op;
     bool is_rename = op->kind == OP_RENAME;
     int error = read_found(request, reply);
 
@@ -184,7 +184,7 @@ static const struct nfs4_step mismatch_step = {.build = build_lookup, .reply = r
 
 static bool build_remove(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     bool is_rmdir = op->kind == OP_RMDIR;
 
     compound_put_object(compound, &op->target);
@@ -204,7 +204,7 @@ static bool build_remove(struct nfs4_request *request, struct nfs4_compound *com
 static void read_remove(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_REMOVE);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (result) {
         request_read_directory(request, reply,
@@ -227,8 +227,8 @@ static void read_remove(struct nfs4_request *request, struct nfs4_reply *reply)
 /* 4.0 needs an open file's name to open it more widely for a lock. */
 static void renamed(struct nfs4_request *request)
 {
-    const struct expectation *expected = &request->remove.expected;
-    const struct op *op = request->op;
+    const struct backend_expectation *expected = &request->remove.expected;
+    const struct backend_op *op = request->op;
     struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(request->nfs, expected->handle, expected->handle_length, state)))
@@ -246,8 +246,8 @@ static bool build_rename_proof(struct nfs4_request *request, struct nfs4_compoun
 
 static void read_rename_proof(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const struct expectation *expected = &request->remove.expected;
-    struct handle found;
+    const struct backend_expectation *expected = &request->remove.expected;
+    struct backend_handle found;
 
     if (reply_handle(reply, &found) &&
         handle_equals(&found, expected->handle, expected->handle_length))
@@ -258,7 +258,7 @@ static void read_rename_proof(struct nfs4_request *request, struct nfs4_reply *r
 
 static bool build_rename(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
 
     compound_put_object(compound, &op->target);
     compound_add_op(compound, V4_SAVEFH);
@@ -281,7 +281,7 @@ static void read_rename(struct nfs4_request *request, struct nfs4_reply *reply)
     static const struct nfs4_step proof_step = {.build = build_rename_proof,
                                                 .reply = read_rename_proof};
     const nfs_resop4 *result = reply_next(reply, V4_RENAME);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (result) {
         const RENAME4resok *ok = &result->nfs_resop4_u.oprename.RENAME4res_u.resok4;
@@ -310,7 +310,7 @@ static void send_change(struct nfs4_request *request)
 
 static void read_subject(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    struct handle *handle = &request->remove.looked_up;
+    struct backend_handle *handle = &request->remove.looked_up;
     struct nfs4_attributes found;
 
     if (!reply_next(reply, V4_LOOKUP) || !reply_handle(reply, handle) ||
@@ -318,10 +318,10 @@ static void read_subject(struct nfs4_request *request, struct nfs4_reply *reply)
         request_end(request, reply_error(reply));
         return;
     }
-    request->remove.expected = (struct expectation){.handle = handle->bytes,
-                                                    .handle_length = handle->length,
-                                                    .size = found.attr.size,
-                                                    .mtime = found.attr.mtime};
+    request->remove.expected = (struct backend_expectation){.handle = handle->bytes,
+                                                            .handle_length = handle->length,
+                                                            .size = found.attr.size,
+                                                            .mtime = found.attr.mtime};
     request->resent = false;
     send_change(request);
 }

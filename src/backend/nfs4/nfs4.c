@@ -19,7 +19,7 @@
 #endif
 
 struct nfs4_mounting {
-    struct op op; /* takes the root's attributes */
+    struct backend_op op; /* takes the root's attributes */
     bool finished;
     const char *rest; /* of the export's path */
     char name[NAME_LENGTH_MAX + 1];
@@ -31,7 +31,7 @@ static void succeed(struct nfs4_request *request)
     request_end(request, 0);
 }
 
-static void submit(struct backend *backend, struct op *op)
+static void submit(struct backend *backend, struct backend_op *op)
 {
     static void (*const starts[OP_KIND_COUNT])(struct nfs4_request * request) = {
         [OP_LOOKUP] = start_lookup,   [OP_CREATE] = start_create,
@@ -160,13 +160,13 @@ static void read_walk(struct nfs4_request *request, struct nfs4_reply *reply)
     }
 }
 
-static void walk_done(struct op *op)
+static void walk_done(struct backend_op *op)
 {
     container_of(op, struct nfs4_mounting, op)->finished = true;
 }
 
 static int complain_of_export(const struct nfs4 *nfs, const struct nfs4_mounting *mounting,
-                              struct complaint *complaint)
+                              struct log_complaint *complaint)
 {
     const char *host = nfs->config->host, *path = nfs->config->export_path;
     int error = mounting->op.error;
@@ -191,7 +191,7 @@ static int complain_of_export(const struct nfs4 *nfs, const struct nfs4_mounting
     return rpc_complain(nfs->rpc, error, complaint);
 }
 
-static int find_export(struct nfs4 *nfs, struct complaint *complaint)
+static int find_export(struct nfs4 *nfs, struct log_complaint *complaint)
 {
     static const struct nfs4_step walk_step = {.build = build_walk, .reply = read_walk};
     struct nfs4_mounting mounting = {.op.done = walk_done, .rest = nfs->config->export_path};
@@ -209,7 +209,7 @@ static int find_export(struct nfs4 *nfs, struct complaint *complaint)
     return 0;
 }
 
-static int introduce_client(struct nfs4 *nfs, struct complaint *complaint)
+static int introduce_client(struct nfs4 *nfs, struct log_complaint *complaint)
 {
     const struct nfs_config *config = nfs->config;
     struct nfs4_client *client = &nfs->client;
@@ -233,7 +233,7 @@ static int introduce_client(struct nfs4 *nfs, struct complaint *complaint)
     return client->error ? rpc_complain(nfs->rpc, client->error, complaint) : 0;
 }
 
-static int check_minor_version(const struct nfs_config *config, struct complaint *complaint)
+static int check_minor_version(const struct nfs_config *config, struct log_complaint *complaint)
 {
     if (config->minor_version > 1)
         return complain(complaint, -EPROTONOSUPPORT,
@@ -247,7 +247,7 @@ static int check_minor_version(const struct nfs_config *config, struct complaint
 }
 
 int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-              struct complaint *complaint)
+              struct log_complaint *complaint)
 {
     struct rpc_client *rpc;
     int error = check_minor_version(config, complaint);

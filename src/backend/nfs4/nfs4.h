@@ -8,4 +8,4 @@
  * config allows, and -ENOENT that its NFSv4 name space does not have the export.
  */
 int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-              struct complaint *complaint);
+              struct log_complaint *complaint);

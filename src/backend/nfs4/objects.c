@@ -45,7 +45,7 @@ static const struct nfs4_step setattr_step;
 
 static bool build_setattr(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     char owner[OWNER_LENGTH_MAX + 1], group[OWNER_LENGTH_MAX + 1];
 
     if (request->state && request->state->lost) {
@@ -120,7 +120,7 @@ static void read_before_truncation(struct nfs4_request *request, struct nfs4_rep
         return;
     }
     request->setattr.before =
-        (struct expectation){.size = before.attr.size, .mtime = before.attr.mtime};
+        (struct backend_expectation){.size = before.attr.size, .mtime = before.attr.mtime};
     request->resent = false;
     request_run(request, &setattr_step);
 }
@@ -129,7 +129,7 @@ void start_setattr(struct nfs4_request *request)
 {
     static const struct nfs4_step learn_step = {.build = build_getattr,
                                                 .reply = read_before_truncation};
-    const struct op *op = request->op;
+    const struct backend_op *op = request->op;
     const struct nfs4_step *step = &setattr_step;
 
     request->setattr.set = op->set;
@@ -159,7 +159,7 @@ static bool build_access(struct nfs4_request *request, struct nfs4_compound *com
 bool read_rights(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_ACCESS);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!result || !request_read_attr(request, reply, &op->attr))
         return false;
@@ -190,7 +190,7 @@ static bool build_readlink(struct nfs4_request *request, struct nfs4_compound *c
 static void read_readlink(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const nfs_resop4 *result = reply_next(reply, V4_READLINK);
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!result) {
         request_end(request, reply_error(reply));

@@ -115,7 +115,7 @@ static void accept_open(struct nfs4_request *request)
                                                       .reply = read_close_stray,
                                                       .change = V4_CLOSE,
                                                       .sequenced = true};
-    const struct handle *found = &request->open.found;
+    const struct backend_handle *found = &request->open.found;
 
     if (handle_equals(&request->state->handle, found->bytes, found->length)) {
         open_record(request);
@@ -182,7 +182,7 @@ static void read_open(struct nfs4_request *request, struct nfs4_reply *reply)
                                                   .change = V4_OPEN_CONFIRM,
                                                   .sequenced = true};
     struct nfs4_open_state *state = request->state;
-    struct handle *found = &request->open.found;
+    struct backend_handle *found = &request->open.found;
 
     if (!open_read(request, reply)) {
         if (state_recover(request, reply, &state->stateid, &open_step))
@@ -228,7 +228,7 @@ void open_widen(struct nfs4_request *request)
 
 static void grant_or_refuse(struct nfs4_request *request)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!nfs_rights_allow_open(op->rights, op->flags)) {
         request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
@@ -263,9 +263,9 @@ static void check_rights(struct nfs4_request *request)
         request_run(request, &check_step);
 }
 
-static struct nfs4_open_state *find_or_make_state(struct nfs4 *nfs, const struct op *op)
+static struct nfs4_open_state *find_or_make_state(struct nfs4 *nfs, const struct backend_op *op)
 {
-    const struct object *target = &op->target;
+    const struct backend_object *target = &op->target;
     struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(nfs, target->handle, target->handle_length, state))) {
@@ -280,7 +280,7 @@ static struct nfs4_open_state *find_or_make_state(struct nfs4 *nfs, const struct
 
 void start_open(struct nfs4_request *request)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     state_enter(request, find_or_make_state(request->nfs, op));
     state_set_name(request->state, &op->other, op->name);

@@ -48,7 +48,7 @@ struct nfs4_mailbox {
     bool thread_runs, posted;
     struct nfs4_owners *owners; /* NULL once the cache is gone */
     struct loop *loop;
-    struct task delivery;
+    struct loop_task delivery;
 };
 
 struct nfs4_owners {
@@ -167,7 +167,7 @@ static void take_answer(struct nfs4_owners *owners, struct nfs4_question *questi
     list_append(&owners->by_age, &mapping->by_age);
 }
 
-static void deliver_answers(struct task *task)
+static void deliver_answers(struct loop_task *task)
 {
     struct nfs4_mailbox *mailbox = container_of(task, struct nfs4_mailbox, delivery);
     struct list answers;

@@ -22,7 +22,7 @@ struct nfs4_unmapped_owner {
     char text[];
 };
 
-static void run_resume(struct task *task)
+static void run_resume(struct loop_task *task)
 {
     struct nfs4_request *request = container_of(task, struct nfs4_request, task);
 
@@ -51,7 +51,7 @@ static void forget_unmapped(struct nfs4_request *request)
 
 void request_answer(struct nfs4_request *request, int error)
 {
-    struct op *op = request->op;
+    struct backend_op *op = request->op;
 
     if (!op)
         return;
@@ -118,7 +118,7 @@ static void time_out(struct nfs4_request *request)
         request_end(request, error);
 }
 
-static void lose_patience(struct timer *timer)
+static void lose_patience(struct loop_timer *timer)
 {
     time_out(container_of(timer, struct nfs4_request, patience));
 }
@@ -136,7 +136,7 @@ void request_wait(struct nfs4_request *request, struct list *queue,
                          config->timeout * (config->retransmissions + 1));
 }
 
-static void stop_waiting_for_owners(struct timer *timer)
+static void stop_waiting_for_owners(struct loop_timer *timer)
 {
     struct nfs4_request *request = container_of(timer, struct nfs4_request, patience);
 
@@ -356,7 +356,7 @@ static void receive(struct rpc_call *call, int error, void *result)
         request->step->reply(request, &reply);
 }
 
-struct nfs4_request *request_new(struct nfs4 *nfs, struct op *op)
+struct nfs4_request *request_new(struct nfs4 *nfs, struct backend_op *op)
 {
     struct nfs4_request *request = xzalloc(sizeof(*request));
     struct rpc_call *call = &request->call;
@@ -395,13 +395,14 @@ static void take_owner(struct nfs4_request *request, enum nfs4_owner_kind kind,
 }
 
 void request_take_owners(struct nfs4_request *request, const struct nfs4_attributes *from,
-                         struct attr *attr)
+                         struct backend_attr *attr)
 {
     take_owner(request, OWNER_USER, from->owner, &attr->uid);
     take_owner(request, OWNER_GROUP, from->group, &attr->gid);
 }
 
-bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply, struct attr *attr)
+bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply,
+                       struct backend_attr *attr)
 {
     struct nfs4_attributes decoded;
 
@@ -413,7 +414,8 @@ bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply, s
 }
 
 void request_read_directory(struct nfs4_request *request, struct nfs4_reply *reply,
-                            const change_info4 *change, struct stamp *before, struct attr *after)
+                            const change_info4 *change, struct backend_stamp *before,
+                            struct backend_attr *after)
 {
     if (request_read_attr(request, reply, after))
         *before = stamp_before(change, after);

@@ -42,7 +42,7 @@ static void return_owner(struct nfs4 *nfs, struct nfs4_open_state *state)
     nfs->spare_owners[nfs->spare_owner_count++] = state->owner;
 }
 
-struct nfs4_open_state *state_new(struct nfs4 *nfs, struct credentials *credentials)
+struct nfs4_open_state *state_new(struct nfs4 *nfs, struct backend_credentials *credentials)
 {
     struct nfs4_open_state *state = xzalloc(sizeof(*state));
 
@@ -64,7 +64,8 @@ void state_set_handle(struct nfs4 *nfs, struct nfs4_open_state *state, const uin
     table_insert(&nfs->states, &state->by_handle, table_hash(bytes, length));
 }
 
-void state_set_name(struct nfs4_open_state *state, const struct object *directory, const char *name)
+void state_set_name(struct nfs4_open_state *state, const struct backend_object *directory,
+                    const char *name)
 {
     if (!name || !directory->handle ||
         !nfs_handle_set(&state->directory, directory->handle, directory->handle_length))
@@ -200,12 +201,12 @@ void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state)
     state_drop(nfs, state);
 }
 
-struct nfs4_file *file_new(struct nfs4_open_state *state, const struct attr *attr)
+struct nfs4_file *file_new(struct nfs4_open_state *state, const struct backend_attr *attr)
 {
     struct nfs4_file *file = xzalloc(sizeof(*file));
 
     file->state = state_ref(state);
-    file->when_opened = (struct expectation){.size = attr->size, .mtime = attr->mtime};
+    file->when_opened = (struct backend_expectation){.size = attr->size, .mtime = attr->mtime};
     file->untouched = true;
     list_append(&state->files, &file->link);
     return file;

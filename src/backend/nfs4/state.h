@@ -9,11 +9,11 @@
 
 struct nfs4_open_state {
     struct table_link by_handle;
-    unsigned references;  /* files, requests and lock holders */
-    struct handle handle; /* empty until a new file has been created */
-    struct credentials *credentials;
+    unsigned references;          /* files, requests and lock holders */
+    struct backend_handle handle; /* empty until a new file has been created */
+    struct backend_credentials *credentials;
     gid_t gid;
-    struct handle directory; /* with `name`, where the file was last opened */
+    struct backend_handle directory; /* with `name`, where the file was last opened */
     char *name;
 
     struct nfs4_open_owner owner;
@@ -33,11 +33,11 @@ struct nfs4_open_state {
 struct nfs4_file {
     struct list link;
     struct nfs4_open_state *state;
-    struct expectation when_opened; /* size and mtime */
-    bool untouched;                 /* not written or truncated through this file since */
+    struct backend_expectation when_opened; /* size and mtime */
+    bool untouched;                         /* not written or truncated through this file since */
 };
 
-static inline struct nfs4_file *nfs4_file_of(const struct op *op)
+static inline struct nfs4_file *nfs4_file_of(const struct backend_op *op)
 {
     return (struct nfs4_file *)op->file;
 }
@@ -65,10 +65,10 @@ struct nfs4_lock_holder {
 };
 
 /* state.c */
-struct nfs4_open_state *state_new(struct nfs4 *nfs, struct credentials *credentials);
+struct nfs4_open_state *state_new(struct nfs4 *nfs, struct backend_credentials *credentials);
 void state_set_handle(struct nfs4 *nfs, struct nfs4_open_state *state, const uint8_t *bytes,
                       size_t length);
-void state_set_name(struct nfs4_open_state *state, const struct object *directory,
+void state_set_name(struct nfs4_open_state *state, const struct backend_object *directory,
                     const char *name);
 /* Every state of a file, one after another: NULL starts and ends the round. */
 struct nfs4_open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *handle, size_t length,
@@ -88,7 +88,7 @@ void state_replace_owner(struct nfs4 *nfs, struct nfs4_open_state *state);
 void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state);
 /* The server no longer has it open. If it had locks, it is lost. */
 void state_drop(struct nfs4 *nfs, struct nfs4_open_state *state);
-struct nfs4_file *file_new(struct nfs4_open_state *state, const struct attr *attr);
+struct nfs4_file *file_new(struct nfs4_open_state *state, const struct backend_attr *attr);
 void file_free(struct nfs4 *nfs, struct nfs4_file *file);
 void states_free(struct nfs4 *nfs);
 
@@ -117,7 +117,7 @@ void open_widen(struct nfs4_request *request);
 /* close.c */
 /* Adds a CLOSE of the request's stateid. */
 void close_add(struct nfs4_request *request, struct nfs4_compound *compound,
-               const struct handle *handle);
+               const struct backend_handle *handle);
 /* Releases all that a holder of an abandoned state may still have. */
 void close_send_unlock(struct nfs4_request *request, const struct nfs4_lock_holder *holder);
 void close_send_delegation(struct nfs4_request *request, const stateid4 *delegation);
@@ -132,13 +132,13 @@ bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply);
 
 /* holder.c */
 /* The holder of the operation's lock owner on its file, or NULL. */
-struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct op *op);
-struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct op *op);
+struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct backend_op *op);
+struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct backend_op *op);
 /* The request works on the holder and its state, and keeps it alive until holder_leave(). */
 void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder);
 void holder_leave(struct nfs4_request *request);
-bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct file_lock *lock);
-void holder_record(struct nfs4_lock_holder *holder, const struct file_lock *lock);
+bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct backend_file_lock *lock);
+void holder_record(struct nfs4_lock_holder *holder, const struct backend_file_lock *lock);
 /* The result points at `name`. */
 lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name);
 /* Makes it a lock-owner that the server has never heard of. */

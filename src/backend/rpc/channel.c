@@ -111,7 +111,7 @@ static bool gather(struct rpc_channel *channel, const struct rpc_call *call)
     return true;
 }
 
-static void gathering_over(struct timer *timer)
+static void gathering_over(struct loop_timer *timer)
 {
     channel_wake(container_of(timer, struct rpc_channel, gathering));
 }
@@ -363,7 +363,7 @@ static void send_waiting(struct rpc_channel *channel)
     fail_all(channel, &channel->unsendable, -EMSGSIZE);
 }
 
-static void flush(struct task *task)
+static void flush(struct loop_task *task)
 {
     struct rpc_channel *channel = container_of(task, struct rpc_channel, flush);
     struct rpc_client *client = channel->client;
@@ -384,7 +384,7 @@ static void flush(struct task *task)
     }
 }
 
-static void backoff_over(struct timer *timer)
+static void backoff_over(struct loop_timer *timer)
 {
     channel_wake(container_of(timer, struct rpc_channel, backoff));
 }
@@ -497,7 +497,7 @@ static void expire_soft_calls(struct rpc_channel *channel, uint64_t now)
     fail_all(channel, &expired, channel->client->config->soft_error);
 }
 
-static void watchdog_tick(struct timer *timer)
+static void watchdog_tick(struct loop_timer *timer)
 {
     struct rpc_channel *channel = container_of(timer, struct rpc_channel, watchdog);
     struct rpc_client *client = channel->client;

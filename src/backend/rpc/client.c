@@ -46,7 +46,7 @@ static void add_address(struct rpc_client *client, const struct addrinfo *found)
 
 int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
                    uint32_t version, uint16_t port, struct rpc_client **result,
-                   struct complaint *complaint)
+                   struct log_complaint *complaint)
 {
     struct addrinfo hints = {.ai_family = config->family, .ai_socktype = SOCK_STREAM}, *found;
     int error = getaddrinfo(config->host, NULL, &hints, &found);
@@ -132,7 +132,7 @@ void rpc_submit(struct rpc_client *client, struct rpc_call *call)
         channel_submit(choose_channel(client, call->lane), call);
 }
 
-static void delay_over(struct timer *timer)
+static void delay_over(struct loop_timer *timer)
 {
     struct rpc_call *call = container_of(timer, struct rpc_call, delay);
 

@@ -86,7 +86,7 @@ uint32_t nfs_type_from_mode(uint32_t mode)
     return 0;
 }
 
-bool nfs_handle_set(struct handle *handle, const void *bytes, size_t length)
+bool nfs_handle_set(struct backend_handle *handle, const void *bytes, size_t length)
 {
     if (length == 0 || length > HANDLE_MAX)
         return false;
@@ -126,8 +126,8 @@ bool nfs_rights_allow_open(unsigned rights, int flags)
     return (rights & needed) == needed;
 }
 
-bool nfs_expectation_holds(const struct expectation *expected, const struct handle *handle,
-                           const struct attr *attr)
+bool nfs_expectation_holds(const struct backend_expectation *expected,
+                           const struct backend_handle *handle, const struct backend_attr *attr)
 {
     if (!expected->handle || expected->handle_length != handle->length ||
         memcmp(expected->handle, handle->bytes, handle->length) != 0)
@@ -136,10 +136,10 @@ bool nfs_expectation_holds(const struct expectation *expected, const struct hand
            (expected->size == attr->size && file_time_compare(expected->mtime, attr->mtime) == 0);
 }
 
-void nfs_drop_doubtful_stamps(struct op *op)
+void nfs_drop_doubtful_stamps(struct backend_op *op)
 {
     if (op->error || op->resent)
-        op->dir_before = op->other_dir_before = (struct stamp){0};
+        op->dir_before = op->other_dir_before = (struct backend_stamp){0};
 }
 
 size_t nfs_transfer_size(size_t option, uint64_t server_limit)
@@ -153,7 +153,7 @@ size_t nfs_transfer_size(size_t option, uint64_t server_limit)
     return size >= TRANSFER_UNIT ? size - size % TRANSFER_UNIT : max_u64(size, TRANSFER_MIN);
 }
 
-int page_builder_add(struct rpc_page_builder *builder, const struct page_entry *entry,
+int page_builder_add(struct rpc_page_builder *builder, const struct backend_page_entry *entry,
                      size_t name_length)
 {
     if (name_length > 0 && name_length <= 2 && memcmp(entry->name, "..", name_length) == 0)
@@ -180,10 +180,11 @@ int page_builder_add(struct rpc_page_builder *builder, const struct page_entry *
     return 0;
 }
 
-void page_builder_finish(struct rpc_page_builder *builder, struct op *op)
+void page_builder_finish(struct rpc_page_builder *builder, struct backend_op *op)
 {
-    size_t table_size = builder->count * sizeof(struct page_entry);
-    struct page_entry *entries = xreallocarray(builder->entries, table_size + builder->used + 1, 1);
+    size_t table_size = builder->count * sizeof(struct backend_page_entry);
+    struct backend_page_entry *entries =
+        xreallocarray(builder->entries, table_size + builder->used + 1, 1);
     char *bytes = (char *)entries + table_size;
 
     if (builder->used > 0)

@@ -10,26 +10,26 @@ uint32_t nfs_type_to_mode(uint32_t type);
 /* The reverse, for the type bits of `mode`. */
 uint32_t nfs_type_from_mode(uint32_t mode);
 /* False if the handle is empty or too long. */
-bool nfs_handle_set(struct handle *handle, const void *bytes, size_t length);
+bool nfs_handle_set(struct backend_handle *handle, const void *bytes, size_t length);
 
-/* The ACCESS bits to ask for, and the enum right that the granted ones amount to. */
+/* The ACCESS bits to ask for, and the enum backend_right that the granted ones amount to. */
 uint32_t nfs_access_mask(uint32_t mode);
 unsigned nfs_access_to_rights(uint32_t granted, uint32_t mode);
 /* Whether `rights` allow an open(2) with these flags. */
 bool nfs_rights_allow_open(unsigned rights, int flags);
 
 /* Whether the file found under a name is the one that was expected there. */
-bool nfs_expectation_holds(const struct expectation *expected, const struct handle *handle,
-                           const struct attr *attr);
+bool nfs_expectation_holds(const struct backend_expectation *expected,
+                           const struct backend_handle *handle, const struct backend_attr *attr);
 /* For an operation that is over. After a re-send, the reply may not be that of the copy that ran.
  */
-void nfs_drop_doubtful_stamps(struct op *op);
+void nfs_drop_doubtful_stamps(struct backend_op *op);
 /* The size for reads or writes, from the option and the server's limit; either may be 0. */
 size_t nfs_transfer_size(size_t option, uint64_t server_limit);
 
 /* Collects the entries of one listing reply. It starts out zeroed. */
 struct rpc_page_builder {
-    struct page_entry *entries;
+    struct backend_page_entry *entries;
     size_t count, capacity;
     char *bytes; /* each entry's name and handle, in order */
     size_t used, room;
@@ -39,8 +39,8 @@ struct rpc_page_builder {
  * Copies the entry, its handle, and its name, which need not be terminated. Skips "." and "..".
  * A name that no file can have, or an oversized handle, gives -EIO.
  */
-int page_builder_add(struct rpc_page_builder *builder, const struct page_entry *entry,
+int page_builder_add(struct rpc_page_builder *builder, const struct backend_page_entry *entry,
                      size_t name_length);
 /* Hands the entries to the operation's `page` and `data`. */
-void page_builder_finish(struct rpc_page_builder *builder, struct op *op);
+void page_builder_finish(struct rpc_page_builder *builder, struct backend_op *op);
 void page_builder_discard(struct rpc_page_builder *builder);

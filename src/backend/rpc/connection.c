@@ -178,7 +178,7 @@ static int socket_error(int fd)
     return error ? -error : -ECONNRESET;
 }
 
-static void socket_ready(struct watch *watch, uint32_t events)
+static void socket_ready(struct loop_watch *watch, uint32_t events)
 {
     struct rpc_connection *connection = container_of(watch, struct rpc_connection, watch);
     struct rpc_channel *channel = connection->channel;

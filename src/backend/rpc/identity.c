@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-struct credentials *credentials_of_process(void)
+struct backend_credentials *credentials_of_process(void)
 {
     int count = getgroups(0, NULL);
     AUTO_FREE gid_t *groups = xreallocarray(NULL, count > 0 ? count : 1, sizeof(gid_t));
@@ -23,7 +23,7 @@ static void add_group(struct rpc_identity *identity, gid_t gid)
     identity->groups[identity->group_count++] = gid;
 }
 
-void identity_for_call(struct rpc_identity *identity, const struct credentials *credentials,
+void identity_for_call(struct rpc_identity *identity, const struct backend_credentials *credentials,
                        const struct rpc_call *call)
 {
     *identity = (struct rpc_identity){.uid = credentials->uid, .gid = credentials->gid};
@@ -36,7 +36,7 @@ void identity_for_call(struct rpc_identity *identity, const struct credentials *
         add_group(identity, credentials->groups[i]);
 }
 
-void rpc_call_prepare(struct rpc_call *call, const struct op *op)
+void rpc_call_prepare(struct rpc_call *call, const struct backend_op *op)
 {
     call->credentials = op->credentials;
     call->relevant_gid_count = 0;

@@ -38,7 +38,7 @@ struct rpc_connection {
     struct rpc_channel *channel;
     const struct rpc_connection_events *events;
     struct rpc_context *context;
-    struct watch watch;
+    struct loop_watch watch;
     bool established;
     struct list tickets;
     unsigned abandoned; /* tickets whose reply nobody wants */
@@ -58,8 +58,8 @@ struct rpc_channel {
     bool wants_port;
     bool misdirected; /* something else answers at this port */
 
-    struct task flush;
-    struct timer watchdog, backoff, gathering;
+    struct loop_task flush;
+    struct loop_timer watchdog, backoff, gathering;
     unsigned gathered;
     struct rpc_call probe; /* a NULL call; its `channel` is set while it is submitted */
 
@@ -81,7 +81,7 @@ struct rpc_client {
     const struct nfs_config *config;
     uint32_t program, version;
     struct rpc_hooks hooks;
-    struct credentials *own_credentials;
+    struct backend_credentials *own_credentials;
 
     struct rpc_address addresses[ADDRESSES_MAX];
     unsigned address_count, address_index;
@@ -149,6 +149,6 @@ void report_down(struct rpc_client *client, int failure);
 void report_up(struct rpc_client *client);
 
 /* identity.c */
-struct credentials *credentials_of_process(void);
-void identity_for_call(struct rpc_identity *identity, const struct credentials *credentials,
+struct backend_credentials *credentials_of_process(void);
+void identity_for_call(struct rpc_identity *identity, const struct backend_credentials *credentials,
                        const struct rpc_call *call);

@@ -12,7 +12,7 @@
 struct rpc_port_query {
     struct rpc_client *client, *portmapper;
     struct rpc_call call;
-    struct task conclude;
+    struct loop_task conclude;
     int failure;
     uint16_t port;
 };
@@ -63,7 +63,7 @@ static void query_done(struct rpc_call *call, int error, void *reply)
     loop_defer(query->client->loop, &query->conclude);
 }
 
-static void conclude(struct task *task)
+static void conclude(struct loop_task *task)
 {
     struct rpc_port_query *query = container_of(task, struct rpc_port_query, conclude);
     struct rpc_client *client = query->client;

@@ -36,7 +36,7 @@ void report_up(struct rpc_client *client)
                (loop_now(client->loop) - client->down_since + SECOND / 2) / SECOND);
 }
 
-int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint)
+int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)
 {
     const struct nfs_config *config = client->config;
 
@@ -58,7 +58,7 @@ const char *rpc_port_advice(const struct rpc_client *client)
     return client->used_reserved_port ? "" : "; if it demands a privileged port, " PRIVILEGE_REMEDY;
 }
 
-int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint)
+int rpc_complain(const struct rpc_client *client, int error, struct log_complaint *complaint)
 {
     const char *host = client->config->host;
     bool is_mount = client->program == MOUNT_PROGRAM;

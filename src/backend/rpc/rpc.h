@@ -44,8 +44,8 @@ struct rpc_call {
      */
     void (*done)(struct rpc_call *call, int error, void *reply);
 
-    struct credentials *credentials; /* NULL for the daemon's own */
-    gid_t relevant_gids[3];          /* these come first among the 16 groups that fit */
+    struct backend_credentials *credentials; /* NULL for the daemon's own */
+    gid_t relevant_gids[3];                  /* these come first among the 16 groups that fit */
     unsigned relevant_gid_count;
     enum rpc_lane lane;
     bool hard; /* never times out, even on a soft mount */
@@ -58,7 +58,7 @@ struct rpc_call {
     struct rpc_channel *channel;
     struct rpc_ticket *ticket;
     struct list link;
-    struct timer delay;
+    struct loop_timer delay;
     uint64_t submitted_at, sent_at;
     unsigned timeouts, garbled, backoffs;
 };
@@ -78,7 +78,7 @@ struct rpc_hooks {
  */
 int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
                    uint32_t version, uint16_t port, struct rpc_client **client,
-                   struct complaint *complaint);
+                   struct log_complaint *complaint);
 /* For another program at the address where `client` has found the server. */
 struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32_t program,
                                          uint32_t version, uint16_t port);
@@ -91,7 +91,7 @@ void rpc_client_mounted(struct rpc_client *client);
 void rpc_client_status(const struct rpc_client *client, struct backend_status *status);
 
 /* Sets the credentials, the groups that matter and the lane that suit an operation. */
-void rpc_call_prepare(struct rpc_call *call, const struct op *op);
+void rpc_call_prepare(struct rpc_call *call, const struct backend_op *op);
 
 void rpc_submit(struct rpc_client *client, struct rpc_call *call);
 /* For JUKEBOX, DELAY and GRACE: submits after a delay that grows with each use on this call. */
@@ -107,8 +107,8 @@ void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments);
 /* Start-up. Runs the loop until `*finished` is set. */
 void rpc_wait(struct rpc_client *client, const bool *finished);
 /* Words the error that a `done` got, with the remedy, and returns it. */
-int rpc_complain(const struct rpc_client *client, int error, struct complaint *complaint);
+int rpc_complain(const struct rpc_client *client, int error, struct log_complaint *complaint);
 /* The same for a server that answered EPERM or EACCES to the export; it knows of the port. */
-int rpc_complain_of_refusal(const struct rpc_client *client, struct complaint *complaint);
+int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint);
 /* Some servers hide an export from other ports. The end of a complaint that says so, or "". */
 const char *rpc_port_advice(const struct rpc_client *client);

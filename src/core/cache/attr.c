@@ -7,15 +7,16 @@
 
 #include "cache/freshness.h"
 
-bool node_was_still(struct core *core, const struct attr *attr, uint64_t tick)
+bool node_was_still(struct core *core, const struct backend_attr *attr, uint64_t tick)
 {
     int64_t then = loop_wall_clock(core->loop) - (int64_t)(core_tick(core) - tick + STILL_TIME);
-    struct file_time limit = {then / (int64_t)SECOND, then % (int64_t)SECOND};
+    struct backend_file_time limit = {then / (int64_t)SECOND, then % (int64_t)SECOND};
 
     return file_time_compare(attr->ctime, limit) <= 0 && file_time_compare(attr->mtime, limit) <= 0;
 }
 
-void dir_note_version(struct core *core, struct dir *dir, const struct attr *attr, uint64_t sent)
+void dir_note_version(struct core *core, struct core_dir *dir, const struct backend_attr *attr,
+                      uint64_t sent)
 {
     dir->version_asked = sent;
     dir->version_seen = core_tick(core);
@@ -23,8 +24,8 @@ void dir_note_version(struct core *core, struct dir *dir, const struct attr *att
 }
 
 /* The directory's change stamp differs from the one known. */
-static void dir_learn_version(struct core *core, struct dir *dir, const struct attr *attr,
-                              uint64_t sent, bool own_change)
+static void dir_learn_version(struct core *core, struct core_dir *dir,
+                              const struct backend_attr *attr, uint64_t sent, bool own_change)
 {
     dir_note_version(core, dir, attr, sent);
     /*
@@ -37,7 +38,7 @@ static void dir_learn_version(struct core *core, struct dir *dir, const struct a
 }
 
 /* A call that was overtaken shows the current stamp too, so what it brings is not in doubt. */
-static void dir_learn_version_earlier(struct dir *dir, uint64_t sent)
+static void dir_learn_version_earlier(struct core_dir *dir, uint64_t sent)
 {
     if (sent >= dir->version_asked)
         return;
@@ -48,20 +49,20 @@ static void dir_learn_version_earlier(struct dir *dir, uint64_t sent)
     dir->version_asked = sent;
 }
 
-void node_doubt_pages(struct node *node)
+void node_doubt_pages(struct core_node *node)
 {
     node->flags &= ~NODE_PAGES_CURRENT;
     if (!node_is_dir(node) && node->use)
         node->use->page_dropper = NULL;
 }
 
-static void take_attr(struct core *core, struct node *node, const struct attr *attr, uint64_t sent,
-                      bool own_change)
+static void take_attr(struct core *core, struct core_node *node, const struct backend_attr *attr,
+                      uint64_t sent, bool own_change)
 {
     bool same_version = attr_same_version(&node->attr, attr);
     bool same_rights =
         node->attr.mode == attr->mode && node->attr.uid == attr->uid && node->attr.gid == attr->gid;
-    struct dir *dir = node_is_dir(node) ? node->dir : NULL;
+    struct core_dir *dir = node_is_dir(node) ? node->dir : NULL;
 
     if (!same_version) {
         node->quiet_checks = 0;
@@ -88,12 +89,13 @@ static void take_attr(struct core *core, struct node *node, const struct attr *a
     node->flags &= ~(NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE);
 }
 
-static bool describes(const struct node *node, const struct attr *attr)
+static bool describes(const struct core_node *node, const struct backend_attr *attr)
 {
     return attr->mode != 0 && !((node->attr.mode ^ attr->mode) & S_IFMT);
 }
 
-void node_learn_attr(struct core *core, struct node *node, const struct attr *attr, uint64_t sent)
+void node_learn_attr(struct core *core, struct core_node *node, const struct backend_attr *attr,
+                     uint64_t sent)
 {
     if (!describes(node, attr))
         return;
@@ -106,7 +108,8 @@ void node_learn_attr(struct core *core, struct node *node, const struct attr *at
     node->attr_tick = sent;
 }
 
-void node_changed(struct core *core, struct node *node, const struct attr *attr, uint64_t sent)
+void node_changed(struct core *core, struct core_node *node, const struct backend_attr *attr,
+                  uint64_t sent)
 {
     if (!describes(node, attr)) {
         node_expire_attr(core, node);
@@ -129,17 +132,17 @@ void node_changed(struct core *core, struct node *node, const struct attr *attr,
     node->attr_tick = core_tick(core);
 }
 
-void node_extended(struct core *core, struct node *node, uint64_t end)
+void node_extended(struct core *core, struct core_node *node, uint64_t end)
 {
     int64_t now = loop_wall_clock(core->loop);
 
     /* The tick stays: the rest must go on ageing, and the buffer corrects replies in flight. */
     node->attr.size = max_u64(node->attr.size, end);
     node->attr.blocks = max_u64(node->attr.blocks, (end + 511) / 512);
-    node->attr.mtime = (struct file_time){now / (int64_t)SECOND, now % (int64_t)SECOND};
+    node->attr.mtime = (struct backend_file_time){now / (int64_t)SECOND, now % (int64_t)SECOND};
 }
 
-void node_expire_attr(struct core *core, struct node *node)
+void node_expire_attr(struct core *core, struct core_node *node)
 {
     node->flags |= NODE_ATTR_EXPIRED;
     node->attr_tick = core_tick(core);

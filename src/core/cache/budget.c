@@ -35,7 +35,7 @@ void cache_charge(struct core *core, size_t bytes)
         loop_defer(core->loop, &core->budget->task);
 }
 
-static void trim(struct timer *timer)
+static void trim(struct loop_timer *timer)
 {
     (void)timer;
     malloc_trim(0);
@@ -48,7 +48,7 @@ void cache_trim_now(struct core *core)
 
 void cache_refund(struct core *core, size_t bytes)
 {
-    struct budget *budget = core->budget;
+    struct core_budget *budget = core->budget;
 
     core->stats.cache_bytes -= allocated_size(bytes);
     budget->refunded_bytes += bytes;
@@ -58,25 +58,25 @@ void cache_refund(struct core *core, size_t bytes)
     loop_start_timer(core->loop, &budget->trim, TRIM_DELAY);
 }
 
-void cache_touch(struct core *core, struct dir *dir)
+void cache_touch(struct core *core, struct core_dir *dir)
 {
     list_remove(&dir->lru_link);
     list_append(&core->budget->lru, &dir->lru_link);
 }
 
-void cache_unpinned(struct core *core, struct dir *dir)
+void cache_unpinned(struct core *core, struct core_dir *dir)
 {
     cache_touch(core, dir);
     if (cache_is_full(core))
         loop_defer(core->loop, &core->budget->task);
 }
 
-static uint64_t bytes_given_back(const struct node *node)
+static uint64_t bytes_given_back(const struct core_node *node)
 {
     return allocated_size(node_bytes(node)) + TYPICAL_ENTRY_BYTES;
 }
 
-void evict_cancel(struct core *core, struct node *node)
+void evict_cancel(struct core *core, struct core_node *node)
 {
     if (node->flags & NODE_GIVEN_BACK)
         core->budget->given_back_bytes -= bytes_given_back(node);
@@ -88,9 +88,9 @@ void evict_cancel(struct core *core, struct node *node)
 }
 
 /* Later, because the caller may be going through an index that a review would change. */
-void evict_review(struct core *core, struct node *node)
+void evict_review(struct core *core, struct core_node *node)
 {
-    struct budget *budget = core->budget;
+    struct core_budget *budget = core->budget;
 
     if ((node->flags & NODE_UNDER_REVIEW) || node->references != 1 || !node->entry || core->freeing)
         return;
@@ -104,7 +104,7 @@ void evict_review(struct core *core, struct node *node)
     loop_defer(core->loop, &budget->task);
 }
 
-void cache_count_given_back(struct core *core, struct node *node)
+void cache_count_given_back(struct core *core, struct core_node *node)
 {
     node->flags |= NODE_GIVEN_BACK;
     core->budget->given_back_bytes += bytes_given_back(node);
@@ -112,7 +112,7 @@ void cache_count_given_back(struct core *core, struct node *node)
 
 void budget_init(struct core *core)
 {
-    struct budget *budget = core->budget = xzalloc(sizeof(*budget));
+    struct core_budget *budget = core->budget = xzalloc(sizeof(*budget));
 
     budget->core = core;
     budget->trim.expired = trim;

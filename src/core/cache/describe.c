@@ -15,7 +15,7 @@
 #include "cache/node_id.h"
 #include "cache/notice.h"
 
-static void describe(struct core *core, const struct node *node, struct found *found)
+static void describe(struct core *core, const struct core_node *node, struct core_found *found)
 {
     found->attr = node->attr;
     found->attr.inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
@@ -28,9 +28,9 @@ static void describe(struct core *core, const struct node *node, struct found *f
         node->dir->is_shown_early = node->dir->removals > 0;
 }
 
-static void removal_counted(struct core *core, struct node *node, uint64_t sent)
+static void removal_counted(struct core *core, struct core_node *node, uint64_t sent)
 {
-    struct last_name *last = node_last_name(node);
+    struct core_last_name *last = node_last_name(node);
 
     if (last && last->removed_at < sent)
         last->removed_at = 0;
@@ -38,9 +38,9 @@ static void removal_counted(struct core *core, struct node *node, uint64_t sent)
 }
 
 /* Most such files are never looked at again, so the kernel is asked only when one is. */
-static bool may_await_subtraction(struct core *core, struct node *node)
+static bool may_await_subtraction(struct core *core, struct core_node *node)
 {
-    struct last_name *last = node_last_name(node);
+    struct core_last_name *last = node_last_name(node);
 
     if (!last || !last->removed_at)
         return false;
@@ -50,8 +50,8 @@ static bool may_await_subtraction(struct core *core, struct node *node)
     return true;
 }
 
-void node_describe_for_stat(struct core *core, struct node *node, uint64_t lifetime,
-                            struct found *found)
+void node_describe_for_stat(struct core *core, struct core_node *node, uint64_t lifetime,
+                            struct core_found *found)
 {
     describe(core, node, found);
     found->attr_lifetime = lifetime;
@@ -60,8 +60,8 @@ void node_describe_for_stat(struct core *core, struct node *node, uint64_t lifet
     node->flags &= ~NODE_HAS_NEWS;
 }
 
-void node_describe_by_name(struct core *core, struct node *node, uint64_t lifetime,
-                           struct found *found)
+void node_describe_by_name(struct core *core, struct core_node *node, uint64_t lifetime,
+                           struct core_found *found)
 {
     describe(core, node, found);
     found->node = node_id(core, node);
@@ -78,7 +78,7 @@ void node_describe_by_name(struct core *core, struct node *node, uint64_t lifeti
     found->attr.nlink = count;
 }
 
-void node_tell_kernel(struct core *core, struct node *node)
+void node_tell_kernel(struct core *core, struct core_node *node)
 {
     node->flags &= ~NODE_HAS_NEWS;
     evict_cancel(core, node);

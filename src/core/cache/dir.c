@@ -16,13 +16,13 @@
 
 #define ABSENT_ENTRIES_KEPT 512
 
-struct dir *dir_of(struct core *core, struct node *node)
+struct core_dir *dir_of(struct core *core, struct core_node *node)
 {
     assert(node_is_dir(node));
     if (node->dir)
         return node->dir;
 
-    struct dir *dir = node->dir = xzalloc(sizeof(*dir));
+    struct core_dir *dir = node->dir = xzalloc(sizeof(*dir));
     dir->node = node;
     dir_note_version(core, dir, &node->attr, node->attr_tick);
     list_init(&dir->waiters);
@@ -34,19 +34,19 @@ struct dir *dir_of(struct core *core, struct node *node)
     return dir;
 }
 
-void dir_clear(struct core *core, struct dir *dir)
+void dir_clear(struct core *core, struct core_dir *dir)
 {
     listing_drop(core, dir);
     dir->complete_at = 0;
     table_for_each (link, &dir->names) {
-        struct entry *entry = container_of(link, struct entry, link);
+        struct core_entry *entry = container_of(link, struct core_entry, link);
         if (entry->state != ENTRY_REMOVING)
             dir_retire(core, dir, entry);
     }
     table_trim(&dir->names);
 }
 
-void dir_free(struct core *core, struct dir *dir)
+void dir_free(struct core *core, struct core_dir *dir)
 {
     if (!dir)
         return;
@@ -59,26 +59,26 @@ void dir_free(struct core *core, struct dir *dir)
     free(dir);
 }
 
-static struct entry *find_hashed(const struct dir *dir, const char *name, uint32_t hash)
+static struct core_entry *find_hashed(const struct core_dir *dir, const char *name, uint32_t hash)
 {
     for (struct table_link *link = table_find(&dir->names, hash); link;
          link = table_find_next(link)) {
-        struct entry *entry = container_of(link, struct entry, link);
+        struct core_entry *entry = container_of(link, struct core_entry, link);
         if (strcmp(entry->name, name) == 0)
             return entry;
     }
     return NULL;
 }
 
-struct entry *dir_find(const struct dir *dir, const char *name)
+struct core_entry *dir_find(const struct core_dir *dir, const char *name)
 {
     return find_hashed(dir, name, table_hash(name, strlen(name)));
 }
 
-static struct entry *entry_new(struct core *core, struct dir *dir, const char *name, uint32_t hash,
-                               enum entry_state state)
+static struct core_entry *entry_new(struct core *core, struct core_dir *dir, const char *name,
+                                    uint32_t hash, enum core_entry_state state)
 {
-    struct entry *entry = xzalloc(entry_bytes(name));
+    struct core_entry *entry = xzalloc(entry_bytes(name));
 
     memcpy(entry->name, name, strlen(name) + 1);
     entry->references = 1;
@@ -91,16 +91,16 @@ static struct entry *entry_new(struct core *core, struct dir *dir, const char *n
     return entry;
 }
 
-void dir_set_state(struct dir *dir, struct entry *entry, enum entry_state state)
+void dir_set_state(struct core_dir *dir, struct core_entry *entry, enum core_entry_state state)
 {
     dir->live += (state == ENTRY_LIVE) - (entry->state == ENTRY_LIVE);
     dir->absent += (state == ENTRY_ABSENT) - (entry->state == ENTRY_ABSENT);
     entry->state = state;
 }
 
-void dir_drop_node(struct core *core, struct entry *entry)
+void dir_drop_node(struct core *core, struct core_entry *entry)
 {
-    struct node *node = entry_node(entry);
+    struct core_node *node = entry_node(entry);
 
     if (!node)
         return;
@@ -110,7 +110,8 @@ void dir_drop_node(struct core *core, struct entry *entry)
     node_unref(core, node);
 }
 
-static void set_node(struct core *core, struct dir *dir, struct entry *entry, struct node *node)
+static void set_node(struct core *core, struct core_dir *dir, struct core_entry *entry,
+                     struct core_node *node)
 {
     if (entry_node(entry) != node) {
         node_ref(node);
@@ -126,7 +127,7 @@ static void set_node(struct core *core, struct dir *dir, struct entry *entry, st
     node_add_name(core, node, dir->node, entry);
 }
 
-void dir_retire(struct core *core, struct dir *dir, struct entry *entry)
+void dir_retire(struct core *core, struct core_dir *dir, struct core_entry *entry)
 {
     table_remove(&dir->names, &entry->link);
     dir_set_state(dir, entry, ENTRY_RETIRED);
@@ -135,25 +136,25 @@ void dir_retire(struct core *core, struct dir *dir, struct entry *entry)
     entry_unref(core, entry);
 }
 
-uint64_t dir_oldest_read(const struct dir *dir)
+uint64_t dir_oldest_read(const struct core_dir *dir)
 {
     uint64_t oldest = UINT64_MAX;
 
     if (!list_is_empty(&dir->reads))
-        oldest = container_of(dir->reads.next, struct name_read, link)->sent;
+        oldest = container_of(dir->reads.next, struct core_name_read, link)->sent;
     if (dir->listing && dir->listing->fetching)
         oldest = min_u64(oldest, dir->listing->started);
     return oldest;
 }
 
 /* Runs only when the absent entries are much of the index, so the cost per entry is fixed. */
-static void purge_absent(struct core *core, struct dir *dir)
+static void purge_absent(struct core *core, struct core_dir *dir)
 {
     if (dir->absent < ABSENT_ENTRIES_KEPT + 2 * dir->absent_kept + dir->live)
         return;
     uint64_t oldest_read = dir_oldest_read(dir);
     table_for_each (link, &dir->names) {
-        struct entry *entry = container_of(link, struct entry, link);
+        struct core_entry *entry = container_of(link, struct core_entry, link);
         if (entry->state == ENTRY_ABSENT && entry->tick < oldest_read)
             dir_retire(core, dir, entry);
     }
@@ -162,32 +163,32 @@ static void purge_absent(struct core *core, struct dir *dir)
 }
 
 /* A name that comes back gets a new entry: its old place in a listing must stay a gap. */
-static struct entry *renew(struct core *core, struct dir *dir, struct entry *old, const char *name,
-                           uint32_t hash)
+static struct core_entry *renew(struct core *core, struct core_dir *dir, struct core_entry *old,
+                                const char *name, uint32_t hash)
 {
     uint32_t page = old ? old->page : 0;
     uint8_t history = old ? old->flags & ENTRY_HISTORY : 0;
 
     if (old)
         dir_retire(core, dir, old);
-    struct entry *entry = entry_new(core, dir, name, hash, ENTRY_LIVE);
+    struct core_entry *entry = entry_new(core, dir, name, hash, ENTRY_LIVE);
     entry->page = page;
     entry->flags = history;
     return entry;
 }
 
 /* The name may have been taken, or may only be left out of listings. A lookup will tell. */
-static void doubt_in_kernel(struct core *core, struct dir *dir, struct entry *entry)
+static void doubt_in_kernel(struct core *core, struct core_dir *dir, struct core_entry *entry)
 {
     entry->flags |= ENTRY_SUSPECT;
     if (entry->lease_end)
         core->host->expire_name(core->host, dir->node->id, entry->name, NULL);
 }
 
-static void learn_name_only(struct core *core, struct dir *dir, struct entry *entry,
-                            const struct page_entry *found)
+static void learn_name_only(struct core *core, struct core_dir *dir, struct core_entry *entry,
+                            const struct backend_page_entry *found)
 {
-    struct node *node = entry_node(entry);
+    struct core_node *node = entry_node(entry);
     bool same_type = found->type == DT_UNKNOWN || found->type == entry->type;
 
     if (node && same_type && node->attr.inode == found->attr.inode)
@@ -203,8 +204,8 @@ static void learn_name_only(struct core *core, struct dir *dir, struct entry *en
     entry->type = found->type;
 }
 
-void dir_prepare_to_learn(const struct core *core, const struct dir *dir,
-                          const struct page_entry *found, size_t count)
+void dir_prepare_to_learn(const struct core *core, const struct core_dir *dir,
+                          const struct backend_page_entry *found, size_t count)
 {
     uint32_t names[LEARNT_TOGETHER], handles[LEARNT_TOGETHER];
 
@@ -218,11 +219,11 @@ void dir_prepare_to_learn(const struct core *core, const struct dir *dir,
     table_prefetch(&core->nodes, handles, count);
 }
 
-struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_entry *found,
-                        uint64_t sent)
+struct core_entry *dir_learn(struct core *core, struct core_dir *dir,
+                             const struct backend_page_entry *found, uint64_t sent)
 {
     uint32_t hash = table_hash(found->name, strlen(found->name));
-    struct entry *entry = find_hashed(dir, found->name, hash);
+    struct core_entry *entry = find_hashed(dir, found->name, hash);
 
     if (entry_outranks(entry, sent))
         return entry;
@@ -232,7 +233,8 @@ struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_en
     if (found->handle_length == 0 || found->attr.mode == 0) {
         learn_name_only(core, dir, entry, found);
     } else {
-        struct node *node = node_get(core, found->handle, found->handle_length, &found->attr, sent);
+        struct core_node *node =
+            node_get(core, found->handle, found->handle_length, &found->attr, sent);
 
         if (entry_node(entry) != node)
             entry_taken(core, dir->node, entry, FATE_REPLACED);
@@ -243,13 +245,13 @@ struct entry *dir_learn(struct core *core, struct dir *dir, const struct page_en
     return entry;
 }
 
-static void make_absent(struct core *core, struct dir *dir, const char *name, uint64_t tick,
+static void make_absent(struct core *core, struct core_dir *dir, const char *name, uint64_t tick,
                         uint8_t flags)
 {
     purge_absent(core, dir);
 
     uint32_t hash = table_hash(name, strlen(name));
-    struct entry *entry = find_hashed(dir, name, hash);
+    struct core_entry *entry = find_hashed(dir, name, hash);
     if (!entry)
         entry = entry_new(core, dir, name, hash, ENTRY_ABSENT);
     dir_set_state(dir, entry, ENTRY_ABSENT);
@@ -258,9 +260,9 @@ static void make_absent(struct core *core, struct dir *dir, const char *name, ui
     entry->tick = tick;
 }
 
-void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint64_t sent)
+void dir_learn_absent(struct core *core, struct core_dir *dir, const char *name, uint64_t sent)
 {
-    struct entry *entry = dir_find(dir, name);
+    struct core_entry *entry = dir_find(dir, name);
 
     if (entry_outranks(entry, sent))
         return;
@@ -270,11 +272,12 @@ void dir_learn_absent(struct core *core, struct dir *dir, const char *name, uint
     make_absent(core, dir, name, sent, 0);
 }
 
-void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, uint32_t first_page)
+void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t started,
+                        uint32_t first_page)
 {
     dir->complete_at = started;
     table_for_each (link, &dir->names) {
-        struct entry *entry = container_of(link, struct entry, link);
+        struct core_entry *entry = container_of(link, struct core_entry, link);
 
         if (entry->state != ENTRY_LIVE || entry->page >= first_page ||
             entry_outranks(entry, started - 1))
@@ -291,11 +294,11 @@ void dir_learn_complete(struct core *core, struct dir *dir, uint64_t started, ui
     purge_absent(core, dir);
 }
 
-struct entry *dir_name_added(struct core *core, struct dir *dir, const char *name,
-                             struct node *node, bool is_new)
+struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const char *name,
+                                  struct core_node *node, bool is_new)
 {
     uint32_t hash = table_hash(name, strlen(name));
-    struct entry *entry = find_hashed(dir, name, hash);
+    struct core_entry *entry = find_hashed(dir, name, hash);
 
     if (is_new || !entry_is(entry, ENTRY_LIVE))
         entry = renew(core, dir, entry, name, hash);
@@ -317,7 +320,7 @@ struct entry *dir_name_added(struct core *core, struct dir *dir, const char *nam
     return entry;
 }
 
-void dir_name_removed(struct core *core, struct dir *dir, const char *name)
+void dir_name_removed(struct core *core, struct core_dir *dir, const char *name)
 {
     make_absent(core, dir, name, core_tick(core), ENTRY_REMOVED_HERE);
     /* Which of our names it was, only the server's rules of case can say. */
@@ -326,9 +329,9 @@ void dir_name_removed(struct core *core, struct dir *dir, const char *name)
     listing_edited(core, dir, core->backend->ignores_case);
 }
 
-void dir_doubt_name(struct core *core, struct dir *dir, const char *name)
+void dir_doubt_name(struct core *core, struct core_dir *dir, const char *name)
 {
-    struct entry *entry = dir_find(dir, name);
+    struct core_entry *entry = dir_find(dir, name);
 
     if (entry)
         entry->flags |= ENTRY_SUSPECT;
@@ -336,19 +339,19 @@ void dir_doubt_name(struct core *core, struct dir *dir, const char *name)
     listing_edited(core, dir, true);
 }
 
-void dir_doubt_all(struct core *core, struct dir *dir)
+void dir_doubt_all(struct core *core, struct core_dir *dir)
 {
     dir->doubted_at = dir->grants.doubted_at = core_tick(core);
     listing_edited(core, dir, true);
 }
 
-void dir_mark_volatile(struct core *core, struct dir *dir, struct entry *entry)
+void dir_mark_volatile(struct core *core, struct core_dir *dir, struct core_entry *entry)
 {
     entry->flags |= ENTRY_VOLATILE;
     dir->name_replaced_at = core_tick(core);
 }
 
-enum fate dir_fate(const struct node *node)
+enum core_fate dir_fate(const struct core_node *node)
 {
     for (; node; node = node->parent) {
         if (node->flags & NODE_GONE)

@@ -12,30 +12,30 @@
 #include "cache/listing.h"
 #include "cache/names.h"
 
-static void give_back(struct core *core, struct node *node)
+static void give_back(struct core *core, struct core_node *node)
 {
     core->host->give_back(core->host, node->parent->id, node->entry->name, node->id,
                           node_is_dir(node));
 }
 
-static bool may_retire(const struct dir *dir, const struct entry *entry)
+static bool may_retire(const struct core_dir *dir, const struct core_entry *entry)
 {
     return entry->state != ENTRY_REMOVING && !(entry->flags & ENTRY_CHANGING) &&
            entry->tick < dir_oldest_read(dir);
 }
 
-static bool is_being_read(const struct dir *dir)
+static bool is_being_read(const struct core_dir *dir)
 {
     return dir->passes > 0;
 }
 
-static void review(struct core *core, struct node *node)
+static void review(struct core *core, struct core_node *node)
 {
     /* One reference is its entry's, and one the review's. */
     if (!(node->flags & NODE_UNWANTED) || !node->entry || node->references != 2 ||
         (node_is_dir(node) && node->dir && list_is_linked(&node->dir->lru_link)))
         return;
-    struct dir *dir = node->parent->dir;
+    struct core_dir *dir = node->parent->dir;
 
     if (node->lookups > 0) {
         if (node->flags & NODE_GIVEN_BACK)
@@ -52,10 +52,10 @@ static void review(struct core *core, struct node *node)
     }
 }
 
-static void run_reviews(struct budget *budget)
+static void run_reviews(struct core_budget *budget)
 {
     while (budget->review_count > 0) {
-        struct node *node = budget->reviews[--budget->review_count];
+        struct core_node *node = budget->reviews[--budget->review_count];
 
         review(budget->core, node);
         /* Dropping our own reference must not ask for another review. */
@@ -70,9 +70,9 @@ static void run_reviews(struct budget *budget)
 }
 
 /* Says whether something had to stay that no review will come back to. */
-static bool evict_entry(struct core *core, struct dir *dir, struct entry *entry)
+static bool evict_entry(struct core *core, struct core_dir *dir, struct core_entry *entry)
 {
-    struct node *node = entry_node(entry);
+    struct core_node *node = entry_node(entry);
 
     if (!may_retire(dir, entry))
         return true;
@@ -91,16 +91,16 @@ static bool evict_entry(struct core *core, struct dir *dir, struct entry *entry)
     return false;
 }
 
-static void evict(struct core *core, struct dir *dir)
+static void evict(struct core *core, struct core_dir *dir)
 {
-    struct node *node = node_ref(dir->node);
+    struct core_node *node = node_ref(dir->node);
     bool comes_back = is_being_read(dir);
 
     if (!comes_back) {
         listing_drop(core, dir);
         dir->complete_at = 0;
         table_for_each (link, &dir->names)
-            comes_back |= evict_entry(core, dir, container_of(link, struct entry, link));
+            comes_back |= evict_entry(core, dir, container_of(link, struct core_entry, link));
         table_trim(&dir->names);
     }
     if (comes_back)
@@ -109,7 +109,7 @@ static void evict(struct core *core, struct dir *dir)
 }
 
 /* The kernel keeps what is in use when it is asked, so it is asked again if much has stayed. */
-static void remind_kernel(struct budget *budget)
+static void remind_kernel(struct core_budget *budget)
 {
     struct core *core = budget->core;
     uint64_t now = core_tick(core);
@@ -122,15 +122,15 @@ static void remind_kernel(struct budget *budget)
         return;
     budget->last_reminder = now;
     table_for_each (link, &core->nodes) {
-        struct node *node = container_of(link, struct node, link);
+        struct core_node *node = container_of(link, struct core_node, link);
         if ((node->flags & NODE_GIVEN_BACK) && node->entry && node->lookups > 0)
             give_back(core, node);
     }
 }
 
-static void run_evictor(struct task *task)
+static void run_evictor(struct loop_task *task)
 {
-    struct budget *budget = container_of(task, struct budget, task);
+    struct core_budget *budget = container_of(task, struct core_budget, task);
     struct core *core = budget->core;
     uint64_t limit = core->config.cache_size;
     struct list round;
@@ -145,7 +145,7 @@ static void run_evictor(struct task *task)
     list_splice(&round, &budget->lru);
     for (struct list *link;
          cache_bytes_in_use(core) > limit - limit / 8 && (link = list_pop(&round));) {
-        evict(core, container_of(link, struct dir, lru_link));
+        evict(core, container_of(link, struct core_dir, lru_link));
         run_reviews(budget);
     }
     list_splice(&round, &budget->lru);

@@ -13,7 +13,7 @@
 /* After this long without a replacement, a name is cached like any other again. */
 #define CALM_TIME SECOND
 
-uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now)
+uint64_t node_attr_lifetime(const struct core *core, const struct core_node *node, uint64_t now)
 {
     if ((node->flags & NODE_ATTR_EXPIRED) || node->removals > 0)
         return 0;
@@ -23,7 +23,7 @@ uint64_t node_attr_lifetime(const struct core *core, const struct node *node, ui
 }
 
 /* Attributes that were good when a pass began last through it, up to ac*max. */
-uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
+uint64_t pass_attr_lifetime(struct core *core, const struct core_node *node, uint64_t began,
                             uint64_t now)
 {
     uint64_t lifetime = node_attr_lifetime(core, node, now);
@@ -34,16 +34,16 @@ uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t
     return min_u64(SECOND, time_left(node->attr_tick, most, now));
 }
 
-bool dir_seen_still(const struct dir *dir, uint64_t tick)
+bool dir_seen_still(const struct core_dir *dir, uint64_t tick)
 {
     return tick >= dir->version_seen + STILL_TIME;
 }
 
 /* When the entry was last known to be right, or 0 if it is in doubt. */
-static uint64_t confirmed_at(const struct core *core, const struct dir *dir,
-                             const struct entry *entry)
+static uint64_t confirmed_at(const struct core *core, const struct core_dir *dir,
+                             const struct core_entry *entry)
 {
-    const struct node *node = dir->node;
+    const struct core_node *node = dir->node;
     bool is_vouched_for = entry->tick >= max_u64(dir->version_asked, dir->still_from) &&
                           !(node->flags & NODE_ATTR_EXPIRED);
 
@@ -53,14 +53,14 @@ static uint64_t confirmed_at(const struct core *core, const struct dir *dir,
     return is_vouched_for ? max_u64(entry->tick, node->attr_tick) : entry->tick;
 }
 
-static bool may_answer_lookup(const struct core *core, const struct dir *dir, uint64_t confirmed,
-                              uint64_t began)
+static bool may_answer_lookup(const struct core *core, const struct core_dir *dir,
+                              uint64_t confirmed, uint64_t began)
 {
     return confirmed && confirmed + min_u64(LOOKUP_TIME, node_cache_time(core, dir->node)) > began;
 }
 
-bool entry_may_answer(const struct core *core, const struct dir *dir, const struct entry *entry,
-                      uint64_t began, bool needs_backend)
+bool entry_may_answer(const struct core *core, const struct core_dir *dir,
+                      const struct core_entry *entry, uint64_t began, bool needs_backend)
 {
     if (entry->tick >= began && !(entry->flags & ENTRY_SUSPECT))
         return true;
@@ -71,7 +71,7 @@ bool entry_may_answer(const struct core *core, const struct dir *dir, const stru
     return !needs_backend && may_answer_lookup(core, dir, confirmed_at(core, dir, entry), began);
 }
 
-static bool has_stamp(const struct attr *attr, const struct stamp *stamp)
+static bool has_stamp(const struct backend_attr *attr, const struct backend_stamp *stamp)
 {
     if (stamp->change || attr->change)
         return stamp->change == attr->change;
@@ -79,17 +79,18 @@ static bool has_stamp(const struct attr *attr, const struct stamp *stamp)
            file_time_compare(stamp->ctime, attr->ctime) == 0;
 }
 
-void dir_note_whole(struct dir *dir, const struct attr *version, uint64_t tick)
+void dir_note_whole(struct core_dir *dir, const struct backend_attr *version, uint64_t tick)
 {
     dir->whole_as =
-        (struct stamp){version->mode != 0, version->change, version->mtime, version->ctime};
+        (struct backend_stamp){version->mode != 0, version->change, version->mtime, version->ctime};
     dir->whole_at = version->mode ? tick : 0;
 }
 
-void dir_carry_whole(struct dir *dir, const struct stamp *before, const struct attr *after,
-                     uint64_t sent)
+void dir_carry_whole(struct core_dir *dir, const struct backend_stamp *before,
+                     const struct backend_attr *after, uint64_t sent)
 {
-    struct attr was = {.change = before->change, .mtime = before->mtime, .ctime = before->ctime};
+    struct backend_attr was = {
+        .change = before->change, .mtime = before->mtime, .ctime = before->ctime};
 
     if (before->known && dir->whole_as.known && has_stamp(&was, &dir->whole_as))
         dir_note_whole(dir, after, sent);
@@ -97,11 +98,11 @@ void dir_carry_whole(struct dir *dir, const struct stamp *before, const struct a
         dir->whole_as.known = false;
 }
 
-uint64_t dir_lacks_name(const struct core *core, const struct dir *dir, const char *name,
+uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,
                         uint64_t began)
 {
-    const struct node *node = dir->node;
-    const struct entry *entry = dir_find(dir, name);
+    const struct core_node *node = dir->node;
+    const struct core_entry *entry = dir_find(dir, name);
     uint64_t confirmed = dir->whole_at;
 
     /* Another client's change can hide behind ours, so a name that is polled for is asked about. */
@@ -121,7 +122,7 @@ uint64_t dir_lacks_name(const struct core *core, const struct dir *dir, const ch
     return may_answer_lookup(core, dir, confirmed, began) ? confirmed : 0;
 }
 
-bool dir_is_complete(const struct dir *dir)
+bool dir_is_complete(const struct core_dir *dir)
 {
     return dir->complete_at != 0 && dir->complete_at >= dir->doubted_at;
 }
@@ -131,9 +132,10 @@ bool dir_is_complete(const struct dir *dir)
  * not have shared it. Having watched it stand still shows that. So does its age by our clock, if
  * the server's is not behind; in case it is, that is believed only for a while.
  */
-void listing_note_version(struct core *core, struct listing *listing, const struct attr *attr)
+void listing_note_version(struct core *core, struct core_listing *listing,
+                          const struct backend_attr *attr)
 {
-    const struct dir *dir = listing->dir;
+    const struct core_dir *dir = listing->dir;
 
     listing->version = attr->mode ? *attr : dir->node->attr;
     if (attr_same_version(&listing->version, &dir->node->attr) &&
@@ -143,12 +145,12 @@ void listing_note_version(struct core *core, struct listing *listing, const stru
         listing->trusted_until = listing->started + 60 * SECOND;
 }
 
-bool listing_is_trusted(const struct listing *listing, uint64_t now)
+bool listing_is_trusted(const struct core_listing *listing, uint64_t now)
 {
     return listing && !listing->error && !listing->edited && listing->trusted_until > now;
 }
 
-uint64_t rights_usable_since(struct core *core, const struct node *node)
+uint64_t rights_usable_since(struct core *core, const struct core_node *node)
 {
     uint64_t now = core_tick(core), cache_time = node_cache_time(core, node);
 
@@ -156,16 +158,16 @@ uint64_t rights_usable_since(struct core *core, const struct node *node)
                    now > cache_time ? now - cache_time : 1);
 }
 
-unsigned rights_known(struct core *core, const struct node *node,
-                      const struct credentials *credentials)
+unsigned rights_known(struct core *core, const struct core_node *node,
+                      const struct backend_credentials *credentials)
 {
-    const struct grant *grant = grant_find(node, credentials);
+    const struct core_grant *grant = grant_find(node, credentials);
 
     return grant && grant->answered >= rights_usable_since(core, node) ? grant->rights : 0;
 }
 
 /* Without `default_permissions`, only a lookup can keep a user out of such a directory. */
-static bool is_closed_to_some(const struct core *core, const struct node *dir)
+static bool is_closed_to_some(const struct core *core, const struct core_node *dir)
 {
     const uint32_t search_bits = S_IXUSR | S_IXGRP | S_IXOTH;
 
@@ -177,15 +179,15 @@ static bool is_closed_to_some(const struct core *core, const struct node *dir)
 }
 
 /* By the count, or by the index, which may not have heard yet that one has gone. */
-static bool has_several_names(const struct node *node)
+static bool has_several_names(const struct core_node *node)
 {
     return node->attr.nlink > 1 || node_has_aliases(node);
 }
 
-uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
-                       uint64_t now)
+uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
+                       const struct core_entry *entry, uint64_t now)
 {
-    const struct node *node = entry->node;
+    const struct core_node *node = entry->node;
 
     /* The kernel would keep other spellings of a name that is removed. */
     if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
@@ -197,15 +199,16 @@ uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct en
     return confirmed ? time_left(confirmed, node_cache_time(core, dir->node), now) : 0;
 }
 
-bool node_size_is_unsure(const struct node *node)
+bool node_size_is_unsure(const struct core_node *node)
 {
     return node_is_open(node) &&
            ((node->flags & NODE_ATTR_EXPIRED) || node->use->passthrough_writers > 0);
 }
 
-const char *entry_needs_backend(const struct core *core, const struct entry *entry, uint64_t now)
+const char *entry_needs_backend(const struct core *core, const struct core_entry *entry,
+                                uint64_t now)
 {
-    const struct node *node = entry_node(entry);
+    const struct core_node *node = entry_node(entry);
 
     if (entry && (entry->flags & ENTRY_VOLATILE))
         return "other clients keep replacing the name";
@@ -220,26 +223,26 @@ const char *entry_needs_backend(const struct core *core, const struct entry *ent
     return node && node_size_is_unsure(node) ? "the file is being written" : NULL;
 }
 
-void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t now)
+void entry_review_volatile(const struct core_dir *dir, struct core_entry *entry, uint64_t now)
 {
     if (dir->name_replaced_at + CALM_TIME < now)
         entry->flags &= ~ENTRY_VOLATILE;
 }
 
-bool node_attr_is_since(const struct node *node, uint64_t since)
+bool node_attr_is_since(const struct core_node *node, uint64_t since)
 {
     return node->attr_tick >= since && !(node->flags & NODE_ATTR_EXPIRED);
 }
 
-bool listing_holds_since(const struct listing *listing, uint64_t since)
+bool listing_holds_since(const struct core_listing *listing, uint64_t since)
 {
     return listing_is_trusted(listing, since) && node_attr_is_since(listing->dir->node, since) &&
            attr_same_version(&listing->dir->node->attr, &listing->version);
 }
 
-enum verdict listing_verdict(const struct dir *dir, uint64_t since, uint64_t began)
+enum core_verdict listing_verdict(const struct core_dir *dir, uint64_t since, uint64_t began)
 {
-    const struct listing *listing = dir->listing;
+    const struct core_listing *listing = dir->listing;
 
     if (!listing || listing->error || (listing->superseded_at && listing->superseded_at <= began))
         return LISTING_STALE;
@@ -255,7 +258,7 @@ enum verdict listing_verdict(const struct dir *dir, uint64_t since, uint64_t beg
     return attr_same_version(&dir->node->attr, &listing->version) ? LISTING_CURRENT : LISTING_STALE;
 }
 
-bool visit_may_serve(const struct visit *visit, uint64_t resumed_at, uint64_t lifetime,
+bool visit_may_serve(const struct core_visit *visit, uint64_t resumed_at, uint64_t lifetime,
                      uint64_t now)
 {
     return visit->since >= resumed_at && visit->since + lifetime > now;

@@ -15,7 +15,7 @@
 #define WALK_PAUSE (100 * MILLISECOND)
 
 /* How long what is read about this node may be used, as the ac* options say. */
-static inline uint64_t node_cache_time(const struct core *core, const struct node *node)
+static inline uint64_t node_cache_time(const struct core *core, const struct core_node *node)
 {
     uint64_t least = node_is_dir(node) ? core->config.acdirmin : core->config.acregmin;
     uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
@@ -23,51 +23,53 @@ static inline uint64_t node_cache_time(const struct core *core, const struct nod
     return least > most >> node->quiet_checks ? most : least << node->quiet_checks;
 }
 
-uint64_t node_attr_lifetime(const struct core *core, const struct node *node, uint64_t now);
+uint64_t node_attr_lifetime(const struct core *core, const struct core_node *node, uint64_t now);
 /* Whether the attributes were read at `since` or later, and nothing has outdated them. */
-bool node_attr_is_since(const struct node *node, uint64_t since);
+bool node_attr_is_since(const struct core_node *node, uint64_t since);
 /* The kernel takes the size even from attributes that it may not keep, and appends there. */
-bool node_size_is_unsure(const struct node *node);
+bool node_size_is_unsure(const struct core_node *node);
 /* As node_attr_lifetime(), for a process that is reading the node's directory since `began`. */
-uint64_t pass_attr_lifetime(struct core *core, const struct node *node, uint64_t began,
+uint64_t pass_attr_lifetime(struct core *core, const struct core_node *node, uint64_t began,
                             uint64_t now);
 
 /* Whether a live or absent entry may answer a lookup that came at `began`. */
-bool entry_may_answer(const struct core *core, const struct dir *dir, const struct entry *entry,
-                      uint64_t began, bool needs_backend);
+bool entry_may_answer(const struct core *core, const struct core_dir *dir,
+                      const struct core_entry *entry, uint64_t began, bool needs_backend);
 /* How long the kernel may use a live entry without a lookup. */
-uint64_t entry_timeout(struct core *core, const struct dir *dir, const struct entry *entry,
-                       uint64_t now);
+uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
+                       const struct core_entry *entry, uint64_t now);
 /* Why the backend must answer a lookup that comes now, however new the entry is; or NULL. */
-const char *entry_needs_backend(const struct core *core, const struct entry *entry, uint64_t now);
+const char *entry_needs_backend(const struct core *core, const struct core_entry *entry,
+                                uint64_t now);
 /* The backend has just answered a lookup of it. */
-void entry_review_volatile(const struct dir *dir, struct entry *entry, uint64_t now);
+void entry_review_volatile(const struct core_dir *dir, struct core_entry *entry, uint64_t now);
 /* Whether the current stamp had been seen for long enough at `tick` that a change would move it. */
-bool dir_seen_still(const struct dir *dir, uint64_t tick);
-bool dir_is_complete(const struct dir *dir);
+bool dir_seen_still(const struct core_dir *dir, uint64_t tick);
+bool dir_is_complete(const struct core_dir *dir);
 /* The index held every name at `tick`, when the directory had these attributes. */
-void dir_note_whole(struct dir *dir, const struct attr *version, uint64_t tick);
+void dir_note_whole(struct core_dir *dir, const struct backend_attr *version, uint64_t tick);
 /* A change made here has succeeded. The index stays whole if no other came before it. */
-void dir_carry_whole(struct dir *dir, const struct stamp *before, const struct attr *after,
-                     uint64_t sent);
+void dir_carry_whole(struct core_dir *dir, const struct backend_stamp *before,
+                     const struct backend_attr *after, uint64_t sent);
 /* If a whole index may tell this lookup that the name is missing, the tick of that. Otherwise 0. */
-uint64_t dir_lacks_name(const struct core *core, const struct dir *dir, const char *name,
+uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,
                         uint64_t began);
 
-void listing_note_version(struct core *core, struct listing *listing, const struct attr *attr);
+void listing_note_version(struct core *core, struct core_listing *listing,
+                          const struct backend_attr *attr);
 /* Whether an unchanged directory would prove the listing current. */
-bool listing_is_trusted(const struct listing *listing, uint64_t now);
+bool listing_is_trusted(const struct core_listing *listing, uint64_t now);
 
 /* The oldest of the backend's answers that may still be used. */
-uint64_t rights_usable_since(struct core *core, const struct node *node);
+uint64_t rights_usable_since(struct core *core, const struct core_node *node);
 /* The rights, if they are known and recent; otherwise none. */
-unsigned rights_known(struct core *core, const struct node *node,
-                      const struct credentials *credentials);
+unsigned rights_known(struct core *core, const struct core_node *node,
+                      const struct backend_credentials *credentials);
 
 /* Whether its directory has been seen unchanged at `since` or later. */
-bool listing_holds_since(const struct listing *listing, uint64_t since);
+bool listing_holds_since(const struct core_listing *listing, uint64_t since);
 
-enum verdict {
+enum core_verdict {
     LISTING_STALE,
     LISTING_CURRENT,
     LISTING_NEEDS_STAMP, /* the directory's present attributes will tell */
@@ -75,8 +77,8 @@ enum verdict {
 };
 
 /* Whether the listing may serve a pass that came at `began`, and must see all before `since`. */
-enum verdict listing_verdict(const struct dir *dir, uint64_t since, uint64_t began);
+enum core_verdict listing_verdict(const struct core_dir *dir, uint64_t since, uint64_t began);
 
 /* Whether what was read for a walker may still serve it, given when it last resumed. */
-bool visit_may_serve(const struct visit *visit, uint64_t resumed_at, uint64_t lifetime,
+bool visit_may_serve(const struct core_visit *visit, uint64_t resumed_at, uint64_t lifetime,
                      uint64_t now);

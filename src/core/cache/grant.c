@@ -8,18 +8,19 @@
 
 #define GRANTS_PER_NODE 64
 
-struct grant *grant_find(const struct node *node, const struct credentials *credentials)
+struct core_grant *grant_find(const struct core_node *node,
+                              const struct backend_credentials *credentials)
 {
-    struct grant *grant = node_grants(node) ? node_grants(node)->first : NULL;
+    struct core_grant *grant = node_grants(node) ? node_grants(node)->first : NULL;
 
     while (grant && !credentials_equal(grant->credentials, credentials))
         grant = grant->next;
     return grant;
 }
 
-static void free_grant(struct core *core, struct grant **place)
+static void free_grant(struct core *core, struct core_grant **place)
 {
-    struct grant *grant = *place;
+    struct core_grant *grant = *place;
 
     *place = grant->next;
     credentials_unref(grant->credentials);
@@ -27,19 +28,19 @@ static void free_grant(struct core *core, struct grant **place)
     free(grant);
 }
 
-void grants_free(struct core *core, struct grants *grants)
+void grants_free(struct core *core, struct core_grants *grants)
 {
     while (grants->first)
         free_grant(core, &grants->first);
 }
 
 /* A home directory's parent has a grant for each active user, so only idle ones make room. */
-static void drop_idle_grants(struct core *core, struct grants *grants)
+static void drop_idle_grants(struct core *core, struct core_grants *grants)
 {
     uint64_t now = core_tick(core), idle = max_u64(core->config.acdirmax, 10 * SECOND);
     unsigned count = 0;
 
-    for (struct grant **place = &grants->first; *place;) {
+    for (struct core_grant **place = &grants->first; *place;) {
         if (++count > GRANTS_PER_NODE && !(*place)->calls_in_flight && (*place)->asked + idle < now)
             free_grant(core, place);
         else
@@ -47,9 +48,10 @@ static void drop_idle_grants(struct core *core, struct grants *grants)
     }
 }
 
-struct grant *grant_new(struct core *core, struct grants *grants, struct credentials *credentials)
+struct core_grant *grant_new(struct core *core, struct core_grants *grants,
+                             struct backend_credentials *credentials)
 {
-    struct grant *grant = xzalloc(sizeof(*grant));
+    struct core_grant *grant = xzalloc(sizeof(*grant));
 
     drop_idle_grants(core, grants);
     grant->credentials = credentials_ref(credentials);

@@ -3,9 +3,9 @@
 
 #include "cache/dir.h"
 
-struct grant {
-    struct grant *next;
-    struct credentials *credentials;
+struct core_grant {
+    struct core_grant *next;
+    struct backend_credentials *credentials;
     uint64_t asked;    /* the newest call */
     uint64_t answered; /* when the call that gave `rights` or `error` was sent */
     unsigned calls_in_flight;
@@ -13,6 +13,8 @@ struct grant {
     int error;
 };
 
-struct grant *grant_find(const struct node *node, const struct credentials *credentials);
-struct grant *grant_new(struct core *core, struct grants *grants, struct credentials *credentials);
-void grants_free(struct core *core, struct grants *grants);
+struct core_grant *grant_find(const struct core_node *node,
+                              const struct backend_credentials *credentials);
+struct core_grant *grant_new(struct core *core, struct core_grants *grants,
+                             struct backend_credentials *credentials);
+void grants_free(struct core *core, struct core_grants *grants);

@@ -10,7 +10,7 @@
 /* A paused fetch keeps removed names in the index, so it is not kept for long. */
 #define PAUSE_LIMIT (5 * SECOND)
 
-void listing_end_fetch(struct core *core, struct listing *listing, int error)
+void listing_end_fetch(struct core *core, struct core_listing *listing, int error)
 {
     if (!listing->fetching)
         return;
@@ -24,7 +24,7 @@ void listing_end_fetch(struct core *core, struct listing *listing, int error)
     waiters_wake(core, &listing->dir->waiters);
 }
 
-void listing_unref(struct core *core, struct listing *listing)
+void listing_unref(struct core *core, struct core_listing *listing)
 {
     if (--listing->references > 0)
         return;
@@ -38,9 +38,9 @@ void listing_unref(struct core *core, struct listing *listing)
     free(listing);
 }
 
-void listing_drop(struct core *core, struct dir *dir)
+void listing_drop(struct core *core, struct core_dir *dir)
 {
-    struct listing *listing = dir->listing;
+    struct core_listing *listing = dir->listing;
 
     if (!listing)
         return;
@@ -50,7 +50,7 @@ void listing_drop(struct core *core, struct dir *dir)
     listing_unref(core, listing);
 }
 
-void listing_resize(struct core *core, struct listing *listing, uint32_t capacity)
+void listing_resize(struct core *core, struct core_listing *listing, uint32_t capacity)
 {
     if (listing->capacity)
         cache_refund(core, listing->capacity * sizeof(*listing->slots));
@@ -60,33 +60,33 @@ void listing_resize(struct core *core, struct listing *listing, uint32_t capacit
         cache_charge(core, capacity * sizeof(*listing->slots));
 }
 
-void listing_want_attrs(struct listing *listing)
+void listing_want_attrs(struct core_listing *listing)
 {
     if (listing->fetching)
         listing->fetch->want_attrs = true;
 }
 
-bool listing_is_busy(const struct listing *listing)
+bool listing_is_busy(const struct core_listing *listing)
 {
     return listing && listing->fetching && listing->passes > 0;
 }
 
-bool listing_awaits_first_page(const struct listing *listing)
+bool listing_awaits_first_page(const struct core_listing *listing)
 {
     return listing && listing->fetching && listing->version.mode == 0;
 }
 
-bool listing_awaits_page_for_lookups(const struct listing *listing)
+bool listing_awaits_page_for_lookups(const struct core_listing *listing)
 {
     return listing && listing->fetching && listing->fetch->in_flight && listing->is_for_lookups;
 }
 
-bool listing_is_fragile(const struct listing *listing)
+bool listing_is_fragile(const struct core_listing *listing)
 {
     return listing_is_busy(listing) && listing->fetch->fragile;
 }
 
-void listing_detach(struct core *core, struct listing *listing)
+void listing_detach(struct core *core, struct core_listing *listing)
 {
     if (!listing)
         return;
@@ -98,9 +98,9 @@ void listing_detach(struct core *core, struct listing *listing)
     listing_unref(core, listing);
 }
 
-void listing_edited(struct core *core, struct dir *dir, bool incomplete)
+void listing_edited(struct core *core, struct core_dir *dir, bool incomplete)
 {
-    struct listing *listing = dir->listing;
+    struct core_listing *listing = dir->listing;
     uint64_t now = core_tick(core);
 
     if (!listing)
@@ -116,14 +116,15 @@ void listing_edited(struct core *core, struct dir *dir, bool incomplete)
         listing_drop(core, dir);
 }
 
-bool listing_has_passed(const struct listing *listing, const struct entry *entry)
+bool listing_has_passed(const struct core_listing *listing, const struct core_entry *entry)
 {
     return entry && entry->page >= listing->first_page && (entry->flags & ENTRY_FETCHED);
 }
 
-struct listing_page *listing_page_of(const struct dir *dir, const struct entry *entry)
+struct core_listing_page *listing_page_of(const struct core_dir *dir,
+                                          const struct core_entry *entry)
 {
-    const struct listing *listing = dir->listing;
+    const struct core_listing *listing = dir->listing;
 
     if (!listing || !listing_has_passed(listing, entry) ||
         entry->page - listing->first_page >= listing->page_count)
@@ -131,14 +132,14 @@ struct listing_page *listing_page_of(const struct dir *dir, const struct entry *
     return &listing->pages[entry->page - listing->first_page];
 }
 
-uint32_t listing_page_size(const struct listing *listing, const struct listing_page *page)
+uint32_t listing_page_size(const struct core_listing *listing, const struct core_listing_page *page)
 {
     bool is_last = page == &listing->pages[listing->page_count - 1];
 
     return (is_last ? listing->count : page[1].first_slot) - page->first_slot;
 }
 
-void entry_unref(struct core *core, struct entry *entry)
+void entry_unref(struct core *core, struct core_entry *entry)
 {
     if (--entry->references > 0)
         return;
@@ -146,13 +147,13 @@ void entry_unref(struct core *core, struct entry *entry)
     free(entry);
 }
 
-const struct open_dir *dir_reader(const struct dir *dir, uint64_t process)
+const struct core_open_dir *dir_reader(const struct core_dir *dir, uint64_t process)
 {
     if (!process)
         return NULL;
     /* Newest first. */
     for (struct list *link = dir->open_dirs.prev; link != &dir->open_dirs; link = link->prev) {
-        const struct open_dir *open_dir = container_of(link, struct open_dir, link);
+        const struct core_open_dir *open_dir = container_of(link, struct core_open_dir, link);
         if (open_dir->listing && open_dir->reader == process)
             return open_dir;
     }

@@ -28,36 +28,36 @@
 #include "cache/special_names.h"
 #include "cache/waiters.h"
 
-struct list *node_aliases(const struct node *node)
+struct list *node_aliases(const struct core_node *node)
 {
     static struct list none = {&none, &none};
 
     return node_has_aliases(node) ? &node->use->aliases : &none;
 }
 
-static uint32_t hash_of(const struct entry *entry)
+static uint32_t hash_of(const struct core_entry *entry)
 {
     return table_hash(&entry, sizeof(entry));
 }
 
-static struct alias *find_alias(const struct core *core, const struct entry *entry)
+static struct core_alias *find_alias(const struct core *core, const struct core_entry *entry)
 {
     struct table_link *link = table_find(&core->aliases, hash_of(entry));
 
-    while (link && container_of(link, struct alias, table_link)->entry != entry)
+    while (link && container_of(link, struct core_alias, table_link)->entry != entry)
         link = table_find_next(link);
-    return link ? container_of(link, struct alias, table_link) : NULL;
+    return link ? container_of(link, struct core_alias, table_link) : NULL;
 }
 
 /* The first alias of a file also costs it a `use`. */
-#define ALIAS_BYTES (sizeof(struct alias) + sizeof(struct file_use))
+#define ALIAS_BYTES (sizeof(struct core_alias) + sizeof(struct core_file_use))
 
-static struct alias *alias_new(struct core *core, struct node *node, struct node *dir,
-                               struct entry *entry)
+static struct core_alias *alias_new(struct core *core, struct core_node *node,
+                                    struct core_node *dir, struct core_entry *entry)
 {
-    struct alias *alias = xmalloc(sizeof(*alias));
+    struct core_alias *alias = xmalloc(sizeof(*alias));
 
-    *alias = (struct alias){.dir = node_ref(dir), .entry = entry, .is_settled = true};
+    *alias = (struct core_alias){.dir = node_ref(dir), .entry = entry, .is_settled = true};
     table_insert(&core->aliases, &alias->table_link, hash_of(entry));
     list_append(&node_use(node)->aliases, &alias->link);
     node->use->alias_count++;
@@ -65,7 +65,7 @@ static struct alias *alias_new(struct core *core, struct node *node, struct node
     return alias;
 }
 
-static void alias_free(struct core *core, struct node *node, struct alias *alias)
+static void alias_free(struct core *core, struct core_node *node, struct core_alias *alias)
 {
     node->use->alias_count--;
     table_remove(&core->aliases, &alias->table_link);
@@ -75,7 +75,7 @@ static void alias_free(struct core *core, struct node *node, struct alias *alias
     free(alias);
 }
 
-static void note_asked(struct node *node, struct alias *alias, uint64_t asked_at)
+static void note_asked(struct core_node *node, struct core_alias *alias, uint64_t asked_at)
 {
     /* The kernel has it now, even if it forgot the file while this lookup was waiting. */
     alias->asked_at = max_u64(max_u64(alias->asked_at, asked_at), node->use->forgotten_at + 1);
@@ -85,16 +85,16 @@ static void note_asked(struct node *node, struct alias *alias, uint64_t asked_at
 }
 
 /* Once the backend has shown the name after a lookup began, that lookup was right in time. */
-static bool is_unchecked(const struct node *node, const struct alias *alias)
+static bool is_unchecked(const struct core_node *node, const struct core_alias *alias)
 {
     return alias->asked_at > max_u64(alias->entry->tick, node->use->forgotten_at);
 }
 
-struct alias *node_next_unchecked(struct node *node, struct alias *alias)
+struct core_alias *node_next_unchecked(struct core_node *node, struct core_alias *alias)
 {
     struct list *aliases = node_aliases(node), *before = alias ? &alias->link : aliases;
 
-    while ((alias = list_item_or_null(before->next, aliases, struct alias, link)) &&
+    while ((alias = list_item_or_null(before->next, aliases, struct core_alias, link)) &&
            !alias->is_settled) {
         if (is_unchecked(node, alias))
             return alias;
@@ -105,22 +105,23 @@ struct alias *node_next_unchecked(struct node *node, struct alias *alias)
     return NULL;
 }
 
-static void set_first_name(struct core *core, struct node *node, struct node *dir,
-                           struct entry *entry)
+static void set_first_name(struct core *core, struct core_node *node, struct core_node *dir,
+                           struct core_entry *entry)
 {
-    struct node *old = node->parent;
+    struct core_node *old = node->parent;
 
     node->entry = entry;
     node->parent = dir ? node_ref(dir) : NULL;
     node_unref(core, old);
 }
 
-static void move_dir(struct core *core, struct node *node, struct node *parent, struct entry *entry)
+static void move_dir(struct core *core, struct core_node *node, struct core_node *parent,
+                     struct core_entry *entry)
 {
     if (node == parent || node == core->root || node->entry == entry)
         return;
     /* Somebody else may have moved it below what we took for its own descendant. */
-    for (struct node *above = parent; above && node->parent != parent; above = above->parent) {
+    for (struct core_node *above = parent; above && node->parent != parent; above = above->parent) {
         if (above->parent != node)
             continue;
         if (above->entry)
@@ -135,7 +136,8 @@ static void move_dir(struct core *core, struct node *node, struct node *parent, 
     set_first_name(core, node, parent, entry);
 }
 
-void node_add_name(struct core *core, struct node *node, struct node *dir, struct entry *entry)
+void node_add_name(struct core *core, struct core_node *node, struct core_node *dir,
+                   struct core_entry *entry)
 {
     /* Decided once, so that an inode number never changes under the kernel. */
     if (!node->parent && node->lookups == 0 && node != core->root) {
@@ -158,7 +160,7 @@ void node_add_name(struct core *core, struct node *node, struct node *dir, struc
 }
 
 /* A lease passes to the new first name. Whoever may reach that one gains nothing by the old. */
-static void promote(struct core *core, struct node *node, struct alias *alias)
+static void promote(struct core *core, struct core_node *node, struct core_alias *alias)
 {
     if (is_unchecked(node, alias))
         node->flags |= NODE_UNCHECKED;
@@ -166,7 +168,7 @@ static void promote(struct core *core, struct node *node, struct alias *alias)
     alias_free(core, node, alias);
 }
 
-void node_drop_name(struct core *core, struct node *node, struct entry *entry)
+void node_drop_name(struct core *core, struct core_node *node, struct core_entry *entry)
 {
     entry->lease_end = 0;
     if (!node_has_aliases(node)) {
@@ -175,25 +177,25 @@ void node_drop_name(struct core *core, struct node *node, struct entry *entry)
         return;
     }
     if (node->entry == entry)
-        promote(core, node, container_of(node->use->aliases.next, struct alias, link));
+        promote(core, node, container_of(node->use->aliases.next, struct core_alias, link));
     else
         alias_free(core, node, find_alias(core, entry));
     node_trim_use(node);
 }
 
-void node_move_name(struct core *core, struct node *dir, struct entry *entry, bool was_first,
-                    uint32_t lease_end)
+void node_move_name(struct core *core, struct core_node *dir, struct core_entry *entry,
+                    bool was_first, uint32_t lease_end)
 {
-    struct node *node = entry->node;
+    struct core_node *node = entry->node;
 
     entry->lease_end = lease_end;
     if (node_is_dir(node))
         move_dir(core, node, dir, entry);
     if (!node_is_dir(node) && node->entry != entry) {
-        struct alias *alias = find_alias(core, entry);
+        struct core_alias *alias = find_alias(core, entry);
 
         if (was_first) {
-            struct alias *displaced = alias_new(core, node, node->parent, node->entry);
+            struct core_alias *displaced = alias_new(core, node, node->parent, node->entry);
             promote(core, node, alias);
             alias = displaced;
         }
@@ -202,9 +204,10 @@ void node_move_name(struct core *core, struct node *dir, struct entry *entry, bo
     node->flags |= NODE_UNCHECKED;
 }
 
-static void set_last_name(struct core *core, struct node *node, struct node *dir, const char *name)
+static void set_last_name(struct core *core, struct core_node *node, struct core_node *dir,
+                          const char *name)
 {
-    struct last_name *old = node_last_name(node), *last = NULL;
+    struct core_last_name *old = node_last_name(node), *last = NULL;
 
     if (dir) {
         last = xzalloc(sizeof(*last) + strlen(name) + 1);
@@ -220,7 +223,8 @@ static void set_last_name(struct core *core, struct node *node, struct node *dir
     free(old);
 }
 
-void node_note_removal(struct core *core, struct node *node, struct node *dir, const char *name)
+void node_note_removal(struct core *core, struct core_node *node, struct core_node *dir,
+                       const char *name)
 {
     if (node_is_dir(node) || node->lookups == 0)
         return;
@@ -229,10 +233,10 @@ void node_note_removal(struct core *core, struct node *node, struct node *dir, c
         node->use->last_name->removed_at = core_tick(core);
 }
 
-static void note_only_way(struct core *core, struct node *dir, const struct entry *entry)
+static void note_only_way(struct core *core, struct core_node *dir, const struct core_entry *entry)
 {
-    struct node *node = entry->node;
-    struct last_name *last = node_last_name(node);
+    struct core_node *node = entry->node;
+    struct core_last_name *last = node_last_name(node);
 
     if (node->lookups == 0 && (entry->flags & ENTRY_VOLATILE) && S_ISREG(node->attr.mode)) {
         set_last_name(core, node, dir, entry->name);
@@ -242,10 +246,10 @@ static void note_only_way(struct core *core, struct node *dir, const struct entr
     }
 }
 
-void node_hand_out(struct core *core, struct node *dir, struct entry *entry, uint64_t asked_at,
-                   uint64_t timeout)
+void node_hand_out(struct core *core, struct core_node *dir, struct core_entry *entry,
+                   uint64_t asked_at, uint64_t timeout)
 {
-    struct node *node = entry->node;
+    struct core_node *node = entry->node;
 
     if (node_is_dir(node))
         move_dir(core, node, dir, entry);
@@ -266,7 +270,7 @@ void node_hand_out(struct core *core, struct node *dir, struct entry *entry, uin
         node->flags |= NODE_UNCHECKED;
 }
 
-void node_forgotten(struct core *core, struct node *node)
+void node_forgotten(struct core *core, struct core_node *node)
 {
     node->lookups = 0;
     node->flags &= ~(NODE_LEASED | NODE_UNCHECKED | NODE_CONTESTED);
@@ -281,25 +285,25 @@ void node_forgotten(struct core *core, struct node *node)
     set_last_name(core, node, NULL, NULL);
 }
 
-bool entry_is_handed_out(const struct core *core, const struct entry *entry)
+bool entry_is_handed_out(const struct core *core, const struct core_entry *entry)
 {
-    const struct node *node = entry->node;
+    const struct core_node *node = entry->node;
 
     if (node->lookups == 0 || node->entry == entry || node_is_dir(node))
         return node->lookups > 0 && node->entry == entry;
     return find_alias(core, entry)->asked_at > node->use->forgotten_at;
 }
 
-static struct withdrawal *withdrawal_of(const struct node *node)
+static struct core_withdrawal *withdrawal_of(const struct core_node *node)
 {
     if (node_is_dir(node))
         return node->dir ? &node->dir->withdrawal : NULL;
     return node->use ? &node->use->withdrawal : NULL;
 }
 
-static void kernel_has_heard(struct core *core, struct node *node, uint64_t sent)
+static void kernel_has_heard(struct core *core, struct core_node *node, uint64_t sent)
 {
-    struct withdrawal *withdrawal = withdrawal_of(node);
+    struct core_withdrawal *withdrawal = withdrawal_of(node);
 
     (void)sent;
     core->withdrawals--;
@@ -313,15 +317,15 @@ static void kernel_has_heard(struct core *core, struct node *node, uint64_t sent
 }
 
 /* Two ids would be two page caches and two sets of local locks, or for a FIFO two pipes. */
-static bool may_retire_id(const struct node *node)
+static bool may_retire_id(const struct core_node *node)
 {
     return (S_ISREG(node->attr.mode) || S_ISLNK(node->attr.mode)) &&
            !(node->use && node->use->held);
 }
 
-static void withdraw(struct core *core, struct node *dir, struct entry *entry)
+static void withdraw(struct core *core, struct core_node *dir, struct core_entry *entry)
 {
-    struct node *node = entry->node;
+    struct core_node *node = entry->node;
     bool is_leased = node->entry == entry && (node->flags & NODE_LEASED);
 
     entry->lease_end = 0;
@@ -333,7 +337,7 @@ static void withdraw(struct core *core, struct node *dir, struct entry *entry)
             core->host->expire_name(core->host, dir->id, entry->name, NULL);
         return;
     }
-    struct withdrawal *withdrawal =
+    struct core_withdrawal *withdrawal =
         node_is_dir(node) ? &dir_of(core, node)->withdrawal : &node_use(node)->withdrawal;
     withdrawal->ended = core_tick(core);
     withdrawal->refused_count = 0;
@@ -344,9 +348,10 @@ static void withdraw(struct core *core, struct node *dir, struct entry *entry)
     }
 }
 
-void entry_taken(struct core *core, struct node *dir, struct entry *entry, enum fate fate)
+void entry_taken(struct core *core, struct core_node *dir, struct core_entry *entry,
+                 enum core_fate fate)
 {
-    struct node *node = entry_node(entry);
+    struct core_node *node = entry_node(entry);
 
     if (!node)
         return;
@@ -366,18 +371,18 @@ void entry_taken(struct core *core, struct node *dir, struct entry *entry, enum 
         dir_of(core, node)->name_fate = fate;
 }
 
-void node_withdraw_lease(struct core *core, struct node *node)
+void node_withdraw_lease(struct core *core, struct core_node *node)
 {
     if (!node_is_withdrawing(node))
         withdraw(core, node->parent, node->entry);
 }
 
-bool node_is_withdrawing(const struct node *node)
+bool node_is_withdrawing(const struct core_node *node)
 {
     return withdrawal_of(node) && withdrawal_of(node)->notices > 0;
 }
 
-bool node_was_withdrawn(const struct node *node, uint64_t id, uint64_t began)
+bool node_was_withdrawn(const struct core_node *node, uint64_t id, uint64_t began)
 {
     return node->id != id || node_is_withdrawing(node) ||
            (withdrawal_of(node) && withdrawal_of(node)->ended > began);

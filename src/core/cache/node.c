@@ -13,24 +13,24 @@
 
 #define FOREIGN_INODE (UINT64_C(1) << 63)
 
-static struct node *find_hashed(const struct core *core, const uint8_t *handle, uint8_t length,
-                                uint32_t hash)
+static struct core_node *find_hashed(const struct core *core, const uint8_t *handle, uint8_t length,
+                                     uint32_t hash)
 {
     for (struct table_link *link = table_find(&core->nodes, hash); link;
          link = table_find_next(link)) {
-        struct node *node = container_of(link, struct node, link);
+        struct core_node *node = container_of(link, struct core_node, link);
         if (!(node->flags & NODE_GONE) && node_has_handle(node, handle, length))
             return node;
     }
     return NULL;
 }
 
-struct node *node_find(const struct core *core, const uint8_t *handle, uint8_t length)
+struct core_node *node_find(const struct core *core, const uint8_t *handle, uint8_t length)
 {
     return find_hashed(core, handle, length, table_hash(handle, length));
 }
 
-void node_disown_handle(struct core *core, struct node *node)
+void node_disown_handle(struct core *core, struct core_node *node)
 {
     if (node == core->root)
         return;
@@ -39,11 +39,11 @@ void node_disown_handle(struct core *core, struct node *node)
         core->host->expire_attr(core->host, node->id);
 }
 
-struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
-                      const struct attr *attr, uint64_t tick)
+struct core_node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
+                           const struct backend_attr *attr, uint64_t tick)
 {
     uint32_t hash = table_hash(handle, handle_length);
-    struct node *node = find_hashed(core, handle, handle_length, hash);
+    struct core_node *node = find_hashed(core, handle, handle_length, hash);
 
     if (node && !((node->attr.mode ^ attr->mode) & S_IFMT)) {
         node_learn_attr(core, node_ref(node), attr, tick);
@@ -54,7 +54,7 @@ struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_l
     if (node && !is_outdated)
         node_disown_handle(core, node);
 
-    node = xzalloc(max_u64(sizeof(*node), offsetof(struct node, handle) + handle_length));
+    node = xzalloc(max_u64(sizeof(*node), offsetof(struct core_node, handle) + handle_length));
     node->attr = *attr;
     node->attr_tick = tick;
     node->references = 1;
@@ -66,7 +66,7 @@ struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_l
     return node;
 }
 
-static void node_free(struct core *core, struct node *node)
+static void node_free(struct core *core, struct core_node *node)
 {
     evict_cancel(core, node);
     if (node_is_dir(node)) {
@@ -82,10 +82,10 @@ static void node_free(struct core *core, struct node *node)
     free(node);
 }
 
-void node_unref(struct core *core, struct node *node)
+void node_unref(struct core *core, struct core_node *node)
 {
     while (node && --node->references == 0 && node->lookups == 0) {
-        struct node *parent = node->parent;
+        struct core_node *parent = node->parent;
 
         node_free(core, node);
         node = parent;
@@ -98,18 +98,18 @@ void node_free_all(struct core *core)
 {
     /* An extra reference each keeps the table still while the directories are emptied. */
     table_for_each (link, &core->nodes)
-        node_ref(container_of(link, struct node, link));
+        node_ref(container_of(link, struct core_node, link));
     table_for_each (link, &core->nodes)
-        node_forgotten(core, container_of(link, struct node, link));
-    list_for_each (dir, &core->dirs, struct dir, all_link)
+        node_forgotten(core, container_of(link, struct core_node, link));
+    list_for_each (dir, &core->dirs, struct core_dir, all_link)
         dir_clear(core, dir);
     table_for_each (link, &core->nodes)
-        node_free(core, container_of(link, struct node, link));
+        node_free(core, container_of(link, struct core_node, link));
     table_trim(&core->nodes);
     table_trim(&core->aliases);
 }
 
-void node_lost_link(struct core *core, struct node *node)
+void node_lost_link(struct core *core, struct core_node *node)
 {
     node_expire_attr(core, node);
     /* With other names about, the count may already leave this one out. */
@@ -128,7 +128,7 @@ void node_lost_link(struct core *core, struct node *node)
         dir_clear(core, node->dir);
 }
 
-uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
+uint64_t node_map_inode(const struct core *core, const struct core_node *node, uint64_t volume,
                         uint64_t inode)
 {
     uint64_t key[3] = {volume, inode, 0};
@@ -141,7 +141,7 @@ uint64_t node_map_inode(const struct core *core, const struct node *node, uint64
     return stable_hash(key, sizeof(key)) | FOREIGN_INODE;
 }
 
-void node_doubt_path(struct core *core, struct node *node)
+void node_doubt_path(struct core *core, struct core_node *node)
 {
     node_expire_attr(core, node);
     for (; node; node = node->parent)
@@ -149,7 +149,7 @@ void node_doubt_path(struct core *core, struct node *node)
             node->entry->flags |= ENTRY_SUSPECT;
 }
 
-struct file_use *node_use(struct node *node)
+struct core_file_use *node_use(struct core_node *node)
 {
     assert(!node_is_dir(node));
     if (!node->use) {
@@ -161,9 +161,9 @@ struct file_use *node_use(struct node *node)
     return node->use;
 }
 
-void node_trim_use(struct node *node)
+void node_trim_use(struct core_node *node)
 {
-    struct file_use *use = node->use;
+    struct core_file_use *use = node->use;
 
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
         use->locking || use->truncations || !list_is_empty(&use->waiters) || use->held ||

@@ -6,7 +6,7 @@
 
 #include "cache/state.h"
 
-enum node_flag {
+enum core_node_flag {
     NODE_GONE = 1 << 0,           /* its last name was removed here; its handle may be reused */
     NODE_ATTR_EXPIRED = 1 << 1,   /* a change made here is not in `attr` */
     NODE_CONTENT_UNSURE = 1 << 2, /* nor are the size and mtime that it gave */
@@ -23,11 +23,11 @@ enum node_flag {
 };
 
 /* The hidden name of an open file whose own name is gone; see calls/stand_in.c. */
-struct stand_in {
+struct core_stand_in {
     struct list link;
-    struct node *node; /* NULL until it exists */
-    struct node *dir;
-    struct credentials *credentials;
+    struct core_node *node; /* NULL until it exists */
+    struct core_node *dir;
+    struct backend_credentials *credentials;
     unsigned pins; /* requests that are using it, and the stand-ins in a holder */
     bool in_flight;
     bool is_kept; /* the user's file still: its name is not hidden, and nothing removes it */
@@ -35,7 +35,7 @@ struct stand_in {
 };
 
 /* How far the kernel has got with giving up names of a node; see names.c. */
-struct withdrawal {
+struct core_withdrawal {
     unsigned notices;   /* on their way */
     uint64_t ended;     /* a request that came earlier may have followed such a name */
     bool awaits_lookup; /* the file has lost a name, and has not been found by another since */
@@ -43,42 +43,43 @@ struct withdrawal {
     unsigned refused_count;
 };
 
-struct grants {
-    struct grant *first;
+struct core_grants {
+    struct core_grant *first;
     uint64_t doubted_at; /* those asked for before this may be wrong */
 };
 
 /* What a file has only while it is in use, or has more than one name. */
-struct file_use {
+struct core_file_use {
     struct list files;
     unsigned opening, closing, passthrough_writers, truncations;
     unsigned lockers_leaving; /* files that the kernel has let go of, and that may hold locks */
     unsigned held;            /* open files that the kernel has under this node's id */
     struct list waiters;
-    struct stand_in *stand_in;
-    struct node *successor;         /* see ops/open.c */
-    struct open_file *keeper;       /* see ops/change.c */
-    struct open_file *page_dropper; /* its open emptied the kernel's cache of an unchanged file */
-    bool locking;                   /* a lock call is in flight */
+    struct core_stand_in *stand_in;
+    struct core_node *successor;   /* see ops/open.c */
+    struct core_open_file *keeper; /* see ops/change.c */
+    struct core_open_file
+        *page_dropper; /* its open emptied the kernel's cache of an unchanged file */
+    bool locking;      /* a lock call is in flight */
 
-    struct grants grants; /* only with permissions=server */
+    struct core_grants grants; /* only with permissions=server */
     struct list aliases;
     uint32_t alias_count;
-    struct last_name *last_name;
-    struct withdrawal withdrawal;
+    struct core_last_name *last_name;
+    struct core_withdrawal withdrawal;
     uint64_t forgotten_at; /* what the kernel was told before this no longer counts */
 };
 
-struct node {
+struct core_node {
     struct table_link link;
-    struct attr attr;
+    struct backend_attr attr;
     uint64_t attr_tick;
     uint64_t lookups;
-    struct node *parent;
-    struct entry *entry; /* its first name, in `parent`; NULL once it has none that is known */
+    struct core_node *parent;
+    struct core_entry *entry; /* its first name, in `parent`; NULL once it has none that is known */
     union {
-        struct dir *dir;      /* of a directory; made on first use */
-        struct file_use *use; /* of anything else */
+        struct core_dir *dir;      /* of a directory; made on first use */
+        struct core_file_use *use; /* of anything else */
     };
     uint32_t id; /* 0 until the kernel is to be told of it */
     uint32_t references;
@@ -89,47 +90,48 @@ struct node {
     uint8_t handle[];
 };
 
-static inline bool node_is_dir(const struct node *node)
+static inline bool node_is_dir(const struct core_node *node)
 {
     return S_ISDIR(node->attr.mode);
 }
 
-static inline size_t node_bytes(const struct node *node)
+static inline size_t node_bytes(const struct core_node *node)
 {
-    return offsetof(struct node, handle) + node->handle_length;
+    return offsetof(struct core_node, handle) + node->handle_length;
 }
 
-static inline bool node_has_handle(const struct node *node, const uint8_t *handle, uint8_t length)
+static inline bool node_has_handle(const struct core_node *node, const uint8_t *handle,
+                                   uint8_t length)
 {
     return node->handle_length == length && memcmp(node->handle, handle, length) == 0;
 }
 
-static inline struct node *node_ref(struct node *node)
+static inline struct core_node *node_ref(struct core_node *node)
 {
     node->references++;
     return node;
 }
 
 /* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */
-struct node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
-                      const struct attr *attr, uint64_t tick);
+struct core_node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
+                           const struct backend_attr *attr, uint64_t tick);
 /* The node that has this handle and is not gone, or NULL. */
-struct node *node_find(const struct core *core, const uint8_t *handle, uint8_t length);
+struct core_node *node_find(const struct core *core, const uint8_t *handle, uint8_t length);
 /* The server has given the node's handle to another file. */
-void node_disown_handle(struct core *core, struct node *node);
-void node_unref(struct core *core, struct node *node);
+void node_disown_handle(struct core *core, struct core_node *node);
+void node_unref(struct core *core, struct core_node *node);
 void node_free_all(struct core *core);
 
 /* One of its names was removed through the mount. */
-void node_lost_link(struct core *core, struct node *node);
+void node_lost_link(struct core *core, struct core_node *node);
 
 /* The inode number in the mount of a file on this volume, in or below `node`. */
-uint64_t node_map_inode(const struct core *core, const struct node *node, uint64_t volume,
+uint64_t node_map_inode(const struct core *core, const struct core_node *node, uint64_t volume,
                         uint64_t inode);
 
 /* The backend no longer knows the node: looks up every name that leads to it again. */
-void node_doubt_path(struct core *core, struct node *node);
+void node_doubt_path(struct core *core, struct core_node *node);
 
-struct file_use *node_use(struct node *node);
+struct core_file_use *node_use(struct core_node *node);
 /* Frees the node's file_use if nothing needs it. */
-void node_trim_use(struct node *node);
+void node_trim_use(struct core_node *node);

@@ -6,7 +6,7 @@
 
 /* Nodes are aligned, so the low bit tells a number from a pointer. Each cached file has a slot. */
 union slot {
-    struct node *node;
+    struct core_node *node;
     uint64_t tagged;
 };
 
@@ -14,7 +14,7 @@ union slot {
 #define SLOT_RETIRED 3 /* the rest is the count of lookups that the kernel still has */
 #define TAG_BITS 2
 
-struct node_ids {
+struct core_node_ids {
     union slot *slots;
     uint32_t count, capacity, first_free;
 };
@@ -31,9 +31,9 @@ void node_ids_free(struct core *core)
     free(core->ids);
 }
 
-uint64_t node_id(struct core *core, struct node *node)
+uint64_t node_id(struct core *core, struct core_node *node)
 {
-    struct node_ids *ids = core->ids;
+    struct core_node_ids *ids = core->ids;
 
     if (node->id)
         return node->id;
@@ -52,29 +52,29 @@ uint64_t node_id(struct core *core, struct node *node)
     return node->id;
 }
 
-struct node *node_by_id(const struct core *core, uint64_t id)
+struct core_node *node_by_id(const struct core *core, uint64_t id)
 {
-    const struct node_ids *ids = core->ids;
+    const struct core_node_ids *ids = core->ids;
 
     if (id < CORE_ROOT_ID || id >= ids->count || (ids->slots[id].tagged & SLOT_FREE))
         return NULL;
     return ids->slots[id].node;
 }
 
-static void free_slot(struct node_ids *ids, uint32_t id)
+static void free_slot(struct core_node_ids *ids, uint32_t id)
 {
     ids->slots[id].tagged = (uint64_t)ids->first_free << TAG_BITS | SLOT_FREE;
     ids->first_free = id;
 }
 
-void node_id_release(struct core *core, struct node *node)
+void node_id_release(struct core *core, struct core_node *node)
 {
     if (node->id)
         free_slot(core->ids, node->id);
     node->id = 0;
 }
 
-void node_id_retire(struct core *core, struct node *node)
+void node_id_retire(struct core *core, struct core_node *node)
 {
     assert(node->id > CORE_ROOT_ID && node->lookups > 0);
     core->ids->slots[node->id].tagged = node->lookups << TAG_BITS | SLOT_RETIRED;
@@ -83,7 +83,7 @@ void node_id_retire(struct core *core, struct node *node)
 
 void node_id_forget_retired(struct core *core, uint64_t id, uint64_t lookups)
 {
-    struct node_ids *ids = core->ids;
+    struct core_node_ids *ids = core->ids;
 
     if (id < CORE_ROOT_ID || id >= ids->count ||
         (ids->slots[id].tagged & SLOT_RETIRED) != SLOT_RETIRED)

@@ -6,14 +6,14 @@
 
 struct notice {
     struct list link;
-    struct task task;
+    struct loop_task task;
     struct core *core;
-    struct node *node;
+    struct core_node *node;
     notice_heard *heard;
     uint64_t sent;
 };
 
-static void arrived(struct task *task)
+static void arrived(struct loop_task *task)
 {
     struct notice *notice = container_of(task, struct notice, task);
 
@@ -23,8 +23,8 @@ static void arrived(struct task *task)
     free(notice);
 }
 
-void notice_send(struct core *core, const struct node *dir, const char *name, struct node *node,
-                 notice_heard *heard)
+void notice_send(struct core *core, const struct core_node *dir, const char *name,
+                 struct core_node *node, notice_heard *heard)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 

@@ -6,7 +6,7 @@
 
 #include "cache/names.h"
 
-static bool is_on_chain(const struct node *node, const struct node *top)
+static bool is_on_chain(const struct core_node *node, const struct core_node *top)
 {
     for (; node; node = node->parent)
         if (node == top || node_has_handle(node, top->handle, top->handle_length))
@@ -14,20 +14,20 @@ static bool is_on_chain(const struct node *node, const struct node *top)
     return false;
 }
 
-bool node_is_at_or_below(const struct node *node, const struct node *top)
+bool node_is_at_or_below(const struct core_node *node, const struct core_node *top)
 {
-    list_for_each (alias, node_aliases(node), struct alias, link)
+    list_for_each (alias, node_aliases(node), struct core_alias, link)
         if (is_on_chain(alias->dir, top))
             return true;
     return is_on_chain(node, top);
 }
 
-struct entry *node_best_name(const struct node *node, struct node **dir)
+struct core_entry *node_best_name(const struct core_node *node, struct core_node **dir)
 {
     *dir = node->parent;
     if (!node->entry || !(node->entry->flags & ENTRY_SUSPECT))
         return node->entry;
-    list_for_each (alias, node_aliases(node), struct alias, link) {
+    list_for_each (alias, node_aliases(node), struct core_alias, link) {
         if (!(alias->entry->flags & ENTRY_SUSPECT)) {
             *dir = alias->dir;
             return alias->entry;
@@ -36,22 +36,23 @@ struct entry *node_best_name(const struct node *node, struct node **dir)
     return node->entry;
 }
 
-struct node *node_locate(const struct node *node, const char **name)
+struct core_node *node_locate(const struct core_node *node, const char **name)
 {
-    const struct stand_in *stand_in = node_stand_in(node);
-    struct node *dir;
-    const struct entry *entry = node_best_name(node, &dir);
+    const struct core_stand_in *stand_in = node_stand_in(node);
+    struct core_node *dir;
+    const struct core_entry *entry = node_best_name(node, &dir);
 
     *name = stand_in ? stand_in->name : entry ? entry->name : NULL;
     return stand_in ? stand_in->dir : dir;
 }
 
-char *node_path(const struct core *core, const struct node *node, const char *name, bool lenient)
+char *node_path(const struct core *core, const struct core_node *node, const char *name,
+                bool lenient)
 {
     size_t length = name ? strlen(name) + 1 : 0;
     const char *part;
 
-    for (const struct node *at = node; at && at != core->root;) {
+    for (const struct core_node *at = node; at && at != core->root;) {
         at = node_locate(at, &part);
         if (!lenient && (!part || !at))
             return NULL;
@@ -70,15 +71,16 @@ char *node_path(const struct core *core, const struct node *node, const char *na
     return path;
 }
 
-struct node *resolve_cached(struct core *core, const char *path, bool *is_whole)
+struct core_node *resolve_cached(struct core *core, const char *path, bool *is_whole)
 {
     AUTO_FREE char *names = xstrdup(path);
-    struct node *node = core->root;
+    struct core_node *node = core->root;
     char *rest = NULL;
 
     *is_whole = false;
     for (char *name = strtok_r(names, "/", &rest); name; name = strtok_r(NULL, "/", &rest)) {
-        struct entry *entry = node_is_dir(node) && node->dir ? dir_find(node->dir, name) : NULL;
+        struct core_entry *entry =
+            node_is_dir(node) && node->dir ? dir_find(node->dir, name) : NULL;
 
         if (!entry_is(entry, ENTRY_LIVE) || !entry_node(entry))
             return node;

@@ -21,15 +21,15 @@
 struct core {
     struct loop *loop;
     struct backend *backend;
-    struct host *host;
+    struct core_host *host;
     struct core_config config;
     struct core_stats stats;
     uint64_t last_tick;
     bool shutting_down, freeing;
 
     struct table nodes;
-    struct node_ids *ids;
-    struct node *root;
+    struct core_node_ids *ids;
+    struct core_node *root;
     uint64_t root_volume;
     struct list dirs;
     struct table aliases;
@@ -37,12 +37,12 @@ struct core {
     unsigned withdrawals; /* names that the kernel is being told to look up again */
 
     struct list jobs, woken;
-    struct task run_woken;
+    struct loop_task run_woken;
 
     struct list calls, calls_behind_renames;
     unsigned renames_in_flight, changes_in_flight;
-    uint64_t last_awaited_call;     /* when one was sent that is not in the background */
-    struct file_time backend_clock; /* a time that the backend's clock has reached */
+    uint64_t last_awaited_call;             /* when one was sent that is not in the background */
+    struct backend_file_time backend_clock; /* a time that the backend's clock has reached */
 
     struct table processes;
     struct list processes_by_age;
@@ -55,9 +55,9 @@ struct core {
 
     struct list early_changes; /* oldest first */
     struct list early_waiters; /* woken when one of those ends, or a node's `removals` falls */
-    struct window *window;
-    struct ledger *ledger;
-    struct budget *budget;
+    struct core_window *window;
+    struct core_ledger *ledger;
+    struct core_budget *budget;
 };
 
 static inline uint64_t core_tick(struct core *core)
@@ -72,7 +72,7 @@ static inline uint64_t time_left(uint64_t start, uint64_t lifetime, uint64_t now
     return start + lifetime > now ? start + lifetime - now : 0;
 }
 
-static inline void latency_record(struct latency *latency, uint64_t duration, int error)
+static inline void latency_record(struct core_latency *latency, uint64_t duration, int error)
 {
     unsigned bucket = 0;
 

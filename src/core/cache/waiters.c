@@ -4,12 +4,12 @@
  */
 #include "waiters.h"
 
-static void run_woken(struct task *task)
+static void run_woken(struct loop_task *task)
 {
     struct core *core = container_of(task, struct core, run_woken);
 
     for (struct list *link; (link = list_pop(&core->woken));) {
-        struct waiter *waiter = container_of(link, struct waiter, link);
+        struct core_waiter *waiter = container_of(link, struct core_waiter, link);
         waiter->woken(waiter);
     }
 }
@@ -20,7 +20,7 @@ void waiters_init(struct core *core)
     core->run_woken.run = run_woken;
 }
 
-void waiter_park(struct waiter *waiter, struct list *queue)
+void waiter_park(struct core_waiter *waiter, struct list *queue)
 {
     list_remove(&waiter->link);
     list_append(queue, &waiter->link);

@@ -7,9 +7,9 @@
 #include "cache/waiters.h"
 #include "calls/call.h"
 
-static void answered(struct call *call)
+static void answered(struct core_call *call)
 {
-    struct grant *grant = call->context;
+    struct core_grant *grant = call->context;
 
     grant->calls_in_flight--;
     waiters_wake(call->core, node_waiters(call->target));
@@ -20,10 +20,10 @@ static void answered(struct call *call)
     grant->rights = call->op.error ? 0 : call->op.rights;
 }
 
-void access_ask(struct core *core, struct node *node, struct credentials *credentials,
+void access_ask(struct core *core, struct core_node *node, struct backend_credentials *credentials,
                 uint64_t since, const char *why)
 {
-    struct grant *grant = grant_find(node, credentials);
+    struct core_grant *grant = grant_find(node, credentials);
 
     if (!grant) {
         grant = grant_new(core,
@@ -32,7 +32,7 @@ void access_ask(struct core *core, struct node *node, struct credentials *creden
     } else if (grant->asked >= since && (grant->calls_in_flight > 0 || !grant->error)) {
         return;
     }
-    struct call *call = call_new(core, OP_ACCESS, node, NULL, credentials);
+    struct core_call *call = call_new(core, OP_ACCESS, node, NULL, credentials);
     call->done = answered;
     call->context = grant;
     grant->calls_in_flight++;

@@ -4,5 +4,5 @@
 #include "cache/grant.h"
 
 /* Asks the backend, unless it has been asked at `since` or later. Its reply has attributes too. */
-void access_ask(struct core *core, struct node *node, struct credentials *credentials,
+void access_ask(struct core *core, struct core_node *node, struct backend_credentials *credentials,
                 uint64_t since, const char *why);

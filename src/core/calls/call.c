@@ -12,10 +12,10 @@
 #include "calls/open_file.h"
 #include "calls/reply.h"
 
-struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
-                      struct credentials *credentials)
+struct core_call *call_new(struct core *core, enum backend_op_kind kind, struct core_node *target,
+                           const char *name, struct backend_credentials *credentials)
 {
-    struct call *call = xzalloc(sizeof(*call));
+    struct core_call *call = xzalloc(sizeof(*call));
 
     call->core = core;
     call->op.kind = kind;
@@ -25,19 +25,19 @@ struct call *call_new(struct core *core, enum op_kind kind, struct node *target,
     return call;
 }
 
-void call_set_other(struct call *call, struct node *other, const char *name)
+void call_set_other(struct core_call *call, struct core_node *other, const char *name)
 {
     call->other = node_ref(other);
     call->op.other_name = call->other_name = name ? xstrdup(name) : NULL;
 }
 
-void call_locate_target(struct call *call)
+void call_locate_target(struct core_call *call)
 {
     const char *name;
-    struct node *dir = node_locate(call->target, &name);
+    struct core_node *dir = node_locate(call->target, &name);
 
     /* The caller may have no right to use that name, and have come by another. */
-    list_for_each (alias, node_aliases(call->target), struct alias, link) {
+    list_for_each (alias, node_aliases(call->target), struct core_alias, link) {
         if (dir && (rights_known(call->core, dir, call->op.credentials) & RIGHT_EXECUTE))
             break;
         dir = alias->dir;
@@ -49,7 +49,7 @@ void call_locate_target(struct call *call)
     call->op.name = call->name = xstrdup(name);
 }
 
-void call_set_file(struct call *call, struct open_file *file)
+void call_set_file(struct core_call *call, struct core_open_file *file)
 {
     if (!file)
         return;
@@ -58,11 +58,11 @@ void call_set_file(struct call *call, struct open_file *file)
     call->op.file = file->backend_file;
 }
 
-void call_expect(struct call *call, const struct node *node)
+void call_expect(struct core_call *call, const struct core_node *node)
 {
     if (!node)
         return;
-    call->op.expected = (struct expectation){
+    call->op.expected = (struct backend_expectation){
         .handle = node->handle,
         .handle_length = node->handle_length,
         .size = node->attr.size,
@@ -70,7 +70,7 @@ void call_expect(struct call *call, const struct node *node)
     };
 }
 
-void call_free(struct call *call)
+void call_free(struct core_call *call)
 {
     if (!call)
         return;
@@ -86,9 +86,9 @@ void call_free(struct call *call)
     free(call);
 }
 
-static void mark_name(struct dir *dir, const char *name, bool is_changing)
+static void mark_name(struct core_dir *dir, const char *name, bool is_changing)
 {
-    struct entry *entry = dir_find(dir, name);
+    struct core_entry *entry = dir_find(dir, name);
 
     if (entry && is_changing && entry->state == ENTRY_LIVE)
         entry->flags |= ENTRY_CHANGING;
@@ -96,7 +96,7 @@ static void mark_name(struct dir *dir, const char *name, bool is_changing)
         entry->flags &= ~ENTRY_CHANGING;
 }
 
-static void count_change(struct call *call, int step)
+static void count_change(struct core_call *call, int step)
 {
     struct core *core = call->core;
 
@@ -118,7 +118,8 @@ static void count_change(struct call *call, int step)
 }
 
 /* Says whether the node's path differs from the one that was sent last. */
-static bool describe(struct call *call, struct object *object, const struct node *node, char **path)
+static bool describe(struct core_call *call, struct backend_object *object,
+                     const struct core_node *node, char **path)
 {
     struct core *core = call->core;
 
@@ -127,7 +128,7 @@ static bool describe(struct call *call, struct object *object, const struct node
 
     char *old = *path;
     *path = core->backend->needs_paths ? node_path(core, node, NULL, false) : NULL;
-    *object = (struct object){
+    *object = (struct backend_object){
         .handle = node->handle,
         .handle_length = node->handle_length,
         .mode = node->attr.mode,
@@ -140,14 +141,14 @@ static bool describe(struct call *call, struct object *object, const struct node
     return moved;
 }
 
-static bool describe_both(struct call *call)
+static bool describe_both(struct core_call *call)
 {
     bool moved = describe(call, &call->op.target, call->target, &call->target_path);
 
     return describe(call, &call->op.other, call->other, &call->other_path) || moved;
 }
 
-static void submit(struct call *call)
+static void submit(struct core_call *call)
 {
     struct core *core = call->core;
 
@@ -156,10 +157,10 @@ static void submit(struct call *call)
         core->backend->submit(core->backend, &call->op);
 }
 
-static void note_round_trip(struct call *call, uint64_t latency)
+static void note_round_trip(struct core_call *call, uint64_t latency)
 {
     uint64_t *smoothed = &call->core->stats.round_trip;
-    enum op_kind kind = call->op.kind;
+    enum backend_op_kind kind = call->op.kind;
 
     if (kind != OP_LOOKUP && kind != OP_ACCESS && kind != OP_GETATTR)
         return;
@@ -167,16 +168,16 @@ static void note_round_trip(struct call *call, uint64_t latency)
     *smoothed = *smoothed ? (7 * *smoothed + min_u64(latency, 8 * *smoothed)) / 8 : latency;
 }
 
-static void close_stray_file(const struct call *opening)
+static void close_stray_file(const struct core_call *opening)
 {
-    struct call *call =
+    struct core_call *call =
         call_new(opening->core, OP_CLOSE, opening->target, NULL, opening->op.credentials);
 
     call->op.file = opening->op.file;
     call_send(call, "its open was answered wrongly");
 }
 
-static void complete(struct call *call)
+static void complete(struct core_call *call)
 {
     struct core *core = call->core;
     uint64_t latency = core_tick(core) - call->sent;
@@ -211,17 +212,17 @@ static void complete(struct call *call)
         call_free(call);
 }
 
-static void doubt_path_taken(const struct node *node)
+static void doubt_path_taken(const struct core_node *node)
 {
-    struct node *dir;
+    struct core_node *dir;
 
     if (node && node_has_aliases(node))
         node_best_name(node, &dir)->flags |= ENTRY_SUSPECT;
 }
 
-static void parent_answered(struct call *call)
+static void parent_answered(struct core_call *call)
 {
-    struct node *node = call->context;
+    struct core_node *node = call->context;
 
     call_learn_name(call);
     /* The index ignores replies about a name that is being removed here too. */
@@ -230,7 +231,7 @@ static void parent_answered(struct call *call)
     node->dir->is_asking_parent = false;
     node->dir->is_stale = !call_found(call, node);
     for (struct list *link; (link = list_pop(&node->dir->stale_calls));)
-        complete(container_of(link, struct call, wait_link));
+        complete(container_of(link, struct core_call, wait_link));
     node_unref(call->core, node);
 }
 
@@ -238,10 +239,10 @@ static void parent_answered(struct call *call)
  * ESTALE does not say whether a directory was removed or the export has gone, so its parent is
  * asked. With two objects in the call, it does not even say which is meant.
  */
-static void ask_parent_or_complete(struct call *call)
+static void ask_parent_or_complete(struct core_call *call)
 {
-    struct node *node = call->target;
-    struct dir *dir = node_is_dir(node) && !call->other ? node->dir : NULL;
+    struct core_node *node = call->target;
+    struct core_dir *dir = node_is_dir(node) && !call->other ? node->dir : NULL;
 
     if (dir)
         dir->is_stale = call->op.error == -ESTALE;
@@ -255,7 +256,7 @@ static void ask_parent_or_complete(struct call *call)
         return;
     dir->is_asking_parent = true;
 
-    struct call *lookup =
+    struct core_call *lookup =
         call_new(call->core, OP_LOOKUP, node->parent, node->entry->name, call->op.credentials);
     lookup->done = parent_answered;
     lookup->context = node_ref(node);
@@ -266,7 +267,7 @@ static void ask_parent_or_complete(struct call *call)
  * A path is wrong without the file being gone if a rename through the mount overtook the call, or
  * if the file lives on under another name.
  */
-static void retry_or_complete(struct call *call)
+static void retry_or_complete(struct core_call *call)
 {
     struct core *core = call->core;
     bool moved = describe_both(call);
@@ -279,7 +280,7 @@ static void retry_or_complete(struct call *call)
         call->op.error = 0;
         free(call->op.data);
         call->op.data = NULL;
-        call->op.attr = call->op.dir_attr = call->op.other_dir_attr = (struct attr){0};
+        call->op.attr = call->op.dir_attr = call->op.other_dir_attr = (struct backend_attr){0};
         call->op.backend_link = (struct list){0};
         call->op.backend_state = NULL;
         submit(call);
@@ -290,9 +291,9 @@ static void retry_or_complete(struct call *call)
     }
 }
 
-static void op_done(struct op *op)
+static void op_done(struct backend_op *op)
 {
-    struct call *call = container_of(op, struct call, op);
+    struct core_call *call = container_of(op, struct core_call, op);
     struct core *core = call->core;
     bool is_rename = op->kind == OP_RENAME;
 
@@ -309,10 +310,10 @@ static void op_done(struct op *op)
     list_init(&waiting);
     list_splice(&waiting, &core->calls_behind_renames);
     for (struct list *link; (link = list_pop(&waiting));)
-        retry_or_complete(container_of(link, struct call, wait_link));
+        retry_or_complete(container_of(link, struct core_call, wait_link));
 }
 
-static void log_call(const struct call *call, const char *why)
+static void log_call(const struct core_call *call, const char *why)
 {
     const char *name = call->op.kind < OP_LIST ? call->name : NULL;
     AUTO_FREE char *path = node_path(call->core, call->target, name, true);
@@ -322,7 +323,7 @@ static void log_call(const struct call *call, const char *why)
               call->asked_by ? call->asked_by : "", why);
 }
 
-void call_send(struct call *call, const char *why)
+void call_send(struct core_call *call, const char *why)
 {
     struct core *core = call->core;
 
@@ -346,7 +347,7 @@ bool call_fail_one(struct core *core, int error)
 
     if (!link)
         return false;
-    struct call *call = container_of(link, struct call, all_link);
+    struct core_call *call = container_of(link, struct core_call, all_link);
     list_remove(&call->wait_link);
     call->op.error = error;
     complete(call);

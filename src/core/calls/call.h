@@ -3,43 +3,43 @@
 
 #include "cache/dir.h"
 
-struct call {
-    struct op op;
+struct core_call {
+    struct backend_op op;
     struct core *core;
-    struct node *target, *other;
-    struct open_file *file;
+    struct core_node *target, *other;
+    struct core_open_file *file;
     uint64_t sent;
     const char *asked_by; /* the kind of request that waits for it, if any */
     bool has_stray_file;  /* the backend has opened one, in a reply that is refused */
 
     /* Runs first, once the attributes in the reply have been taken in. */
-    void (*done)(struct call *call);
+    void (*done)(struct core_call *call);
     void *context;
     size_t index; /* more context */
     /* Runs last, and takes the call over. Without it, the call is freed. */
-    void (*hand_back)(struct call *call);
-    struct job *job; /* for those two */
+    void (*hand_back)(struct core_call *call);
+    struct core_job *job; /* for those two */
 
     struct list all_link, wait_link;
-    struct name_read read;
+    struct core_name_read read;
     char *name, *other_name, *target_path, *other_path;
 };
 
-static inline bool op_changes_dir(enum op_kind kind)
+static inline bool op_changes_dir(enum backend_op_kind kind)
 {
     return kind >= OP_CREATE && kind <= OP_RENAME;
 }
 
-struct call *call_new(struct core *core, enum op_kind kind, struct node *target, const char *name,
-                      struct credentials *credentials);
-void call_set_other(struct call *call, struct node *other, const char *name);
+struct core_call *call_new(struct core *core, enum backend_op_kind kind, struct core_node *target,
+                           const char *name, struct backend_credentials *credentials);
+void call_set_other(struct core_call *call, struct core_node *other, const char *name);
 /* Tells the backend where the target was last seen, since NFSv4.0 can only open by name. */
-void call_locate_target(struct call *call);
-void call_set_file(struct call *call, struct open_file *file);
+void call_locate_target(struct core_call *call);
+void call_set_file(struct core_call *call, struct core_open_file *file);
 /* Says which file a removal or a rename is meant for. */
-void call_expect(struct call *call, const struct node *node);
+void call_expect(struct core_call *call, const struct core_node *node);
 /* `why` is for the debug log. */
-void call_send(struct call *call, const char *why);
-void call_free(struct call *call);
+void call_send(struct core_call *call, const char *why);
+void call_free(struct core_call *call);
 /* Completes a call that the backend never will. False when there is none left. */
 bool call_fail_one(struct core *core, int error);

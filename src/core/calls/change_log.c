@@ -10,7 +10,7 @@
 
 #define REMAINING_LOGGED 100
 
-void change_log_add(struct core *core, struct early_change *change)
+void change_log_add(struct core *core, struct core_early_change *change)
 {
     node_ref(change->dir);
     credentials_ref(change->credentials);
@@ -19,7 +19,7 @@ void change_log_add(struct core *core, struct early_change *change)
     core->stats.backlog++;
 }
 
-void change_log_end(struct core *core, struct early_change *change)
+void change_log_end(struct core *core, struct core_early_change *change)
 {
     assert(list_is_linked(&change->link));
     list_remove(&change->link);
@@ -29,7 +29,7 @@ void change_log_end(struct core *core, struct early_change *change)
     node_unref(core, change->dir);
 }
 
-static bool is_covered(const struct early_change *change, const struct barrier *barrier)
+static bool is_covered(const struct core_early_change *change, const struct core_barrier *barrier)
 {
     bool is_by_user = !barrier->users;
 
@@ -38,9 +38,9 @@ static bool is_covered(const struct early_change *change, const struct barrier *
     return is_by_user && (!barrier->top || node_is_at_or_below(change->dir, barrier->top));
 }
 
-bool change_log_blocks(const struct core *core, const struct barrier *barrier)
+bool change_log_blocks(const struct core *core, const struct core_barrier *barrier)
 {
-    list_for_each (change, &core->early_changes, struct early_change, link) {
+    list_for_each (change, &core->early_changes, struct core_early_change, link) {
         if (change->answered > barrier->before)
             break;
         if (is_covered(change, barrier))
@@ -57,7 +57,7 @@ void change_log_report_remaining(struct core *core)
         return;
     log_error("%llu changes were answered but not confirmed",
               (unsigned long long)core->stats.backlog);
-    list_for_each (change, &core->early_changes, struct early_change, link) {
+    list_for_each (change, &core->early_changes, struct core_early_change, link) {
         if (logged++ == REMAINING_LOGGED) {
             log_error("and %llu more", (unsigned long long)core->stats.backlog - REMAINING_LOGGED);
             break;

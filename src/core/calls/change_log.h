@@ -4,27 +4,27 @@
 #include "cache/dir.h"
 
 /* Each kind embeds one, sends its own calls, and ends it. */
-struct early_change {
+struct core_early_change {
     struct list link;
     const char *verb, *participle; /* for messages: "remove", "removed" */
-    struct node *dir;
+    struct core_node *dir;
     const char *name;
-    struct credentials *credentials;
+    struct backend_credentials *credentials;
     pid_t pid;
     uint64_t answered;
 };
 
 /* The changes that something must wait for. */
-struct barrier {
-    uint64_t before;        /* those answered before this tick, */
-    const struct node *top; /* in this directory or below it, if given, */
-    const uid_t *users;     /* by one of these users, if given */
+struct core_barrier {
+    uint64_t before;             /* those answered before this tick, */
+    const struct core_node *top; /* in this directory or below it, if given, */
+    const uid_t *users;          /* by one of these users, if given */
     size_t user_count;
 };
 
 /* Takes references to the directory and the credentials. */
-void change_log_add(struct core *core, struct early_change *change);
+void change_log_add(struct core *core, struct core_early_change *change);
 /* The backend has done it, or the ledger has its failure. Wakes `early_waiters`. */
-void change_log_end(struct core *core, struct early_change *change);
-bool change_log_blocks(const struct core *core, const struct barrier *barrier);
+void change_log_end(struct core *core, struct core_early_change *change);
+bool change_log_blocks(const struct core *core, const struct core_barrier *barrier);
 void change_log_report_remaining(struct core *core);

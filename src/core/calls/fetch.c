@@ -23,7 +23,7 @@
 #define IDLE_PAGES 64
 #define IDLE_PAGES_PER_PAGE 16
 
-static void push_position(struct fetch *fetch, struct position position)
+static void push_position(struct core_fetch *fetch, struct core_position position)
 {
     if (fetch->depth == fetch->trail_capacity) {
         fetch->trail_capacity = 2 * fetch->trail_capacity + 2;
@@ -32,10 +32,10 @@ static void push_position(struct fetch *fetch, struct position position)
     fetch->trail[fetch->depth++] = position;
 }
 
-static struct call *page_call(struct core *core, struct listing *listing, uint64_t cookie,
-                              uint64_t verifier, struct credentials *credentials)
+static struct core_call *page_call(struct core *core, struct core_listing *listing, uint64_t cookie,
+                                   uint64_t verifier, struct backend_credentials *credentials)
 {
-    struct call *call = call_new(core, OP_LIST, listing->dir->node, NULL, credentials);
+    struct core_call *call = call_new(core, OP_LIST, listing->dir->node, NULL, credentials);
 
     call->op.page.cookie = cookie;
     call->op.page.verifier = verifier;
@@ -44,11 +44,11 @@ static struct call *page_call(struct core *core, struct listing *listing, uint64
     return call;
 }
 
-static void page_arrived(struct call *call);
+static void page_arrived(struct core_call *call);
 
-static void continue_fetch(struct core *core, struct listing *listing)
+static void continue_fetch(struct core *core, struct core_listing *listing)
 {
-    struct fetch *fetch = listing->fetch;
+    struct core_fetch *fetch = listing->fetch;
 
     if (!fetch || fetch->in_flight)
         return;
@@ -57,8 +57,9 @@ static void continue_fetch(struct core *core, struct listing *listing)
     if (fetch->allowance > 0)
         fetch->allowance--;
 
-    const struct position *next = &fetch->trail[fetch->depth - 1];
-    struct call *call = page_call(core, listing, next->cookie, next->verifier, fetch->credentials);
+    const struct core_position *next = &fetch->trail[fetch->depth - 1];
+    struct core_call *call =
+        page_call(core, listing, next->cookie, next->verifier, fetch->credentials);
     call->op.page.want_attrs = fetch->want_attrs;
     call->op.background = fetch->background && listing->passes == 0;
     call->done = page_arrived;
@@ -68,10 +69,11 @@ static void continue_fetch(struct core *core, struct listing *listing)
         listing->started = call->sent;
 }
 
-struct listing *fetch_start(struct core *core, struct dir *dir, struct credentials *credentials,
-                            bool want_attrs, bool background, const char *why)
+struct core_listing *fetch_start(struct core *core, struct core_dir *dir,
+                                 struct backend_credentials *credentials, bool want_attrs,
+                                 bool background, const char *why)
 {
-    struct listing *listing = xzalloc(sizeof(*listing));
+    struct core_listing *listing = xzalloc(sizeof(*listing));
 
     assert(!listing_is_busy(dir->listing));
     listing_drop(core, dir);
@@ -85,7 +87,7 @@ struct listing *fetch_start(struct core *core, struct dir *dir, struct credentia
     listing->fetch->want_attrs = want_attrs;
     listing->fetch->background = background;
     listing->fetch->why = why;
-    push_position(listing->fetch, (struct position){0});
+    push_position(listing->fetch, (struct core_position){0});
     core->stats.fetches++;
     cache_charge(core, sizeof(*listing));
     cache_touch(core, dir);
@@ -93,7 +95,7 @@ struct listing *fetch_start(struct core *core, struct dir *dir, struct credentia
     return listing;
 }
 
-void fetch_allow_pages(struct core *core, struct listing *listing, unsigned pages)
+void fetch_allow_pages(struct core *core, struct core_listing *listing, unsigned pages)
 {
     if (!listing->fetching)
         return;
@@ -101,7 +103,7 @@ void fetch_allow_pages(struct core *core, struct listing *listing, unsigned page
     continue_fetch(core, listing);
 }
 
-void fetch_attach(struct core *core, struct listing *listing)
+void fetch_attach(struct core *core, struct core_listing *listing)
 {
     listing->references++;
     listing->passes++;
@@ -110,11 +112,11 @@ void fetch_attach(struct core *core, struct listing *listing)
 }
 
 /* A name that was removed and made again may lie anywhere, so it must also be the same file. */
-static bool is_anchor(struct core *core, const struct listing *listing,
-                      const struct page_entry *found)
+static bool is_anchor(struct core *core, const struct core_listing *listing,
+                      const struct backend_page_entry *found)
 {
-    const struct entry *entry = dir_find(listing->dir, found->name);
-    const struct node *dir = listing->dir->node, *node = entry_node(entry);
+    const struct core_entry *entry = dir_find(listing->dir, found->name);
+    const struct core_node *dir = listing->dir->node, *node = entry_node(entry);
 
     if (!listing_has_passed(listing, entry))
         return false;
@@ -125,11 +127,11 @@ static bool is_anchor(struct core *core, const struct listing *listing,
 }
 
 /* Hidden names are not in the index, so they cannot show that a page joins the last. */
-static bool may_have_skipped(struct core *core, const struct listing *listing,
-                             const struct call *call)
+static bool may_have_skipped(struct core *core, const struct core_listing *listing,
+                             const struct core_call *call)
 {
-    const struct fetch *fetch = listing->fetch;
-    const struct page *page = &call->op.page;
+    const struct core_fetch *fetch = listing->fetch;
+    const struct backend_page *page = &call->op.page;
 
     if (fetch->depth == 1)
         return false;
@@ -143,17 +145,18 @@ static bool may_have_skipped(struct core *core, const struct listing *listing,
 }
 
 /* Gives the number of names that were new to the listing. */
-static uint32_t add_entries(struct core *core, struct listing *listing, const struct call *call)
+static uint32_t add_entries(struct core *core, struct core_listing *listing,
+                            const struct core_call *call)
 {
-    const struct page *page = &call->op.page;
-    struct dir *dir = listing->dir;
+    const struct backend_page *page = &call->op.page;
+    struct core_dir *dir = listing->dir;
     uint32_t serial = listing->first_page + listing->page_count, first_slot = listing->count;
     uint32_t added = 0;
 
     if (listing->count + page->count > listing->capacity)
         listing_resize(core, listing, listing->count + listing->count / 2 + page->count);
     for (size_t i = 0; i < page->count; i++) {
-        const struct page_entry *found = &page->entries[i];
+        const struct backend_page_entry *found = &page->entries[i];
 
         if (i % LEARNT_TOGETHER == 0)
             dir_prepare_to_learn(core, dir, found, page->count - i);
@@ -161,7 +164,7 @@ static uint32_t add_entries(struct core *core, struct listing *listing, const st
             orphan_reap(core, dir, found->name, listing->fetch->credentials);
             continue;
         }
-        struct entry *entry = dir_learn(core, dir, found, call->sent);
+        struct core_entry *entry = dir_learn(core, dir, found, call->sent);
         /* A name that was given a new file meanwhile may lie elsewhere now. */
         bool in_place = entry->tick <= call->sent || entry->state != ENTRY_LIVE;
         if (entry->page < listing->first_page) {
@@ -179,7 +182,7 @@ static uint32_t add_entries(struct core *core, struct listing *listing, const st
 
     listing->pages =
         xreallocarray(listing->pages, listing->page_count + 1, sizeof(*listing->pages));
-    listing->pages[listing->page_count++] = (struct listing_page){
+    listing->pages[listing->page_count++] = (struct core_listing_page){
         .cookie = listing->fetch->trail[listing->fetch->depth - 1].cookie,
         .verifier = listing->fetch->trail[listing->fetch->depth - 1].verifier,
         .attrs_read = page->want_attrs || core->backend->cheap_attrs ? call->sent : 0,
@@ -190,10 +193,10 @@ static uint32_t add_entries(struct core *core, struct listing *listing, const st
 }
 
 /* Resumes so that the next page repeats names that are likely to be still there. */
-static struct position next_position(struct core *core, const struct page *page)
+static struct core_position next_position(struct core *core, const struct backend_page *page)
 {
     size_t resume = page->count - 1 - min_u64(OVERLAP, page->count / 2);
-    struct position position = {page->entries[resume].cookie, page->verifier, false};
+    struct core_position position = {page->entries[resume].cookie, page->verifier, false};
 
     for (size_t i = resume + 1; i < page->count; i++)
         position.overlaps = position.overlaps || !name_is_hidden(core, page->entries[i].name);
@@ -205,7 +208,7 @@ static struct position next_position(struct core *core, const struct page *page)
     return position;
 }
 
-static int give_up(struct core *core, struct listing *listing, int error, const char *why)
+static int give_up(struct core *core, struct core_listing *listing, int error, const char *why)
 {
     AUTO_FREE char *path = node_path(core, listing->dir->node, NULL, true);
 
@@ -214,10 +217,10 @@ static int give_up(struct core *core, struct listing *listing, int error, const 
 }
 
 /* Gives 0 when the listing is complete, WAIT when it goes on, or an error. */
-static int take_page(struct core *core, struct listing *listing, const struct call *call)
+static int take_page(struct core *core, struct core_listing *listing, const struct core_call *call)
 {
-    struct fetch *fetch = listing->fetch;
-    const struct page *page = &call->op.page;
+    struct core_fetch *fetch = listing->fetch;
+    const struct backend_page *page = &call->op.page;
     uint32_t added = 0;
 
     /*
@@ -262,10 +265,10 @@ static int take_page(struct core *core, struct listing *listing, const struct ca
     return MORE_PAGES;
 }
 
-static void page_arrived(struct call *call)
+static void page_arrived(struct core_call *call)
 {
     struct core *core = call->core;
-    struct listing *listing = call->context;
+    struct core_listing *listing = call->context;
 
     if (listing->fetching) {
         listing->fetch->in_flight = false;
@@ -289,16 +292,16 @@ static void page_arrived(struct call *call)
     listing_unref(core, listing);
 }
 
-static void page_refreshed(struct call *call)
+static void page_refreshed(struct core_call *call)
 {
-    struct listing *listing = call->context;
-    struct listing_page *page = &listing->pages[call->index];
+    struct core_listing *listing = call->context;
+    struct core_listing_page *page = &listing->pages[call->index];
 
     page->refreshing = false;
     page->attrs_read = call->sent;
     listing->page_time = core_tick(call->core) - call->sent;
     for (size_t i = 0; call->op.error == 0 && i < call->op.page.count; i++) {
-        const struct page_entry *found = &call->op.page.entries[i];
+        const struct backend_page_entry *found = &call->op.page.entries[i];
 
         if (!name_is_hidden(call->core, found->name))
             dir_learn(call->core, listing->dir, found, call->sent);
@@ -306,10 +309,10 @@ static void page_refreshed(struct call *call)
     listing_unref(call->core, listing);
 }
 
-void fetch_page_again(struct core *core, struct listing *listing, struct listing_page *page,
-                      struct credentials *credentials)
+void fetch_page_again(struct core *core, struct core_listing *listing,
+                      struct core_listing_page *page, struct backend_credentials *credentials)
 {
-    struct call *call = page_call(core, listing, page->cookie, page->verifier, credentials);
+    struct core_call *call = page_call(core, listing, page->cookie, page->verifier, credentials);
 
     page->refreshing = true;
     call->op.page.want_attrs = true;

@@ -12,14 +12,14 @@
 
 struct record {
     struct list link;
-    struct node *dir; /* NULL once it is reported */
-    struct late_failure failure;
+    struct core_node *dir; /* NULL once it is reported */
+    struct core_late_failure failure;
     uid_t uid; /* whose change it was */
     pid_t pid;
     uint64_t count; /* of a mark: how many failures it stands for */
 };
 
-struct ledger {
+struct core_ledger {
     struct list recent, marks;
     unsigned recent_count, mark_count;
     uint64_t unplaced; /* failures that there was no mark left for */
@@ -51,7 +51,7 @@ void ledger_free(struct core *core)
 
 static void forget_oldest(struct core *core)
 {
-    struct ledger *ledger = core->ledger;
+    struct core_ledger *ledger = core->ledger;
     struct record *oldest = container_of(list_pop(&ledger->recent), struct record, link);
     struct record *last = list_is_empty(&ledger->marks)
                               ? NULL
@@ -73,7 +73,8 @@ static void forget_oldest(struct core *core)
     record_free(core, oldest);
 }
 
-void ledger_add(struct core *core, const struct early_change *change, int error, const char *cause)
+void ledger_add(struct core *core, const struct core_early_change *change, int error,
+                const char *cause)
 {
     struct record *record = xmalloc(sizeof(*record));
 
@@ -121,7 +122,7 @@ bool ledger_has_loss(const struct core *core)
 }
 
 void core_each_late_failure(struct core *core,
-                            void (*visit)(void *context, const struct late_failure *failure),
+                            void (*visit)(void *context, const struct core_late_failure *failure),
                             void *context)
 {
     list_for_each (record, &core->ledger->recent, struct record, link)
@@ -137,7 +138,7 @@ static bool path_is_at_or_below(const char *path, const char *top)
 }
 
 /* Reports the record if it lies below `top` or the request's path. Says whether it did. */
-static bool report(struct core *core, struct request *request, const struct node *top,
+static bool report(struct core *core, struct core_request *request, const struct core_node *top,
                    struct record *record, int *first_error)
 {
     if (!record->dir ||
@@ -158,7 +159,7 @@ static bool report(struct core *core, struct request *request, const struct node
     return true;
 }
 
-int ledger_report(struct core *core, struct request *request, const struct node *top)
+int ledger_report(struct core *core, struct core_request *request, const struct core_node *top)
 {
     int error = 0;
 

@@ -6,11 +6,12 @@
 void ledger_init(struct core *core);
 void ledger_free(struct core *core);
 /* Logs and keeps one. */
-void ledger_add(struct core *core, const struct early_change *change, int error, const char *cause);
+void ledger_add(struct core *core, const struct core_early_change *change, int error,
+                const char *cause);
 /* Whether one of the failures after the first `*seen` may be this process's. Updates `*seen`. */
 bool ledger_blames(const struct core *core, pid_t pid, uint64_t *seen);
 /* Reports those below `top`, if given, or the request's path, and gives the first one's error. */
-int ledger_report(struct core *core, struct request *request, const struct node *top);
+int ledger_report(struct core *core, struct core_request *request, const struct core_node *top);
 
 /* Work was lost that no caller can be told of. After core_shut_down(), that spoils the exit. */
 void ledger_note_loss(struct core *core);

@@ -12,11 +12,11 @@
 
 #include <fcntl.h>
 
-struct open_file *open_file_new(struct core *core, struct node *node,
-                                struct backend_file *backend_file, struct credentials *credentials,
-                                int flags)
+struct core_open_file *open_file_new(struct core *core, struct core_node *node,
+                                     struct backend_file *backend_file,
+                                     struct backend_credentials *credentials, int flags)
 {
-    struct open_file *file = xzalloc(sizeof(*file));
+    struct core_open_file *file = xzalloc(sizeof(*file));
 
     file->references = 1;
     file->node = node_ref(node);
@@ -29,14 +29,15 @@ struct open_file *open_file_new(struct core *core, struct node *node,
     return file;
 }
 
-struct open_file *file_of(const struct node *node)
+struct core_open_file *file_of(const struct core_node *node)
 {
     if (node_is_dir(node) || !node->use)
         return NULL;
-    return list_item_or_null(node->use->files.next, &node->use->files, struct open_file, node_link);
+    return list_item_or_null(node->use->files.next, &node->use->files, struct core_open_file,
+                             node_link);
 }
 
-void file_use_ended(struct core *core, struct node *node)
+void file_use_ended(struct core *core, struct core_node *node)
 {
     waiters_wake(core, &node->use->waiters);
     if (node->use->stand_in)
@@ -44,7 +45,7 @@ void file_use_ended(struct core *core, struct node *node)
     node_trim_use(node);
 }
 
-void open_file_report_loss(struct core *core, const struct open_file *file, int error)
+void open_file_report_loss(struct core *core, const struct core_open_file *file, int error)
 {
     AUTO_FREE char *path = node_path(core, file->node, NULL, true);
 
@@ -53,10 +54,10 @@ void open_file_report_loss(struct core *core, const struct open_file *file, int 
     ledger_note_loss(core);
 }
 
-static void closed(struct call *call)
+static void closed(struct core_call *call)
 {
     struct core *core = call->core;
-    struct open_file *file = call->context;
+    struct core_open_file *file = call->context;
     int error = call->op.error;
 
     /* Pages of a mapping are written after the last close(2), so only the log can tell. */
@@ -78,7 +79,7 @@ static void closed(struct call *call)
     free(file);
 }
 
-void open_file_hold_id(struct open_file *file, struct node *node)
+void open_file_hold_id(struct core_open_file *file, struct core_node *node)
 {
     if (file->known_as)
         return;
@@ -86,7 +87,7 @@ void open_file_hold_id(struct open_file *file, struct node *node)
     node_use(node)->held++;
 }
 
-static void let_go_of_id(struct core *core, struct node *node)
+static void let_go_of_id(struct core *core, struct core_node *node)
 {
     if (!node)
         return;
@@ -97,11 +98,11 @@ static void let_go_of_id(struct core *core, struct node *node)
     node_unref(core, node);
 }
 
-void open_file_unref(struct core *core, struct open_file *file)
+void open_file_unref(struct core *core, struct core_open_file *file)
 {
     if (!file || --file->references > 0)
         return;
-    struct file_use *use = file->node->use;
+    struct core_file_use *use = file->node->use;
     list_remove(&file->node_link);
     use->closing++;
     if (use->page_dropper == file)
@@ -110,14 +111,14 @@ void open_file_unref(struct core *core, struct open_file *file)
         use->keeper = NULL;
     let_go_of_id(core, file->known_as);
 
-    struct call *call = call_new(core, OP_CLOSE, file->node, NULL, file->credentials);
+    struct core_call *call = call_new(core, OP_CLOSE, file->node, NULL, file->credentials);
     call->op.file = file->backend_file;
     call->done = closed;
     call->context = file;
     call_send(call, "the file is no longer in use");
 }
 
-void open_file_release(struct core *core, struct open_file *file)
+void open_file_release(struct core *core, struct core_open_file *file)
 {
     if (file->released)
         return;
@@ -127,19 +128,19 @@ void open_file_release(struct core *core, struct open_file *file)
 
 void open_files_release(struct core *core)
 {
-    list_for_each (file, &core->open_files, struct open_file, all_link)
+    list_for_each (file, &core->open_files, struct core_open_file, all_link)
         if (file->is_the_kernels)
             open_file_release(core, file);
 }
 
-int core_file_descriptor(struct core *core, struct open_file *file)
+int core_file_descriptor(struct core *core, struct core_open_file *file)
 {
     if (!core->backend->file_descriptor || file->known_as != file->node)
         return -1;
     return core->backend->file_descriptor(core->backend, file->backend_file);
 }
 
-void core_file_passed_through(struct core *core, struct open_file *file)
+void core_file_passed_through(struct core *core, struct core_open_file *file)
 {
     if ((file->flags & O_ACCMODE) == O_RDONLY || file->passes_writes_through)
         return;
@@ -149,10 +150,10 @@ void core_file_passed_through(struct core *core, struct open_file *file)
     core->host->expire_attr(core->host, file->node->id);
 }
 
-void open_file_flushed(struct call *call)
+void open_file_flushed(struct core_call *call)
 {
     struct core *core = call->core;
-    struct open_file *file = call->file;
+    struct core_open_file *file = call->file;
 
     if (file->written_at <= file->flushed_at)
         return;

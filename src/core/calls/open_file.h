@@ -3,14 +3,14 @@
 
 #include "calls/call.h"
 
-struct open_file {
+struct core_open_file {
     struct list all_link, node_link;
     unsigned references;
-    struct node *node;
-    struct node
+    struct core_node *node;
+    struct core_node
         *known_as; /* whose id the kernel has it under: `node`, unless that is a successor */
     struct backend_file *backend_file;
-    struct credentials *credentials;
+    struct backend_credentials *credentials;
     int flags;
     bool is_the_kernels;             /* its open has been answered */
     uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
@@ -21,21 +21,21 @@ struct open_file {
 };
 
 /* The reference that it returns is the kernel's, which open_file_release() gives up. */
-struct open_file *open_file_new(struct core *core, struct node *node,
-                                struct backend_file *backend_file, struct credentials *credentials,
-                                int flags);
+struct core_open_file *open_file_new(struct core *core, struct core_node *node,
+                                     struct backend_file *backend_file,
+                                     struct backend_credentials *credentials, int flags);
 /* From now on the file keeps this node's id from being retired. */
-void open_file_hold_id(struct open_file *file, struct node *node);
-void open_file_release(struct core *core, struct open_file *file);
-void open_file_unref(struct core *core, struct open_file *file);
+void open_file_hold_id(struct core_open_file *file, struct core_node *node);
+void open_file_release(struct core *core, struct core_open_file *file);
+void open_file_unref(struct core *core, struct core_open_file *file);
 void open_files_release(struct core *core);
 /* Any file that has the node open, or NULL. */
-struct open_file *file_of(const struct node *node);
+struct core_open_file *file_of(const struct core_node *node);
 /* Something that used the file has ended. */
-void file_use_ended(struct core *core, struct node *node);
+void file_use_ended(struct core *core, struct core_node *node);
 
 /* Logs an error of close that no caller will hear of. */
-void open_file_report_loss(struct core *core, const struct open_file *file, int error);
+void open_file_report_loss(struct core *core, const struct core_open_file *file, int error);
 
 /* Takes the reply to a flush or an fsync. Fits `done`. */
-void open_file_flushed(struct call *call);
+void open_file_flushed(struct core_call *call);

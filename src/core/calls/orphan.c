@@ -12,17 +12,17 @@
 #include <stdio.h>
 
 struct orphan {
-    struct node *dir, *holder;
-    struct credentials *credentials;
+    struct core_node *dir, *holder;
+    struct backend_credentials *credentials;
     unsigned calls_in_flight, removed;
     bool is_last_page;
-    struct stand_in place; /* only its `dir` and `name`, which give a holder its path */
+    struct core_stand_in place; /* only its `dir` and `name`, which give a holder its path */
 };
 
-static void send_for(struct core *core, struct orphan *orphan, enum op_kind kind, struct node *dir,
-                     const char *name, void (*done)(struct call *call))
+static void send_for(struct core *core, struct orphan *orphan, enum backend_op_kind kind,
+                     struct core_node *dir, const char *name, void (*done)(struct core_call *call))
 {
-    struct call *call = call_new(core, kind, dir, name, orphan->credentials);
+    struct core_call *call = call_new(core, kind, dir, name, orphan->credentials);
 
     call->done = done;
     call->context = orphan;
@@ -30,11 +30,11 @@ static void send_for(struct core *core, struct orphan *orphan, enum op_kind kind
     call_send(call, "to remove a stand-in that nobody uses");
 }
 
-static void finished(struct call *call)
+static void finished(struct core_call *call)
 {
     struct core *core = call->core;
     struct orphan *orphan = call->context;
-    struct dir *dir = orphan->dir->dir;
+    struct core_dir *dir = orphan->dir->dir;
 
     dir->orphans_being_reaped--;
     if (call->op.error == 0 || call->op.error == -ENOENT)
@@ -50,9 +50,9 @@ static void finished(struct call *call)
     free(orphan);
 }
 
-static void holder_listed(struct call *call);
+static void holder_listed(struct core_call *call);
 
-static void member_removed(struct call *call)
+static void member_removed(struct core_call *call)
 {
     struct orphan *orphan = call->context;
 
@@ -65,10 +65,10 @@ static void member_removed(struct call *call)
         send_for(call->core, orphan, OP_RMDIR, orphan->dir, orphan->place.name, finished);
 }
 
-static void holder_listed(struct call *call)
+static void holder_listed(struct core_call *call)
 {
     struct orphan *orphan = call->context;
-    const struct page *page = &call->op.page;
+    const struct backend_page *page = &call->op.page;
 
     orphan->removed = 0;
     orphan->is_last_page = page->end;
@@ -81,20 +81,20 @@ static void holder_listed(struct call *call)
     member_removed(call);
 }
 
-static void adopt_holder(struct call *call, struct orphan *orphan)
+static void adopt_holder(struct core_call *call, struct orphan *orphan)
 {
     orphan->holder = call_result_node(call);
     if (!dir_of(call->core, orphan->holder)->stand_in)
         orphan->holder->dir->stand_in = &orphan->place;
 }
 
-static void looked_up(struct call *call)
+static void looked_up(struct core_call *call)
 {
     struct orphan *orphan = call->context;
 
     orphan->calls_in_flight--;
     /* A holder cannot be the directory that it is in, or one above. */
-    for (const struct node *above = orphan->dir; above; above = above->parent)
+    for (const struct core_node *above = orphan->dir; above; above = above->parent)
         if (call_found(call, above))
             call->op.error = -EIO;
     if (call->op.error != 0) {
@@ -107,8 +107,8 @@ static void looked_up(struct call *call)
     }
 }
 
-void orphan_reap(struct core *core, struct dir *dir, const char *name,
-                 struct credentials *credentials)
+void orphan_reap(struct core *core, struct core_dir *dir, const char *name,
+                 struct backend_credentials *credentials)
 {
     if (core->config.read_only || stand_in_is_in_use(core, name))
         return;

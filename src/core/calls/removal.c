@@ -11,17 +11,18 @@
 
 #define ATTEMPTS 4
 
-struct removal {
-    struct early_change change;
-    struct node *victim;
-    struct entry *entry;            /* stays in the index for as long as it is ENTRY_REMOVING */
-    struct file_time backend_clock; /* the backend's was at least this when it was answered */
+struct core_removal {
+    struct core_early_change change;
+    struct core_node *victim;
+    struct core_entry *entry; /* stays in the index for as long as it is ENTRY_REMOVING */
+    struct backend_file_time
+        backend_clock; /* the backend's was at least this when it was answered */
     unsigned attempts;
 };
 
-enum mismatch removal_mismatch(struct call *call, struct node *victim)
+enum core_mismatch removal_mismatch(struct core_call *call, struct core_node *victim)
 {
-    const struct op *op = &call->op;
+    const struct backend_op *op = &call->op;
 
     if (!victim || !node_has_handle(victim, op->handle.bytes, op->handle.length))
         return FILE_REPLACED;
@@ -29,7 +30,8 @@ enum mismatch removal_mismatch(struct call *call, struct node *victim)
     return FILE_CHANGED;
 }
 
-void removal_succeeded(struct core *core, struct dir *dir, const char *name, struct node *victim)
+void removal_succeeded(struct core *core, struct core_dir *dir, const char *name,
+                       struct core_node *victim)
 {
     dir_name_removed(core, dir, name);
     if (victim)
@@ -38,10 +40,10 @@ void removal_succeeded(struct core *core, struct dir *dir, const char *name, str
         dir_doubt_name(core, dir, name);
 }
 
-static void put_back(struct core *core, struct removal *removal, int error, const char *cause)
+static void put_back(struct core *core, struct core_removal *removal, int error, const char *cause)
 {
-    struct dir *dir = removal->change.dir->dir;
-    struct entry *entry = removal->entry;
+    struct core_dir *dir = removal->change.dir->dir;
+    struct core_entry *entry = removal->entry;
 
     assert(entry->state == ENTRY_REMOVING);
     ledger_add(core, &removal->change, error, cause);
@@ -56,11 +58,11 @@ static void put_back(struct core *core, struct removal *removal, int error, cons
     }
 }
 
-static void send_removal(struct core *core, struct removal *removal);
+static void send_removal(struct core *core, struct core_removal *removal);
 
-static void end_removal(struct core *core, struct removal *removal)
+static void end_removal(struct core *core, struct core_removal *removal)
 {
-    struct dir *dir = removal->change.dir->dir;
+    struct core_dir *dir = removal->change.dir->dir;
 
     if (!node_is_dir(removal->victim))
         removal->victim->removals--;
@@ -74,18 +76,19 @@ static void end_removal(struct core *core, struct removal *removal)
 }
 
 /* By its path, a backend also loses a directory that was only renamed to make way for another. */
-static bool went_with_its_dir(const struct call *call)
+static bool went_with_its_dir(const struct core_call *call)
 {
-    enum fate fate = call->op.error == -ESTALE ? dir_fate(call->target) : FATE_UNKNOWN;
+    enum core_fate fate = call->op.error == -ESTALE ? dir_fate(call->target) : FATE_UNKNOWN;
 
     return fate == FATE_REMOVED || (fate == FATE_REPLACED && !call->core->backend->needs_paths);
 }
 
 /* Settles the name, or says that the removal is worth sending again. */
-static bool needs_another_try(struct core *core, struct removal *removal, struct call *call)
+static bool needs_another_try(struct core *core, struct core_removal *removal,
+                              struct core_call *call)
 {
-    struct dir *dir = call->target->dir;
-    const struct op *op = &call->op;
+    struct core_dir *dir = call->target->dir;
+    const struct backend_op *op = &call->op;
     bool may_try = ++removal->attempts < ATTEMPTS;
 
     if (op->error != -ECANCELED) {
@@ -108,10 +111,10 @@ static bool needs_another_try(struct core *core, struct removal *removal, struct
     return false;
 }
 
-static void removal_answered(struct call *call)
+static void removal_answered(struct core_call *call)
 {
     struct core *core = call->core;
-    struct removal *removal = call->context;
+    struct core_removal *removal = call->context;
     int error = call->op.error;
 
     window_note_progress(core);
@@ -126,11 +129,11 @@ static void removal_answered(struct call *call)
     end_removal(core, removal);
 }
 
-static void send_removal(struct core *core, struct removal *removal)
+static void send_removal(struct core *core, struct core_removal *removal)
 {
     bool is_dir = node_is_dir(removal->victim);
-    struct call *call = call_new(core, is_dir ? OP_RMDIR : OP_UNLINK, removal->change.dir,
-                                 removal->entry->name, removal->change.credentials);
+    struct core_call *call = call_new(core, is_dir ? OP_RMDIR : OP_UNLINK, removal->change.dir,
+                                      removal->entry->name, removal->change.credentials);
 
     if (is_dir)
         removal->victim->dir->own_removal = NULL;
@@ -142,14 +145,14 @@ static void send_removal(struct core *core, struct removal *removal)
     call_send(call, removal->attempts ? "the file was not as expected" : "it was answered early");
 }
 
-void removal_start(struct core *core, struct dir *dir, struct entry *entry,
-                   const struct caller *caller)
+void removal_start(struct core *core, struct core_dir *dir, struct core_entry *entry,
+                   const struct core_caller *caller)
 {
-    struct removal *removal = xmalloc(sizeof(*removal));
-    struct node *victim = entry->node;
+    struct core_removal *removal = xmalloc(sizeof(*removal));
+    struct core_node *victim = entry->node;
 
     assert(entry->state == ENTRY_LIVE && victim && !dir->locked);
-    *removal = (struct removal){
+    *removal = (struct core_removal){
         .change = {.verb = "remove",
                    .participle = "removed",
                    .dir = dir->node,

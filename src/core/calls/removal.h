@@ -4,14 +4,15 @@
 #include "calls/call.h"
 
 /* What a removal's -ECANCELED says about the file that it was meant for. */
-enum mismatch {
+enum core_mismatch {
     FILE_CHANGED,
     FILE_REPLACED
 };
-enum mismatch removal_mismatch(struct call *call, struct node *victim);
+enum core_mismatch removal_mismatch(struct core_call *call, struct core_node *victim);
 /* Edits the cache for a name that the backend has removed. */
-void removal_succeeded(struct core *core, struct dir *dir, const char *name, struct node *victim);
+void removal_succeeded(struct core *core, struct core_dir *dir, const char *name,
+                       struct core_node *victim);
 
 /* Hides the entry, and removes it in the background. The window must have room. */
-void removal_start(struct core *core, struct dir *dir, struct entry *entry,
-                   const struct caller *caller);
+void removal_start(struct core *core, struct core_dir *dir, struct core_entry *entry,
+                   const struct core_caller *caller);

@@ -10,12 +10,12 @@
 
 #include <fcntl.h>
 
-static bool is_other_type(const struct attr *attr, uint32_t mode)
+static bool is_other_type(const struct backend_attr *attr, uint32_t mode)
 {
     return attr->mode != 0 && ((attr->mode ^ mode) & S_IFMT);
 }
 
-static uint32_t type_made_by(const struct op *op)
+static uint32_t type_made_by(const struct backend_op *op)
 {
     switch (op->kind) {
     case OP_CREATE:
@@ -32,7 +32,8 @@ static uint32_t type_made_by(const struct op *op)
 }
 
 /* The server has given the node's handle to another file. */
-static bool shows_reuse(struct call *call, struct node *node, const struct attr *attr)
+static bool shows_reuse(struct core_call *call, struct core_node *node,
+                        const struct backend_attr *attr)
 {
     if (!is_other_type(attr, node->attr.mode))
         return false;
@@ -40,9 +41,9 @@ static bool shows_reuse(struct call *call, struct node *node, const struct attr 
     return true;
 }
 
-static int fault_in(struct call *call)
+static int fault_in(struct core_call *call)
 {
-    const struct op *op = &call->op;
+    const struct backend_op *op = &call->op;
     uint32_t made = type_made_by(op);
 
     if (op->kind > OP_LIST && shows_reuse(call, call->target, &op->attr))
@@ -54,7 +55,7 @@ static int fault_in(struct call *call)
     if (made && is_other_type(&op->attr, made))
         return -EIO;
     /* A new file cannot be the directory that it is in, or one above. */
-    for (const struct node *above = call->target; made && above; above = above->parent)
+    for (const struct core_node *above = call->target; made && above; above = above->parent)
         if (node_has_handle(above, op->handle.bytes, op->handle.length))
             return -EIO;
     bool is_sized = op->kind == OP_READ || op->kind == OP_WRITE ||
@@ -62,15 +63,15 @@ static int fault_in(struct call *call)
     return is_sized && op->count > op->size ? -EIO : 0;
 }
 
-static bool changes_target(enum op_kind kind)
+static bool changes_target(enum backend_op_kind kind)
 {
     return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
 }
 
-static void take_attributes(struct call *call)
+static void take_attributes(struct core_call *call)
 {
     struct core *core = call->core;
-    struct op *op = &call->op;
+    struct backend_op *op = &call->op;
 
     if (op_changes_dir(op->kind)) {
         node_changed(core, call->target, &op->dir_attr, call->sent);
@@ -96,9 +97,9 @@ static void take_attributes(struct call *call)
     }
 }
 
-void reply_take_in(struct call *call)
+void reply_take_in(struct core_call *call)
 {
-    struct op *op = &call->op;
+    struct backend_op *op = &call->op;
     int fault = fault_in(call);
 
     if (fault) {
@@ -108,10 +109,10 @@ void reply_take_in(struct call *call)
     take_attributes(call);
 }
 
-struct node *call_result_node(struct call *call)
+struct core_node *call_result_node(struct core_call *call)
 {
-    const struct op *op = &call->op;
-    struct node *old = node_find(call->core, op->handle.bytes, op->handle.length);
+    const struct backend_op *op = &call->op;
+    struct core_node *old = node_find(call->core, op->handle.bytes, op->handle.length);
 
     assert(op->error == 0);
     /* A file that was known before this one was made only had the same handle. */
@@ -120,16 +121,16 @@ struct node *call_result_node(struct call *call)
     return node_get(call->core, op->handle.bytes, op->handle.length, &op->attr, call->sent);
 }
 
-bool call_found(const struct call *call, const struct node *node)
+bool call_found(const struct core_call *call, const struct core_node *node)
 {
     return call->op.error == 0 &&
            node_has_handle(node, call->op.handle.bytes, call->op.handle.length);
 }
 
-void call_learn_name(struct call *call)
+void call_learn_name(struct core_call *call)
 {
-    struct op *op = &call->op;
-    struct page_entry found = {
+    struct backend_op *op = &call->op;
+    struct backend_page_entry found = {
         .name = call->name,
         .handle = op->handle.bytes,
         .handle_length = op->handle.length,
@@ -139,9 +140,9 @@ void call_learn_name(struct call *call)
     if (op->error != 0 && op->error != -ENOENT)
         return;
 
-    struct dir *dir = call->target->dir;
-    struct entry *entry = dir_find(dir, call->name);
-    const struct node *node = entry_node(entry);
+    struct core_dir *dir = call->target->dir;
+    struct core_entry *entry = dir_find(dir, call->name);
+    const struct core_node *node = entry_node(entry);
     if (node && node->lookups > 0 && !node_is_dir(node) && !call_found(call, node) &&
         !entry_outranks(entry, call->sent))
         dir_mark_volatile(call->core, dir, entry);

@@ -10,19 +10,20 @@
 
 #include <stdio.h>
 
-bool stand_in_needed(const struct core *core, const struct node *node)
+bool stand_in_needed(const struct core *core, const struct core_node *node)
 {
     return !core->backend->keeps_unlinked && node_is_open(node) && !node->use->stand_in;
 }
 
-bool stand_in_is_holder(const struct stand_in *stand_in)
+bool stand_in_is_holder(const struct core_stand_in *stand_in)
 {
     return stand_in->node && node_is_dir(stand_in->node);
 }
 
-struct stand_in *stand_in_new(struct core *core, struct node *dir, struct credentials *credentials)
+struct core_stand_in *stand_in_new(struct core *core, struct core_node *dir,
+                                   struct backend_credentials *credentials)
 {
-    struct stand_in *stand_in = xzalloc(sizeof(*stand_in));
+    struct core_stand_in *stand_in = xzalloc(sizeof(*stand_in));
 
     snprintf(stand_in->name, sizeof(stand_in->name), STAND_IN_FORMAT,
              (unsigned long long)core->host->host_id, (unsigned long long)core->host->daemon_id,
@@ -36,21 +37,21 @@ struct stand_in *stand_in_new(struct core *core, struct node *dir, struct creden
     return stand_in;
 }
 
-struct node *stand_in_visible_dir(const struct stand_in *stand_in)
+struct core_node *stand_in_visible_dir(const struct core_stand_in *stand_in)
 {
-    const struct stand_in *holder = node_stand_in(stand_in->dir);
+    const struct core_stand_in *holder = node_stand_in(stand_in->dir);
 
     return holder ? holder->dir : stand_in->dir;
 }
 
-void stand_in_wake(struct core *core, const struct stand_in *stand_in)
+void stand_in_wake(struct core *core, const struct core_stand_in *stand_in)
 {
     waiters_wake(core, &dir_of(core, stand_in_visible_dir(stand_in))->waiters);
 }
 
-void stand_in_leave_dir(struct core *core, struct node *dir)
+void stand_in_leave_dir(struct core *core, struct core_node *dir)
 {
-    struct stand_in *holder = node_stand_in(dir);
+    struct core_stand_in *holder = node_stand_in(dir);
 
     if (holder) {
         holder->pins--;
@@ -59,9 +60,9 @@ void stand_in_leave_dir(struct core *core, struct node *dir)
     node_unref(core, dir);
 }
 
-void stand_in_let_go(struct core *core, struct stand_in *stand_in, bool was_removed)
+void stand_in_let_go(struct core *core, struct core_stand_in *stand_in, bool was_removed)
 {
-    struct node *node = stand_in->node;
+    struct core_node *node = stand_in->node;
 
     if (!node)
         return;
@@ -74,7 +75,7 @@ void stand_in_let_go(struct core *core, struct stand_in *stand_in, bool was_remo
     node_unref(core, node);
 }
 
-static void stand_in_free(struct core *core, struct stand_in *stand_in)
+static void stand_in_free(struct core *core, struct core_stand_in *stand_in)
 {
     stand_in_wake(core, stand_in);
     list_remove(&stand_in->link);
@@ -85,9 +86,9 @@ static void stand_in_free(struct core *core, struct stand_in *stand_in)
     free(stand_in);
 }
 
-static void removed(struct call *call)
+static void removed(struct core_call *call)
 {
-    struct stand_in *stand_in = call->context;
+    struct core_stand_in *stand_in = call->context;
     int error = call->op.error;
 
     if (error != 0 && error != -ENOENT && error != -ESTALE && error != -ESHUTDOWN) {
@@ -99,9 +100,9 @@ static void removed(struct call *call)
     stand_in_free(call->core, stand_in);
 }
 
-void stand_in_review(struct core *core, struct stand_in *stand_in)
+void stand_in_review(struct core *core, struct core_stand_in *stand_in)
 {
-    struct node *node = stand_in->node;
+    struct core_node *node = stand_in->node;
 
     if (stand_in->in_flight || stand_in->pins > 0)
         return;
@@ -118,8 +119,8 @@ void stand_in_review(struct core *core, struct stand_in *stand_in)
     if (!stand_in_is_holder(stand_in) && (node_is_open(node) || node->use->closing > 0))
         return;
 
-    struct call *call = call_new(core, stand_in_is_holder(stand_in) ? OP_RMDIR : OP_UNLINK,
-                                 stand_in->dir, stand_in->name, stand_in->credentials);
+    struct core_call *call = call_new(core, stand_in_is_holder(stand_in) ? OP_RMDIR : OP_UNLINK,
+                                      stand_in->dir, stand_in->name, stand_in->credentials);
     stand_in->in_flight = true;
     /* An open that came now would succeed, and then lose its file. */
     node->removals += !stand_in_is_holder(stand_in);
@@ -128,9 +129,9 @@ void stand_in_review(struct core *core, struct stand_in *stand_in)
     call_send(call, "the stand-in is no longer needed");
 }
 
-bool stand_ins_are_in(const struct core *core, const struct node *dir)
+bool stand_ins_are_in(const struct core *core, const struct core_node *dir)
 {
-    list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
+    list_for_each (stand_in, &core->stand_ins, struct core_stand_in, link)
         if (stand_in->dir == dir)
             return true;
     return false;
@@ -140,7 +141,7 @@ bool stand_in_is_in_use(const struct core *core, const char *name)
 {
     size_t length = strlen(name);
 
-    list_for_each (stand_in, &core->stand_ins, struct stand_in, link)
+    list_for_each (stand_in, &core->stand_ins, struct core_stand_in, link)
         if (strncmp(stand_in->name, name, length) == 0 &&
             (!stand_in->name[length] || stand_in->is_kept))
             return true;
@@ -149,7 +150,7 @@ bool stand_in_is_in_use(const struct core *core, const char *name)
 
 void stand_ins_log_remaining(struct core *core)
 {
-    list_for_each (stand_in, &core->stand_ins, struct stand_in, link) {
+    list_for_each (stand_in, &core->stand_ins, struct core_stand_in, link) {
         AUTO_FREE char *path = node_path(core, stand_in->dir, stand_in->name, true);
         log_warning("the stand-in %s may be left; the next mount on this host removes it", path);
     }

@@ -8,23 +8,24 @@
 #include "calls/call.h"
 
 /* Whether a name must be kept for this file when its last one is removed. */
-bool stand_in_needed(const struct core *core, const struct node *node);
+bool stand_in_needed(const struct core *core, const struct core_node *node);
 /* Makes one that does not exist on the backend yet. It is pinned once, and in flight. */
-struct stand_in *stand_in_new(struct core *core, struct node *dir, struct credentials *credentials);
-bool stand_in_is_holder(const struct stand_in *stand_in);
+struct core_stand_in *stand_in_new(struct core *core, struct core_node *dir,
+                                   struct backend_credentials *credentials);
+bool stand_in_is_holder(const struct core_stand_in *stand_in);
 /* The directory that a user would say it is in. */
-struct node *stand_in_visible_dir(const struct stand_in *stand_in);
-void stand_in_wake(struct core *core, const struct stand_in *stand_in);
+struct core_node *stand_in_visible_dir(const struct core_stand_in *stand_in);
+void stand_in_wake(struct core *core, const struct core_stand_in *stand_in);
 /* A stand-in is no longer in `dir`. */
-void stand_in_leave_dir(struct core *core, struct node *dir);
-void stand_in_let_go(struct core *core, struct stand_in *stand_in, bool was_removed);
+void stand_in_leave_dir(struct core *core, struct core_node *dir);
+void stand_in_let_go(struct core *core, struct core_stand_in *stand_in, bool was_removed);
 /* Removes it, if nothing needs it any more. */
-void stand_in_review(struct core *core, struct stand_in *stand_in);
+void stand_in_review(struct core *core, struct core_stand_in *stand_in);
 
-bool stand_ins_are_in(const struct core *core, const struct node *dir);
+bool stand_ins_are_in(const struct core *core, const struct core_node *dir);
 bool stand_in_is_in_use(const struct core *core, const char *name);
 void stand_ins_log_remaining(struct core *core);
 
 /* A listing showed a hidden name. Removes it, unless it is in use. */
-void orphan_reap(struct core *core, struct dir *dir, const char *name,
-                 struct credentials *credentials);
+void orphan_reap(struct core *core, struct core_dir *dir, const char *name,
+                 struct backend_credentials *credentials);

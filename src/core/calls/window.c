@@ -16,7 +16,7 @@
 #define ALONE_AFTER (100 * MILLISECOND)
 #define QUIET_TIME (500 * MILLISECOND)
 
-struct window {
+struct core_window {
     uint64_t last_progress;
 
     unsigned size;
@@ -41,7 +41,7 @@ void window_init(struct core *core)
 
 uint64_t window_rate(struct core *core)
 {
-    struct window *window = core->window;
+    struct core_window *window = core->window;
     uint64_t seconds = (core_tick(core) - window->second_began) / SECOND;
 
     if (seconds > 0) {
@@ -54,7 +54,7 @@ uint64_t window_rate(struct core *core)
 
 void window_count_removal(struct core *core, uint64_t latency)
 {
-    struct window *window = core->window;
+    struct core_window *window = core->window;
 
     /* After a pause, the link and the server may be different ones. */
     if (window_rate(core) + window->in_this_second == 0 || latency < window->least_latency)
@@ -72,7 +72,7 @@ static uint64_t queueing_allowed(struct core *core, uint64_t latency)
 
 void window_adapt(struct core *core, uint64_t latency)
 {
-    struct window *window = core->window;
+    struct core_window *window = core->window;
 
     window->round_latency += latency;
     if (++window->round_count < window->size)
@@ -97,9 +97,9 @@ void window_note_progress(struct core *core)
     core->window->last_progress = core_tick(core);
 }
 
-enum room window_room(struct core *core)
+enum core_room window_room(struct core *core)
 {
-    struct window *window = core->window;
+    struct core_window *window = core->window;
     struct backend_status status = {0};
     uint64_t count = core->stats.backlog;
     bool is_braked = count + core->dirs_being_read_ahead >= core->config.max_inflight;

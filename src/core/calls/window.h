@@ -3,14 +3,14 @@
 
 #include "cache/state.h"
 
-enum room {
+enum core_room {
     ROOM_NOW,
     ROOM_LATER, /* ask again when `early_waiters` is woken */
     ROOM_NEVER, /* nothing is in flight whose end would make some */
 };
 
 void window_init(struct core *core);
-enum room window_room(struct core *core);
+enum core_room window_room(struct core *core);
 /* The backend has answered, or the first change has joined an empty log. */
 void window_note_progress(struct core *core);
 /* An early change has taken this long. */

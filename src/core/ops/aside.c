@@ -17,16 +17,16 @@
 
 #define KEPT_SUFFIX ".kept"
 
-static struct stand_in *pin_new(struct job *job, struct node *dir)
+static struct core_stand_in *pin_new(struct core_job *job, struct core_node *dir)
 {
     stand_in_unpin(job);
     job->pinned = stand_in_new(job->core, dir, job_caller(job)->credentials);
     return job->pinned;
 }
 
-void stand_in_unpin(struct job *job)
+void stand_in_unpin(struct core_job *job)
 {
-    struct stand_in *stand_in = job->pinned;
+    struct core_stand_in *stand_in = job->pinned;
 
     if (!stand_in)
         return;
@@ -37,13 +37,13 @@ void stand_in_unpin(struct job *job)
     stand_in_review(job->core, stand_in);
 }
 
-static void made(struct call *call)
+static void made(struct core_call *call)
 {
     struct core *core = call->core;
-    struct job *job = call->job;
-    struct stand_in *stand_in = job->pinned;
-    struct node *node = job->subject;
-    struct dir *dir = stand_in->dir->dir;
+    struct core_job *job = call->job;
+    struct core_stand_in *stand_in = job->pinned;
+    struct core_node *node = job->subject;
+    struct core_dir *dir = stand_in->dir->dir;
 
     stand_in->in_flight = false;
     if (call->op.error == -ECANCELED && removal_mismatch(call, node) == FILE_REPLACED)
@@ -63,16 +63,17 @@ static void made(struct call *call)
     }
 }
 
-int stand_in_make(struct job *job, enum op_kind how, struct node *dir, const char *name)
+int stand_in_make(struct core_job *job, enum backend_op_kind how, struct core_node *dir,
+                  const char *name)
 {
-    struct stand_in *stand_in = pin_new(job, dir);
+    struct core_stand_in *stand_in = pin_new(job, dir);
     size_t length = strlen(stand_in->name);
 
     stand_in->is_kept = how == OP_RENAME && job->request->kind == REQUEST_RENAME;
     if (stand_in->is_kept)
         snprintf(stand_in->name + length, sizeof(stand_in->name) - length, KEPT_SUFFIX);
 
-    struct call *call = job_new_call(job, how, dir, how == OP_LINK ? stand_in->name : name);
+    struct core_call *call = job_new_call(job, how, dir, how == OP_LINK ? stand_in->name : name);
     if (how == OP_LINK) {
         call_set_other(call, job->subject, NULL);
     } else {
@@ -83,11 +84,11 @@ int stand_in_make(struct job *job, enum op_kind how, struct node *dir, const cha
     return job_send(job, call, "to keep an open file that loses its name");
 }
 
-static void kept_file_moved(struct call *call)
+static void kept_file_moved(struct core_call *call)
 {
     struct core *core = call->core;
-    struct stand_in *stand_in = call->job->pinned;
-    struct dir *dir = stand_in->dir->dir;
+    struct core_stand_in *stand_in = call->job->pinned;
+    struct core_dir *dir = stand_in->dir->dir;
 
     stand_in->in_flight = false;
     if (call->op.error != 0)
@@ -102,10 +103,10 @@ static void kept_file_moved(struct call *call)
     }
 }
 
-int stand_in_undo(struct job *job, const char *name)
+int stand_in_undo(struct core_job *job, const char *name)
 {
-    struct stand_in *stand_in = job->pinned;
-    struct call *call = job_new_call(job, OP_RENAME, stand_in->dir, stand_in->name);
+    struct core_stand_in *stand_in = job->pinned;
+    struct core_call *call = job_new_call(job, OP_RENAME, stand_in->dir, stand_in->name);
 
     stand_in->in_flight = true;
     call_set_other(call, stand_in->dir, name);
@@ -114,7 +115,7 @@ int stand_in_undo(struct job *job, const char *name)
     return job_send(job, call, "to settle a file that was moved aside");
 }
 
-int stand_in_confirm(struct job *job)
+int stand_in_confirm(struct core_job *job)
 {
     AUTO_FREE char *name = xstrdup(job->pinned->name);
 
@@ -122,10 +123,10 @@ int stand_in_confirm(struct job *job)
     return stand_in_undo(job, name);
 }
 
-static void holder_made(struct call *call)
+static void holder_made(struct core_call *call)
 {
-    struct stand_in *holder = call->job->pinned;
-    struct node *node = call->op.error == 0 ? call_result_node(call) : NULL;
+    struct core_stand_in *holder = call->job->pinned;
+    struct core_node *node = call->op.error == 0 ? call_result_node(call) : NULL;
 
     holder->in_flight = false;
     if (!node) {
@@ -137,22 +138,22 @@ static void holder_made(struct call *call)
 }
 
 /* Only its maker may enter a holder, and the maker has just proved that it can reach the files. */
-static int make_holder(struct job *job, struct node *parent)
+static int make_holder(struct core_job *job, struct core_node *parent)
 {
-    struct stand_in *holder = pin_new(job, parent);
-    struct call *call = job_new_call(job, OP_MKDIR, parent, holder->name);
+    struct core_stand_in *holder = pin_new(job, parent);
+    struct core_call *call = job_new_call(job, OP_MKDIR, parent, holder->name);
 
     call->op.mode = S_IFDIR | S_IRWXU;
     call->done = holder_made;
     return job_send(job, call, "stand-ins need a place outside a directory that is to go");
 }
 
-static void moved(struct call *call)
+static void moved(struct core_call *call)
 {
     struct core *core = call->core;
-    struct job *job = call->job;
-    struct stand_in *stand_in = call->context, *holder = job->pinned;
-    struct node *old_dir = stand_in->dir;
+    struct core_job *job = call->job;
+    struct core_stand_in *stand_in = call->context, *holder = job->pinned;
+    struct core_node *old_dir = stand_in->dir;
 
     stand_in->in_flight = false;
     stand_in_wake(core, stand_in);
@@ -170,9 +171,9 @@ static void moved(struct call *call)
     stand_in_review(core, stand_in);
 }
 
-static int move_to_holder(struct job *job, struct stand_in *stand_in)
+static int move_to_holder(struct core_job *job, struct core_stand_in *stand_in)
 {
-    struct call *call = job_new_call(job, OP_RENAME, stand_in->dir, stand_in->name);
+    struct core_call *call = job_new_call(job, OP_RENAME, stand_in->dir, stand_in->name);
 
     stand_in->in_flight = true;
     call_set_other(call, job->pinned->node, stand_in->name);
@@ -181,14 +182,14 @@ static int move_to_holder(struct job *job, struct stand_in *stand_in)
     return job_send(job, call, "a stand-in is in the way");
 }
 
-int stand_ins_move_out(struct job *job, struct node *dir, struct node *parent)
+int stand_ins_move_out(struct core_job *job, struct core_node *dir, struct core_node *parent)
 {
     struct core *core = job->core;
     bool any = false;
 
     if (job->error != 0)
         return job->error;
-    list_for_each (stand_in, &core->stand_ins, struct stand_in, link) {
+    list_for_each (stand_in, &core->stand_ins, struct core_stand_in, link) {
         if (stand_in_visible_dir(stand_in) != dir)
             continue;
         /* A bind mount or a wrong reply can put the parent inside. There is no way out then. */

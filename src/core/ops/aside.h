@@ -4,13 +4,14 @@
 #include "ops/job.h"
 
 /* Gives the request's subject a stand-in in `dir`, by OP_LINK or by OP_RENAME from `name`. */
-int stand_in_make(struct job *job, enum op_kind how, struct node *dir, const char *name);
+int stand_in_make(struct core_job *job, enum backend_op_kind how, struct core_node *dir,
+                  const char *name);
 /*
  * A file that a rename moves aside is only kept, until the rename is known to have worked. These
  * then make it a true stand-in, or give it back its name.
  */
-int stand_in_confirm(struct job *job);
-int stand_in_undo(struct job *job, const char *name);
+int stand_in_confirm(struct core_job *job);
+int stand_in_undo(struct core_job *job, const char *name);
 /* Moves them all from `dir` to a holder in `parent`. Gives 0, WAIT or -EBUSY. */
-int stand_ins_move_out(struct job *job, struct node *dir, struct node *parent);
-void stand_in_unpin(struct job *job);
+int stand_ins_move_out(struct core_job *job, struct core_node *dir, struct core_node *parent);
+void stand_in_unpin(struct core_job *job);

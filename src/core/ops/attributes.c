@@ -11,29 +11,29 @@
 #include "ops/rights.h"
 #include "ops/steps.h"
 
-static struct node *node_of(const struct job *job)
+static struct core_node *node_of(const struct core_job *job)
 {
-    struct node *node = job->node;
+    struct core_node *node = job->node;
 
     return !node_is_dir(node) && node->use && node->use->successor ? node->use->successor : node;
 }
 
 /* An open file reaches the node even when no name does. */
-static struct call *new_call(struct job *job, enum op_kind kind, const char *name)
+static struct core_call *new_call(struct core_job *job, enum backend_op_kind kind, const char *name)
 {
-    struct call *call = job_new_call(job, kind, node_of(job), name);
+    struct core_call *call = job_new_call(job, kind, node_of(job), name);
 
     call_set_file(call, job->file ? job->file : file_of(call->target));
     return call;
 }
 
-static int answer(struct job *job, struct node *node, uint64_t lifetime)
+static int answer(struct core_job *job, struct core_node *node, uint64_t lifetime)
 {
     node_describe_for_stat(job->core, node, node == job->node ? lifetime : 0, &job->request->found);
     return 0;
 }
 
-static uint64_t lifetime_for_caller(struct job *job, struct node *node, uint64_t now)
+static uint64_t lifetime_for_caller(struct core_job *job, struct core_node *node, uint64_t now)
 {
     struct core *core = job->core;
     uint64_t lifetime = node_attr_lifetime(core, node, now);
@@ -45,11 +45,11 @@ static uint64_t lifetime_for_caller(struct job *job, struct node *node, uint64_t
 }
 
 /* Also finishes a SETATTR. */
-int step_getattr(struct job *job)
+int step_getattr(struct core_job *job)
 {
     struct core *core = job->core;
-    struct node *node = node_of(job);
-    const struct op *op = job_result(job, OP_GETATTR);
+    struct core_node *node = node_of(job);
+    const struct backend_op *op = job_result(job, OP_GETATTR);
     uint64_t now = core_tick(core), lifetime = lifetime_for_caller(job, node, now);
     bool is_expired = node->flags & NODE_ATTR_EXPIRED;
 
@@ -96,7 +96,7 @@ int step_getattr(struct job *job)
 }
 
 /* What must hold before a node is changed. */
-static int may_change(struct job *job)
+static int may_change(struct core_job *job)
 {
     if (job->core->config.read_only)
         return -EROFS;
@@ -109,9 +109,9 @@ static int may_change(struct job *job)
     return result != 0 ? result : job_wait_for_user(job);
 }
 
-static void rights_may_have_changed(struct call *call)
+static void rights_may_have_changed(struct core_call *call)
 {
-    struct node *node = call->target;
+    struct core_node *node = call->target;
 
     if (node_grants(node))
         node_grants(node)->doubted_at = core_tick(call->core);
@@ -124,7 +124,7 @@ static void rights_may_have_changed(struct call *call)
  * truncate(2) destroys as much as an open does; ftruncate(2) has a file, and no name. And a backend
  * that goes by paths would take a file's other name if the caller's had gone.
  */
-static int check_name(struct job *job)
+static int check_name(struct core_job *job)
 {
     bool truncates = (job->request->set & SET_SIZE) && !job->file && !node_is_dir(job->node);
 
@@ -144,9 +144,9 @@ static int check_name(struct job *job)
     return named != 0 ? named : result;
 }
 
-int step_setattr(struct job *job)
+int step_setattr(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_SETATTR);
+    const struct backend_op *op = job_result(job, OP_SETATTR);
 
     if (op && op->error != 0)
         return op->error;
@@ -156,8 +156,8 @@ int step_setattr(struct job *job)
     if (result != 0 || (result = check_name(job)))
         return result;
 
-    struct call *call = new_call(job, OP_SETATTR, NULL);
-    struct open_file *file = job->file;
+    struct core_call *call = new_call(job, OP_SETATTR, NULL);
+    struct core_open_file *file = job->file;
     call->op.set = job->request->set;
     call->op.new_attr = job->request->new_attr;
     if (file && (job->request->set & SET_SIZE)) {
@@ -172,7 +172,7 @@ int step_setattr(struct job *job)
 }
 
 /* Hands the reply's data to the request. */
-static int take_data(struct job *job, struct op *op)
+static int take_data(struct core_job *job, struct backend_op *op)
 {
     job->request->data = op->data;
     job->request->count = op->count;
@@ -180,9 +180,9 @@ static int take_data(struct job *job, struct op *op)
     return op->error;
 }
 
-int step_readlink(struct job *job)
+int step_readlink(struct core_job *job)
 {
-    struct op *op = job_result(job, OP_READLINK);
+    struct backend_op *op = job_result(job, OP_READLINK);
 
     if (op && op->error == 0) {
         op->data = xreallocarray(op->data, op->count + 1, 1);
@@ -194,11 +194,11 @@ int step_readlink(struct job *job)
     return result != 0 ? result : job_send(job, new_call(job, OP_READLINK, NULL), ASKED_FOR);
 }
 
-int step_statfs(struct job *job)
+int step_statfs(struct core_job *job)
 {
     struct core *core = job->core;
-    const struct op *op = job_result(job, OP_STATFS);
-    struct node *node = job->node ? job->node : core->root;
+    const struct backend_op *op = job_result(job, OP_STATFS);
+    struct core_node *node = job->node ? job->node : core->root;
 
     /* df must work in a directory that is gone. */
     if (op && op->error == -ESTALE && job->call->target != core->root)
@@ -208,21 +208,21 @@ int step_statfs(struct job *job)
     while (node != core->root && (!node_is_dir(node) || (node->flags & NODE_GONE)))
         node = node->parent ? node->parent : core->root;
 
-    struct call *call = job_new_call(job, OP_STATFS, node, NULL);
+    struct core_call *call = job_new_call(job, OP_STATFS, node, NULL);
     call->op.statfs = &job->request->statfs;
     return job_send(job, call, ASKED_FOR);
 }
 
-int step_xattr(struct job *job)
+int step_xattr(struct core_job *job)
 {
-    static const enum op_kind op_kinds[REQUEST_KIND_COUNT] = {
+    static const enum backend_op_kind op_kinds[REQUEST_KIND_COUNT] = {
         [REQUEST_GETXATTR] = OP_GETXATTR,
         [REQUEST_LISTXATTR] = OP_LISTXATTR,
         [REQUEST_SETXATTR] = OP_SETXATTR,
         [REQUEST_REMOVEXATTR] = OP_REMOVEXATTR,
     };
-    enum op_kind kind = op_kinds[job->request->kind];
-    struct op *op = job_result(job, kind);
+    enum backend_op_kind kind = op_kinds[job->request->kind];
+    struct backend_op *op = job_result(job, kind);
     bool changes = kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
 
     if (op)
@@ -231,7 +231,7 @@ int step_xattr(struct job *job)
     if (result != 0)
         return result;
 
-    struct call *call = new_call(job, kind, job->request->name);
+    struct core_call *call = new_call(job, kind, job->request->name);
     call->op.source = job->request->source;
     call->op.size = job->request->size;
     call->op.flags = job->request->flags;

@@ -23,18 +23,18 @@ static int check_name(struct core *core, const char *name)
     return name_is_valid(name, strlen(name)) && !name_is_hidden(core, name) ? 0 : -EINVAL;
 }
 
-static struct node *second_dir(const struct job *job)
+static struct core_node *second_dir(const struct core_job *job)
 {
     return job->request->kind == REQUEST_RENAME ? job->other : job->node;
 }
 
-static int wait_for_fetch(struct job *job, struct node *node)
+static int wait_for_fetch(struct core_job *job, struct core_node *node)
 {
     return node->dir && listing_is_fragile(node->dir->listing) ? job_park(job, &node->dir->waiters)
                                                                : 0;
 }
 
-int change_check(struct job *job)
+int change_check(struct core_job *job)
 {
     struct core *core = job->core;
     int result = check_name(core, job->request->name);
@@ -62,10 +62,10 @@ int change_check(struct job *job)
 }
 
 /* The kernel does this too, but lets go when a caller is killed while its change is in flight. */
-int change_lock(struct job *job)
+int change_lock(struct core_job *job)
 {
-    struct dir *first = dir_of(job->core, job->node);
-    struct dir *second = dir_of(job->core, second_dir(job));
+    struct core_dir *first = dir_of(job->core, job->node);
+    struct core_dir *second = dir_of(job->core, second_dir(job));
 
     if (job->holds_dirs)
         return 0;
@@ -75,21 +75,21 @@ int change_lock(struct job *job)
     return 0;
 }
 
-static void unlock(struct core *core, struct dir *dir)
+static void unlock(struct core *core, struct core_dir *dir)
 {
     dir->locked = false;
     waiters_wake(core, &dir->waiters);
 }
 
-void change_note_removal(struct job *job)
+void change_note_removal(struct core_job *job)
 {
-    const struct request *request = job->request;
+    const struct core_request *request = job->request;
 
     node_note_removal(job->core, job->subject, second_dir(job),
                       request->kind == REQUEST_RENAME ? request->other_name : request->name);
 }
 
-void change_release(struct job *job)
+void change_release(struct core_job *job)
 {
     if (job->holds_dirs) {
         unlock(job->core, job->node->dir);
@@ -103,7 +103,7 @@ void change_release(struct job *job)
     job->holds_dirs = job->claims_subject = false;
 }
 
-int change_wait_for_name(struct job *job, struct dir *dir, const char *name)
+int change_wait_for_name(struct core_job *job, struct core_dir *dir, const char *name)
 {
     if (dir->removals > 0 &&
         (job->core->backend->ignores_case || entry_is(dir_find(dir, name), ENTRY_REMOVING)))
@@ -111,13 +111,13 @@ int change_wait_for_name(struct job *job, struct dir *dir, const char *name)
     return 0;
 }
 
-static void keeper_opened(struct call *call)
+static void keeper_opened(struct core_call *call)
 {
-    struct node *node = call->target;
+    struct core_node *node = call->target;
 
     if (call->op.error != 0)
         return;
-    struct open_file *file =
+    struct core_open_file *file =
         open_file_new(call->core, node, call->op.file, call->op.credentials, O_RDONLY);
     if (node->use->keeper || node->use->successor || node->lookups == 0 ||
         call->core->shutting_down) {
@@ -129,7 +129,7 @@ static void keeper_opened(struct call *call)
     node->use->keeper = file;
 }
 
-void change_drop_keeper(struct core *core, struct node *node)
+void change_drop_keeper(struct core *core, struct core_node *node)
 {
     if (!node_is_dir(node) && node->use && node->use->keeper)
         open_file_release(core, node->use->keeper);
@@ -140,7 +140,7 @@ void change_drop_keeper(struct core *core, struct node *node)
  * ESTALE, and the kernel tries once more. So where that has happened, the next files are kept open
  * until the kernel forgets them, which it does when no such open is left.
  */
-static int keep_for_late_opens(struct job *job, struct node *node)
+static int keep_for_late_opens(struct core_job *job, struct core_node *node)
 {
     bool is_contested =
         (node->flags & NODE_CONTESTED) || (node->entry && (node->entry->flags & ENTRY_CONTESTED));
@@ -152,23 +152,23 @@ static int keep_for_late_opens(struct job *job, struct node *node)
         return 0;
     job->tried_keeping = true;
 
-    struct call *call = job_new_call(job, OP_OPEN, node, NULL);
+    struct core_call *call = job_new_call(job, OP_OPEN, node, NULL);
     call_locate_target(call);
     call->done = keeper_opened;
     return job_send_aside(job, call, "an open may be on its way to the file that loses its name");
 }
 
-int change_claim(struct job *job, struct dir *dir, const char *name)
+int change_claim(struct core_job *job, struct core_dir *dir, const char *name)
 {
     if (!job->subject) {
-        const struct entry *entry = dir_find(dir, name);
-        const struct node *known = entry_node(entry);
+        const struct core_entry *entry = dir_find(dir, name);
+        const struct core_node *known = entry_node(entry);
         /* Making a stand-in would hide whatever has the name now, even a directory. */
         bool must_ask = known ? stand_in_needed(job->core, known) && entry->tick < job->began
                               : !entry_is(entry, ENTRY_ABSENT);
 
         if (must_ask && !job->looked_up) {
-            struct call *call = job_new_call(job, OP_LOOKUP, dir->node, name);
+            struct core_call *call = job_new_call(job, OP_LOOKUP, dir->node, name);
             job->looked_up = true;
             call->done = call_learn_name;
             return job_send_aside(job, call, "to learn whether the name's file is open here");
@@ -176,7 +176,7 @@ int change_claim(struct job *job, struct dir *dir, const char *name)
         job_set_subject(job, entry_node(entry));
     }
 
-    struct node *node = job->subject;
+    struct core_node *node = job->subject;
     if (!node || node_is_dir(node))
         return 0;
     node->removals += !job->claims_subject;
@@ -187,9 +187,9 @@ int change_claim(struct job *job, struct dir *dir, const char *name)
     return node->use && node->use->closing > 0 ? job_park(job, &node->use->waiters) : 0;
 }
 
-int change_empty_dir(struct job *job, struct node *victim, struct node *parent)
+int change_empty_dir(struct core_job *job, struct core_node *victim, struct core_node *parent)
 {
-    struct dir *dir = dir_of(job->core, victim);
+    struct core_dir *dir = dir_of(job->core, victim);
 
     if (dir->removals > 0 || dir->orphans_being_reaped > 0)
         return job_park(job, &dir->waiters);

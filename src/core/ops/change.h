@@ -4,22 +4,22 @@
 #include "ops/job.h"
 
 /* Checks the caller's path, and that the mount and the names allow a change. */
-int change_check(struct job *job);
+int change_check(struct core_job *job);
 /* Takes the request's directories. Changes to one directory reach the backend one at a time. */
-int change_lock(struct job *job);
+int change_lock(struct core_job *job);
 /* Waits until no early removal could take the name. */
-int change_wait_for_name(struct job *job, struct dir *dir, const char *name);
+int change_wait_for_name(struct core_job *job, struct core_dir *dir, const char *name);
 /*
  * Makes the file under this name, if any, the request's subject, and keeps others from opening it
  * until the request is done.
  */
-int change_claim(struct job *job, struct dir *dir, const char *name);
+int change_claim(struct core_job *job, struct core_dir *dir, const char *name);
 /* Waits for the removals in a directory that is to go, and moves the stand-ins out of it. */
-int change_empty_dir(struct job *job, struct node *victim, struct node *parent);
+int change_empty_dir(struct core_job *job, struct core_node *victim, struct core_node *parent);
 /* Gives back what the functions above took. */
-void change_release(struct job *job);
+void change_release(struct core_job *job);
 
 /* The file that the request has claimed has lost its name. */
-void change_note_removal(struct job *job);
+void change_note_removal(struct core_job *job);
 /* No open can be on its way to this node any more. */
-void change_drop_keeper(struct core *core, struct node *node);
+void change_drop_keeper(struct core *core, struct core_node *node);

@@ -14,7 +14,7 @@
 #define CREATE_ATTEMPTS 16
 
 /* The kernel would now refuse this user much of what it has just made. */
-static void note_foreign_owner(struct core *core, const struct op *op)
+static void note_foreign_owner(struct core *core, const struct backend_op *op)
 {
     uid_t uid = op->credentials->uid;
 
@@ -28,18 +28,18 @@ static void note_foreign_owner(struct core *core, const struct op *op)
         uid, op->attr.uid);
 }
 
-static void name_made(struct call *call)
+static void name_made(struct core_call *call)
 {
     struct core *core = call->core;
-    struct job *job = call->job;
-    struct op *op = &call->op;
-    struct dir *dir = call->target->dir;
+    struct core_job *job = call->job;
+    struct backend_op *op = &call->op;
+    struct core_dir *dir = call->target->dir;
 
     if (op->error != 0) {
         dir_doubt_name(core, dir, call->name);
         return;
     }
-    struct node *node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
+    struct core_node *node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
     note_foreign_owner(core, op);
     job_set_subject(job, node);
     dir_name_added(core, dir, call->name, node, true);
@@ -56,14 +56,14 @@ static void name_made(struct call *call)
     node_unref(core, node);
 }
 
-static int answer_with_subject(struct job *job)
+static int answer_with_subject(struct core_job *job)
 {
     return job_found(job, job->subject, dir_find(job->node->dir, job->request->name));
 }
 
-static int make(struct job *job, enum op_kind kind)
+static int make(struct core_job *job, enum backend_op_kind kind)
 {
-    const struct op *op = job_result(job, kind);
+    const struct backend_op *op = job_result(job, kind);
     int result;
 
     if (op)
@@ -77,7 +77,7 @@ static int make(struct job *job, enum op_kind kind)
     if (kind == OP_LINK && (job->other->flags & NODE_GONE))
         return -ESTALE;
 
-    struct call *call = job_new_call(job, kind, job->node, job->request->name);
+    struct core_call *call = job_new_call(job, kind, job->node, job->request->name);
     if (kind == OP_LINK)
         call_set_other(call, job->other, NULL);
     call->op.mode = job->request->mode;
@@ -89,9 +89,9 @@ static int make(struct job *job, enum op_kind kind)
     return job_send(job, call, ASKED_FOR);
 }
 
-int step_make(struct job *job)
+int step_make(struct core_job *job)
 {
-    static const enum op_kind op_kinds[REQUEST_KIND_COUNT] = {
+    static const enum backend_op_kind op_kinds[REQUEST_KIND_COUNT] = {
         [REQUEST_MKDIR] = OP_MKDIR,
         [REQUEST_MKNOD] = OP_MKNOD,
         [REQUEST_SYMLINK] = OP_SYMLINK,
@@ -102,12 +102,12 @@ int step_make(struct job *job)
 }
 
 /* Gives -ENOENT if the name has gone again. */
-static int open_existing(struct job *job)
+static int open_existing(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_LOOKUP);
+    const struct backend_op *op = job_result(job, OP_LOOKUP);
 
     if (op) {
-        struct node *node = entry_node(dir_find(job->node->dir, job->request->name));
+        struct core_node *node = entry_node(dir_find(job->node->dir, job->request->name));
 
         if (op->error != 0 || !node)
             return op->error ? op->error : -ENOENT;
@@ -125,10 +125,10 @@ static int open_existing(struct job *job)
 }
 
 /* Says whether the name was marked already, so that the lookup before had the backend's word. */
-static bool mark_raced(struct job *job)
+static bool mark_raced(struct core_job *job)
 {
-    struct dir *dir = job->node->dir;
-    struct entry *entry = dir_find(dir, job->request->name);
+    struct core_dir *dir = job->node->dir;
+    struct core_entry *entry = dir_find(dir, job->request->name);
     bool was_marked = entry && (entry->flags & ENTRY_VOLATILE);
 
     if (entry)
@@ -136,7 +136,7 @@ static bool mark_raced(struct job *job)
     return was_marked;
 }
 
-int step_create(struct job *job)
+int step_create(struct core_job *job)
 {
     if (job->phase == 1) {
         int result = open_existing(job);
@@ -156,7 +156,7 @@ int step_create(struct job *job)
     change_release(job);
     job->phase = 1;
 
-    struct call *call = job_new_call(job, OP_LOOKUP, job->node, job->request->name);
+    struct core_call *call = job_new_call(job, OP_LOOKUP, job->node, job->request->name);
     call->done = call_learn_name;
     return job_send(job, call, "another client has just made the file");
 }

@@ -9,17 +9,17 @@
 
 #include <fcntl.h>
 
-int file_wait_for_truncations(struct job *job, struct node *node)
+int file_wait_for_truncations(struct core_job *job, struct core_node *node)
 {
     if (node_is_dir(node) || !node->use || node->use->truncations == 0)
         return 0;
     return job_park(job, &node->use->waiters);
 }
 
-struct call *file_new_call(struct job *job, enum op_kind kind)
+struct core_call *file_new_call(struct core_job *job, enum backend_op_kind kind)
 {
-    struct open_file *file = job->file;
-    struct call *call = call_new(job->core, kind, file->node, NULL, file->credentials);
+    struct core_open_file *file = job->file;
+    struct core_call *call = call_new(job->core, kind, file->node, NULL, file->credentials);
 
     call_set_file(call, file);
     call->op.offset = job->request->offset;
@@ -29,10 +29,10 @@ struct call *file_new_call(struct job *job, enum op_kind kind)
     return call;
 }
 
-int step_read(struct job *job)
+int step_read(struct core_job *job)
 {
-    struct op *op = job_result(job, OP_READ);
-    struct open_file *file = job->file;
+    struct backend_op *op = job_result(job, OP_READ);
+    struct core_open_file *file = job->file;
 
     if (op) {
         job->request->data = op->data;
@@ -46,7 +46,7 @@ int step_read(struct job *job)
     return job_send(job, file_new_call(job, OP_READ), ASKED_FOR);
 }
 
-static void written(struct call *call)
+static void written(struct core_call *call)
 {
     /* The mtime is provisional until the backend has the data. */
     call->target->flags |= NODE_CONTENT_UNSURE;
@@ -57,9 +57,9 @@ static void written(struct call *call)
         call->core->host->expire_attr(call->core->host, call->target->id);
 }
 
-int step_write(struct job *job)
+int step_write(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_WRITE);
+    const struct backend_op *op = job_result(job, OP_WRITE);
 
     if (op) {
         job->request->count = op->count;
@@ -67,22 +67,22 @@ int step_write(struct job *job)
     }
     if (job_wait_for_user(job) == WAIT || file_wait_for_truncations(job, job->file->node) == WAIT)
         return WAIT;
-    struct call *call = file_new_call(job, OP_WRITE);
+    struct core_call *call = file_new_call(job, OP_WRITE);
     call->done = written;
     return job_send(job, call, ASKED_FOR);
 }
 
-static int send_flush(struct job *job, enum op_kind kind)
+static int send_flush(struct core_job *job, enum backend_op_kind kind)
 {
-    struct call *call = file_new_call(job, kind);
+    struct core_call *call = file_new_call(job, kind);
 
     call->done = open_file_flushed;
     return job_send(job, call, ASKED_FOR);
 }
 
-int step_flush(struct job *job)
+int step_flush(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_FLUSH);
+    const struct backend_op *op = job_result(job, OP_FLUSH);
 
     /* Its locks must go even if the process is killed meanwhile. */
     job->committed = true;
@@ -97,16 +97,16 @@ int step_flush(struct job *job)
     return job->error;
 }
 
-int step_fsync(struct job *job)
+int step_fsync(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_FSYNC);
+    const struct backend_op *op = job_result(job, OP_FSYNC);
 
     return op ? op->error : send_flush(job, OP_FSYNC);
 }
 
-int step_release(struct job *job)
+int step_release(struct core_job *job)
 {
-    struct open_file *file = job->file;
+    struct core_open_file *file = job->file;
 
     /* Closing it is an unlock. */
     if (file->has_locked && !file->is_leaving) {

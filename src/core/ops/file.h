@@ -4,16 +4,16 @@
 #include "ops/job.h"
 
 /* A call on the request's file, as its opener. */
-struct call *file_new_call(struct job *job, enum op_kind kind);
+struct core_call *file_new_call(struct core_job *job, enum backend_op_kind kind);
 /*
  * Gives 0 or WAIT. The kernel lets go of a file when a caller is killed, though its truncation is
  * still in flight, and that must not land on what is written next.
  */
-int file_wait_for_truncations(struct job *job, struct node *node);
+int file_wait_for_truncations(struct core_job *job, struct core_node *node);
 
 /* Open the request's subject, and then truncate it if asked. Each gives 0, WAIT or an error. */
-int open_subject(struct job *job);
-int open_truncate(struct job *job);
+int open_subject(struct core_job *job);
+int open_truncate(struct core_job *job);
 
 /* close(2) drops all of an owner's POSIX locks on the file. Gives 0 or WAIT. */
-int lock_release_owner(struct job *job);
+int lock_release_owner(struct core_job *job);

@@ -10,7 +10,7 @@
 #include "cache/names.h"
 #include "calls/reply.h"
 
-const struct caller *job_caller(struct job *job)
+const struct core_caller *job_caller(struct core_job *job)
 {
     if (!job->identified) {
         job->identified = true;
@@ -19,40 +19,40 @@ const struct caller *job_caller(struct job *job)
     return &job->caller;
 }
 
-struct process *job_process(struct job *job)
+struct core_process *job_process(struct core_job *job)
 {
-    struct process *process = process_of(job->core, job_caller(job));
+    struct core_process *process = process_of(job->core, job_caller(job));
 
     process_note_activity(job->core, job->caller.pid, job->began);
     return process;
 }
 
-int job_park(struct job *job, struct list *queue)
+int job_park(struct core_job *job, struct list *queue)
 {
     waiter_park(&job->waiter, queue);
     return WAIT;
 }
 
-int job_wait_at(struct job *job, const struct barrier *barrier)
+int job_wait_at(struct core_job *job, const struct core_barrier *barrier)
 {
     return change_log_blocks(job->core, barrier) ? job_park(job, &job->core->early_waiters) : 0;
 }
 
-int job_wait_for_user(struct job *job)
+int job_wait_for_user(struct core_job *job)
 {
     uid_t users[] = {job->request->uid, job->file ? job->file->credentials->uid : 0};
 
-    return job_wait_at(job, &(struct barrier){job->began, NULL, users, job->file ? 2 : 1});
+    return job_wait_at(job, &(struct core_barrier){job->began, NULL, users, job->file ? 2 : 1});
 }
 
-static void sleep_ended(struct timer *timer)
+static void sleep_ended(struct loop_timer *timer)
 {
-    struct job *job = container_of(timer, struct job, timer);
+    struct core_job *job = container_of(timer, struct core_job, timer);
 
     job->waiter.woken(&job->waiter);
 }
 
-int job_sleep(struct job *job, uint64_t duration)
+int job_sleep(struct core_job *job, uint64_t duration)
 {
     job->timer.expired = sleep_ended;
     loop_start_timer(job->core->loop, &job->timer, duration);
@@ -60,28 +60,28 @@ int job_sleep(struct job *job, uint64_t duration)
 }
 
 /* One of the things that the job waits for is done. */
-static void resume(struct job *job)
+static void resume(struct core_job *job)
 {
     assert(job->pending > 0);
     job->pending--;
     job->waiter.woken(&job->waiter);
 }
 
-static void call_ended(struct call *call)
+static void call_ended(struct core_call *call)
 {
-    struct job *job = call->job;
+    struct core_job *job = call->job;
 
     if (job->call != call)
         call_free(call);
     resume(job);
 }
 
-static void data_dropped(struct task *task)
+static void data_dropped(struct loop_task *task)
 {
-    resume(container_of(task, struct job, task));
+    resume(container_of(task, struct core_job, task));
 }
 
-int job_drop_data(struct job *job, struct node *node)
+int job_drop_data(struct core_job *job, struct core_node *node)
 {
     struct core *core = job->core;
 
@@ -93,12 +93,13 @@ int job_drop_data(struct job *job, struct node *node)
     return WAIT;
 }
 
-struct call *job_new_call(struct job *job, enum op_kind kind, struct node *target, const char *name)
+struct core_call *job_new_call(struct core_job *job, enum backend_op_kind kind,
+                               struct core_node *target, const char *name)
 {
     return call_new(job->core, kind, target, name, job_caller(job)->credentials);
 }
 
-int job_send_aside(struct job *job, struct call *call, const char *why)
+int job_send_aside(struct core_job *job, struct core_call *call, const char *why)
 {
     call->job = job;
     call->asked_by = job->kind_name;
@@ -108,35 +109,35 @@ int job_send_aside(struct job *job, struct call *call, const char *why)
     return WAIT;
 }
 
-int job_send(struct job *job, struct call *call, const char *why)
+int job_send(struct core_job *job, struct core_call *call, const char *why)
 {
     job_drop_call(job);
     job->call = call;
     return job_send_aside(job, call, why);
 }
 
-struct op *job_result(struct job *job, enum op_kind kind)
+struct backend_op *job_result(struct core_job *job, enum backend_op_kind kind)
 {
-    struct call *call = job->call;
+    struct core_call *call = job->call;
 
     return call && call->op.kind == kind ? &call->op : NULL;
 }
 
-void job_drop_call(struct job *job)
+void job_drop_call(struct core_job *job)
 {
     call_free(job->call);
     job->call = NULL;
 }
 
-void job_begin_open(struct job *job)
+void job_begin_open(struct core_job *job)
 {
     node_use(job->subject)->opening += !job->opens_subject;
     job->opens_subject = true;
 }
 
-void job_set_subject(struct job *job, struct node *node)
+void job_set_subject(struct core_job *job, struct core_node *node)
 {
-    struct node *old = job->subject;
+    struct core_node *old = job->subject;
 
     job->subject = node ? node_ref(node) : NULL;
     if (job->opens_subject) {
@@ -147,10 +148,10 @@ void job_set_subject(struct job *job, struct node *node)
     node_unref(job->core, old);
 }
 
-int job_found(struct job *job, struct node *node, struct entry *entry)
+int job_found(struct core_job *job, struct core_node *node, struct core_entry *entry)
 {
     struct core *core = job->core;
-    struct found *found = &job->request->found;
+    struct core_found *found = &job->request->found;
     uint64_t now = core_tick(core);
     /* A change whose reply crossed this lookup may have run before the lookup began. */
     bool is_hearsay = job->request->kind == REQUEST_LOOKUP &&

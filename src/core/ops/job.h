@@ -17,27 +17,27 @@
 #define ASKED_FOR "only the backend can do that"
 
 /* A request, while the core works on it. */
-struct job {
+struct core_job {
     struct core *core;
-    struct request *request;
+    struct core_request *request;
     const char *kind_name;
-    struct node *node, *other; /* what the request's ids stood for when it came */
+    struct core_node *node, *other; /* what the request's ids stood for when it came */
     struct list all_link;
-    struct waiter waiter;
-    struct caller caller;
-    struct call *call;       /* the latest, in flight or done */
-    struct node *subject;    /* the file that a name led to */
-    struct open_file *file;  /* the one in use, or being opened */
-    struct stand_in *pinned; /* a stand-in, or their directory, that is being made */
-    struct timer timer;
-    struct task task;
+    struct core_waiter waiter;
+    struct core_caller caller;
+    struct core_call *call;       /* the latest, in flight or done */
+    struct core_node *subject;    /* the file that a name led to */
+    struct core_open_file *file;  /* the one in use, or being opened */
+    struct core_stand_in *pinned; /* a stand-in, or their directory, that is being made */
+    struct loop_timer timer;
+    struct loop_task task;
     const char *needs_backend; /* LOOKUP: why the cache may not answer, or NULL */
     uint64_t began;
-    union {                         /* by kind */
-        uint64_t since;             /* OPENDIR, READDIR: how new what is known must be */
-        uint64_t retry_delay;       /* LOCK */
-        struct page_wait page_wait; /* LOOKUP, GETATTR, SETATTR */
-        unsigned orphans_reaped;    /* RMDIR: when its sweep began */
+    union {                              /* by kind */
+        uint64_t since;                  /* OPENDIR, READDIR: how new what is known must be */
+        uint64_t retry_delay;            /* LOCK */
+        struct core_page_wait page_wait; /* LOOKUP, GETATTR, SETATTR */
+        unsigned orphans_reaped;         /* RMDIR: when its sweep began */
     };
     unsigned phase, attempts, rounds, pending;
     int error;
@@ -48,30 +48,30 @@ struct job {
 };
 
 /* Whoever the request waits for must keep `queue` alive, and wake it. */
-int job_park(struct job *job, struct list *queue);
+int job_park(struct core_job *job, struct list *queue);
 /* These give 0 or WAIT. The second waits for the earlier changes of the caller and the opener. */
-int job_wait_at(struct job *job, const struct barrier *barrier);
-int job_wait_for_user(struct job *job);
-int job_sleep(struct job *job, uint64_t duration);
+int job_wait_at(struct core_job *job, const struct core_barrier *barrier);
+int job_wait_for_user(struct core_job *job);
+int job_sleep(struct core_job *job, uint64_t duration);
 /* Waits until the kernel has dropped what it caches of the node. */
-int job_drop_data(struct job *job, struct node *node);
+int job_drop_data(struct core_job *job, struct core_node *node);
 
-const struct caller *job_caller(struct job *job);
+const struct core_caller *job_caller(struct core_job *job);
 /* NULL for a caller that cannot be named. Valid until another caller's is asked for. */
-struct process *job_process(struct job *job);
+struct core_process *job_process(struct core_job *job);
 /* A call as the request's caller. */
-struct call *job_new_call(struct job *job, enum op_kind kind, struct node *target,
-                          const char *name);
+struct core_call *job_new_call(struct core_job *job, enum backend_op_kind kind,
+                               struct core_node *target, const char *name);
 /* Sends it as the request's latest call. The step runs again once all of its calls are done. */
-int job_send(struct job *job, struct call *call, const char *why);
+int job_send(struct core_job *job, struct core_call *call, const char *why);
 /* The same, for a call whose `done` does all that is needed. */
-int job_send_aside(struct job *job, struct call *call, const char *why);
+int job_send_aside(struct core_job *job, struct core_call *call, const char *why);
 /* The operation of the latest call, if it is of this kind. */
-struct op *job_result(struct job *job, enum op_kind kind);
-void job_drop_call(struct job *job);
+struct backend_op *job_result(struct core_job *job, enum backend_op_kind kind);
+void job_drop_call(struct core_job *job);
 
-void job_set_subject(struct job *job, struct node *node);
+void job_set_subject(struct core_job *job, struct core_node *node);
 /* The subject counts as open until it is replaced, or the job ends. */
-void job_begin_open(struct job *job);
+void job_begin_open(struct core_job *job);
 /* Answers with this node, and counts a lookup. `entry` is the request's name, if it is cached. */
-int job_found(struct job *job, struct node *node, struct entry *entry);
+int job_found(struct core_job *job, struct core_node *node, struct core_entry *entry);

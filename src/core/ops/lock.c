@@ -15,14 +15,14 @@
 #define RETRY_LONGEST (250 * MILLISECOND)
 #define COMPLAINT_INTERVAL (60 * SECOND)
 
-enum phase {
+enum lock_phase {
     TRYING,
     SENT,
     DROPPING_DATA,
     UNDOING
 };
 
-static int refuse(struct job *job)
+static int refuse(struct core_job *job)
 {
     struct core *core = job->core;
     uint64_t now = core_tick(core);
@@ -37,7 +37,7 @@ static int refuse(struct job *job)
     return -ENOLCK;
 }
 
-static uint64_t *find_owner(const struct open_file *file, uint64_t owner)
+static uint64_t *find_owner(const struct core_open_file *file, uint64_t owner)
 {
     for (size_t i = 0; i < file->lock_owner_count; i++)
         if (file->lock_owners[i] == owner)
@@ -45,16 +45,16 @@ static uint64_t *find_owner(const struct open_file *file, uint64_t owner)
     return NULL;
 }
 
-static struct open_file *file_locked_by(const struct node *node, uint64_t owner)
+static struct core_open_file *file_locked_by(const struct core_node *node, uint64_t owner)
 {
-    list_for_each (file, &node->use->files, struct open_file, node_link)
+    list_for_each (file, &node->use->files, struct core_open_file, node_link)
         if (find_owner(file, owner))
             return file;
     return NULL;
 }
 
 /* Says whether the owner held nothing on the file before. */
-static bool remember_owner(struct open_file *file, const struct file_lock *lock)
+static bool remember_owner(struct core_open_file *file, const struct backend_file_lock *lock)
 {
     bool is_first = lock->is_flock ? !file->has_flock : !file_locked_by(file->node, lock->owner);
 
@@ -69,7 +69,7 @@ static bool remember_owner(struct open_file *file, const struct file_lock *lock)
     return is_first;
 }
 
-static void forget_owner(struct open_file *file, uint64_t owner)
+static void forget_owner(struct core_open_file *file, uint64_t owner)
 {
     uint64_t *place = find_owner(file, owner);
 
@@ -77,7 +77,7 @@ static void forget_owner(struct open_file *file, uint64_t owner)
         *place = file->lock_owners[--file->lock_owner_count];
 }
 
-static void note_unlock(struct open_file *file, const struct file_lock *lock)
+static void note_unlock(struct core_open_file *file, const struct backend_file_lock *lock)
 {
     if (lock->is_flock)
         file->has_flock = false;
@@ -85,15 +85,15 @@ static void note_unlock(struct open_file *file, const struct file_lock *lock)
         forget_owner(file, lock->owner);
 }
 
-static void end_turn(struct core *core, struct file_use *use)
+static void end_turn(struct core *core, struct core_file_use *use)
 {
     use->locking = false;
     waiters_wake(core, &use->waiters);
 }
 
-static int send_lock(struct job *job, enum op_kind kind, int type)
+static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
 {
-    struct call *call = file_new_call(job, kind);
+    struct core_call *call = file_new_call(job, kind);
 
     call_locate_target(call);
     call->op.lock = job->request->lock;
@@ -101,7 +101,7 @@ static int send_lock(struct job *job, enum op_kind kind, int type)
     return job_send(job, call, ASKED_FOR);
 }
 
-static int try_lock(struct job *job, struct file_use *use)
+static int try_lock(struct core_job *job, struct core_file_use *use)
 {
     if (job->interrupted)
         return -EINTR;
@@ -126,10 +126,10 @@ static int try_lock(struct job *job, struct file_use *use)
     return send_lock(job, OP_LOCK, job->request->lock.type);
 }
 
-int step_lock(struct job *job)
+int step_lock(struct core_job *job)
 {
-    struct open_file *file = job->file;
-    struct file_use *use = file->node->use;
+    struct core_open_file *file = job->file;
+    struct core_file_use *use = file->node->use;
     bool unlocks = job->request->lock.type == F_UNLCK;
 
     if (!job->core->backend->can_lock)
@@ -167,9 +167,9 @@ int step_lock(struct job *job)
     return job_sleep(job, job->retry_delay);
 }
 
-int step_test_lock(struct job *job)
+int step_test_lock(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_TEST_LOCK);
+    const struct backend_op *op = job_result(job, OP_TEST_LOCK);
 
     if (!job->core->backend->can_lock)
         return refuse(job);
@@ -179,15 +179,15 @@ int step_test_lock(struct job *job)
     return op->error;
 }
 
-static void owner_released(struct call *call)
+static void owner_released(struct core_call *call)
 {
     end_turn(call->core, call->target->use);
 }
 
-int lock_release_owner(struct job *job)
+int lock_release_owner(struct core_job *job)
 {
-    struct node *node = job->file->node;
-    struct open_file *file = file_locked_by(node, job->request->lock.owner);
+    struct core_node *node = job->file->node;
+    struct core_open_file *file = file_locked_by(node, job->request->lock.owner);
 
     if (!file)
         return 0;
@@ -198,10 +198,10 @@ int lock_release_owner(struct job *job)
     node->use->locking = true;
     forget_owner(file, job->request->lock.owner);
 
-    struct call *call = call_new(job->core, OP_LOCK, node, NULL, file->credentials);
+    struct core_call *call = call_new(job->core, OP_LOCK, node, NULL, file->credentials);
     call_set_file(call, file);
-    call->op.lock =
-        (struct file_lock){.owner = job->request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
+    call->op.lock = (struct backend_file_lock){
+        .owner = job->request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
     call->done = owner_released;
     return job_send(job, call, "a close drops its owner's locks");
 }

@@ -12,9 +12,9 @@
 #include "ops/rights.h"
 #include "ops/steps.h"
 
-static bool can_answer(struct job *job, struct dir *dir, const struct entry *entry)
+static bool can_answer(struct core_job *job, struct core_dir *dir, const struct core_entry *entry)
 {
-    const struct node *node = entry_node(entry);
+    const struct core_node *node = entry_node(entry);
 
     if (!entry || entry->state == ENTRY_REMOVING)
         return entry != NULL;
@@ -24,9 +24,9 @@ static bool can_answer(struct job *job, struct dir *dir, const struct entry *ent
            entry_may_answer(job->core, dir, entry, job->began, job->needs_backend != NULL);
 }
 
-static void looked_up(struct call *call)
+static void looked_up(struct core_call *call)
 {
-    struct dir *dir = call->target->dir;
+    struct core_dir *dir = call->target->dir;
     bool was_known = entry_is(dir_find(dir, call->name), ENTRY_LIVE);
 
     call_learn_name(call);
@@ -34,11 +34,11 @@ static void looked_up(struct call *call)
         return;
     /* The server hides such names, or its stamps have hidden a change. */
     if (!name_is_snapshot(call->name))
-        dir_note_whole(dir, &(struct attr){0}, 0);
+        dir_note_whole(dir, &(struct backend_attr){0}, 0);
     stat_run_count(call->core, job_caller(call->job), dir);
 }
 
-static const char *why_ask(const struct job *job, const struct entry *entry)
+static const char *why_ask(const struct core_job *job, const struct core_entry *entry)
 {
     if (!entry)
         return "the name is not cached";
@@ -49,7 +49,7 @@ static const char *why_ask(const struct job *job, const struct entry *entry)
     return entry->flags & ENTRY_SUSPECT ? "the name is in doubt" : "the name is too old";
 }
 
-static int ask_backend(struct job *job, struct dir *dir, const struct entry *entry)
+static int ask_backend(struct core_job *job, struct core_dir *dir, const struct core_entry *entry)
 {
     struct core *core = job->core;
 
@@ -65,7 +65,7 @@ static int ask_backend(struct job *job, struct dir *dir, const struct entry *ent
     if (!entry && stat_run_unknown(core, job_caller(job), dir, &job->page_wait))
         return job_park(job, &dir->waiters);
 
-    struct call *call = job_new_call(job, OP_LOOKUP, dir->node, job->request->name);
+    struct core_call *call = job_new_call(job, OP_LOOKUP, dir->node, job->request->name);
     call->done = looked_up;
     return job_send(job, call, why_ask(job, entry));
 }
@@ -74,10 +74,10 @@ static int ask_backend(struct job *job, struct dir *dir, const struct entry *ent
  * If the lookup of a directory that the kernel holds fails, the kernel drops it for every user,
  * with all that is mounted below. So it is answered, and what the caller does there is refused.
  */
-static int refuse(struct job *job, struct dir *dir, int error)
+static int refuse(struct core_job *job, struct core_dir *dir, int error)
 {
-    struct entry *entry = dir_find(dir, job->request->name);
-    struct node *node = entry_is(entry, ENTRY_LIVE) ? entry_node(entry) : NULL;
+    struct core_entry *entry = dir_find(dir, job->request->name);
+    struct core_node *node = entry_is(entry, ENTRY_LIVE) ? entry_node(entry) : NULL;
 
     if (error != -EACCES || !node || !node_is_dir(node) || node->entry != entry ||
         node->lookups == 0 || (node->flags & NODE_GONE) || lookups_judge_dirs(job->core))
@@ -85,11 +85,11 @@ static int refuse(struct job *job, struct dir *dir, int error)
     return job_found(job, node, entry);
 }
 
-int step_lookup(struct job *job)
+int step_lookup(struct core_job *job)
 {
     struct core *core = job->core;
-    struct dir *dir = dir_of(core, job->node);
-    const struct op *op = job_result(job, OP_LOOKUP);
+    struct core_dir *dir = dir_of(core, job->node);
+    const struct backend_op *op = job_result(job, OP_LOOKUP);
     uint64_t now = core_tick(core);
 
     if (!name_is_valid(job->request->name, strlen(job->request->name)))
@@ -103,7 +103,7 @@ int step_lookup(struct job *job)
     if ((dir->node->flags & NODE_GONE) || name_is_hidden(core, job->request->name))
         return access == WAIT ? WAIT : -ENOENT;
 
-    struct entry *entry = dir_find(dir, job->request->name);
+    struct core_entry *entry = dir_find(dir, job->request->name);
     if (job->phase++ == 0)
         job->needs_backend = entry_needs_backend(core, entry, now);
     if (!can_answer(job, dir, entry)) {
@@ -117,7 +117,7 @@ int step_lookup(struct job *job)
     if (access == WAIT)
         return WAIT;
 
-    struct node *node = entry_is(entry, ENTRY_LIVE) ? entry->node : NULL;
+    struct core_node *node = entry_is(entry, ENTRY_LIVE) ? entry->node : NULL;
     /* This may be the kernel's last try, which another stale name of the file must not spoil. */
     if (node && (entry->flags & ENTRY_VOLATILE) && node_has_aliases(node) && job->rounds++ == 0) {
         name_check_start(job, node);

@@ -14,9 +14,9 @@
 /* A round is repeated only for a change made here that crossed it. */
 #define ROUNDS_MOST 16
 
-static void name_checked(struct call *call)
+static void name_checked(struct core_call *call)
 {
-    struct job *job = call->job;
+    struct core_job *job = call->job;
 
     /* The name has gone with its directory. If the whole export has, the open itself fails. */
     bool is_stale = call->op.error == -ESTALE;
@@ -32,36 +32,36 @@ static void name_checked(struct call *call)
         job->recheck = true;
 }
 
-static void check(struct job *job, struct node *dir, const struct entry *entry)
+static void check(struct core_job *job, struct core_node *dir, const struct core_entry *entry)
 {
     if (entry->tick >= job->began && !(entry->flags & ENTRY_SUSPECT))
         return;
-    struct call *call = job_new_call(job, OP_LOOKUP, dir, entry->name);
+    struct core_call *call = job_new_call(job, OP_LOOKUP, dir, entry->name);
     call->done = name_checked;
     job_send_aside(job, call, "to confirm a name that the caller may have followed");
 }
 
-void name_check_start(struct job *job, struct node *node)
+void name_check_start(struct core_job *job, struct core_node *node)
 {
     if (!job->core->config.close_to_open)
         return;
     if (node->entry && (node->flags & NODE_UNCHECKED))
         check(job, node->parent, node->entry);
-    for (struct alias *alias = NULL; (alias = node_next_unchecked(node, alias));)
+    for (struct core_alias *alias = NULL; (alias = node_next_unchecked(node, alias));)
         check(job, alias->dir, alias->entry);
 }
 
-static struct dir *dir_changing_name_of(struct node *node)
+static struct core_dir *dir_changing_name_of(struct core_node *node)
 {
     if (node->entry && (node->entry->flags & ENTRY_CHANGING))
         return node->parent->dir;
-    for (struct alias *alias = NULL; (alias = node_next_unchecked(node, alias));)
+    for (struct core_alias *alias = NULL; (alias = node_next_unchecked(node, alias));)
         if (alias->entry->flags & ENTRY_CHANGING)
             return alias->dir->dir;
     return NULL;
 }
 
-static bool may_overwrite(const struct request *request)
+static bool may_overwrite(const struct core_request *request)
 {
     return (request->set & SET_SIZE) || (request->flags & O_TRUNC) ||
            ((request->flags & O_ACCMODE) != O_RDONLY && !(request->flags & O_APPEND));
@@ -71,7 +71,7 @@ static bool may_overwrite(const struct request *request)
  * An open through /proc/PID/fd has no name to look up, and simply comes again. Only its thread
  * shows that, so a caller without one is refused until somebody looks the file up.
  */
-static bool is_second_try(struct withdrawal *withdrawal, pid_t thread)
+static bool is_second_try(struct core_withdrawal *withdrawal, pid_t thread)
 {
     for (unsigned i = 0; i < withdrawal->refused_count; i++) {
         if (withdrawal->refused[i] == thread) {
@@ -87,9 +87,9 @@ static bool is_second_try(struct withdrawal *withdrawal, pid_t thread)
     return false;
 }
 
-static bool may_be_misled(struct job *job, struct node *node)
+static bool may_be_misled(struct core_job *job, struct core_node *node)
 {
-    const struct request *request = job->request;
+    const struct core_request *request = job->request;
 
     if (node_awaits_lookup(node) && !node_is_withdrawing(node) && may_overwrite(request) &&
         !job->is_second_try &&
@@ -98,7 +98,7 @@ static bool may_be_misled(struct job *job, struct node *node)
     return node_was_withdrawn(node, request->node, job->began);
 }
 
-int name_check_finish(struct job *job, struct node *node)
+int name_check_finish(struct core_job *job, struct core_node *node)
 {
     /* A SETATTR holds its file's lock, which the notice may be waiting for by way of an unlink. */
     if (node_is_withdrawing(node) && job->request->kind != REQUEST_SETATTR)
@@ -108,7 +108,7 @@ int name_check_finish(struct job *job, struct node *node)
     if (job->error != 0 || !job->recheck)
         return job->error;
 
-    struct dir *changing = dir_changing_name_of(node);
+    struct core_dir *changing = dir_changing_name_of(node);
     if (changing)
         return job_park(job, &changing->waiters);
     if (++job->rounds > ROUNDS_MOST)

@@ -21,14 +21,14 @@
 /* The kernel's mark on the open that execve(2) makes. */
 #define OPEN_FOR_EXEC 040
 
-static void opened(struct call *call)
+static void opened(struct core_call *call)
 {
     if (call->op.error == 0)
         call->job->file = open_file_new(call->core, call->target, call->op.file,
                                         call->op.credentials, call->op.flags);
 }
 
-static int send_open(struct job *job, struct node *node)
+static int send_open(struct core_job *job, struct core_node *node)
 {
     if (node->removals > 0)
         return job_park(job, &job->core->early_waiters);
@@ -38,7 +38,7 @@ static int send_open(struct job *job, struct node *node)
         return -ESTALE;
     job_begin_open(job);
 
-    struct call *call = job_new_call(job, OP_OPEN, node, NULL);
+    struct core_call *call = job_new_call(job, OP_OPEN, node, NULL);
     call_locate_target(call);
     if (job->core->backend->needs_paths)
         call_set_file(call, file_of(node));
@@ -50,15 +50,15 @@ static int send_open(struct job *job, struct node *node)
     return WAIT;
 }
 
-int open_truncate(struct job *job)
+int open_truncate(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_SETATTR);
+    const struct backend_op *op = job_result(job, OP_SETATTR);
 
     if (op || !(job->request->flags & O_TRUNC))
         return op ? op->error : 0;
     if (job_wait_for_user(job) == WAIT || file_wait_for_truncations(job, job->subject) == WAIT)
         return WAIT;
-    struct call *call = file_new_call(job, OP_SETATTR);
+    struct core_call *call = file_new_call(job, OP_SETATTR);
     call->op.set = SET_SIZE | SET_MTIME_NOW;
     if ((job->request->flags & O_ACCMODE) != O_RDONLY)
         call->op.set |= SET_THROUGH_FILE;
@@ -73,10 +73,10 @@ static unsigned rights_beyond_open(int flags)
     return (flags & OPEN_FOR_EXEC ? RIGHT_EXECUTE : 0) | (only_truncates ? RIGHT_WRITE : 0);
 }
 
-int open_subject(struct job *job)
+int open_subject(struct core_job *job)
 {
-    struct node *node = job->subject;
-    const struct op *op = job_result(job, OP_OPEN);
+    struct core_node *node = job->subject;
+    const struct backend_op *op = job_result(job, OP_OPEN);
 
     if (!op && !job->file) {
         int allowed = rights_require(job, node, rights_beyond_open(job->request->flags));
@@ -93,10 +93,10 @@ int open_subject(struct job *job)
 }
 
 /* The file is gone, or has lost the name. If that is known, looks for the one that has it now. */
-static int find_successor(struct job *job)
+static int find_successor(struct core_job *job)
 {
-    const struct last_name *last = node_last_name(job->node);
-    struct entry *entry = last ? dir_find(last->dir->dir, last->name) : NULL;
+    const struct core_last_name *last = node_last_name(job->node);
+    struct core_entry *entry = last ? dir_find(last->dir->dir, last->name) : NULL;
 
     if (entry && !last->is_only_way)
         entry->flags |= ENTRY_CONTESTED;
@@ -104,7 +104,7 @@ static int find_successor(struct job *job)
         ++job->attempts > SUCCESSOR_ATTEMPTS)
         return -ESTALE;
 
-    struct node *chosen = job->node->use->successor;
+    struct core_node *chosen = job->node->use->successor;
     if (chosen && chosen == job->subject)
         return -ESTALE;
     job_drop_call(job);
@@ -112,15 +112,15 @@ static int find_successor(struct job *job)
     if (chosen)
         return step_open(job);
 
-    struct call *call = job_new_call(job, OP_LOOKUP, last->dir, last->name);
+    struct core_call *call = job_new_call(job, OP_LOOKUP, last->dir, last->name);
     call->done = call_learn_name;
     return job_send(job, call, "the name has been replaced again");
 }
 
-static int take_successor(struct job *job)
+static int take_successor(struct core_job *job)
 {
-    const struct call *call = job->call;
-    struct node *node = entry_node(dir_find(call->target->dir, call->name));
+    const struct core_call *call = job->call;
+    struct core_node *node = entry_node(dir_find(call->target->dir, call->name));
 
     if (call->op.error != 0 && call->op.error != -ENOENT)
         return call->op.error;
@@ -132,9 +132,9 @@ static int take_successor(struct job *job)
 }
 
 /* The two would share the old node's cached pages, so it must be in no other use. */
-static int succeed(struct job *job)
+static int succeed(struct core_job *job)
 {
-    struct node *old = job->node, *successor = job->file->node;
+    struct core_node *old = job->node, *successor = job->file->node;
 
     if (old->id != job->request->node ||
         (node_use(old)->held > 0 && old->use->successor != successor))
@@ -146,10 +146,10 @@ static int succeed(struct job *job)
 }
 
 /* Close-to-open: unless the file is provably unchanged, the kernel drops what it has cached. */
-static void settle_cache(struct job *job)
+static void settle_cache(struct core_job *job)
 {
     struct core *core = job->core;
-    struct node *node = job->node;
+    struct core_node *node = job->node;
 
     job->request->keep_pages =
         (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
@@ -160,7 +160,7 @@ static void settle_cache(struct job *job)
         node->use->page_dropper = job->file;
 }
 
-int step_open(struct job *job)
+int step_open(struct core_job *job)
 {
     int result = 0;
 

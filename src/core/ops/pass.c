@@ -24,7 +24,7 @@
 #define READING_PAUSE (2 * SECOND)
 
 /* A directory whose stamp has not moved has the same rights too, so the name check can do both. */
-static int get_rights(struct job *job, struct dir *dir, unsigned *rights)
+static int get_rights(struct core_job *job, struct core_dir *dir, unsigned *rights)
 {
     struct core *core = job->core;
     uint64_t since = job->since;
@@ -39,11 +39,11 @@ static int get_rights(struct job *job, struct dir *dir, unsigned *rights)
     return rights_get(job, dir->node, since, rights);
 }
 
-int step_opendir(struct job *job)
+int step_opendir(struct core_job *job)
 {
     struct core *core = job->core;
-    struct node *node = job->node;
-    struct dir *dir = dir_of(core, node);
+    struct core_node *node = job->node;
+    struct core_dir *dir = dir_of(core, node);
     uint64_t *since = &job->since;
     unsigned rights = 0;
 
@@ -70,7 +70,7 @@ int step_opendir(struct job *job)
     if (error != 0 || (!is_dead && (here != 0 || !(rights & RIGHT_READ))))
         return error ? error : here ? here : -EACCES;
 
-    struct open_dir *open_dir = job->request->dir = xzalloc(sizeof(*open_dir));
+    struct core_open_dir *open_dir = job->request->dir = xzalloc(sizeof(*open_dir));
     open_dir->node = node_ref(node);
     open_dir->credentials = credentials_ref(job_caller(job)->credentials);
     open_dir->is_dead = is_dead;
@@ -81,7 +81,7 @@ int step_opendir(struct job *job)
     return 0;
 }
 
-void pass_close(struct core *core, struct open_dir *open_dir)
+void pass_close(struct core *core, struct core_open_dir *open_dir)
 {
     listing_detach(core, open_dir->listing);
     list_remove(&open_dir->link);
@@ -90,7 +90,7 @@ void pass_close(struct core *core, struct open_dir *open_dir)
     free(open_dir);
 }
 
-int step_releasedir(struct job *job)
+int step_releasedir(struct core_job *job)
 {
     pass_close(job->core, job->request->dir);
     return 0;
@@ -101,25 +101,25 @@ void pass_close_all(struct core *core)
     struct list all;
 
     list_init(&all);
-    list_for_each (dir, &core->dirs, struct dir, all_link)
+    list_for_each (dir, &core->dirs, struct core_dir, all_link)
         list_splice(&all, &dir->open_dirs);
     for (struct list *link; (link = list_pop(&all));)
-        pass_close(core, container_of(link, struct open_dir, link));
+        pass_close(core, container_of(link, struct core_open_dir, link));
 }
 
-uint64_t pass_began_or(const struct dir *dir, const struct process *process, uint64_t now)
+uint64_t pass_began_or(const struct core_dir *dir, const struct core_process *process, uint64_t now)
 {
-    const struct open_dir *open_dir = process ? dir_reader(dir, process->id) : NULL;
+    const struct core_open_dir *open_dir = process ? dir_reader(dir, process->id) : NULL;
 
     return open_dir && open_dir->last_read + READING_PAUSE > now ? open_dir->began : now;
 }
 
 /* Decides how new the pass's knowledge of the directory must be. */
-static void begin_pass(struct job *job, struct dir *dir)
+static void begin_pass(struct core_job *job, struct core_dir *dir)
 {
     struct core *core = job->core;
-    struct open_dir *open_dir = job->request->dir;
-    struct process *process = job_process(job);
+    struct core_open_dir *open_dir = job->request->dir;
+    struct core_process *process = job_process(job);
     uint64_t began = job->began, since = 0;
 
     if (open_dir->opened) {
@@ -138,11 +138,11 @@ static void begin_pass(struct job *job, struct dir *dir)
     walk_visit(core, process, dir, job->since);
 }
 
-static int choose_listing(struct job *job, struct dir *dir)
+static int choose_listing(struct core_job *job, struct core_dir *dir)
 {
     struct core *core = job->core;
-    struct listing *listing = dir->listing;
-    enum verdict verdict = listing_verdict(dir, job->since, job->began);
+    struct core_listing *listing = dir->listing;
+    enum core_verdict verdict = listing_verdict(dir, job->since, job->began);
 
     if (job->node->flags & NODE_GONE)
         return -ENOENT;
@@ -168,10 +168,10 @@ static int choose_listing(struct job *job, struct dir *dir)
     return 0;
 }
 
-static bool add_dot(struct job *job, uint32_t offset)
+static bool add_dot(struct core_job *job, uint32_t offset)
 {
-    struct node *node = job->node;
-    struct listed_name dot = {.name = offset == 0 ? "." : "..", .next_offset = offset + 1};
+    struct core_node *node = job->node;
+    struct core_listed_name dot = {.name = offset == 0 ? "." : "..", .next_offset = offset + 1};
 
     if (offset == 1 && node->parent)
         node = node->parent;
@@ -180,12 +180,13 @@ static bool add_dot(struct job *job, uint32_t offset)
     return job->request->requester->add_entry(job->request, &dot);
 }
 
-static bool add_name(struct job *job, struct entry *entry, uint32_t slot, uint64_t now)
+static bool add_name(struct core_job *job, struct core_entry *entry, uint32_t slot, uint64_t now)
 {
     struct core *core = job->core;
-    const struct open_dir *open_dir = job->request->dir;
-    struct node *node = entry_node(entry);
-    struct listed_name listed = {.name = entry->name, .next_offset = slot + FIRST_SLOT_OFFSET + 1};
+    const struct core_open_dir *open_dir = job->request->dir;
+    struct core_node *node = entry_node(entry);
+    struct core_listed_name listed = {.name = entry->name,
+                                      .next_offset = slot + FIRST_SLOT_OFFSET + 1};
     bool gives_node = node && open_dir->may_search && node != core->root &&
                       !(node->flags & NODE_GONE) && !(entry->flags & ENTRY_SUSPECT) &&
                       !node_size_is_unsure(node);
@@ -208,17 +209,17 @@ static bool add_name(struct job *job, struct entry *entry, uint32_t slot, uint64
     return true;
 }
 
-static bool lacks_attrs(struct core *core, const struct entry *entry, uint64_t began)
+static bool lacks_attrs(struct core *core, const struct core_entry *entry, uint64_t began)
 {
     return !entry_node(entry) || node_attr_lifetime(core, entry->node, began) == 0;
 }
 
-static int read_listing(struct job *job, struct dir *dir)
+static int read_listing(struct core_job *job, struct core_dir *dir)
 {
     struct core *core = job->core;
-    struct open_dir *open_dir = job->request->dir;
-    struct listing *listing = open_dir->listing;
-    struct process *process = job_process(job);
+    struct core_open_dir *open_dir = job->request->dir;
+    struct core_listing *listing = open_dir->listing;
+    struct core_process *process = job_process(job);
     bool wants_attrs = open_dir->may_search && process_wants_attrs(core, process);
     /* It will need these names for a while, and a lookup of each would wait for the backend. */
     bool deletes = open_dir->may_search && process_deletes_in_bulk(core, process);
@@ -240,7 +241,7 @@ static int read_listing(struct job *job, struct dir *dir)
         listing->leading_gaps++;
     for (uint64_t slot = max_u64(offset - FIRST_SLOT_OFFSET, listing->leading_gaps);
          slot < listing->count; slot++) {
-        struct entry *entry = listing->slots[slot];
+        struct core_entry *entry = listing->slots[slot];
 
         if (entry->state != ENTRY_LIVE)
             continue;
@@ -262,12 +263,12 @@ static int read_listing(struct job *job, struct dir *dir)
     return listing->error;
 }
 
-int step_readdir(struct job *job)
+int step_readdir(struct core_job *job)
 {
     struct core *core = job->core;
-    struct open_dir *open_dir = job->request->dir;
-    struct dir *dir = job->node->dir;
-    const struct listing *listing = open_dir->listing;
+    struct core_open_dir *open_dir = job->request->dir;
+    struct core_dir *dir = job->node->dir;
+    const struct core_listing *listing = open_dir->listing;
 
     if (open_dir->is_dead)
         return core->backend->needs_paths ? -ESTALE : -ENOENT;

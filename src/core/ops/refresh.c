@@ -6,7 +6,7 @@
 #include "cache/path.h"
 #include "ops/steps.h"
 
-static void forget(struct core *core, struct node *node)
+static void forget(struct core *core, struct core_node *node)
 {
     node_expire_attr(core, node);
     node_doubt_pages(node);
@@ -24,24 +24,24 @@ static void forget(struct core *core, struct node *node)
         core->host->drop_data(core->host, node->id, NULL);
 }
 
-int step_refresh(struct job *job)
+int step_refresh(struct core_job *job)
 {
     struct core *core = job->core;
     bool is_whole;
 
     if (job->phase++ > 0)
         return 0;
-    struct node *top = resolve_cached(core, job->request->text, &is_whole);
+    struct core_node *top = resolve_cached(core, job->request->text, &is_whole);
     job_set_subject(job, top);
     if (!is_whole && node_is_dir(top)) {
         dir_doubt_all(core, dir_of(core, top));
         return 0;
     }
     /* Marked first and forgotten after, because forgetting may free nodes that the table holds. */
-    struct node **nodes = xreallocarray(NULL, core->nodes.count, sizeof(*nodes));
+    struct core_node **nodes = xreallocarray(NULL, core->nodes.count, sizeof(*nodes));
     size_t count = 0;
     table_for_each (link, &core->nodes) {
-        struct node *node = container_of(link, struct node, link);
+        struct core_node *node = container_of(link, struct core_node, link);
         if (node_is_at_or_below(node, top))
             nodes[count++] = node_ref(node);
     }

@@ -17,14 +17,14 @@
 /* How often a removal is sent anew for a file that keeps changing while replies get lost. */
 #define REMOVAL_ATTEMPTS 16
 
-enum phase {
+enum remove_phase {
     PREPARING,
     SENT,
     SWEEPING
 };
 
-static bool sticky_bit_allows(const struct core *core, const struct node *dir,
-                              const struct node *victim, uid_t uid)
+static bool sticky_bit_allows(const struct core *core, const struct core_node *dir,
+                              const struct core_node *victim, uid_t uid)
 {
     if (!(dir->attr.mode & S_ISVTX))
         return true;
@@ -34,28 +34,29 @@ static bool sticky_bit_allows(const struct core *core, const struct node *dir,
 }
 
 /* The caller has listed it, and seen to everything in it. */
-static bool is_known_empty(struct core *core, const struct node *node,
-                           const struct process *process)
+static bool is_known_empty(struct core *core, const struct core_node *node,
+                           const struct core_process *process)
 {
-    const struct dir *dir = node->dir;
+    const struct core_dir *dir = node->dir;
 
     return dir && dir->visit.process == process->id && dir_is_complete(dir) && dir->live == 0 &&
            !dir->locked && dir->orphans_being_reaped == 0 && dir->orphans_stuck == 0 &&
            !stand_ins_are_in(core, node);
 }
 
-static bool is_in_use(const struct node *file)
+static bool is_in_use(const struct core_node *file)
 {
-    const struct file_use *use = file->use;
+    const struct core_file_use *use = file->use;
 
     return use && (node_is_open(file) || use->closing || use->truncations || use->stand_in);
 }
 
-static bool may_answer_early(struct job *job, struct dir *dir, const struct entry *entry)
+static bool may_answer_early(struct core_job *job, struct core_dir *dir,
+                             const struct core_entry *entry)
 {
     struct core *core = job->core;
-    struct process *process = job_process(job);
-    const struct node *victim = entry_node(entry);
+    struct core_process *process = job_process(job);
+    const struct core_node *victim = entry_node(entry);
     const unsigned needed = RIGHT_EXECUTE | RIGHT_DELETE;
 
     if (!core->config.pipelined_deletes || core->shutting_down || job->holds_dirs ||
@@ -73,11 +74,11 @@ static bool may_answer_early(struct job *job, struct dir *dir, const struct entr
 }
 
 /* Some deleters try rmdir first, to learn whether a directory needs listing. */
-static bool is_known_full(struct job *job, const struct entry *entry)
+static bool is_known_full(struct core_job *job, const struct core_entry *entry)
 {
     struct core *core = job->core;
-    struct process *process = job_process(job);
-    const struct node *node = entry_node(entry);
+    struct core_process *process = job_process(job);
+    const struct core_node *node = entry_node(entry);
 
     return job->request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
            entry->state == ENTRY_LIVE && node_is_dir(node) && node->dir &&
@@ -86,11 +87,11 @@ static bool is_known_full(struct job *job, const struct entry *entry)
            node->dir->removals == 0 && node->dir->live > 0;
 }
 
-static void removed(struct call *call)
+static void removed(struct core_call *call)
 {
     struct core *core = call->core;
-    struct node *victim = call->job->subject;
-    struct dir *dir = call->target->dir;
+    struct core_node *victim = call->job->subject;
+    struct core_dir *dir = call->target->dir;
 
     if (call->op.error == -ECANCELED && removal_mismatch(call, victim) == FILE_REPLACED) {
         /* The file that was meant no longer has the name. The new one stays. */
@@ -105,16 +106,16 @@ static void removed(struct call *call)
         window_count_removal(core, core_tick(core) - call->sent);
 }
 
-static int send_removal(struct job *job, struct dir *dir)
+static int send_removal(struct core_job *job, struct core_dir *dir)
 {
-    struct node *victim = job->subject;
+    struct core_node *victim = job->subject;
     bool is_rmdir = job->request->kind == REQUEST_RMDIR;
 
     job->phase = SENT;
     if (!is_rmdir && victim && stand_in_needed(job->core, victim))
         return stand_in_make(job, OP_RENAME, dir->node, job->request->name);
 
-    struct call *call =
+    struct core_call *call =
         job_new_call(job, is_rmdir ? OP_RMDIR : OP_UNLINK, dir->node, job->request->name);
     call_expect(call, victim);
     call->done = removed;
@@ -125,10 +126,10 @@ static int send_removal(struct job *job, struct dir *dir)
  * A directory that looks empty may hold what a dead daemon left. Listing it reaps that. Gives 0
  * if it is worth another try.
  */
-static int sweep(struct job *job)
+static int sweep(struct core_job *job)
 {
     struct core *core = job->core;
-    struct dir *dir = dir_of(core, job->subject);
+    struct core_dir *dir = dir_of(core, job->subject);
 
     if (!job->swept) {
         if (dir->live > 0 || listing_is_busy(dir->listing))
@@ -146,9 +147,9 @@ static int sweep(struct job *job)
     return dir->live == 0 && dir->orphans_reaped != job->orphans_reaped ? 0 : -ENOTEMPTY;
 }
 
-static int remove_name(struct job *job)
+static int remove_name(struct core_job *job)
 {
-    struct dir *dir = dir_of(job->core, job->node);
+    struct core_dir *dir = dir_of(job->core, job->node);
     int result;
 
     if (job->phase == SENT) {
@@ -164,11 +165,11 @@ static int remove_name(struct job *job)
 
     if ((result = change_check(job)))
         return result;
-    struct entry *entry = dir_find(dir, job->request->name);
+    struct core_entry *entry = dir_find(dir, job->request->name);
     if (is_known_full(job, entry))
         return -ENOTEMPTY;
     if (may_answer_early(job, dir, entry)) {
-        enum room room = window_room(job->core);
+        enum core_room room = window_room(job->core);
 
         if (room == ROOM_LATER)
             return job_park(job, &job->core->early_waiters);
@@ -193,7 +194,7 @@ static int remove_name(struct job *job)
     return send_removal(job, dir);
 }
 
-int step_remove(struct job *job)
+int step_remove(struct core_job *job)
 {
     int result = remove_name(job);
 

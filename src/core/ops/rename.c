@@ -15,7 +15,7 @@
 
 #define RENAME_ATTEMPTS 16
 
-enum phase {
+enum rename_phase {
     PREPARING,
     LINKING_ASIDE,
     MOVING_ASIDE,
@@ -25,27 +25,27 @@ enum phase {
 };
 
 /* What a name led to, and how the kernel had it. */
-struct source {
-    struct node *node; /* a reference, or NULL */
+struct moving_name {
+    struct core_node *node; /* a reference, or NULL */
     bool was_first;
     uint32_t lease_end;
 };
 
-static struct source take_source(const struct dir *dir, const char *name)
+static struct moving_name take_source(const struct core_dir *dir, const char *name)
 {
-    const struct entry *entry = dir_find(dir, name);
-    struct node *node = entry_node(entry);
+    const struct core_entry *entry = dir_find(dir, name);
+    struct core_node *node = entry_node(entry);
 
-    return node ? (struct source){node_ref(node), node->entry == entry, entry->lease_end}
-                : (struct source){0};
+    return node ? (struct moving_name){node_ref(node), node->entry == entry, entry->lease_end}
+                : (struct moving_name){0};
 }
 
 /* The backend moved whatever had the name, which need not be the file that we knew by it. */
-static void place(struct core *core, struct dir *dir, const char *name, struct source source,
-                  bool is_new)
+static void place(struct core *core, struct core_dir *dir, const char *name,
+                  struct moving_name source, bool is_new)
 {
-    struct node *node = source.node;
-    struct entry *entry = dir_name_added(core, dir, name, node, is_new);
+    struct core_node *node = source.node;
+    struct core_entry *entry = dir_name_added(core, dir, name, node, is_new);
 
     entry->flags |= ENTRY_SUSPECT;
     /* The kernel may have moved a name from under the notice that withdraws it. */
@@ -59,12 +59,13 @@ static void place(struct core *core, struct dir *dir, const char *name, struct s
         node->dir->expects_new_version = true;
 }
 
-static void renamed(struct call *call)
+static void renamed(struct core_call *call)
 {
     struct core *core = call->core;
-    struct dir *from = call->target->dir, *to = call->other->dir;
-    struct node *replaced = call->job->subject;
-    struct source moved = take_source(from, call->name), other = take_source(to, call->other_name);
+    struct core_dir *from = call->target->dir, *to = call->other->dir;
+    struct core_node *replaced = call->job->subject;
+    struct moving_name moved = take_source(from, call->name),
+                       other = take_source(to, call->other_name);
 
     if (call->op.error == -ECANCELED && removal_mismatch(call, moved.node) == FILE_REPLACED)
         call->op.error = -ENOENT;
@@ -88,16 +89,16 @@ static void renamed(struct call *call)
 }
 
 /* Whether the name is missing from the fetch in flight for certain, and not just so far. */
-static bool is_new_name(const struct dir *dir, const char *name)
+static bool is_new_name(const struct core_dir *dir, const char *name)
 {
-    const struct entry *entry = dir_find(dir, name);
+    const struct core_entry *entry = dir_find(dir, name);
 
     return entry_is(entry, ENTRY_ABSENT) && (!dir->listing || entry->tick > dir->listing->started);
 }
 
-static int send_rename(struct job *job)
+static int send_rename(struct core_job *job)
 {
-    struct call *call = job_new_call(job, OP_RENAME, job->node, job->request->name);
+    struct core_call *call = job_new_call(job, OP_RENAME, job->node, job->request->name);
 
     call_set_other(call, job->other, job->request->other_name);
     call_expect(call, entry_node(dir_find(job->node->dir, job->request->name)));
@@ -108,7 +109,7 @@ static int send_rename(struct job *job)
     return job_send(job, call, ASKED_FOR);
 }
 
-static int move_aside(struct job *job)
+static int move_aside(struct core_job *job)
 {
     job->phase = MOVING_ASIDE;
     job->committed = true;
@@ -119,16 +120,16 @@ static int move_aside(struct job *job)
  * The sticky bit may refuse the rename, and then the removal of the link too. The new file's owner
  * shows who the server takes the caller for.
  */
-static bool link_may_stick(const struct job *job, const struct node *replaced)
+static bool link_may_stick(const struct core_job *job, const struct core_node *replaced)
 {
-    const struct node *moved = entry_node(dir_find(job->node->dir, job->request->name));
+    const struct core_node *moved = entry_node(dir_find(job->node->dir, job->request->name));
     uid_t user = moved ? moved->attr.uid : job->request->uid;
 
     return (job->other->attr.mode & S_ISVTX) && user != 0 && user != replaced->attr.uid &&
            user != job->other->attr.uid;
 }
 
-static int prepare(struct job *job)
+static int prepare(struct core_job *job)
 {
     struct core *core = job->core;
     int result;
@@ -145,7 +146,7 @@ static int prepare(struct job *job)
     if ((result = change_claim(job, job->other->dir, job->request->other_name)))
         return result;
 
-    struct node *replaced = job->subject;
+    struct core_node *replaced = job->subject;
     if (!replaced || replaced == entry_node(dir_find(job->node->dir, job->request->name)))
         return send_rename(job);
     if (node_is_dir(replaced) && (result = change_empty_dir(job, replaced, job->other)))
@@ -159,7 +160,7 @@ static int prepare(struct job *job)
     return stand_in_make(job, OP_LINK, job->other, job->request->other_name);
 }
 
-int step_rename(struct job *job)
+int step_rename(struct core_job *job)
 {
     int error = job->call ? job->call->op.error : 0;
 

@@ -16,10 +16,10 @@
 /* For this long a path walk may still be under way that the old mode bits let through. */
 #define MODE_CHANGE_GRACE SECOND
 
-int rights_get(struct job *job, struct node *node, uint64_t since, unsigned *rights)
+int rights_get(struct core_job *job, struct core_node *node, uint64_t since, unsigned *rights)
 {
-    struct credentials *credentials = job_caller(job)->credentials;
-    const struct grant *grant = grant_find(node, credentials);
+    struct backend_credentials *credentials = job_caller(job)->credentials;
+    const struct core_grant *grant = grant_find(node, credentials);
 
     /* An error is not cached: it answers only the requests that were there before its call. */
     if (grant && grant->answered >= since && (!grant->error || grant->answered >= job->began)) {
@@ -31,7 +31,7 @@ int rights_get(struct job *job, struct node *node, uint64_t since, unsigned *rig
     return job_park(job, node_waiters(node));
 }
 
-static int check(struct job *job, struct node *node, unsigned needed)
+static int check(struct core_job *job, struct core_node *node, unsigned needed)
 {
     unsigned rights = 0;
     int result =
@@ -40,7 +40,8 @@ static int check(struct job *job, struct node *node, unsigned needed)
     return result != 0 || (rights & needed) == needed ? result : -EACCES;
 }
 
-static unsigned rights_by_mode(const struct credentials *credentials, const struct attr *attr)
+static unsigned rights_by_mode(const struct backend_credentials *credentials,
+                               const struct backend_attr *attr)
 {
     unsigned shift = credentials->uid == attr->uid                  ? 6
                      : credentials_in_group(credentials, attr->gid) ? 3
@@ -52,7 +53,7 @@ static unsigned rights_by_mode(const struct credentials *credentials, const stru
 }
 
 /* fchmod(2) and its like reach us as chmod(2) does, and need no path. */
-static bool may_be_on_descriptor(const struct job *job, const struct node *node)
+static bool may_be_on_descriptor(const struct core_job *job, const struct core_node *node)
 {
     return job->request->kind != REQUEST_OPEN && job->request->kind != REQUEST_LINK &&
            file_of(node);
@@ -63,9 +64,10 @@ static bool may_be_on_descriptor(const struct job *job, const struct node *node)
  * working directory or a descriptor. That is allowed. A caller that cannot be named may have the
  * power to pass, and is believed only about an open file of its own.
  */
-static bool was_not_walked(struct job *job, const struct node *dir, const struct node *node)
+static bool was_not_walked(struct core_job *job, const struct core_node *dir,
+                           const struct core_node *node)
 {
-    const struct caller *caller = job_caller(job);
+    const struct core_caller *caller = job_caller(job);
     uid_t uid = caller->credentials->uid;
     bool may_pass =
         caller->overrides_modes &&
@@ -76,20 +78,20 @@ static bool was_not_walked(struct job *job, const struct node *dir, const struct
            dir->dir->mode_changed_at + MODE_CHANGE_GRACE < job->began;
 }
 
-static bool is_open_by_caller(struct job *job, const struct node *node)
+static bool is_open_by_caller(struct core_job *job, const struct core_node *node)
 {
-    list_for_each (file, &node->use->files, struct open_file, node_link)
+    list_for_each (file, &node->use->files, struct core_open_file, node_link)
         if (file->credentials->uid == job->request->uid)
             return true;
     return false;
 }
 
-static int check_chain(struct job *job, const struct node *node)
+static int check_chain(struct core_job *job, const struct core_node *node)
 {
     int verdict = 0;
 
     /* Goes on past a directory that must be waited for, so that all are asked about at once. */
-    for (struct node *above = node->parent; above; above = above->parent) {
+    for (struct core_node *above = node->parent; above; above = above->parent) {
         int result = above->flags & NODE_GONE ? -ESTALE : check(job, above, RIGHT_EXECUTE);
 
         /* The kernel may still lead callers through a directory that has gone. */
@@ -109,7 +111,7 @@ static int check_chain(struct job *job, const struct node *node)
 }
 
 /* The id under which the request named one of its nodes. */
-static uint64_t id_of(const struct job *job, const struct node *node)
+static uint64_t id_of(const struct core_job *job, const struct core_node *node)
 {
     if (node == job->other)
         return job->request->other;
@@ -124,9 +126,9 @@ bool lookups_judge_dirs(const struct core *core)
            (config->acdirmax == 0 || config->lookup_cache == LOOKUP_CACHE_NONE);
 }
 
-int rights_check_above(struct job *job, struct node *node)
+int rights_check_above(struct core_job *job, struct core_node *node)
 {
-    enum request_kind kind = job->request->kind;
+    enum core_request_kind kind = job->request->kind;
 
     /* A name without a timeout was looked up just now, and judged then. */
     if (node_is_dir(node) ? lookups_judge_dirs(job->core)
@@ -148,7 +150,7 @@ int rights_check_above(struct job *job, struct node *node)
                                                              : -ESTALE;
 }
 
-int rights_check_dir(struct job *job, struct node *dir)
+int rights_check_dir(struct core_job *job, struct core_node *dir)
 {
     int here = check(job, dir, RIGHT_EXECUTE);
     int above = here < 0 ? 0 : rights_check_above(job, dir);
@@ -161,11 +163,11 @@ int rights_check_dir(struct job *job, struct node *dir)
  * been seen to honour them for this caller in the directory. A change is judged by the backend
  * anyway.
  */
-static bool owner_has(struct job *job, const struct node *node, unsigned needed)
+static bool owner_has(struct core_job *job, const struct core_node *node, unsigned needed)
 {
     struct core *core = job->core;
-    const struct credentials *credentials = job_caller(job)->credentials;
-    const struct node *dir = node->parent;
+    const struct backend_credentials *credentials = job_caller(job)->credentials;
+    const struct core_node *dir = node->parent;
 
     return !node_is_dir(node) && dir && credentials->uid != 0 &&
            credentials->uid == node->attr.uid && node_attr_lifetime(core, node, job->began) > 0 &&
@@ -174,7 +176,7 @@ static bool owner_has(struct job *job, const struct node *node, unsigned needed)
            (rights_known(core, dir, credentials) & RIGHT_WRITE);
 }
 
-int rights_require(struct job *job, struct node *node, unsigned needed)
+int rights_require(struct core_job *job, struct core_node *node, unsigned needed)
 {
     if (!job->core->config.server_permissions || needed == 0 || owner_has(job, node, needed))
         return 0;
@@ -182,7 +184,7 @@ int rights_require(struct job *job, struct node *node, unsigned needed)
 }
 
 /* The kernel applies the rest of protected_hardlinks, which goes by type and set-id bits. */
-int rights_check_link(struct job *job, struct node *file)
+int rights_check_link(struct core_job *job, struct core_node *file)
 {
     uid_t uid = job->request->uid;
 
@@ -192,7 +194,7 @@ int rights_check_link(struct job *job, struct node *file)
     return result == -EACCES ? -EPERM : result;
 }
 
-int step_access(struct job *job)
+int step_access(struct core_job *job)
 {
     int mask = job->request->flags, result = rights_check_above(job, job->node);
 

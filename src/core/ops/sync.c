@@ -7,10 +7,10 @@
 #include "calls/ledger.h"
 #include "ops/steps.h"
 
-static void flushed(struct call *call)
+static void flushed(struct core_call *call)
 {
-    struct job *job = call->job;
-    struct request *request = job->request;
+    struct core_job *job = call->job;
+    struct core_request *request = job->request;
     int error = call->op.error;
 
     /* Somebody else's sync must not keep a failure from the writer's. */
@@ -26,23 +26,23 @@ static void flushed(struct call *call)
     AUTO_FREE char *path = node_path(job->core, call->target, NULL, true);
     request->requester->report_failure(
         request,
-        &(struct late_failure){"write", path, error, loop_wall_clock(job->core->loop), true});
+        &(struct core_late_failure){"write", path, error, loop_wall_clock(job->core->loop), true});
 }
 
 /* Gives 0 or WAIT. A file that is being closed may hold the last pages of a mapping. */
-static int write_out(struct job *job, const struct node *top)
+static int write_out(struct core_job *job, const struct core_node *top)
 {
     struct core *core = job->core;
     bool is_first_round = job->rounds++ == 0;
 
-    list_for_each (file, &core->open_files, struct open_file, all_link) {
+    list_for_each (file, &core->open_files, struct core_open_file, all_link) {
         if (file->written_at <= file->flushed_at || !node_is_at_or_below(file->node, top))
             continue;
         if (file->references == 0 && file->written_at < job->began && !is_first_round)
             return job_park(job, &file->node->use->waiters);
         if (file->references == 0 || !is_first_round)
             continue;
-        struct call *call = call_new(core, OP_FLUSH, file->node, NULL, file->credentials);
+        struct core_call *call = call_new(core, OP_FLUSH, file->node, NULL, file->credentials);
         call_set_file(call, file);
         call->done = flushed;
         job_send_aside(job, call, "a file below has unwritten data");
@@ -50,16 +50,16 @@ static int write_out(struct job *job, const struct node *top)
     return job->pending > 0 ? WAIT : is_first_round ? write_out(job, top) : 0;
 }
 
-static int wait_below(struct job *job, const struct node *top)
+static int wait_below(struct core_job *job, const struct core_node *top)
 {
     return write_out(job, top) == WAIT
                ? WAIT
-               : job_wait_at(job, &(struct barrier){.before = job->began, .top = top});
+               : job_wait_at(job, &(struct core_barrier){.before = job->began, .top = top});
 }
 
-int step_fsyncdir(struct job *job)
+int step_fsyncdir(struct core_job *job)
 {
-    const struct op *op = job_result(job, OP_SYNCDIR);
+    const struct backend_op *op = job_result(job, OP_SYNCDIR);
 
     if (!op) {
         if (wait_below(job, job->node) == WAIT)
@@ -71,10 +71,10 @@ int step_fsyncdir(struct job *job)
     return error ? error : job->error ? job->error : op ? op->error : 0;
 }
 
-int step_sync(struct job *job)
+int step_sync(struct core_job *job)
 {
     bool is_whole;
-    struct node *node = resolve_cached(job->core, job->request->text, &is_whole);
+    struct core_node *node = resolve_cached(job->core, job->request->text, &is_whole);
 
     /* A name that is not cached, or not a directory, may be what is being removed. */
     if (wait_below(job, node_is_dir(node) ? node : node->parent) == WAIT)

@@ -14,14 +14,14 @@
 /* After this long without a removal, the count starts again. */
 #define BULK_PAUSE (10 * SECOND)
 
-static struct process *find(struct core *core, pid_t pid)
+static struct core_process *find(struct core *core, pid_t pid)
 {
     struct table_link *link = table_find(&core->processes, (uint32_t)pid);
 
-    return link ? container_of(link, struct process, link) : NULL;
+    return link ? container_of(link, struct core_process, link) : NULL;
 }
 
-static void process_free(struct core *core, struct process *process)
+static void process_free(struct core *core, struct core_process *process)
 {
     walk_end(process);
     table_remove(&core->processes, &process->link);
@@ -32,7 +32,8 @@ static void process_free(struct core *core, struct process *process)
 
 static void free_oldest(struct core *core)
 {
-    process_free(core, container_of(list_pop(&core->processes_by_age), struct process, age_link));
+    process_free(core,
+                 container_of(list_pop(&core->processes_by_age), struct core_process, age_link));
 }
 
 void process_free_all(struct core *core)
@@ -42,18 +43,18 @@ void process_free_all(struct core *core)
     table_trim(&core->processes);
 }
 
-static bool is_same(const struct process *process, const struct caller *caller)
+static bool is_same(const struct core_process *process, const struct core_caller *caller)
 {
     return credentials_equal(process->credentials, caller->credentials) &&
            (!process->start_time || !caller->start_time ||
             process->start_time == caller->start_time);
 }
 
-struct process *process_of(struct core *core, const struct caller *caller)
+struct core_process *process_of(struct core *core, const struct core_caller *caller)
 {
     if (caller->pid == 0)
         return NULL;
-    struct process *process = find(core, caller->pid);
+    struct core_process *process = find(core, caller->pid);
     if (process && !is_same(process, caller)) {
         process_free(core, process);
         process = NULL;
@@ -77,7 +78,7 @@ struct process *process_of(struct core *core, const struct caller *caller)
 
 void process_note_activity(struct core *core, pid_t pid, uint64_t began)
 {
-    struct process *process = find(core, pid);
+    struct core_process *process = find(core, pid);
 
     if (!process)
         return;
@@ -86,7 +87,7 @@ void process_note_activity(struct core *core, pid_t pid, uint64_t began)
     process->last_active = core->last_tick;
 }
 
-bool process_deletes_in_bulk(struct core *core, struct process *process)
+bool process_deletes_in_bulk(struct core *core, struct core_process *process)
 {
     if (process && ledger_blames(core, process->pid, &process->failures_seen))
         process->removals_in_a_row = 0;
@@ -94,12 +95,12 @@ bool process_deletes_in_bulk(struct core *core, struct process *process)
            process->last_removal + BULK_PAUSE > core_tick(core);
 }
 
-bool process_wants_attrs(struct core *core, const struct process *process)
+bool process_wants_attrs(struct core *core, const struct core_process *process)
 {
     return process && process->wants_attrs_until > core_tick(core);
 }
 
-void process_count_removal(struct core *core, struct process *process, int error)
+void process_count_removal(struct core *core, struct core_process *process, int error)
 {
     uint64_t now = core_tick(core);
 
@@ -115,7 +116,7 @@ void process_count_removal(struct core *core, struct process *process, int error
 
 void process_end_removals(struct core *core, pid_t pid)
 {
-    struct process *process = find(core, pid);
+    struct core_process *process = find(core, pid);
 
     if (process)
         process->removals_in_a_row = 0;
@@ -126,7 +127,7 @@ bool processes_may_be_removing(const struct core *core, uint64_t now)
     return core->last_removal + BULK_PAUSE > now;
 }
 
-bool process_holds_pass(const struct process *process, const struct dir *dir)
+bool process_holds_pass(const struct core_process *process, const struct core_dir *dir)
 {
     return process && dir_reader(dir, process->id);
 }

@@ -3,13 +3,13 @@
 
 #include "cache/dir.h"
 
-struct process {
+struct core_process {
     struct table_link link;
     struct list age_link;
     uint64_t id; /* changes with the process's start time and credentials */
     pid_t pid;
     uint64_t start_time;
-    struct credentials *credentials;
+    struct backend_credentials *credentials;
 
     uint64_t last_active; /* when a request of its last came, or was answered */
     uint64_t resumed_at;  /* when the first one came after its last pause */
@@ -17,19 +17,19 @@ struct process {
     uint64_t last_removal, failures_seen;
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
     uint64_t looks_up_until;    /* it has been looking up one name after another */
-    struct walk *walk;
+    struct core_walk *walk;
 };
 
 /* NULL for a caller that cannot be named. Valid until the next call of this function. */
-struct process *process_of(struct core *core, const struct caller *caller);
+struct core_process *process_of(struct core *core, const struct core_caller *caller);
 /* A request of this process, if it is known, has been with the core from `began` until now. */
 void process_note_activity(struct core *core, pid_t pid, uint64_t began);
-bool process_wants_attrs(struct core *core, const struct process *process);
+bool process_wants_attrs(struct core *core, const struct core_process *process);
 /* Whether it has listed the directory on a handle that is still open. */
-bool process_holds_pass(const struct process *process, const struct dir *dir);
+bool process_holds_pass(const struct core_process *process, const struct core_dir *dir);
 
-bool process_deletes_in_bulk(struct core *core, struct process *process);
-void process_count_removal(struct core *core, struct process *process, int error);
+bool process_deletes_in_bulk(struct core *core, struct core_process *process);
+void process_count_removal(struct core *core, struct core_process *process, int error);
 /* Whether any process may be in a run of removals. */
 bool processes_may_be_removing(const struct core *core, uint64_t now);
 /* The process has done something other than removing. */

@@ -25,7 +25,7 @@ static bool pages_can_help(const struct core *core)
     return core->config.prefetch && core->config.acregmin > 0 && core->config.acdirmin > 0;
 }
 
-static void count_miss(struct core *core, struct dir *dir)
+static void count_miss(struct core *core, struct core_dir *dir)
 {
     uint64_t now = core_tick(core);
 
@@ -36,9 +36,9 @@ static void count_miss(struct core *core, struct dir *dir)
 }
 
 /* The fetch gets a page for every few misses, so a short run never lists a huge directory. */
-static void fetch_for_run(struct core *core, const struct caller *caller, struct dir *dir)
+static void fetch_for_run(struct core *core, const struct core_caller *caller, struct core_dir *dir)
 {
-    struct listing *listing = dir->listing;
+    struct core_listing *listing = dir->listing;
 
     if (dir->misses % MISSES_PER_PAGE != 0)
         return;
@@ -49,14 +49,14 @@ static void fetch_for_run(struct core *core, const struct caller *caller, struct
             ->is_for_lookups = true;
 }
 
-void stat_run_count(struct core *core, const struct caller *caller, struct dir *dir)
+void stat_run_count(struct core *core, const struct core_caller *caller, struct core_dir *dir)
 {
     if (!pages_can_help(core) || core->config.lookup_cache == LOOKUP_CACHE_NONE)
         return;
     count_miss(core, dir);
     fetch_for_run(core, caller, dir);
 
-    struct process *process = dir->misses >= MISSES_PER_PAGE ? process_of(core, caller) : NULL;
+    struct core_process *process = dir->misses >= MISSES_PER_PAGE ? process_of(core, caller) : NULL;
     if (process)
         process->looks_up_until = dir->last_miss + INTEREST_TIME;
 }
@@ -65,8 +65,8 @@ void stat_run_count(struct core *core, const struct caller *caller, struct dir *
  * A process in a run waits for the page that the run has asked for, once. And having had a run in
  * one directory, as git status does, it will have one in the next.
  */
-bool stat_run_unknown(struct core *core, const struct caller *caller, struct dir *dir,
-                      struct page_wait *wait)
+bool stat_run_unknown(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                      struct core_page_wait *wait)
 {
     if (!pages_can_help(core))
         return false;
@@ -76,7 +76,7 @@ bool stat_run_unknown(struct core *core, const struct caller *caller, struct dir
 
         if (!worth_listing && !listing_awaits_page_for_lookups(dir->listing))
             return false;
-        struct process *process = process_of(core, caller);
+        struct core_process *process = process_of(core, caller);
         if (!process || process->looks_up_until <= core_tick(core))
             return false;
         if (worth_listing)
@@ -89,16 +89,17 @@ bool stat_run_unknown(struct core *core, const struct caller *caller, struct dir
     return is_same_page && listing_awaits_page_for_lookups(dir->listing);
 }
 
-static bool page_has_expired(const struct core *core, const struct listing_page *page, uint64_t at)
+static bool page_has_expired(const struct core *core, const struct core_listing_page *page,
+                             uint64_t at)
 {
     return !page->refreshing &&
            (!page->attrs_read || page->attrs_read + core->config.acregmin <= at);
 }
 
-static void refresh(struct core *core, const struct caller *caller, struct dir *dir,
-                    struct listing_page *page)
+static void refresh(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                    struct core_listing_page *page)
 {
-    struct process *process = process_of(core, caller);
+    struct core_process *process = process_of(core, caller);
 
     dir->misses = 0;
     if (process)
@@ -107,8 +108,8 @@ static void refresh(struct core *core, const struct caller *caller, struct dir *
 }
 
 /* Somebody who goes through the listing in order will want the next page too. */
-static void refresh_next(struct core *core, const struct caller *caller, struct dir *dir,
-                         struct listing_page *page, uint64_t at)
+static void refresh_next(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                         struct core_listing_page *page, uint64_t at)
 {
     if (page + 1 < dir->listing->pages + dir->listing->page_count &&
         page_has_expired(core, page + 1, at))
@@ -116,17 +117,17 @@ static void refresh_next(struct core *core, const struct caller *caller, struct 
 }
 
 /* A page answers lookups only for a moment, so it must come quickly and be the right one. */
-static bool helps_lookups(const struct listing *listing, const struct listing_page *page,
+static bool helps_lookups(const struct core_listing *listing, const struct core_listing_page *page,
                           uint64_t now)
 {
     return page->attrs_read + LOOKUP_TIME <= now && listing->page_time < LOOKUP_TIME / 2 &&
            (listing->page_count <= FEW_PAGES || page == &listing->pages[listing->last_missed_page]);
 }
 
-bool stat_run_miss(struct core *core, const struct caller *caller, struct dir *dir,
-                   const struct entry *entry, struct page_wait *wait)
+bool stat_run_miss(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                   const struct core_entry *entry, struct core_page_wait *wait)
 {
-    struct listing_page *page = listing_page_of(dir, entry);
+    struct core_listing_page *page = listing_page_of(dir, entry);
 
     if (page && page->refreshing)
         return true;
@@ -140,7 +141,7 @@ bool stat_run_miss(struct core *core, const struct caller *caller, struct dir *d
         return false;
     }
 
-    struct process *process = process_of(core, caller);
+    struct core_process *process = process_of(core, caller);
     uint32_t size = listing_page_size(dir->listing, page);
     uint64_t now = dir->last_miss;
     bool is_keen = process_wants_attrs(core, process) || process_deletes_in_bulk(core, process);
@@ -165,7 +166,7 @@ bool stat_run_miss(struct core *core, const struct caller *caller, struct dir *d
  * Whoever has just peeked into a directory and now reads it in earnest has business with its files.
  * A name that the kernel gets without attributes costs a lookup later, and a stat all the same.
  */
-void stat_run_note_pass(struct core *core, struct process *process, const struct dir *dir)
+void stat_run_note_pass(struct core *core, struct core_process *process, const struct core_dir *dir)
 {
     uint64_t now = core_tick(core);
 
@@ -174,10 +175,10 @@ void stat_run_note_pass(struct core *core, struct process *process, const struct
         process->wants_attrs_until = now + INTEREST_TIME;
 }
 
-bool stat_run_read_ahead(struct core *core, const struct caller *caller, struct dir *dir,
-                         const struct entry *entry, uint64_t began)
+bool stat_run_read_ahead(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                         const struct core_entry *entry, uint64_t began)
 {
-    struct listing_page *page = listing_page_of(dir, entry);
+    struct core_listing_page *page = listing_page_of(dir, entry);
 
     if (!page || !pages_can_help(core))
         return false;

@@ -4,7 +4,7 @@
 #include "predict/process.h"
 
 /* What one request has waited for, so that it does so only once. Starts out zeroed. */
-struct page_wait {
+struct core_page_wait {
     bool tried_page;
     uint32_t names_listed; /* when it began to wait */
 };
@@ -13,15 +13,16 @@ struct page_wait {
  * A request needs the backend for a name that exists. True if a page that should answer it is on
  * its way, and will wake the directory. Otherwise, ask for this one alone.
  */
-bool stat_run_miss(struct core *core, const struct caller *caller, struct dir *dir,
-                   const struct entry *entry, struct page_wait *wait);
+bool stat_run_miss(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                   const struct core_entry *entry, struct core_page_wait *wait);
 /* The same for a name that the cache knows nothing about. */
-bool stat_run_unknown(struct core *core, const struct caller *caller, struct dir *dir,
-                      struct page_wait *wait);
+bool stat_run_unknown(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                      struct core_page_wait *wait);
 /* A lookup has found a name that the cache did not have. */
-void stat_run_count(struct core *core, const struct caller *caller, struct dir *dir);
+void stat_run_count(struct core *core, const struct core_caller *caller, struct core_dir *dir);
 /* The process is about to begin a pass. */
-void stat_run_note_pass(struct core *core, struct process *process, const struct dir *dir);
+void stat_run_note_pass(struct core *core, struct core_process *process,
+                        const struct core_dir *dir);
 /* Whether a pass that began at `began` should wait for attributes that are on their way. */
-bool stat_run_read_ahead(struct core *core, const struct caller *caller, struct dir *dir,
-                         const struct entry *entry, uint64_t began);
+bool stat_run_read_ahead(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                         const struct core_entry *entry, uint64_t began);

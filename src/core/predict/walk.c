@@ -25,35 +25,35 @@
 #define CACHE_BYTES_PER_STOP 2048
 #define AHEAD_OF_WALK "reading ahead of a walk"
 
-struct stop {
+struct core_stop {
     struct list link;
-    struct waiter waiter; /* for replies about its directory */
-    struct walk *walk;
-    struct node *node;
+    struct core_waiter waiter; /* for replies about its directory */
+    struct core_walk *walk;
+    struct core_node *node;
     unsigned depth;
     uint64_t read_at; /* 0 until it is read ahead */
     uint32_t slots_expanded;
     bool visited, in_flight;
 };
 
-struct walk {
+struct core_walk {
     struct core *core;
-    struct process *process;
+    struct core_process *process;
     uint64_t id, resumed_at;
     struct list stops;
     size_t stop_count;
-    struct stop *cursor; /* the last one visited */
+    struct core_stop *cursor; /* the last one visited */
     unsigned credits, reach;
-    struct timer idle;
+    struct loop_timer idle;
 };
 
-static void land(struct stop *stop)
+static void land(struct core_stop *stop)
 {
     stop->walk->core->dirs_being_read_ahead -= stop->in_flight;
     stop->in_flight = false;
 }
 
-static void stop_free(struct stop *stop)
+static void stop_free(struct core_stop *stop)
 {
     land(stop);
     list_remove(&stop->link);
@@ -65,30 +65,30 @@ static void stop_free(struct stop *stop)
     free(stop);
 }
 
-void walk_end(struct process *process)
+void walk_end(struct core_process *process)
 {
-    struct walk *walk = process->walk;
+    struct core_walk *walk = process->walk;
 
     if (!walk)
         return;
     for (struct list *link; (link = list_pop(&walk->stops));)
-        stop_free(container_of(link, struct stop, link));
+        stop_free(container_of(link, struct core_stop, link));
     loop_stop_timer(walk->core->loop, &walk->idle);
     process->walk = NULL;
     free(walk);
 }
 
-static void went_idle(struct timer *timer)
+static void went_idle(struct loop_timer *timer)
 {
-    walk_end(container_of(timer, struct walk, idle)->process);
+    walk_end(container_of(timer, struct core_walk, idle)->process);
 }
 
-static void progressed(struct waiter *waiter);
+static void progressed(struct core_waiter *waiter);
 
-static struct stop *stop_new(struct walk *walk, struct node *node, unsigned depth,
-                             struct list *after)
+static struct core_stop *stop_new(struct core_walk *walk, struct core_node *node, unsigned depth,
+                                  struct list *after)
 {
-    struct stop *stop = xzalloc(sizeof(*stop));
+    struct core_stop *stop = xzalloc(sizeof(*stop));
 
     stop->walk = walk;
     stop->node = node_ref(node);
@@ -102,34 +102,35 @@ static struct stop *stop_new(struct walk *walk, struct node *node, unsigned dept
 }
 
 /* The first stop is the one that the walk passed by longest ago. */
-static bool make_room(struct walk *walk, const struct stop *parent, const struct list *place)
+static bool make_room(struct core_walk *walk, const struct core_stop *parent,
+                      const struct list *place)
 {
-    const struct stop *first = container_of(walk->stops.next, struct stop, link);
+    const struct core_stop *first = container_of(walk->stops.next, struct core_stop, link);
 
     if (walk->stop_count <
         max_u64(REACH_MOST, walk->core->config.cache_size / CACHE_BYTES_PER_STOP))
         return true;
     if (first == walk->cursor || first == parent || &first->link == place)
         return false;
-    stop_free(container_of(list_pop(&walk->stops), struct stop, link));
+    stop_free(container_of(list_pop(&walk->stops), struct core_stop, link));
     return true;
 }
 
 /* Adds the subdirectories that the stop's listing has brought since the last time. */
-static void expand(struct stop *stop)
+static void expand(struct core_stop *stop)
 {
-    struct walk *walk = stop->walk;
-    const struct listing *listing = stop->node->dir->listing;
+    struct core_walk *walk = stop->walk;
+    const struct core_listing *listing = stop->node->dir->listing;
     struct list *place = &stop->link;
 
     if (!listing || stop->slots_expanded >= listing->count)
         return;
     while (stop->slots_expanded > 0 && place->next != &walk->stops &&
-           container_of(place->next, struct stop, link)->depth > stop->depth)
+           container_of(place->next, struct core_stop, link)->depth > stop->depth)
         place = place->next;
     for (; stop->slots_expanded < listing->count; stop->slots_expanded++) {
-        const struct entry *entry = listing->slots[stop->slots_expanded];
-        struct node *node = entry_node(entry);
+        const struct core_entry *entry = listing->slots[stop->slots_expanded];
+        struct core_node *node = entry_node(entry);
 
         if (entry->type != DT_DIR || entry->state != ENTRY_LIVE || !node ||
             (node->dir && (node->dir->visit.walk == walk->id ||
@@ -141,11 +142,11 @@ static void expand(struct stop *stop)
     }
 }
 
-static void fetch_stop(struct stop *stop)
+static void fetch_stop(struct core_stop *stop)
 {
     struct core *core = stop->walk->core;
-    const struct process *process = stop->walk->process;
-    struct dir *dir = stop->node->dir;
+    const struct core_process *process = stop->walk->process;
+    struct core_dir *dir = stop->node->dir;
 
     if (listing_is_busy(dir->listing) || listing_awaits_first_page(dir->listing))
         return;
@@ -156,8 +157,8 @@ static void fetch_stop(struct stop *stop)
 }
 
 /* A listing that only needs confirming will do, unless the walk would then miss its attributes. */
-static bool may_be_enough(struct core *core, const struct process *process,
-                          const struct listing *listing, uint64_t now)
+static bool may_be_enough(struct core *core, const struct core_process *process,
+                          const struct core_listing *listing, uint64_t now)
 {
     if (!listing_is_trusted(listing, now))
         return false;
@@ -165,11 +166,11 @@ static bool may_be_enough(struct core *core, const struct process *process,
            listing->pages[0].attrs_read + core->config.acregmin > now;
 }
 
-static void read_ahead(struct stop *stop)
+static void read_ahead(struct core_stop *stop)
 {
-    struct walk *walk = stop->walk;
+    struct core_walk *walk = stop->walk;
     struct core *core = walk->core;
-    struct dir *dir = stop->node->dir;
+    struct core_dir *dir = stop->node->dir;
 
     land(stop);
     walk->credits--;
@@ -177,13 +178,13 @@ static void read_ahead(struct stop *stop)
     stop->in_flight = true;
     core->dirs_being_read_ahead++;
     core->stats.dirs_read_ahead++;
-    dir->visit = (struct visit){walk->process->id, walk->id, stop->read_at, false};
+    dir->visit = (struct core_visit){walk->process->id, walk->id, stop->read_at, false};
     if (!may_be_enough(core, walk->process, dir->listing, stop->read_at))
         fetch_stop(stop);
     access_ask(core, stop->node, walk->process->credentials, stop->read_at, AHEAD_OF_WALK);
 }
 
-static bool may_send(const struct walk *walk)
+static bool may_send(const struct core_walk *walk)
 {
     const struct core *core = walk->core;
 
@@ -194,7 +195,7 @@ static bool may_send(const struct walk *walk)
 }
 
 /* Goes round the end of the list, since some programs take directories in an order of their own. */
-static void pump(struct walk *walk)
+static void pump(struct core_walk *walk)
 {
     uint64_t now = core_tick(walk->core), names = 0;
     struct list *link = walk->cursor->link.next;
@@ -204,8 +205,8 @@ static void pump(struct walk *walk)
          link = link->next, seen++) {
         if (link == &walk->stops)
             continue;
-        struct stop *stop = container_of(link, struct stop, link);
-        const struct dir *dir = stop->node->dir;
+        struct core_stop *stop = container_of(link, struct core_stop, link);
+        const struct core_dir *dir = stop->node->dir;
 
         if (stop->visited || dir->stop != stop || (stop->node->flags & NODE_GONE))
             continue;
@@ -216,16 +217,16 @@ static void pump(struct walk *walk)
     }
 }
 
-static void progressed(struct waiter *waiter)
+static void progressed(struct core_waiter *waiter)
 {
-    struct stop *stop = container_of(waiter, struct stop, waiter);
+    struct core_stop *stop = container_of(waiter, struct core_stop, waiter);
     struct core *core = stop->walk->core;
-    struct dir *dir = stop->node->dir;
+    struct core_dir *dir = stop->node->dir;
 
     waiter_park(waiter, &dir->waiters);
     if (dir->stop != stop || (!stop->visited && stop->read_at == 0))
         return;
-    const struct listing *listing = dir->listing;
+    const struct core_listing *listing = dir->listing;
     if (stop->in_flight && listing && listing->started < stop->read_at &&
         !attr_same_version(&listing->version, &dir->node->attr) && !core->shutting_down)
         fetch_stop(stop);
@@ -238,10 +239,11 @@ static void progressed(struct waiter *waiter)
         pump(stop->walk);
 }
 
-uint64_t walk_accepts_since(struct core *core, struct process *process, const struct dir *dir)
+uint64_t walk_accepts_since(struct core *core, struct core_process *process,
+                            const struct core_dir *dir)
 {
-    const struct visit *visit = &dir->visit;
-    const struct listing *listing = dir->listing;
+    const struct core_visit *visit = &dir->visit;
+    const struct core_listing *listing = dir->listing;
     uint64_t lifetime = 0;
 
     if (!process || visit->process != process->id || visit->finished)
@@ -259,9 +261,9 @@ uint64_t walk_accepts_since(struct core *core, struct process *process, const st
                                                                                   : 0;
 }
 
-void walk_resume(struct process *process)
+void walk_resume(struct core_process *process)
 {
-    struct walk *walk = process ? process->walk : NULL;
+    struct core_walk *walk = process ? process->walk : NULL;
 
     if (!walk || walk->resumed_at >= process->resumed_at)
         return;
@@ -269,7 +271,8 @@ void walk_resume(struct process *process)
     pump(walk);
 }
 
-bool walk_has_listing(struct core *core, const struct process *process, const struct dir *dir)
+bool walk_has_listing(struct core *core, const struct core_process *process,
+                      const struct core_dir *dir)
 {
     uint64_t now = core_tick(core);
 
@@ -279,8 +282,8 @@ bool walk_has_listing(struct core *core, const struct process *process, const st
            dir->listing->started >= dir->doubted_at;
 }
 
-static bool is_descent(struct core *core, const struct process *process, const struct dir *dir,
-                       const struct dir *parent)
+static bool is_descent(struct core *core, const struct core_process *process,
+                       const struct core_dir *dir, const struct core_dir *parent)
 {
     if (!parent || parent->visit.process != process->id)
         return false;
@@ -290,9 +293,10 @@ static bool is_descent(struct core *core, const struct process *process, const s
            (parent->last_read + WALK_TIME > core_tick(core) || process_holds_pass(process, parent));
 }
 
-static struct walk *walk_new(struct core *core, struct process *process, struct dir *top)
+static struct core_walk *walk_new(struct core *core, struct core_process *process,
+                                  struct core_dir *top)
 {
-    struct walk *walk = process->walk = xzalloc(sizeof(*walk));
+    struct core_walk *walk = process->walk = xzalloc(sizeof(*walk));
 
     walk->core = core;
     walk->process = process;
@@ -310,9 +314,9 @@ static struct walk *walk_new(struct core *core, struct process *process, struct 
 }
 
 /* The stop at `link`, if that is as deep as `stop` or deeper. */
-static struct stop *at_or_below(struct list *link, const struct stop *stop)
+static struct core_stop *at_or_below(struct list *link, const struct core_stop *stop)
 {
-    struct stop *other = list_item_or_null(link, &stop->walk->stops, struct stop, link);
+    struct core_stop *other = list_item_or_null(link, &stop->walk->stops, struct core_stop, link);
 
     return other && other->depth >= stop->depth ? other : NULL;
 }
@@ -321,9 +325,9 @@ static struct stop *at_or_below(struct list *link, const struct stop *stop)
  * A program that sorts its directories skips about among siblings. So those that it has skipped go
  * behind the last sibling, and are read before anything further away.
  */
-static void requeue_skipped(struct stop *stop)
+static void requeue_skipped(struct core_stop *stop)
 {
-    struct stop *first = stop, *other = stop, *last = stop;
+    struct core_stop *first = stop, *other = stop, *last = stop;
 
     for (unsigned seen = 0; seen < REACH_MOST && (other = at_or_below(other->link.prev, stop));
          seen++)
@@ -335,7 +339,7 @@ static void requeue_skipped(struct stop *stop)
         last = other;
     }
     while (first != stop) {
-        other = container_of(first->link.next, struct stop, link);
+        other = container_of(first->link.next, struct core_stop, link);
         list_remove(&first->link);
         list_insert_after(&last->link, &first->link);
         last = first;
@@ -343,10 +347,10 @@ static void requeue_skipped(struct stop *stop)
     }
 }
 
-static void arrive(struct walk *walk, struct stop *stop, uint64_t now)
+static void arrive(struct core_walk *walk, struct core_stop *stop, uint64_t now)
 {
-    struct stop *left = walk->cursor;
-    const struct listing *listing = left->node->dir->listing;
+    struct core_stop *left = walk->cursor;
+    const struct core_listing *listing = left->node->dir->listing;
 
     if (stop->read_at == 0) {
         walk->credits++;
@@ -365,17 +369,18 @@ static void arrive(struct walk *walk, struct stop *stop, uint64_t now)
         stop_free(left);
 }
 
-static struct stop *stop_on(const struct walk *walk, const struct dir *dir)
+static struct core_stop *stop_on(const struct core_walk *walk, const struct core_dir *dir)
 {
     return walk && dir->stop && dir->stop->walk == walk ? dir->stop : NULL;
 }
 
-void walk_visit(struct core *core, struct process *process, struct dir *dir, uint64_t since)
+void walk_visit(struct core *core, struct core_process *process, struct core_dir *dir,
+                uint64_t since)
 {
     if (!process)
         return;
-    struct dir *parent = dir->node->parent ? dir->node->parent->dir : NULL;
-    struct stop *stop = stop_on(process->walk, dir);
+    struct core_dir *parent = dir->node->parent ? dir->node->parent->dir : NULL;
+    struct core_stop *stop = stop_on(process->walk, dir);
     bool is_expected = stop && !stop->visited;
     bool is_same_visit =
         !is_expected && dir->visit.process == process->id && dir->visit.since == since;
@@ -389,8 +394,8 @@ void walk_visit(struct core *core, struct process *process, struct dir *dir, uin
         is_descent(core, process, dir, parent))
         walk_new(core, process, parent);
 
-    struct walk *walk = process->walk;
-    dir->visit = (struct visit){process->id, walk ? walk->id : 0, since, false};
+    struct core_walk *walk = process->walk;
+    dir->visit = (struct core_visit){process->id, walk ? walk->id : 0, since, false};
     if (!walk)
         return;
     stop = stop_on(walk, dir);

@@ -7,11 +7,14 @@
  * If the directory was read for this process's walk a moment ago, the tick from which knowledge
  * of it is good enough for that walk. Otherwise 0.
  */
-uint64_t walk_accepts_since(struct core *core, struct process *process, const struct dir *dir);
+uint64_t walk_accepts_since(struct core *core, struct core_process *process,
+                            const struct core_dir *dir);
 /* After a pause, confirms what was read ahead, all at once. */
-void walk_resume(struct process *process);
+void walk_resume(struct core_process *process);
 /* The process has begun a pass, on knowledge as new as `since`. */
-void walk_visit(struct core *core, struct process *process, struct dir *dir, uint64_t since);
+void walk_visit(struct core *core, struct core_process *process, struct core_dir *dir,
+                uint64_t since);
 /* Whether the directory's listing, as far as it has come, was read or confirmed for this walk. */
-bool walk_has_listing(struct core *core, const struct process *process, const struct dir *dir);
-void walk_end(struct process *process);
+bool walk_has_listing(struct core *core, const struct core_process *process,
+                      const struct core_dir *dir);
+void walk_end(struct core_process *process);

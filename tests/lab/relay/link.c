@@ -33,7 +33,7 @@ struct queue {
     size_t start, end, capacity;
 };
 
-struct stamp {
+struct backend_stamp {
     uint64_t arrival;
     size_t size;
 };
@@ -315,7 +315,7 @@ static uint64_t transmit(enum direction direction, uint64_t time)
         wire->free_at += rate ? size * SECOND / rate : 0;
         wire->bytes += size;
         flow->waiting -= size;
-        struct stamp stamp = {wire->free_at + settings.one_way_delay, size};
+        struct backend_stamp stamp = {wire->free_at + settings.one_way_delay, size};
         push(&flow->stamps, &stamp, sizeof(stamp));
     }
     return NEVER;
@@ -329,7 +329,7 @@ static uint64_t deliver(struct connection *connection, enum direction direction,
     uint64_t next = NEVER;
 
     while (length(&flow->stamps) > 0 && next == NEVER) {
-        struct stamp stamp;
+        struct backend_stamp stamp;
 
         memcpy(&stamp, flow->stamps.bytes + flow->stamps.start, sizeof(stamp));
         if (stamp.arrival > time) {

@@ -12,7 +12,7 @@ struct backend_file {
 };
 
 static struct list remote_files;
-static struct credentials *anybody;
+static struct backend_credentials *anybody;
 
 void image_resize(struct image *image, size_t size)
 {
@@ -44,15 +44,15 @@ void fill_pattern(char *bytes, uint64_t offset, size_t size, unsigned salt)
         bytes[i] = (char)(((offset + i + 1) * 2654435761u >> 13) + salt);
 }
 
-static struct attr current_attr(const struct rig *rig)
+static struct backend_attr current_attr(const struct rig *rig)
 {
-    return (struct attr){.inode = 7,
-                         .mode = rig->mode,
-                         .size = rig->cached.size,
-                         .ctime = {.seconds = (int64_t)rig->change}};
+    return (struct backend_attr){.inode = 7,
+                                 .mode = rig->mode,
+                                 .size = rig->cached.size,
+                                 .ctime = {.seconds = (int64_t)rig->change}};
 }
 
-static void run_write(struct rig *rig, struct op *op)
+static void run_write(struct rig *rig, struct backend_op *op)
 {
     if ((op->error = rig->write_error))
         return;
@@ -70,7 +70,7 @@ static void run_write(struct rig *rig, struct op *op)
         image_write(&rig->durable, op->offset, op->source, op->count);
 }
 
-static void run_read(struct rig *rig, struct op *op)
+static void run_read(struct rig *rig, struct backend_op *op)
 {
     if ((op->error = rig->read_error))
         return;
@@ -85,20 +85,20 @@ static void run_read(struct rig *rig, struct op *op)
         memcpy(op->data, rig->cached.bytes + op->offset, op->count);
 }
 
-static void run_list(struct rig *rig, struct op *op)
+static void run_list(struct rig *rig, struct backend_op *op)
 {
     op->data = op->page.entries = xmalloc(sizeof(*op->page.entries));
     op->page.count = 1;
-    op->page.entries[0] = (struct page_entry){.name = "f",
-                                              .handle = file_handle,
-                                              .handle_length = sizeof(file_handle),
-                                              .type = DT_REG,
-                                              .attr = current_attr(rig)};
+    op->page.entries[0] = (struct backend_page_entry){.name = "f",
+                                                      .handle = file_handle,
+                                                      .handle_length = sizeof(file_handle),
+                                                      .type = DT_REG,
+                                                      .attr = current_attr(rig)};
 }
 
 void run_call(struct rig *rig, struct remote_call *call)
 {
-    struct op *op = call->op;
+    struct backend_op *op = call->op;
 
     if (call->has_run)
         return;
@@ -129,7 +129,7 @@ void run_call(struct rig *rig, struct remote_call *call)
 
 static void complete(struct rig *rig, struct remote_call *call)
 {
-    struct op *op = call->op;
+    struct backend_op *op = call->op;
 
     list_remove(&call->link);
     list_append(&rig->answered_calls, &call->link);
@@ -156,7 +156,7 @@ void deliver(struct rig *rig, struct remote_call *call)
     loop_run_once(rig->loop, 0);
 }
 
-static void remote_submit(struct backend *backend, struct op *op)
+static void remote_submit(struct backend *backend, struct backend_op *op)
 {
     struct rig *rig = container_of(backend, struct rig, remote);
     struct remote_call *call = xzalloc(sizeof(*call));
@@ -190,7 +190,7 @@ static void remote_destroy(struct backend *backend)
         free(container_of(link, struct backend_file, link));
 }
 
-struct remote_call *oldest_call(struct rig *rig, enum op_kind kind)
+struct remote_call *oldest_call(struct rig *rig, enum backend_op_kind kind)
 {
     list_for_each (call, &rig->calls, struct remote_call, link)
         if (call->op->kind == kind || kind == OP_KIND_COUNT)
@@ -227,24 +227,24 @@ void write_as_other_client(struct rig *rig, uint64_t offset, const void *source,
     rig->change++;
 }
 
-static void request_done(struct op *op)
+static void request_done(struct backend_op *op)
 {
-    struct request *request = container_of(op, struct request, op);
+    struct core_request *request = container_of(op, struct core_request, op);
 
     assert_false(request->done);
     request->done = true;
 }
 
-struct request *start(struct rig *rig, const struct user_file *file, struct op op)
+struct core_request *start(struct rig *rig, const struct user_file *file, struct backend_op op)
 {
-    struct request *request = xzalloc(sizeof(*request));
+    struct core_request *request = xzalloc(sizeof(*request));
 
     request->op = op;
     request->op.done = request_done;
     request->op.target = request->op.other =
-        (struct object){.handle = file_handle, .handle_length = sizeof(file_handle)};
+        (struct backend_object){.handle = file_handle, .handle_length = sizeof(file_handle)};
     request->op.expected =
-        (struct expectation){.handle = file_handle, .handle_length = sizeof(file_handle)};
+        (struct backend_expectation){.handle = file_handle, .handle_length = sizeof(file_handle)};
     request->op.credentials = file ? file->credentials : anybody;
     request->op.file = file ? file->file : NULL;
     list_append(&rig->requests, &request->link);
@@ -254,19 +254,19 @@ struct request *start(struct rig *rig, const struct user_file *file, struct op o
     return request;
 }
 
-struct op *await(struct rig *rig, struct request *request)
+struct backend_op *await(struct rig *rig, struct core_request *request)
 {
     while (!request->done)
         deliver(rig, oldest_call(rig, OP_KIND_COUNT));
     return &request->op;
 }
 
-struct op *perform(struct rig *rig, const struct user_file *file, struct op op)
+struct backend_op *perform(struct rig *rig, const struct user_file *file, struct backend_op op)
 {
     return await(rig, start(rig, file, op));
 }
 
-void request_free(struct request *request)
+void request_free(struct core_request *request)
 {
     assert_true(request->done);
     list_remove(&request->link);
@@ -274,12 +274,13 @@ void request_free(struct request *request)
     free(request);
 }
 
-static struct credentials *users[4];
+static struct backend_credentials *users[4];
 
 struct user_file open_as(struct rig *rig, uid_t uid, int flags)
 {
     struct user_file file = {.credentials = users[uid]};
-    struct op *op = perform(rig, &file, (struct op){.kind = OP_OPEN, .flags = flags});
+    struct backend_op *op =
+        perform(rig, &file, (struct backend_op){.kind = OP_OPEN, .flags = flags});
 
     assert_int_equal(op->error, 0);
     file.file = op->file;
@@ -288,20 +289,20 @@ struct user_file open_as(struct rig *rig, uid_t uid, int flags)
 
 int close_file(struct rig *rig, struct user_file *file)
 {
-    int error = perform(rig, file, (struct op){.kind = OP_CLOSE})->error;
+    int error = perform(rig, file, (struct backend_op){.kind = OP_CLOSE})->error;
 
     file->file = NULL;
     return error;
 }
 
-struct op write_op(uint64_t offset, const void *source, size_t size)
+struct backend_op write_op(uint64_t offset, const void *source, size_t size)
 {
-    return (struct op){.kind = OP_WRITE, .offset = offset, .source = source, .size = size};
+    return (struct backend_op){.kind = OP_WRITE, .offset = offset, .source = source, .size = size};
 }
 
-struct op read_op(uint64_t offset, size_t size)
+struct backend_op read_op(uint64_t offset, size_t size)
 {
-    return (struct op){.kind = OP_READ, .offset = offset, .size = size};
+    return (struct backend_op){.kind = OP_READ, .offset = offset, .size = size};
 }
 
 void pass_time(struct rig *rig, uint64_t duration)
@@ -344,7 +345,7 @@ int rig_teardown(void **state)
     struct rig *rig = *state;
 
     rig->buffer->destroy(rig->buffer);
-    list_for_each (request, &rig->requests, struct request, link)
+    list_for_each (request, &rig->requests, struct core_request, link)
         request_free(request);
     for (size_t i = 0; i < ARRAY_SIZE(users); i++) {
         assert_int_equal(users[i]->references, 1);

@@ -26,7 +26,7 @@ struct image {
 
 struct remote_call {
     struct list link;
-    struct op *op;
+    struct backend_op *op;
     bool has_run;
     uint64_t due; /* on a modelled link */
 };
@@ -49,15 +49,15 @@ struct rig {
     uint64_t bytes_read, bytes_written;
 };
 
-struct request {
-    struct op op;
+struct core_request {
+    struct backend_op op;
     struct list link;
     bool done;
 };
 
 struct user_file {
     struct backend_file *file;
-    struct credentials *credentials;
+    struct backend_credentials *credentials;
 };
 
 int rig_setup(void **state);
@@ -71,7 +71,7 @@ void image_write(struct image *image, uint64_t offset, const void *source, size_
 void fill_pattern(char *bytes, uint64_t offset, size_t size, unsigned salt);
 
 /* The remote's side. */
-struct remote_call *oldest_call(struct rig *rig, enum op_kind kind);
+struct remote_call *oldest_call(struct rig *rig, enum backend_op_kind kind);
 unsigned count_calls(struct rig *rig);
 void run_call(struct rig *rig, struct remote_call *call);
 void deliver(struct rig *rig, struct remote_call *call);
@@ -80,15 +80,15 @@ void restart_server(struct rig *rig);
 void write_as_other_client(struct rig *rig, uint64_t offset, const void *source, size_t size);
 
 /* The core's side. A request lives until request_free() or the end of the test. */
-struct request *start(struct rig *rig, const struct user_file *file, struct op op);
+struct core_request *start(struct rig *rig, const struct user_file *file, struct backend_op op);
 /* Serves calls in order until it is done. */
-struct op *await(struct rig *rig, struct request *request);
-struct op *perform(struct rig *rig, const struct user_file *file, struct op op);
-void request_free(struct request *request);
+struct backend_op *await(struct rig *rig, struct core_request *request);
+struct backend_op *perform(struct rig *rig, const struct user_file *file, struct backend_op op);
+void request_free(struct core_request *request);
 struct user_file open_as(struct rig *rig, uid_t uid, int flags);
 int close_file(struct rig *rig, struct user_file *file);
-struct op write_op(uint64_t offset, const void *source, size_t size);
-struct op read_op(uint64_t offset, size_t size);
+struct backend_op write_op(uint64_t offset, const void *source, size_t size);
+struct backend_op read_op(uint64_t offset, size_t size);
 void pass_time(struct rig *rig, uint64_t duration);
 
 #define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_setup, rig_teardown)

@@ -24,7 +24,7 @@ static void schedule_calls(struct rig *rig, struct link *link)
     }
 }
 
-static void cross(struct rig *rig, struct link *link, struct request *request)
+static void cross(struct rig *rig, struct link *link, struct core_request *request)
 {
     while (!request->done) {
         struct remote_call *call = oldest_call(rig, OP_KIND_COUNT);
@@ -38,7 +38,8 @@ static void cross(struct rig *rig, struct link *link, struct request *request)
     request_free(request);
 }
 
-static void stream(struct rig *rig, enum op_kind kind, unsigned megabits, unsigned milliseconds)
+static void stream(struct rig *rig, enum backend_op_kind kind, unsigned megabits,
+                   unsigned milliseconds)
 {
     static const char zeros[STEP];
     struct link link = {.bytes_per_second = megabits * UINT64_C(125000),
@@ -55,7 +56,7 @@ static void stream(struct rig *rig, enum op_kind kind, unsigned megabits, unsign
     for (uint64_t at = 0; at < size; at += STEP)
         cross(rig, &link,
               start(rig, &file, kind == OP_READ ? read_op(at, STEP) : write_op(at, zeros, STEP)));
-    cross(rig, &link, start(rig, &file, (struct op){.kind = OP_CLOSE}));
+    cross(rig, &link, start(rig, &file, (struct backend_op){.kind = OP_CLOSE}));
 
     uint64_t ideal = size * SECOND / link.bytes_per_second;
     assert_in_range(100 * ideal / (loop_now(rig->loop) - began), 93, 100);

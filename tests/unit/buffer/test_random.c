@@ -46,9 +46,10 @@ static void stir(struct run *run)
     }
 }
 
-static struct op *finish(struct run *run, const struct user_file *file, struct op op)
+static struct backend_op *finish(struct run *run, const struct user_file *file,
+                                 struct backend_op op)
 {
-    struct request *request = start(run->rig, file, op);
+    struct core_request *request = start(run->rig, file, op);
 
     while (!request->done) {
         /* Nothing may depend on a timer to go on. */
@@ -75,7 +76,7 @@ static void random_write(struct run *run, const struct user_file *file)
 {
     size_t size = random_size(run);
     AUTO_FREE char *bytes = xmalloc(size);
-    struct op op = write_op(below(run, run->span), bytes, size);
+    struct backend_op op = write_op(below(run, run->span), bytes, size);
 
     if (below(run, 4) == 0 && run->model.size < 2 * run->span)
         op.flags |= O_APPEND;
@@ -94,7 +95,7 @@ static void random_reads(struct run *run, size_t who)
         *position = below(run, run->span);
     for (size_t count = 1 + below(run, 4); count > 0; count--) {
         size_t size = random_size(run);
-        struct op *op = finish(run, &run->files[who], read_op(*position, size));
+        struct backend_op *op = finish(run, &run->files[who], read_op(*position, size));
         assert_int_equal(op->count,
                          min_u64(size, run->model.size - min_u64(run->model.size, *position)));
         assert_true(op->count == 0 ||
@@ -105,10 +106,10 @@ static void random_reads(struct run *run, size_t who)
 
 static void reopen(struct run *run, struct user_file *file)
 {
-    finish(run, file, (struct op){.kind = OP_CLOSE});
+    finish(run, file, (struct backend_op){.kind = OP_CLOSE});
     assert_all_durable(run);
     file->file = NULL;
-    file->file = finish(run, file, (struct op){.kind = OP_OPEN, .flags = O_RDWR})->file;
+    file->file = finish(run, file, (struct backend_op){.kind = OP_OPEN, .flags = O_RDWR})->file;
 }
 
 static void random_step(struct run *run)
@@ -121,18 +122,18 @@ static void random_step(struct run *run)
     } else if (choice < 75) {
         random_reads(run, who);
     } else if (choice < 82) {
-        assert_int_equal(finish(run, NULL, (struct op){.kind = OP_GETATTR})->attr.size,
+        assert_int_equal(finish(run, NULL, (struct backend_op){.kind = OP_GETATTR})->attr.size,
                          run->model.size);
     } else if (choice < 89) {
         /* Left to be answered at any later time. */
-        start(run->rig, NULL, (struct op){.kind = choice % 2 ? OP_LIST : OP_LOOKUP});
+        start(run->rig, NULL, (struct backend_op){.kind = choice % 2 ? OP_LIST : OP_LOOKUP});
     } else if (choice < 93) {
-        struct op op = {.kind = OP_SETATTR, .set = SET_SIZE};
+        struct backend_op op = {.kind = OP_SETATTR, .set = SET_SIZE};
         op.new_attr.size = below(run, run->span);
         finish(run, NULL, op);
         image_resize(&run->model, op.new_attr.size);
     } else if (choice < 97) {
-        finish(run, file, (struct op){.kind = choice % 2 ? OP_FLUSH : OP_FSYNC});
+        finish(run, file, (struct backend_op){.kind = choice % 2 ? OP_FLUSH : OP_FSYNC});
         assert_all_durable(run);
     } else {
         reopen(run, file);

@@ -9,7 +9,7 @@ static char pattern[FILE_SIZE];
 static void assert_reads(struct rig *rig, const struct user_file *file, uint64_t offset,
                          size_t size, const void *expected, size_t expected_size)
 {
-    struct op *op = perform(rig, file, read_op(offset, size));
+    struct backend_op *op = perform(rig, file, read_op(offset, size));
 
     assert_int_equal(op->error, 0);
     assert_int_equal(op->count, expected_size);
@@ -47,7 +47,7 @@ static void sequential_reader_is_answered_from_ahead(void **state)
     struct user_file file = begin_reading(rig);
 
     for (size_t at = 2 * STEP; at < FILE_SIZE; at += STEP) {
-        struct request *read = start(rig, &file, read_op(at, STEP));
+        struct core_request *read = start(rig, &file, read_op(at, STEP));
         assert_true(read->done);
         assert_memory_equal(read->op.data, pattern + at, STEP);
         serve_all(rig);
@@ -106,7 +106,7 @@ static void read_ahead_is_dropped_when_it_may_be_old(void **state)
         struct user_file file = begin_reading(rig);
         if (cause == WRITE) {
             perform(rig, &file, write_op(2 * STEP, "new", 3));
-            perform(rig, &file, (struct op){.kind = OP_FLUSH});
+            perform(rig, &file, (struct backend_op){.kind = OP_FLUSH});
         } else {
             /* Within one tick of the server's clock, attributes show nothing. */
             write_as_other_client(rig, 2 * STEP, "new", 3);
@@ -115,9 +115,9 @@ static void read_ahead_is_dropped_when_it_may_be_old(void **state)
         if (cause == OPEN)
             open_as(rig, 2, O_RDONLY);
         else if (cause == LOCK)
-            perform(rig, &file, (struct op){.kind = OP_LOCK, .lock.type = F_RDLCK});
+            perform(rig, &file, (struct backend_op){.kind = OP_LOCK, .lock.type = F_RDLCK});
         else if (cause == NEW_ATTRS)
-            perform(rig, NULL, (struct op){.kind = OP_LIST});
+            perform(rig, NULL, (struct backend_op){.kind = OP_LIST});
         else if (cause == IDLENESS)
             pass_time(rig, 5 * SECOND);
         assert_reads(rig, &file, 2 * STEP, 3, "new", 3);
@@ -152,7 +152,7 @@ static void failed_read_is_an_error_and_not_the_end(void **state)
     struct rig *rig = *state;
     struct user_file file = begin_reading(rig);
     size_t at = 2 * STEP;
-    struct op *op;
+    struct backend_op *op;
 
     rig->read_error = -EIO;
     for (; (op = perform(rig, &file, read_op(at, STEP)))->error == 0; at += STEP)
@@ -170,7 +170,7 @@ static void close_waits_for_reads_ahead(void **state)
 
     perform(rig, &file, read_op(2 * STEP, STEP));
     assert_non_null(oldest_call(rig, OP_READ));
-    struct request *close = start(rig, &file, (struct op){.kind = OP_CLOSE});
+    struct core_request *close = start(rig, &file, (struct backend_op){.kind = OP_CLOSE});
     assert_null(oldest_call(rig, OP_CLOSE));
     assert_int_equal(await(rig, close)->error, 0);
 }

@@ -1,16 +1,16 @@
 /* Write-behind: what it costs, what it survives, and what waits for it. */
 #include "rig.h"
 
-#define FLUSH ((struct op){.kind = OP_FLUSH})
-#define FSYNC ((struct op){.kind = OP_FSYNC})
-#define GETATTR ((struct op){.kind = OP_GETATTR})
+#define FLUSH ((struct backend_op){.kind = OP_FLUSH})
+#define FSYNC ((struct backend_op){.kind = OP_FSYNC})
+#define GETATTR ((struct backend_op){.kind = OP_GETATTR})
 
 static char pattern[MIB];
 
 static void write_text(struct rig *rig, const struct user_file *file, uint64_t offset,
                        const char *text)
 {
-    struct op *op = perform(rig, file, write_op(offset, text, strlen(text)));
+    struct backend_op *op = perform(rig, file, write_op(offset, text, strlen(text)));
 
     assert_int_equal(op->error, 0);
     assert_int_equal(op->count, strlen(text));
@@ -30,7 +30,7 @@ static void small_file_costs_one_stable_write(void **state)
     for (size_t at = 0; at < 100 * KIB; at += KIB)
         assert_true(start(rig, &file, write_op(at, pattern + at, KIB))->done);
     assert_int_equal(rig->counts[OP_WRITE], 0);
-    struct op *flush = perform(rig, &file, FLUSH);
+    struct backend_op *flush = perform(rig, &file, FLUSH);
     assert_int_equal(flush->error, 0);
     assert_int_equal(flush->attr.size, 100 * KIB);
     assert_durable(rig, pattern, 100 * KIB);
@@ -91,7 +91,7 @@ static void server_that_always_restarts_is_outlasted(void **state)
     struct user_file file = open_as(rig, 1, O_WRONLY);
 
     perform(rig, &file, write_op(0, pattern, MIB));
-    for (struct request *flush = start(rig, &file, FLUSH); !flush->done; restart_server(rig))
+    for (struct core_request *flush = start(rig, &file, FLUSH); !flush->done; restart_server(rig))
         deliver(rig, oldest_call(rig, OP_KIND_COUNT));
     assert_durable(rig, pattern, MIB);
     assert_true(rig->bytes_written <= 2 * MIB);
@@ -104,7 +104,7 @@ static void overlapping_write_waits_for_the_one_in_flight(void **state)
 
     write_text(rig, &file, 0, "aaaa");
     start(rig, &file, FLUSH);
-    struct request *second = start(rig, &file, write_op(1, "bb", 2));
+    struct core_request *second = start(rig, &file, write_op(1, "bb", 2));
     assert_false(second->done);
     assert_int_equal(count_calls(rig), 1);
     await(rig, second);
@@ -119,7 +119,7 @@ static void each_write_goes_as_its_opener(void **state)
 
     write_text(rig, &first, 0, "11");
     write_text(rig, &second, 2, "22");
-    struct request *flush = start(rig, &second, FLUSH);
+    struct core_request *flush = start(rig, &second, FLUSH);
     list_for_each (call, &rig->calls, struct remote_call, link)
         assert_int_equal(call->op->credentials->uid, *(const char *)call->op->source - '0');
     assert_int_equal(count_calls(rig), 2);
@@ -166,7 +166,7 @@ static void writers_wait_when_memory_is_full(void **state)
 {
     struct rig *rig = *state;
     struct user_file file = open_as(rig, 1, O_WRONLY);
-    struct request *request;
+    struct core_request *request;
     uint64_t written = 0;
 
     rig->keeps_no_data = true;
@@ -185,7 +185,7 @@ static void writers_wait_when_memory_is_full(void **state)
 static void append_goes_to_the_end_that_a_lock_finds(void **state)
 {
     struct rig *rig = *state;
-    struct op append = write_op(0, "+", 1);
+    struct backend_op append = write_op(0, "+", 1);
 
     append.flags = O_APPEND;
     write_as_other_client(rig, 0, "a", 1);
@@ -194,7 +194,7 @@ static void append_goes_to_the_end_that_a_lock_finds(void **state)
     perform(rig, &file, append);
     perform(rig, &file, FLUSH);
     write_as_other_client(rig, 3, "b", 1);
-    perform(rig, &file, (struct op){.kind = OP_LOCK, .lock.type = F_WRLCK});
+    perform(rig, &file, (struct backend_op){.kind = OP_LOCK, .lock.type = F_WRLCK});
     perform(rig, &file, append);
     perform(rig, &file, FLUSH);
     assert_durable(rig, "a++b+", 5);
@@ -223,15 +223,16 @@ static void changes_wait_for_the_data(void **state)
 {
     struct rig *rig = *state;
     struct user_file file = open_as(rig, 1, O_WRONLY);
-    const struct op changes[] = {{.kind = OP_SETATTR, .set = SET_MTIME},
-                                 {.kind = OP_SETATTR, .set = SET_MODE},
-                                 {.kind = OP_RENAME},
-                                 {.kind = OP_LINK},
-                                 {.kind = OP_LOCK, .lock.type = F_UNLCK}};
+    const struct backend_op changes[] = {{.kind = OP_SETATTR, .set = SET_MTIME},
+                                         {.kind = OP_SETATTR, .set = SET_MODE},
+                                         {.kind = OP_RENAME},
+                                         {.kind = OP_LINK},
+                                         {.kind = OP_LOCK, .lock.type = F_UNLCK}};
 
     for (size_t i = 0; i < ARRAY_SIZE(changes); i++) {
         write_text(rig, &file, i, "x");
-        struct request *change = start(rig, changes[i].kind == OP_LOCK ? &file : NULL, changes[i]);
+        struct core_request *change =
+            start(rig, changes[i].kind == OP_LOCK ? &file : NULL, changes[i]);
         assert_null(oldest_call(rig, changes[i].kind));
         deliver(rig, oldest_call(rig, OP_WRITE));
         assert_non_null(oldest_call(rig, changes[i].kind));
@@ -246,12 +247,12 @@ static void replies_never_shrink_a_written_file(void **state)
     struct user_file file = open_as(rig, 1, O_WRONLY);
 
     write_text(rig, &file, 0, "12345");
-    assert_int_equal(perform(rig, NULL, (struct op){.kind = OP_LOOKUP})->attr.size, 5);
+    assert_int_equal(perform(rig, NULL, (struct backend_op){.kind = OP_LOOKUP})->attr.size, 5);
 
     /* The server makes this page now, but it arrives after the file has been closed. */
-    struct request *list = start(rig, NULL, (struct op){.kind = OP_LIST});
+    struct core_request *list = start(rig, NULL, (struct backend_op){.kind = OP_LIST});
     run_call(rig, oldest_call(rig, OP_LIST));
-    start(rig, &file, (struct op){.kind = OP_CLOSE});
+    start(rig, &file, (struct backend_op){.kind = OP_CLOSE});
     deliver(rig, oldest_call(rig, OP_WRITE));
     deliver(rig, oldest_call(rig, OP_CLOSE));
     assert_int_equal(await(rig, list)->page.entries[0].attr.size, 5);
@@ -260,14 +261,14 @@ static void replies_never_shrink_a_written_file(void **state)
 static void reply_from_before_a_truncation_does_not_move_appends(void **state)
 {
     struct rig *rig = *state;
-    struct op append = write_op(0, "+", 1);
+    struct backend_op append = write_op(0, "+", 1);
 
     append.flags = O_APPEND;
     write_as_other_client(rig, 0, "12345", 5);
     struct user_file file = open_as(rig, 1, O_WRONLY);
-    struct request *late = start(rig, NULL, GETATTR);
+    struct core_request *late = start(rig, NULL, GETATTR);
     run_call(rig, oldest_call(rig, OP_GETATTR));
-    start(rig, NULL, (struct op){.kind = OP_SETATTR, .set = SET_SIZE, .new_attr.size = 2});
+    start(rig, NULL, (struct backend_op){.kind = OP_SETATTR, .set = SET_SIZE, .new_attr.size = 2});
     deliver(rig, oldest_call(rig, OP_SETATTR));
     assert_int_equal(await(rig, late)->attr.size, 2);
     perform(rig, &file, append);
@@ -281,8 +282,8 @@ static void destroying_it_fails_what_waits(void **state)
     struct user_file file = open_as(rig, 1, O_RDWR);
 
     perform(rig, &file, write_op(0, pattern, MIB));
-    struct request *requests[] = {start(rig, &file, FLUSH), start(rig, NULL, GETATTR),
-                                  start(rig, &file, read_op(2 * MIB, KIB))};
+    struct core_request *requests[] = {start(rig, &file, FLUSH), start(rig, NULL, GETATTR),
+                                       start(rig, &file, read_op(2 * MIB, KIB))};
     rig_configure(rig, (struct buffer_config){0});
     for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
         assert_int_equal(requests[i]->op.error, -ESHUTDOWN);

@@ -10,28 +10,28 @@
 
 #include <cmocka.h>
 
-static const struct source remote = {.host = "filer", .path = "/srv"};
-static const struct source local = {.path = "/srv"};
+static const struct cli_source remote = {.host = "filer", .path = "/srv"};
+static const struct cli_source local = {.path = "/srv"};
 
-static struct options parse_for(const struct source *source, const char *text)
+static struct cli_options parse_for(const struct cli_source *source, const char *text)
 {
-    struct complaint complaint;
-    struct options options;
+    struct log_complaint complaint;
+    struct cli_options options;
 
     if (options_parse(text, source, &options, &complaint) < 0)
         fail_msg("%s", complaint.text);
     return options;
 }
 
-static struct options parse(const char *text)
+static struct cli_options parse(const char *text)
 {
     return parse_for(&remote, text);
 }
 
-static void expect_refusal(const struct source *source, const char *text, const char *advice)
+static void expect_refusal(const struct cli_source *source, const char *text, const char *advice)
 {
-    struct complaint complaint;
-    struct options options;
+    struct log_complaint complaint;
+    struct cli_options options;
 
     if (options_parse(text, source, &options, &complaint) != -EINVAL)
         fail_msg("'%s' was taken", text);
@@ -41,7 +41,7 @@ static void expect_refusal(const struct source *source, const char *text, const 
 
 static void test_defaults(void **state)
 {
-    struct options options = parse(",,defaults,");
+    struct cli_options options = parse(",,defaults,");
 
     (void)state;
     assert_int_equal(options.mount_flags, MS_NOSUID | MS_NODEV);
@@ -89,8 +89,9 @@ static void test_versions(void **state)
 
 static void test_transport(void **state)
 {
-    struct options options = parse("proto=tcp6,port=1,mountport=65535,noresvport,softerr,timeo=14,"
-                                   "retrans=0,nconnect=16,retry=3,bg,nordirplus,sec=krb5:sys");
+    struct cli_options options =
+        parse("proto=tcp6,port=1,mountport=65535,noresvport,softerr,timeo=14,"
+              "retrans=0,nconnect=16,retry=3,bg,nordirplus,sec=krb5:sys");
 
     (void)state;
     assert_int_equal(options.nfs.family, AF_INET6);
@@ -109,7 +110,7 @@ static void test_transport(void **state)
 
 static void test_port_in_the_source(void **state)
 {
-    const struct source url = {.host = "filer", .path = "/", .port = 12049};
+    const struct cli_source url = {.host = "filer", .path = "/", .port = 12049};
 
     (void)state;
     assert_int_equal(parse_for(&url, "").nfs.port, 12049);
@@ -130,7 +131,7 @@ static void test_sizes(void **state)
 
 static void test_caching(void **state)
 {
-    struct options options = parse("actimeo=10,acdirmax=20,acregmax=5,nocto,lookupcache=pos");
+    struct cli_options options = parse("actimeo=10,acdirmax=20,acregmax=5,nocto,lookupcache=pos");
 
     (void)state;
     assert_int_equal(options.core.acregmin, 5 * SECOND);
@@ -184,9 +185,9 @@ static void test_what_turns_prefetch_off(void **state)
 static void test_permissions(void **state)
 {
     static const struct {
-        const struct source *source;
+        const struct cli_source *source;
         const char *text;
-        enum permissions permissions;
+        enum cli_permissions permissions;
     } cases[] = {
         {&remote, "", PERMISSIONS_AUTO},
         {&remote, "permissions=server,permissions=auto", PERMISSIONS_AUTO},

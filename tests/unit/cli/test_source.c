@@ -30,8 +30,8 @@ static void test_good_sources(void **state)
 
     (void)state;
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-        struct complaint complaint;
-        struct source source;
+        struct log_complaint complaint;
+        struct cli_source source;
 
         if (source_parse(cases[i].text, &source, &complaint) < 0)
             fail_msg("%s", complaint.text);
@@ -44,8 +44,8 @@ static void test_good_sources(void **state)
 
 static void expect_refusal(const char *text, const char *advice)
 {
-    struct complaint complaint;
-    struct source source;
+    struct log_complaint complaint;
+    struct cli_source source;
 
     assert_int_equal(source_parse(text, &source, &complaint), -EINVAL);
     assert_null(source.host);

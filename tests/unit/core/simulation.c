@@ -30,7 +30,7 @@ static uint64_t random_latency(void)
 static void plan_rpc(struct rpc *rpc)
 {
     static const int refusals[] = {-EIO, -EIO, -EROFS, -ETIMEDOUT};
-    enum op_kind kind = rpc->op->kind;
+    enum backend_op_kind kind = rpc->op->kind;
 
     rpc->call_delay = random_latency();
     rpc->reply_delay = random_latency();
@@ -136,7 +136,7 @@ static void check_tree(struct process *process, const char *path)
     struct stored_file *file = store_resolve(path);
     char contents[CONTENTS_MAX];
     struct names names;
-    struct attr attr;
+    struct backend_attr attr;
     int error = sys_stat(process, path, &attr);
 
     require(!error && attr.inode == file->id && attr.mode == file->attr.mode &&
@@ -158,7 +158,7 @@ static void check_tree(struct process *process, const char *path)
 
 static void check_shared_fetch(void)
 {
-    struct job *readers[READERS];
+    struct core_job *readers[READERS];
 
     remote_fill("shared", 30);
     pass_time(STILL);

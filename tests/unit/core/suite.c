@@ -62,7 +62,7 @@ void unlink_range(struct process *process, const char *dir, unsigned first, unsi
         assert_ok(sys_unlink(process, text("%s/f%u", dir, i)));
 }
 
-struct rpc *await_rpc(enum op_kind kind, const char *name)
+struct rpc *await_rpc(enum backend_op_kind kind, const char *name)
 {
     for (unsigned waited = 0; waited < 10000; waited++) {
         list_for_each (rpc, &server.rpcs, struct rpc, link)
@@ -103,7 +103,7 @@ const char *contents_of(const char *path)
 
 uint64_t inode_at(const char *path)
 {
-    struct attr attr;
+    struct backend_attr attr;
 
     assert_ok(sys_stat(alice(), path, &attr));
     return attr.inode;

@@ -49,7 +49,7 @@ void mount_with_files(const struct personality *personality, const struct core_c
 /* Unlinks DIR/fN for each N from `first` up to but not including `end`. */
 void unlink_range(struct process *process, const char *dir, unsigned first, unsigned end);
 /* Returns once a rule holds such an RPC. */
-struct rpc *await_rpc(enum op_kind kind, const char *name);
+struct rpc *await_rpc(enum backend_op_kind kind, const char *name);
 
 const char *sorted_listing(const char *path);
 const char *contents_of(const char *path);

@@ -60,7 +60,7 @@ static void the_last_rmdir_waits_for_everything_beneath(void)
     remote_fill("d/a/b", FILES);
     held = hold_replies(OP_UNLINK, "f30");
 
-    struct job *rm = job_start(alice(), run_rm_r, "d");
+    struct core_job *rm = job_start(alice(), run_rm_r, "d");
     await_rpc(OP_UNLINK, "f30");
     assert_waits(rm);
     assert_int_equal(server.sent[OP_RMDIR], 0);
@@ -91,7 +91,7 @@ static void a_file_made_elsewhere_meanwhile_fails_rm_r(void)
     remote_fill("d/sub", FILES);
     held = hold_calls(OP_UNLINK, "f30");
 
-    struct job *rm = job_start(alice(), run_rm_r, "d");
+    struct core_job *rm = job_start(alice(), run_rm_r, "d");
     await_rpc(OP_UNLINK, "f30");
     assert_waits(rm);
     remote_write("d/sub/theirs", "precious");
@@ -113,7 +113,7 @@ static int link_other_to(struct process *process, const char *path)
 static int chmod_other(struct process *process, const char *unused)
 {
     (void)unused;
-    return sys_setattr(process, "other", SET_MODE, &(struct attr){.mode = 0600});
+    return sys_setattr(process, "other", SET_MODE, &(struct backend_attr){.mode = 0600});
 }
 
 static int truncate_other(struct process *process, const char *unused)
@@ -150,8 +150,8 @@ static void check_waits_for_removal(uid_t uid, program *change, const char *path
 {
     leave_one_pending();
 
-    struct attr before = store_resolve("other")->attr;
-    struct job *job = job_start(process_new(uid), change, path);
+    struct backend_attr before = store_resolve("other")->attr;
+    struct core_job *job = job_start(process_new(uid), change, path);
     assert_waits(job);
     assert_null(store_resolve("done"));
     assert_non_null(store_resolve("other"));
@@ -200,7 +200,7 @@ static void an_unlock_waits_for_its_users_removals(void)
         assert_ok(sys_open(alice(), "lock", O_RDWR, &locked));
         assert_ok(sys_lock(&locked, F_WRLCK, false));
         leave_one_pending_in("d");
-        struct job *job = job_start(NULL, unlock, by_closing ? "close" : "unlock");
+        struct core_job *job = job_start(NULL, unlock, by_closing ? "close" : "unlock");
         pass_time(20 * ROUND_TRIP);
         assert_int_not_equal(file->lock_owner, 0);
         lift(held);
@@ -226,7 +226,7 @@ static void a_change_does_not_wait_for_later_removals(void)
     leave_one_pending();
     remote_fill("e", FILES);
 
-    struct job *touch = job_start(alice(), run_touch, "done");
+    struct core_job *touch = job_start(alice(), run_touch, "done");
     assert_waits(touch);
     hold_calls(OP_UNLINK, "f35");
     job_start(alice(), run_rm_all, "e");
@@ -246,7 +246,7 @@ static void another_user_can_move_a_directory_with_removals_pending(void)
                      FILES);
     leave_one_pending_in("d");
 
-    struct job *move = job_start(bob(), move_d, "e");
+    struct core_job *move = job_start(bob(), move_d, "e");
     pass_time(10 * ROUND_TRIP);
     lift(held);
     assert_ok(job_wait(move));
@@ -265,7 +265,7 @@ static void a_directory_that_looks_empty_can_be_removed_or_replaced(void)
         leave_one_pending();
         remote_mkdir("spare");
 
-        struct job *job = job_start(bob(), replacing ? move_spare_to : sys_rmdir, "d");
+        struct core_job *job = job_start(bob(), replacing ? move_spare_to : sys_rmdir, "d");
         assert_waits(job);
         lift(held);
         assert_ok(job_wait(job));
@@ -293,7 +293,7 @@ static void a_late_enoent_is_success(void)
     assert_int_equal(stats()->late_failures, 0);
 }
 
-static void check_failure(void *visits, const struct late_failure *failure)
+static void check_failure(void *visits, const struct core_late_failure *failure)
 {
     assert_string_equal(failure->path, "d/f30");
     assert_fails(failure->error, EIO);
@@ -319,7 +319,7 @@ static void a_late_failure_puts_the_name_back_and_is_logged(void)
 static void exclusive_reuse_of_a_name_whose_removal_fails_loses_nothing(void)
 {
     struct rpc *rpc = leave_one_pending();
-    struct job *job = job_start(bob(), sys_mkdir, "d/f30");
+    struct core_job *job = job_start(bob(), sys_mkdir, "d/f30");
 
     assert_waits(job);
     fail_late(rpc, -EIO);
@@ -339,7 +339,7 @@ static void syncing_a_directory_waits_and_reports_once(void)
         remote_mkdir("d2");
         assert_ok(run_stat(alice(), "d2"));
         assert_ok(sync(root(), "d2"));
-        struct job *job = job_start(root(), sync, path);
+        struct core_job *job = job_start(root(), sync, path);
         assert_waits(job);
         fail_late(rpc, -EIO);
         assert_fails(job_wait(job), EIO);
@@ -364,7 +364,7 @@ static void a_failure_is_reported_only_where_it_happened_even_after_a_move(void)
 static void a_killed_sync_does_not_swallow_the_report(void)
 {
     struct rpc *rpc = leave_one_pending();
-    struct job *job = job_start(alice(), run_sync_dir, "d");
+    struct core_job *job = job_start(alice(), run_sync_dir, "d");
 
     assert_waits(job);
     kernel_kill(job->process);
@@ -390,7 +390,7 @@ static void a_removal_whose_reply_is_lost_succeeds_and_spares_a_new_file(void)
         mount_with_files(NULL, NULL, 1);
         hold_replies(OP_UNLINK, NULL);
 
-        struct job *rm = job_start(alice(), sys_unlink, "d/f0");
+        struct core_job *rm = job_start(alice(), sys_unlink, "d/f0");
         struct rpc *rpc = await_rpc(OP_UNLINK, NULL);
         if (recreated)
             remote_write("d/f0", "theirs");

@@ -22,7 +22,7 @@ static void sync_dir_writes_the_data_beneath_it(void)
     assert_int_equal(server.sent[OP_WRITE], 0);
 
     struct rule *slow = hold_calls(OP_WRITE, NULL);
-    struct job *sync = job_start(alice(), run_sync_dir, "d");
+    struct core_job *sync = job_start(alice(), run_sync_dir, "d");
     assert_waits(sync);
     lift(slow);
     assert_ok(job_wait(sync));
@@ -70,7 +70,7 @@ static void debug_gives_a_reason_for_each_call(void)
     assert_ok(run_rm_r(alice(), "d"));
     world_settle();
 
-    for (enum op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
+    for (enum backend_op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
         assert_int_equal(logged(text("call %s /", op_kind_name(kind)), ": "), server.sent[kind]);
     assert_int_equal(logged("call ", ": \n") + logged("call ", "(null)"), 0);
     assert_int_equal(logged("call setattr /d/f0 as uid 1000, for open", ": O_TRUNC\n"), 1);

@@ -55,11 +55,11 @@ static void changes_show_though_they_do_not_move_the_timestamps(void)
 }
 
 /* A killed reader leaves its fetch in flight and the directory unlocked. */
-static struct rule *leave_reply_held(enum op_kind kind, const char *name, program *run,
+static struct rule *leave_reply_held(enum backend_op_kind kind, const char *name, program *run,
                                      const char *path)
 {
     struct rule *held = hold_replies(kind, name);
-    struct job *job = job_start(alice(), run, path);
+    struct core_job *job = job_start(alice(), run, path);
 
     held->times = 1;
     await_rpc(kind, name);
@@ -85,7 +85,7 @@ static void a_pass_after_the_changes_does_not_take_the_old_page(void)
 
     struct rule *held = leave_reply_held(OP_LIST, NULL, run_ls, "d");
     make_every_change();
-    struct job *reader = job_start(alice(), run_ls, "d");
+    struct core_job *reader = job_start(alice(), run_ls, "d");
     pass_time(5 * ROUND_TRIP);
     lift(held);
     assert_int_equal(job_wait(reader), 8);
@@ -128,7 +128,7 @@ static void a_late_lookup_does_not_undo_a_rename(void)
 
 static void late_attributes_do_not_shrink_a_file(void)
 {
-    struct attr attr;
+    struct backend_attr attr;
 
     mount_with_files(&(struct personality){.store.clock_tick = 3600 * SECOND}, NULL, 1);
     kernel.caches_nothing = true;
@@ -167,7 +167,7 @@ static void a_refused_change_changes_nothing(void)
 
 static void link_counts_follow_changes(void)
 {
-    struct attr attr;
+    struct backend_attr attr;
 
     mount_for_changes();
     assert_ok(sys_link(alice(), "d/f0", "other"));

@@ -8,7 +8,7 @@ static bool is_early(struct process *process, program *remove, const char *path)
 {
     AUTO_FREE char *name = xstrdup(basename(path));
     struct rule *held = hold_calls(remove == sys_rmdir ? OP_RMDIR : OP_UNLINK, name);
-    struct job *job = job_start(process, remove, path);
+    struct core_job *job = job_start(process, remove, path);
 
     pass_time(10 * ROUND_TRIP);
 
@@ -83,7 +83,7 @@ static int do_work(enum work work, struct descriptor *file, struct descriptor *s
     case RENAME:
         return sys_rename(process, "d/f27", "new");
     case TRUNCATE:
-        return sys_setattr(process, "d/f27", SET_SIZE, &(struct attr){0});
+        return sys_setattr(process, "d/f27", SET_SIZE, &(struct backend_attr){0});
     case OPEN:
         return sys_open(process, "d/f28", O_RDONLY, second);
     case WRITE:
@@ -260,7 +260,7 @@ static void a_quiet_backend_makes_the_caller_wait(void)
     struct process *rm = bulk_deleter();
     world_settle();
     struct rule *held = hold_calls(ANY_OP, NULL);
-    struct job *job = job_start(rm, unlink_the_rest, "d");
+    struct core_job *job = job_start(rm, unlink_the_rest, "d");
     pass_time(20 * SECOND);
     assert_in_range(model.early_removals, 2, 8);
     lift(held);

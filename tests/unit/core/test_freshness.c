@@ -5,7 +5,7 @@ static const struct personality coarse = {.store.clock_tick = SECOND};
 
 static uint64_t size_at(const char *path)
 {
-    struct attr attr;
+    struct backend_attr attr;
 
     assert_ok(sys_stat(alice(), path, &attr));
     return attr.size;
@@ -101,10 +101,10 @@ static void a_confirmation_in_flight_does_not_serve_a_later_pass(void)
     assert_lists("d", "f0");
 
     struct rule *held = hold_replies(ANY_OP, NULL);
-    struct job *earlier = job_start(alice(), run_ls, "d");
+    struct core_job *earlier = job_start(alice(), run_ls, "d");
     pass_time(ROUND_TRIP);
     remote_write("d/new", "");
-    struct job *later = job_start(alice(), run_ls, "d");
+    struct core_job *later = job_start(alice(), run_ls, "d");
     pass_time(ROUND_TRIP);
     lift(held);
     assert_in_range(job_wait(earlier), 1, 2);
@@ -163,7 +163,7 @@ static void a_file_that_keeps_being_replaced_always_opens(void)
 {
     mount_with_files(NULL, NULL, 1);
 
-    struct job *replacer = job_start(NULL, keep_replacing, "d/f0");
+    struct core_job *replacer = job_start(NULL, keep_replacing, "d/f0");
     while (!replacer->ended.happened) {
         struct descriptor file;
         assert_ok(sys_open(alice(), "d/f0", O_RDONLY, &file));
@@ -217,7 +217,7 @@ static void lookupcache_is_honoured(void)
 static void attributes_are_cached_for_acregmin(void)
 {
     struct descriptor file;
-    struct attr attr;
+    struct backend_attr attr;
 
     mount_with_files(NULL, NULL, 1);
     kernel.caches_nothing = true;
@@ -247,7 +247,7 @@ static void attributes_are_never_older_than_acregmax(void)
 /* As `find -mtime +30 -delete` does in a directory so big that it takes minutes. */
 static void a_deleter_that_goes_by_age_sees_the_file_that_has_the_name(void)
 {
-    struct attr attr;
+    struct backend_attr attr;
 
     mount_with_files(NULL, NULL, 200);
 
@@ -269,7 +269,7 @@ static void a_slow_reply_does_not_make_attributes_younger(void)
     pass_time(1000 * SECOND);
 
     struct rule *held = hold_replies(OP_LIST, NULL);
-    struct job *reader = job_start(alice(), run_ls, "d");
+    struct core_job *reader = job_start(alice(), run_ls, "d");
     await_rpc(OP_LIST, NULL);
     remote_write("d/f0", "longer");
     pass_time(core_default_config().acregmax);

@@ -12,7 +12,7 @@ static void mount_and_open(const struct personality *personality, unsigned files
 static void check_usable(struct descriptor *descriptor)
 {
     char contents[CONTENTS_MAX];
-    struct attr attr;
+    struct backend_attr attr;
 
     pass_time(100 * SECOND);
     assert_ok(sys_write(descriptor, "still here"));
@@ -34,7 +34,7 @@ static void close_and_check_no_litter(void)
 static void an_unlinked_file_lasts_until_its_last_close(void)
 {
     struct descriptor second;
-    struct attr attr;
+    struct backend_attr attr;
 
     mount_and_open(NULL, 2);
     assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &second));
@@ -101,7 +101,7 @@ static void a_rename_that_timed_out_is_not_undone_at_the_cost_of_the_new_file(vo
     struct stored_file *newer = remote_write("d/f1", "the only copy");
     refuse_calls(OP_LINK, NULL, -EPERM);
     hold_replies(OP_RENAME, "f1");
-    struct job *job = job_start(alice(), rename_f1_to, "d/f0");
+    struct core_job *job = job_start(alice(), rename_f1_to, "d/f0");
     struct rpc *rpc = await_rpc(OP_RENAME, "f1");
     rpc->timeout = -EIO;
     rpc_reply(rpc);
@@ -214,9 +214,9 @@ static void an_unlink_that_overtakes_an_open_spares_the_file(void)
     mount_with_files(NULL, NULL, 1);
 
     struct rule *held = hold_replies(OP_OPEN, NULL);
-    struct job *opener = job_start(alice(), open_file, "d/f0");
+    struct core_job *opener = job_start(alice(), open_file, "d/f0");
     await_rpc(OP_OPEN, NULL);
-    struct job *rm = job_start(alice(), sys_unlink, "d/f0");
+    struct core_job *rm = job_start(alice(), sys_unlink, "d/f0");
     pass_time(10 * ROUND_TRIP);
     lift(held);
     assert_ok(job_wait(rm));
@@ -229,9 +229,9 @@ static void an_open_that_overtakes_an_unlink_fails_or_keeps_the_file(void)
     assert_ok(run_stat(alice(), "d/f0"));
 
     struct rule *held = hold_calls(OP_UNLINK, "f0");
-    struct job *rm = job_start(alice(), sys_unlink, "d/f0");
+    struct core_job *rm = job_start(alice(), sys_unlink, "d/f0");
     await_rpc(OP_UNLINK, "f0");
-    struct job *opener = job_start(alice(), open_file, "d/f0");
+    struct core_job *opener = job_start(alice(), open_file, "d/f0");
     pass_time(10 * ROUND_TRIP);
     lift(held);
     assert_ok(job_wait(rm));
@@ -243,7 +243,7 @@ static void the_last_close_may_come_while_the_file_is_moved_aside(void)
     mount_and_open(NULL, 1);
 
     struct rule *held = hold_replies(OP_RENAME, NULL);
-    struct job *rm = job_start(alice(), sys_unlink, "d/f0");
+    struct core_job *rm = job_start(alice(), sys_unlink, "d/f0");
     await_rpc(OP_RENAME, NULL);
     assert_ok(sys_close(&file));
     pass_time(10 * ROUND_TRIP);
@@ -310,7 +310,7 @@ static void a_killed_opener_leaves_nothing_open(void)
     mount_with_files(NULL, NULL, 1);
 
     struct rule *held = hold_replies(OP_OPEN, NULL);
-    struct job *opener = job_start(alice(), open_file, "d/f0");
+    struct core_job *opener = job_start(alice(), open_file, "d/f0");
     await_rpc(OP_OPEN, NULL);
     kernel_kill(opener->process);
     kernel_drop_caches();
@@ -331,7 +331,7 @@ static void a_release_waits_for_a_killed_writers_call(void)
     mount_and_open(NULL, 1);
 
     struct rule *held = hold_calls(OP_WRITE, NULL);
-    struct job *writer = job_start(file.process, write_to_file, "last words");
+    struct core_job *writer = job_start(file.process, write_to_file, "last words");
     await_rpc(OP_WRITE, NULL);
     kernel_kill(file.process);
     assert_fails(job_wait(writer), EINTR);
@@ -365,7 +365,7 @@ static void a_lock_wait_polls_gently_and_refreshes_the_data(void)
     store_resolve("d/f0")->lock_owner = 1;
     assert_fails(sys_lock(&file, F_WRLCK, false), EAGAIN);
 
-    struct job *waiter = job_start(file.process, wait_for_lock, "");
+    struct core_job *waiter = job_start(file.process, wait_for_lock, "");
     pass_time(60 * SECOND);
     assert_waits(waiter);
     assert_in_range(server.sent[OP_LOCK], 3, 600);
@@ -385,7 +385,7 @@ static void a_lock_wait_that_was_given_up_takes_no_lock(void)
         struct stored_file *stored = store_resolve("d/f0");
         struct rule *held = hold_calls(in_flight ? OP_LOCK : OP_STATFS, NULL);
         stored->lock_owner = 1;
-        struct job *waiter = job_start(file.process, wait_for_lock, "");
+        struct core_job *waiter = job_start(file.process, wait_for_lock, "");
         assert_waits(waiter);
         kernel_kill(file.process);
         stored->lock_owner = 0;

@@ -62,7 +62,7 @@ static void a_slow_removal_does_not_fail_a_listing_whose_pages_cannot_overlap(vo
 
     struct rule *held = hold_calls(OP_UNLINK, "f19");
     unlink_range(alice(), "d", 0, 20);
-    struct job *reader = job_start(alice(), run_ls, "d");
+    struct core_job *reader = job_start(alice(), run_ls, "d");
     pass_time(10 * SECOND);
     lift(held);
     assert_int_equal(job_wait(reader), 20);
@@ -263,7 +263,8 @@ static void a_failed_page_fails_every_reader_and_is_not_cached(void)
     mount_with_files(&(struct personality){.page_size = 10}, NULL, 50);
 
     struct rule *failure = refuse_calls(OP_LIST, NULL, -EIO);
-    struct job *first = job_start(alice(), run_ls, "d"), *second = job_start(alice(), run_ls, "d");
+    struct core_job *first = job_start(alice(), run_ls, "d"),
+                    *second = job_start(alice(), run_ls, "d");
     failure->skip = 2;
     assert_fails(job_wait(first), EIO);
     assert_fails(job_wait(second), EIO);

@@ -37,7 +37,7 @@ static void an_acl_further_up_counts_too(void)
     remote_write("outside", "");
     assert_fails(run_ls(bob(), "d/d0"), EACCES);
     assert_fails(read_file(bob(), "d/d0/f0", contents), EACCES);
-    assert_fails(sys_setattr(bob(), "d/d0/f0", SET_SIZE, &(struct attr){0}), EACCES);
+    assert_fails(sys_setattr(bob(), "d/d0/f0", SET_SIZE, &(struct backend_attr){0}), EACCES);
     assert_fails(sys_unlink(bob(), "d/d0/f0"), EACCES);
     assert_fails(run_touch(bob(), "d/d0/new"), EACCES);
     assert_fails(sys_link(bob(), "d/d0/f0", "stolen"), EACCES);
@@ -63,10 +63,10 @@ static void a_refused_reader_does_not_spoil_a_shared_fetch(void)
     store_resolve("d")->denied_uid = BOB;
     assert_ok(run_stat(alice(), "d"));
 
-    struct job *before = job_start(bob(), run_ls, "d");
-    struct job *allowed = job_start(alice(), run_ls, "d");
+    struct core_job *before = job_start(bob(), run_ls, "d");
+    struct core_job *allowed = job_start(alice(), run_ls, "d");
     pass_time(2 * ROUND_TRIP);
-    struct job *during = job_start(bob(), run_ls, "d");
+    struct core_job *during = job_start(bob(), run_ls, "d");
     assert_fails(job_wait(before), EACCES);
     assert_fails(job_wait(during), EACCES);
     assert_int_equal(job_wait(allowed), 300);

@@ -20,7 +20,7 @@ static int read_with_own_buffer(struct process *process, const char *path)
 
 static void ten_readers_cost_as_much_as_one(void)
 {
-    struct job *readers[10];
+    struct core_job *readers[10];
 
     mount_with_files(NULL, NULL, FILES);
     assert_int_equal(run_ls(alice(), "d"), FILES);
@@ -41,14 +41,14 @@ static void ten_readers_cost_as_much_as_one(void)
 }
 
 /* Starts a reader, and holds the reply that brings its third page. */
-static struct job *start_stalled_reader(struct rule **held)
+static struct core_job *start_stalled_reader(struct rule **held)
 {
     mount_with_files(NULL, NULL, FILES);
     *held = hold_replies(OP_LIST, NULL);
     (*held)->skip = 2;
     (*held)->times = 1;
 
-    struct job *reader = job_start(alice(), run_ls, "d");
+    struct core_job *reader = job_start(alice(), run_ls, "d");
     await_rpc(OP_LIST, NULL);
     return reader;
 }
@@ -57,7 +57,7 @@ static void a_late_reader_gets_the_pages_that_have_arrived(void)
 {
     struct stream stream;
     struct rule *held;
-    struct job *first = start_stalled_reader(&held);
+    struct core_job *first = start_stalled_reader(&held);
 
     server_reset_counts();
 
@@ -76,9 +76,9 @@ static void a_late_reader_gets_the_pages_that_have_arrived(void)
 
 static void late_readers_of_a_changed_directory_share_one_next_fetch(void)
 {
-    struct job *late[5];
+    struct core_job *late[5];
     struct rule *held;
-    struct job *first = start_stalled_reader(&held);
+    struct core_job *first = start_stalled_reader(&held);
 
     assert_ok(remote_remove("d/f0"));
     for (size_t i = 0; i < ARRAY_SIZE(late); i++) {
@@ -95,8 +95,8 @@ static void late_readers_of_a_changed_directory_share_one_next_fetch(void)
 static void a_reader_that_gives_up_cancels_nothing(void)
 {
     struct rule *held;
-    struct job *first = start_stalled_reader(&held);
-    struct job *second = job_start(alice(), run_ls, "d");
+    struct core_job *first = start_stalled_reader(&held);
+    struct core_job *second = job_start(alice(), run_ls, "d");
 
     assert_waits(second);
     kernel_kill(first->process);
@@ -141,7 +141,7 @@ static void a_slow_reader_is_not_disturbed_by_newer_fetches(void)
 static void a_cold_listing_holds_up_no_stat(void)
 {
     struct rule *held;
-    struct job *reader = start_stalled_reader(&held);
+    struct core_job *reader = start_stalled_reader(&held);
 
     remote_write("other", "");
     assert_ok(run_stat(alice(), "other"));

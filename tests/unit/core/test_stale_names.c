@@ -32,12 +32,12 @@ static void back_up_and_replace(void)
 }
 
 /* Returns when the job has passed its name, and has not sent its open. */
-static struct job *start_slow_overwrite(const char *path)
+static struct core_job *start_slow_overwrite(const char *path)
 {
     preemptions = 0;
     kernel.preemption = preempt_once;
 
-    struct job *job = job_start(alice(), overwrite, path);
+    struct core_job *job = job_start(alice(), overwrite, path);
     while (preemptions == 0)
         pass_time(MILLISECOND);
     return job;
@@ -47,7 +47,7 @@ static void a_file_that_loses_a_name_gets_a_new_id(void)
 {
     mount_with_files(NULL, NULL, 1);
     uint64_t old_id = node_id_at("d/f0");
-    struct job *slow = start_slow_overwrite("d/f0");
+    struct core_job *slow = start_slow_overwrite("d/f0");
 
     back_up_and_replace();
     assert_reads("d/f0", "new");
@@ -65,7 +65,7 @@ static void a_held_file_keeps_its_id_and_gives_up_the_name(void)
 
     mount_with_files(NULL, NULL, 1);
     assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &held));
-    struct job *slow = start_slow_overwrite("d/f0");
+    struct core_job *slow = start_slow_overwrite("d/f0");
 
     back_up_and_replace();
     assert_reads("d/f0", "new");
@@ -86,7 +86,7 @@ static void a_truncate_by_a_stale_name_spares_the_old_file(void)
     mount_with_files(NULL, NULL, 1);
     assert_reads("d/f0", "old");
     back_up_and_replace();
-    assert_ok(sys_setattr(alice(), "d/f0", SET_SIZE, &(struct attr){.size = 1}));
+    assert_ok(sys_setattr(alice(), "d/f0", SET_SIZE, &(struct backend_attr){.size = 1}));
     assert_string_equal(store_resolve("d/backup")->contents, "old");
     assert_string_equal(store_resolve("d/f0")->contents, "n");
 }
@@ -110,7 +110,7 @@ static void a_link_that_crosses_an_unlink_finds_its_file(void)
     remote_mkdir("e");
     assert_ok(remote_link("d/f0", "e/second"));
     struct rule *slow = hold_replies(OP_UNLINK, NULL);
-    struct job *remover = job_start(alice(), sys_unlink, "e/second");
+    struct core_job *remover = job_start(alice(), sys_unlink, "e/second");
 
     await_rpc(OP_UNLINK, NULL);
     preemptions = 0;

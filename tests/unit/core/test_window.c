@@ -31,7 +31,7 @@ static uint64_t settled_window(void (*plan)(struct rpc *rpc), bool has_neighbour
     server_free_at = 0;
     server.plan = plan;
 
-    struct job *rm = job_start(alice(), run_rm_all, "d");
+    struct core_job *rm = job_start(alice(), run_rm_all, "d");
     while (!rm->ended.happened) {
         if (has_neighbour)
             assert_reads("other", "data");

@@ -127,14 +127,14 @@ static int overwrite(struct process *process, const char *path)
 
 static int change_mode(struct process *process, const char *path)
 {
-    struct attr attr = {.mode = random_percent(50) ? 0666 : 0777};
+    struct backend_attr attr = {.mode = random_percent(50) ? 0666 : 0777};
 
     return sys_setattr(process, path, SET_MODE, &attr);
 }
 
 static int truncate_file(struct process *process, const char *path)
 {
-    return sys_setattr(process, path, SET_SIZE, &(struct attr){.size = random_below(4)});
+    return sys_setattr(process, path, SET_SIZE, &(struct backend_attr){.size = random_below(4)});
 }
 
 static int create_exclusively(struct process *process, const char *path)
@@ -157,7 +157,7 @@ static int relink(struct process *process, const char *path)
 static int edit_once(struct descriptor *file, const char *dir)
 {
     char contents[CONTENTS_MAX];
-    struct attr attr;
+    struct backend_attr attr;
 
     switch (random_below(8)) {
     case 0:
@@ -244,7 +244,7 @@ static int hold_open(struct process *process, const char *path)
     if (random_percent(30))
         sys_unlink(process, path);
     for (unsigned round = 1 + random_below(4); round > 0 && !error; round--) {
-        struct attr attr;
+        struct backend_attr attr;
         pass_time(random_below(60 * scenario.latency));
         error = random_percent(50) ? sys_read(&file, contents) : sys_write(&file, "held");
         if (!error)
@@ -285,7 +285,7 @@ static int empty_under_lock(struct process *process, const char *path)
 
 static int remove_with_two_threads(struct process *process, const char *path)
 {
-    struct job *helper = job_start(thread_new(process), run_rm_r, path);
+    struct core_job *helper = job_start(thread_new(process), run_rm_r, path);
 
     helper->process->walk_began = process->walk_began = moment_now();
     int result = run_rm_r(process, path);
@@ -468,7 +468,7 @@ static void build_tree(void)
 void run_workload(void)
 {
     static const uid_t users[] = {ALICE, ALICE, BOB, 0};
-    struct job *jobs[SHELLS_MAX];
+    struct core_job *jobs[SHELLS_MAX];
     unsigned count = scenario.shells;
 
     shells_running = serial = 0;
@@ -478,7 +478,7 @@ void run_workload(void)
     for (unsigned i = 0; i < count; i++)
         jobs[i] = job_start(process_new(users[random_below(ARRAY_SIZE(users))]), run_shell, "");
 
-    struct job *disturber = job_start(NULL, disturb, "");
+    struct core_job *disturber = job_start(NULL, disturb, "");
     for (unsigned i = 0; i < count; i++)
         job_wait(jobs[i]);
     job_wait(disturber);

@@ -6,23 +6,23 @@
 #include <sys/wait.h>
 
 struct result {
-    struct op op;
+    struct backend_op op;
     struct list link;
     bool done;
 };
 
-static void note_done(struct op *op)
+static void note_done(struct backend_op *op)
 {
     assert_false(is_done(op));
     container_of(op, struct result, op)->done = true;
 }
 
-bool is_done(const struct op *op)
+bool is_done(const struct backend_op *op)
 {
     return ((const struct result *)op)->done;
 }
 
-struct op *start(struct rig *rig, struct op op)
+struct backend_op *start(struct rig *rig, struct backend_op op)
 {
     struct result *result = xzalloc(sizeof(*result));
 
@@ -35,26 +35,28 @@ struct op *start(struct rig *rig, struct op op)
     return &result->op;
 }
 
-struct op *perform(struct rig *rig, struct op op)
+struct backend_op *perform(struct rig *rig, struct backend_op op)
 {
-    struct op *result = start(rig, op);
+    struct backend_op *result = start(rig, op);
 
     while (!is_done(result))
         loop_run_once(rig->loop, LOOP_FOREVER);
     return result;
 }
 
-struct object find(struct rig *rig, const char *path)
+struct backend_object find(struct rig *rig, const char *path)
 {
-    struct object found = {rig->backend->root.bytes, rig->backend->root.length, .path = path};
+    struct backend_object found = {rig->backend->root.bytes, rig->backend->root.length,
+                                   .path = path};
 
     for (const char *name = path; *name; name += strspn(name, "/")) {
         AUTO_FREE char *above = strndup(path, name == path ? 0 : name - path - 1);
         AUTO_FREE char *last = strndup(name, strcspn(name, "/"));
         found.path = above;
-        struct op *op = perform(rig, (struct op){.kind = OP_LOOKUP, .target = found, .name = last});
+        struct backend_op *op =
+            perform(rig, (struct backend_op){.kind = OP_LOOKUP, .target = found, .name = last});
         assert_int_equal(op->error, 0);
-        found = (struct object){op->handle.bytes, op->handle.length, .path = path};
+        found = (struct backend_object){op->handle.bytes, op->handle.length, .path = path};
         name += strlen(last);
     }
     return found;
@@ -62,8 +64,8 @@ struct object find(struct rig *rig, const char *path)
 
 struct backend_file *open_file(struct rig *rig, const char *path, int flags)
 {
-    struct op *op =
-        perform(rig, (struct op){.kind = OP_OPEN, .target = find(rig, path), .flags = flags});
+    struct backend_op *op = perform(
+        rig, (struct backend_op){.kind = OP_OPEN, .target = find(rig, path), .flags = flags});
 
     assert_int_equal(op->error, 0);
     return op->file;
@@ -88,7 +90,7 @@ void rig_reopen(struct rig *rig)
 {
     AUTO_FREE char *mount_point = xasprintf("%s/outside", rig->top);
     struct local_config config = {.path = ".", .mount_point = mount_point};
-    struct complaint complaint;
+    struct log_complaint complaint;
 
     if (rig->backend)
         rig->backend->destroy(rig->backend);

@@ -19,7 +19,7 @@ struct rig {
     char *top;
     struct loop *loop;
     struct backend *backend;
-    struct credentials *caller;
+    struct backend_credentials *caller;
     struct list results;
 };
 
@@ -28,11 +28,11 @@ int rig_teardown(void **state);
 void rig_reopen(struct rig *rig);
 
 /* The result lasts until the end of the test. */
-struct op *start(struct rig *rig, struct op op);
-bool is_done(const struct op *op);
-struct op *perform(struct rig *rig, struct op op);
+struct backend_op *start(struct rig *rig, struct backend_op op);
+bool is_done(const struct backend_op *op);
+struct backend_op *perform(struct rig *rig, struct backend_op op);
 /* Looks up each name of a path in turn, and keeps the path as the hint. */
-struct object find(struct rig *rig, const char *path);
+struct backend_object find(struct rig *rig, const char *path);
 struct backend_file *open_file(struct rig *rig, const char *path, int flags);
 void make_file(const char *path, mode_t mode);
 /* Skips the test unless it runs as root. */

@@ -10,9 +10,11 @@
 
 #define USER 61001
 
-static int error_of(struct rig *rig, enum op_kind kind, struct object target, const char *name)
+static int error_of(struct rig *rig, enum backend_op_kind kind, struct backend_object target,
+                    const char *name)
 {
-    return perform(rig, (struct op){.kind = kind, .target = target, .name = name, .mode = 0755})
+    return perform(rig,
+                   (struct backend_op){.kind = kind, .target = target, .name = name, .mode = 0755})
         ->error;
 }
 
@@ -21,7 +23,7 @@ static void handle_survives_rename_but_not_replacement(void **state)
     struct rig *rig = *state;
 
     make_file("a", 0644);
-    struct object file = find(rig, "a");
+    struct backend_object file = find(rig, "a");
     assert_in_range(file.handle_length, 1, 24);
     assert_int_equal(rename("a", "b"), 0);
     assert_int_equal(error_of(rig, OP_GETATTR, file, NULL), -ESTALE);
@@ -41,7 +43,7 @@ static void nothing_leads_outside(void **state)
     struct rig *rig = *state;
 
     assert_int_equal(mkdir("d", 0777) || mkdir("d/e", 0777), 0);
-    struct object d = find(rig, "d"), e = find(rig, "d/e");
+    struct backend_object d = find(rig, "d"), e = find(rig, "d/e");
     /* The very same directories, so that only the walk can tell. */
     assert_int_equal(rename("d", "../outside/d") || symlink("../outside/d", "d"), 0);
     assert_int_equal(error_of(rig, OP_MKDIR, d, "new"), -ESTALE);
@@ -77,12 +79,12 @@ static void open_file_is_reached_without_a_name(void **state)
     struct rig *rig = *state;
 
     make_file("f", 0644);
-    struct op op = {.kind = OP_SETATTR, .target = find(rig, "f"), .set = SET_SIZE};
+    struct backend_op op = {.kind = OP_SETATTR, .target = find(rig, "f"), .set = SET_SIZE};
     op.file = open_file(rig, "f", O_RDONLY);
     op.target.path = NULL;
     op.new_attr.size = 7;
     assert_int_equal(unlink("f"), 0);
-    struct op *result = perform(rig, op);
+    struct backend_op *result = perform(rig, op);
     assert_int_equal(result->error, 0);
     assert_int_equal(result->attr.size, 7);
     assert_int_equal(result->attr.nlink, 0);
@@ -98,15 +100,15 @@ static void pages_cover_a_directory_with_or_without_attrs(void **state)
         AUTO_FREE char *name = xasprintf("%08zu", i);
         make_file(name, 0640);
     }
-    struct op op = {.kind = OP_LIST, .target = find(rig, "")};
+    struct backend_op op = {.kind = OP_LIST, .target = find(rig, "")};
     for (bool end = false; !end; pages++) {
         op.page.want_attrs = false;
-        const struct page *names = &perform(rig, op)->page;
+        const struct backend_page *names = &perform(rig, op)->page;
         op.page.want_attrs = true;
-        const struct page *full = &perform(rig, op)->page;
+        const struct backend_page *full = &perform(rig, op)->page;
         assert_int_equal(names->count, full->count);
         for (size_t i = 0; i < names->count; i++) {
-            const struct page_entry *bare = &names->entries[i], *entry = &full->entries[i];
+            const struct backend_page_entry *bare = &names->entries[i], *entry = &full->entries[i];
             size_t number = strtoul(bare->name, NULL, 10);
             assert_false(seen[number]);
             seen[number] = true;
@@ -131,11 +133,11 @@ static void conditional_removal_spares_a_changed_file(void **state)
     struct rig *rig = *state;
 
     make_file("f", 0644);
-    struct object file = find(rig, "f");
-    struct op op = {.kind = OP_UNLINK, .target = find(rig, ""), .name = "f"};
-    op.expected = (struct expectation){file.handle, file.handle_length, .always = true};
+    struct backend_object file = find(rig, "f");
+    struct backend_op op = {.kind = OP_UNLINK, .target = find(rig, ""), .name = "f"};
+    op.expected = (struct backend_expectation){file.handle, file.handle_length, .always = true};
     assert_int_equal(truncate("f", 3), 0);
-    struct op *refused = perform(rig, op);
+    struct backend_op *refused = perform(rig, op);
     assert_int_equal(refused->error, -ECANCELED);
     op.expected.size = refused->attr.size;
     op.expected.mtime = refused->attr.mtime;
@@ -154,7 +156,7 @@ static void callers_have_their_own_rights(void **state)
         groups[i] = 62000 + i;
     assert_int_equal(mkdir("closed", 0700) || mkdir("closed/team", 0770), 0);
     assert_int_equal(chown("closed/team", 0, groups[99]), 0);
-    struct object closed = find(rig, "closed"), team = find(rig, "closed/team");
+    struct backend_object closed = find(rig, "closed"), team = find(rig, "closed/team");
 
     act_as(rig, USER, groups, 99);
     assert_int_equal(error_of(rig, OP_MKDIR, team, "new"), -EACCES);
@@ -166,7 +168,7 @@ static void callers_have_their_own_rights(void **state)
     assert_int_equal(made.st_uid, USER);
 
     /* This takes CAP_SYS_ADMIN, which a change of file system ids alone would leave. */
-    struct op op = {.kind = OP_SETXATTR, .target = team, .name = "trusted.x", .source = ""};
+    struct backend_op op = {.kind = OP_SETXATTR, .target = team, .name = "trusted.x", .source = ""};
     assert_int_equal(perform(rig, op)->error, -EPERM);
     act_as(rig, 0, NULL, 0);
     assert_int_equal(error_of(rig, OP_RMDIR, team, "new"), 0);
@@ -176,7 +178,7 @@ static void deleting_is_not_promised_where_it_would_fail(void **state)
 {
     struct rig *rig = *state;
     const int flags[] = {FS_IMMUTABLE_FL, FS_APPEND_FL};
-    struct op op = {.kind = OP_ACCESS, .target = find(rig, "")};
+    struct backend_op op = {.kind = OP_ACCESS, .target = find(rig, "")};
     int fd = open(".", O_RDONLY), original = 0;
 
     assert_true(perform(rig, op)->rights & RIGHT_DELETE);
@@ -194,12 +196,13 @@ static void deleting_is_not_promised_where_it_would_fail(void **state)
     close(fd);
 }
 
-static struct op lock_op(struct backend_file *file, uint64_t owner, int type, uint64_t first,
-                         uint64_t last)
+static struct backend_op lock_op(struct backend_file *file, uint64_t owner, int type,
+                                 uint64_t first, uint64_t last)
 {
-    return (struct op){.kind = OP_LOCK,
-                       .file = file,
-                       .lock = {.owner = owner, .type = type, .first = first, .last = last}};
+    return (struct backend_op){
+        .kind = OP_LOCK,
+        .file = file,
+        .lock = {.owner = owner, .type = type, .first = first, .last = last}};
 }
 
 static void locks_belong_to_owners_and_not_to_files(void **state)
@@ -211,18 +214,18 @@ static void locks_belong_to_owners_and_not_to_files(void **state)
     assert_int_equal(perform(rig, lock_op(a, 1, F_RDLCK, 10, 19))->error, 0);
     assert_int_equal(perform(rig, lock_op(b, 1, F_WRLCK, 10, 19))->error, 0);
     assert_int_equal(perform(rig, lock_op(b, 2, F_WRLCK, 19, 30))->error, -EAGAIN);
-    assert_int_equal(perform(rig, (struct op){.kind = OP_CLOSE, .file = a})->error, 0);
+    assert_int_equal(perform(rig, (struct backend_op){.kind = OP_CLOSE, .file = a})->error, 0);
 
-    struct op test = lock_op(b, 2, F_RDLCK, 0, INT64_MAX);
+    struct backend_op test = lock_op(b, 2, F_RDLCK, 0, INT64_MAX);
     test.kind = OP_TEST_LOCK;
-    struct file_lock found = perform(rig, test)->lock;
+    struct backend_file_lock found = perform(rig, test)->lock;
     assert_int_equal(found.type, F_WRLCK);
     assert_int_equal(found.first, 10);
     assert_int_equal(found.last, 19);
 
     int fd = open("f", O_RDWR);
     assert_int_equal(lockf(fd, F_TLOCK, 0), -1);
-    perform(rig, (struct op){.kind = OP_CLOSE, .file = b});
+    perform(rig, (struct backend_op){.kind = OP_CLOSE, .file = b});
     assert_int_equal(lockf(fd, F_TLOCK, 0), 0);
     close(fd);
 }
@@ -233,11 +236,12 @@ static void long_run_of_writes_arrives_whole(void **state)
     static char block[1024 * 1024];
 
     make_file("f", 0644);
-    struct op op = {.kind = OP_WRITE, .source = block, .size = sizeof(block)};
+    struct backend_op op = {.kind = OP_WRITE, .source = block, .size = sizeof(block)};
     op.file = open_file(rig, "f", O_WRONLY);
     for (; op.offset < 24 * sizeof(block); op.offset += sizeof(block))
         assert_int_equal(perform(rig, op)->count, sizeof(block));
-    struct op *closed = perform(rig, (struct op){.kind = OP_CLOSE, .file = op.file});
+    struct backend_op *closed =
+        perform(rig, (struct backend_op){.kind = OP_CLOSE, .file = op.file});
     assert_int_equal(closed->error, 0);
     assert_int_equal(closed->attr.size, 24 * sizeof(block));
 }
@@ -245,12 +249,13 @@ static void long_run_of_writes_arrives_whole(void **state)
 static void destroying_it_completes_everything(void **state)
 {
     struct rig *rig = *state;
-    struct op *ops[200];
+    struct backend_op *ops[200];
 
     make_file("f", 0644);
-    struct object file = find(rig, "f");
+    struct backend_object file = find(rig, "f");
     for (size_t i = 0; i < ARRAY_SIZE(ops); i++)
-        ops[i] = start(rig, (struct op){.kind = OP_OPEN, .target = file, .background = i % 2});
+        ops[i] =
+            start(rig, (struct backend_op){.kind = OP_OPEN, .target = file, .background = i % 2});
     rig_reopen(rig);
     for (size_t i = 0; i < ARRAY_SIZE(ops); i++)
         assert_true(is_done(ops[i]) && (ops[i]->error == 0 || ops[i]->error == -ESHUTDOWN));
@@ -260,19 +265,19 @@ static void destroying_it_completes_everything(void **state)
 static void open_files_leave_descriptors_for_the_rest(void **state)
 {
     struct rig *rig = *state;
-    struct op *opened, *last = NULL;
+    struct backend_op *opened, *last = NULL;
     unsigned count = 0;
 
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}), 0);
     rig_reopen(rig);
     make_file("f", 0644);
-    struct op op = {.kind = OP_OPEN, .target = find(rig, "f")};
+    struct backend_op op = {.kind = OP_OPEN, .target = find(rig, "f")};
     for (; (opened = perform(rig, op))->error == 0; count++)
         last = opened;
     assert_int_equal(opened->error, -ENFILE);
     assert_in_range(count, 150, 200);
     assert_int_equal(error_of(rig, OP_LIST, find(rig, ""), NULL), 0);
-    perform(rig, (struct op){.kind = OP_CLOSE, .file = last ? last->file : NULL});
+    perform(rig, (struct backend_op){.kind = OP_CLOSE, .file = last ? last->file : NULL});
     assert_int_equal(perform(rig, op)->error, 0);
 }
 

@@ -73,7 +73,8 @@ static void a_long_list_is_decoded_whole_and_aligned(void **state)
 
 static void only_groups_that_the_caller_has_are_put_first(void **state)
 {
-    struct op op = {.kind = OP_SETATTR, .set = SET_GID, .target.gid = 7, .new_attr.gid = 139};
+    struct backend_op op = {
+        .kind = OP_SETATTR, .set = SET_GID, .target.gid = 7, .new_attr.gid = 139};
     struct rpc_call call = {0};
     struct rpc_identity identity;
     gid_t groups[40];
@@ -108,17 +109,18 @@ static void the_right_to_execute_opens_for_execve_only(void **state)
 static void a_page_skips_dots_and_refuses_impossible_names(void **state)
 {
     struct rpc_page_builder builder = {0};
-    struct page_entry full = {
+    struct backend_page_entry full = {
         .name = "abcd", .handle = (const uint8_t *)"h\0h", .handle_length = 3};
-    struct op op = {0};
+    struct backend_op op = {0};
 
     (void)state;
-    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = ".."}, 1), 0);
-    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = ".."}, 2), 0);
+    assert_int_equal(page_builder_add(&builder, &(struct backend_page_entry){.name = ".."}, 1), 0);
+    assert_int_equal(page_builder_add(&builder, &(struct backend_page_entry){.name = ".."}, 2), 0);
     assert_int_equal(page_builder_add(&builder, &full, 3), 0);
-    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = "..."}, 3), 0);
-    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = "a/b"}, 3), -EIO);
-    assert_int_equal(page_builder_add(&builder, &(struct page_entry){.name = ""}, 0), -EIO);
+    assert_int_equal(page_builder_add(&builder, &(struct backend_page_entry){.name = "..."}, 3), 0);
+    assert_int_equal(page_builder_add(&builder, &(struct backend_page_entry){.name = "a/b"}, 3),
+                     -EIO);
+    assert_int_equal(page_builder_add(&builder, &(struct backend_page_entry){.name = ""}, 0), -EIO);
     page_builder_finish(&builder, &op);
 
     assert_int_equal(op.page.count, 2);
@@ -139,7 +141,7 @@ static void transfer_sizes_respect_the_option_and_the_server(void **state)
 
 static unsigned flushes;
 
-static void count_flush(struct task *task)
+static void count_flush(struct loop_task *task)
 {
     container_of(task, struct rpc_channel, flush)->gathered = 0;
     flushes++;
@@ -157,7 +159,7 @@ static void check_flushes(enum rpc_lane lane, unsigned at_once, unsigned later)
     struct nfs_config config = {.host = "127.0.0.1"};
     struct rpc_call calls[60] = {0};
     struct rpc_client *client;
-    struct complaint complaint;
+    struct log_complaint complaint;
 
     assert_int_equal(rpc_client_new(loop, &config, NFS_PROGRAM, NFS_V3, 1, &client, &complaint), 0);
     client->channels[lane].flush.run = count_flush;

@@ -76,8 +76,8 @@ static void a_reply_must_end_at_its_first_failure(void **state)
 
 static void a_stamp_is_given_only_if_the_change_led_to_the_attributes(void **state)
 {
-    const struct attr after = {.mode = S_IFDIR, .change = 8}, uncounted = {.mode = S_IFDIR};
-    struct stamp stamp = stamp_before(&(change_info4){.before = 5, .after = 8}, &after);
+    const struct backend_attr after = {.mode = S_IFDIR, .change = 8}, uncounted = {.mode = S_IFDIR};
+    struct backend_stamp stamp = stamp_before(&(change_info4){.before = 5, .after = 8}, &after);
 
     (void)state;
     assert_true(stamp.known);

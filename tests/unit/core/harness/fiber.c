@@ -27,7 +27,7 @@ struct fiber {
     const void *stack;
     size_t stack_size;
     void *sanitizer_state;
-    struct task resume;
+    struct loop_task resume;
     struct list idle_link;
     void (*body)(void *argument);
     void *argument;
@@ -85,7 +85,7 @@ static void run_bodies(void)
     }
 }
 
-static void resume(struct task *task)
+static void resume(struct loop_task *task)
 {
     switch_to(container_of(task, struct fiber, resume));
     if (broke_in_fiber)
@@ -158,11 +158,11 @@ void event_await(struct event *event)
 }
 
 struct alarm {
-    struct timer timer;
+    struct loop_timer timer;
     struct event rang;
 };
 
-static void ring(struct timer *timer)
+static void ring(struct loop_timer *timer)
 {
     event_set(&container_of(timer, struct alarm, timer)->rang);
 }

@@ -136,7 +136,7 @@ int sys_open(struct process *process, const char *path, int flags, struct descri
         try_open, (struct walk){process, path, .kind = REQUEST_OPEN, .flags = flags, .out = out});
 }
 
-static struct message *file_message(struct descriptor *descriptor, enum request_kind kind)
+static struct message *file_message(struct descriptor *descriptor, enum core_request_kind kind)
 {
     struct message *message = message_new(descriptor->process, kind, descriptor->inode, NULL);
 
@@ -184,7 +184,7 @@ int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t off
     return error;
 }
 
-int sys_fstat(struct descriptor *descriptor, struct attr *attr)
+int sys_fstat(struct descriptor *descriptor, struct backend_attr *attr)
 {
     struct moment began = moment_now();
     /* Linux does not say through which file it asks. */
@@ -251,7 +251,7 @@ int sys_opendir(struct process *process, const char *path, struct stream *out)
                            (struct walk){process, path, .kind = REQUEST_OPENDIR, .out = out});
 }
 
-static struct message *dir_message(struct stream *stream, enum request_kind kind)
+static struct message *dir_message(struct stream *stream, enum core_request_kind kind)
 {
     struct message *message = message_new(stream->process, kind, stream->inode, NULL);
 
@@ -335,7 +335,7 @@ void sys_closedir(struct stream *stream)
     message_post(dir_message(stream, REQUEST_RELEASEDIR), stream->inode);
 }
 
-static int control(struct process *process, enum request_kind kind, const char *path)
+static int control(struct process *process, enum core_request_kind kind, const char *path)
 {
     AUTO_MESSAGE *message = message_new(process, kind, NULL, NULL);
 

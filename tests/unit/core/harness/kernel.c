@@ -30,7 +30,7 @@ static struct inode *inode_of(uint64_t node)
     return NULL;
 }
 
-static void send_forget(struct timer *timer)
+static void send_forget(struct loop_timer *timer)
 {
     struct inode *inode = container_of(timer, struct inode, forget_timer);
 
@@ -60,7 +60,7 @@ void inode_unref(struct inode **pointer)
     loop_start_timer(test_loop, &inode->forget_timer, next_delay());
 }
 
-void inode_set_attr(struct inode *inode, const struct found *found, struct moment asked)
+void inode_set_attr(struct inode *inode, const struct core_found *found, struct moment asked)
 {
     uint64_t number = inode->attr.inode;
     /* An open that met a replaced file answers with its successor; see src/core/ops/open.c. */
@@ -84,7 +84,7 @@ void inode_expire_attr(struct inode *inode)
     inode->attr_step = moment_now().step;
 }
 
-struct inode *inode_found(const struct found *found, struct moment asked)
+struct inode *inode_found(const struct core_found *found, struct moment asked)
 {
     require(found->node && found->attr.mode & S_IFMT, "an answer has no node or no type");
 
@@ -176,7 +176,7 @@ void kernel_drop_caches(void)
         dentry_drop(container_of(link, struct dentry, all_link));
 }
 
-static struct message *message_of(struct request *request)
+static struct message *message_of(struct core_request *request)
 {
     return container_of(request, struct message, request);
 }
@@ -203,7 +203,7 @@ void note_open_count(struct inode *inode, int step)
     inode->held_at = moment_now().step;
 }
 
-static void finish(struct request *request, int error)
+static void finish(struct core_request *request, int error)
 {
     struct message *message = message_of(request);
     const char *kind = request_kind_name(request->kind);
@@ -238,7 +238,7 @@ static void finish(struct request *request, int error)
     }
 }
 
-static void identify(struct request *request, struct caller *caller)
+static void identify(struct core_request *request, struct core_caller *caller)
 {
     struct message *message = message_of(request);
     const struct process *process = message->process;
@@ -247,7 +247,7 @@ static void identify(struct request *request, struct caller *caller)
             "the caller of %s is identified twice, or after a wait",
             request_kind_name(request->kind));
     message->identified = true;
-    *caller = (struct caller){
+    *caller = (struct core_caller){
         .pid = process->pid,
         .start_time = process->start_time,
         .credentials = credentials_new(process->uid, process->gid, &process->extra_group,
@@ -256,7 +256,7 @@ static void identify(struct request *request, struct caller *caller)
     };
 }
 
-static bool add_entry(struct request *request, const struct listed_name *entry)
+static bool add_entry(struct core_request *request, const struct core_listed_name *entry)
 {
     struct message *message = message_of(request);
 
@@ -271,7 +271,7 @@ static bool add_entry(struct request *request, const struct listed_name *entry)
     return true;
 }
 
-static void report_failure(struct request *request, const struct late_failure *failure)
+static void report_failure(struct core_request *request, const struct core_late_failure *failure)
 {
     struct message *message = message_of(request);
 
@@ -279,13 +279,13 @@ static void report_failure(struct request *request, const struct late_failure *f
     snprintf(message->data, sizeof(message->data), "%s", failure->path);
 }
 
-struct message *message_new(struct process *process, enum request_kind kind, struct inode *inode,
-                            const char *name)
+struct message *message_new(struct process *process, enum core_request_kind kind,
+                            struct inode *inode, const char *name)
 {
-    static const struct requester requester = {.finish = finish,
-                                               .identify = identify,
-                                               .add_entry = add_entry,
-                                               .report_failure = report_failure};
+    static const struct core_requester requester = {.finish = finish,
+                                                    .identify = identify,
+                                                    .add_entry = add_entry,
+                                                    .report_failure = report_failure};
     struct message *message = xzalloc(sizeof(*message));
 
     message->process = process;
@@ -392,7 +392,7 @@ void kernel_kill(struct process *process)
 struct notice {
     uint64_t dir, only_if_unused;
     char *name;
-    struct task *done;
+    struct loop_task *done;
 };
 
 static void deliver_notice(void *argument)
@@ -418,7 +418,7 @@ static void deliver_notice(void *argument)
     free(notice);
 }
 
-static void post_notice(uint64_t dir, const char *name, uint64_t node, struct task *done)
+static void post_notice(uint64_t dir, const char *name, uint64_t node, struct loop_task *done)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 
@@ -429,20 +429,22 @@ static void post_notice(uint64_t dir, const char *name, uint64_t node, struct ta
     fiber_spawn(deliver_notice, notice);
 }
 
-static void give_back(struct host *host, uint64_t dir, const char *name, uint64_t node, bool is_dir)
+static void give_back(struct core_host *host, uint64_t dir, const char *name, uint64_t node,
+                      bool is_dir)
 {
     (void)host;
     (void)is_dir;
     post_notice(dir, name, node, NULL);
 }
 
-static void expire_name(struct host *host, uint64_t dir, const char *name, struct task *done)
+static void expire_name(struct core_host *host, uint64_t dir, const char *name,
+                        struct loop_task *done)
 {
     (void)host;
     post_notice(dir, name, 0, done);
 }
 
-static void expire_attr(struct host *host, uint64_t node)
+static void expire_attr(struct core_host *host, uint64_t node)
 {
     struct inode *inode = inode_of(node);
 
@@ -451,7 +453,7 @@ static void expire_attr(struct host *host, uint64_t node)
         inode_expire_attr(inode);
 }
 
-static void drop_data(struct host *host, uint64_t node, struct task *done)
+static void drop_data(struct core_host *host, uint64_t node, struct loop_task *done)
 {
     struct inode *inode = inode_of(node);
 
@@ -463,7 +465,7 @@ static void drop_data(struct host *host, uint64_t node, struct task *done)
         loop_defer(test_loop, done);
 }
 
-static bool daemon_is_alive(struct host *host, uint64_t daemon_id)
+static bool daemon_is_alive(struct core_host *host, uint64_t daemon_id)
 {
     return daemon_id == host->daemon_id || kernel.other_daemons_live;
 }
@@ -483,7 +485,7 @@ void kernel_start(const struct core_config *config)
     list_init(&kernel.rename_lock.lock_waiters);
     kernel.core = core_new(test_loop, server_backend(config), &kernel.host, config);
 
-    struct found root = {.node = CORE_ROOT_ID, .attr = store.root->attr};
+    struct core_found root = {.node = CORE_ROOT_ID, .attr = store.root->attr};
     kernel.root = inode_found(&root, moment_now());
 }
 

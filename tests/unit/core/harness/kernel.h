@@ -50,7 +50,7 @@ struct inode {
     uint64_t node;
     uint64_t lookups;
     unsigned references;
-    struct attr attr;
+    struct backend_attr attr;
     uint64_t attr_expiry, attr_step; /* replies to requests older than the step are ignored */
     struct dentry *alias;            /* a directory has one name */
     int lock;                        /* the number of readers, or -1 */
@@ -60,7 +60,7 @@ struct inode {
     bool removed;
     unsigned opens;                           /* from OPEN until RELEASE has been answered */
     uint64_t held_at, looked_up_at, heard_at; /* steps: last open, lookup and notice */
-    struct timer forget_timer;
+    struct loop_timer forget_timer;
 };
 
 struct dentry {
@@ -74,12 +74,12 @@ struct dentry {
 struct dirent_copy {
     char *name;
     uint32_t next_offset;
-    struct found found;
+    struct core_found found;
 };
 
 /* A request, with copies of all that it points to, since its caller may be killed. */
 struct message {
-    struct request request;
+    struct core_request request;
     struct list link;
     struct process *process;
     struct moment began, ended;
@@ -103,7 +103,7 @@ struct message {
 };
 
 struct kernel {
-    struct host host;
+    struct core_host host;
     struct core *core;
     struct inode *root;
     struct inode rename_lock; /* only its lock is used */
@@ -131,8 +131,8 @@ void kernel_kill(struct process *process);
 
 /* The rest is for syscalls.c. */
 
-struct message *message_new(struct process *process, enum request_kind kind, struct inode *inode,
-                            const char *name);
+struct message *message_new(struct process *process, enum core_request_kind kind,
+                            struct inode *inode, const char *name);
 /* Sends it and waits for the answer. */
 int message_call(struct message *message);
 /* The same, for a request that the process's path walk has led to `inode`. */
@@ -143,8 +143,8 @@ void message_free(struct message **message);
 #define AUTO_MESSAGE __attribute__((cleanup(message_free))) struct message
 
 /* Counts a lookup, and returns a reference. */
-struct inode *inode_found(const struct found *found, struct moment asked);
-void inode_set_attr(struct inode *inode, const struct found *found, struct moment asked);
+struct inode *inode_found(const struct core_found *found, struct moment asked);
+void inode_set_attr(struct inode *inode, const struct core_found *found, struct moment asked);
 void note_open_count(struct inode *inode, int step);
 void inode_expire_attr(struct inode *inode);
 struct inode *inode_ref(struct inode *inode);

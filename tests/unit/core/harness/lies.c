@@ -20,13 +20,13 @@ static uint64_t extreme(void)
     return values[random_below(ARRAY_SIZE(values))];
 }
 
-static void spoil_attr(struct attr *attr)
+static void spoil_attr(struct backend_attr *attr)
 {
     static const uint32_t types[] = {S_IFREG, S_IFDIR, S_IFLNK, S_IFIFO, S_IFCHR};
 
     switch (random_below(8)) {
     case 0:
-        *attr = (struct attr){.inode = attr->inode};
+        *attr = (struct backend_attr){.inode = attr->inode};
         break;
     case 1:
     case 2:
@@ -47,12 +47,12 @@ static void spoil_attr(struct attr *attr)
         break;
     default:
         attr->change = extreme();
-        attr->mtime = attr->ctime = (struct file_time){(int64_t)extreme(), 0};
+        attr->mtime = attr->ctime = (struct backend_file_time){(int64_t)extreme(), 0};
     }
 }
 
 /* Another file's handle, with either file's attributes. */
-static void swap_handle(uint8_t *handle, struct attr *attr)
+static void swap_handle(uint8_t *handle, struct backend_attr *attr)
 {
     uint64_t id = random_file_id();
 
@@ -61,10 +61,10 @@ static void swap_handle(uint8_t *handle, struct attr *attr)
         *attr = store_file(id)->attr;
 }
 
-static void spoil_entry(struct page *page)
+static void spoil_entry(struct backend_page *page)
 {
     static const char *const names[] = {"", ".", "..", "x/y", ".snapshot", STAND_IN_PREFIX};
-    struct page_entry *entry = &page->entries[random_below(page->count)];
+    struct backend_page_entry *entry = &page->entries[random_below(page->count)];
 
     switch (random_below(7)) {
     case 0:
@@ -91,7 +91,7 @@ static void spoil_entry(struct page *page)
     }
 }
 
-static void spoil_result(struct op *op)
+static void spoil_result(struct backend_op *op)
 {
     if (op->kind == OP_LIST && op->page.count > 0 && random_percent(80)) {
         spoil_entry(&op->page);
@@ -111,7 +111,7 @@ static void spoil_result(struct op *op)
     }
 }
 
-static void spoil_verdict(struct op *op)
+static void spoil_verdict(struct backend_op *op)
 {
     static const int errors[] = {0, 0, ESTALE, ESTALE, ENOENT, EEXIST, ENOTDIR, ENOTEMPTY, EACCES};
 
@@ -119,7 +119,7 @@ static void spoil_verdict(struct op *op)
         op->error = -errors[random_below(ARRAY_SIZE(errors))];
 }
 
-void spoil_reply(struct op *op)
+void spoil_reply(struct backend_op *op)
 {
     uint64_t choice = random_below(100);
 

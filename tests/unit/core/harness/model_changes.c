@@ -8,28 +8,28 @@
 #define BULK_AFTER 16
 #define WALKERS_PAUSE (100 * MILLISECOND)
 
-static bool is_removal(enum request_kind kind)
+static bool is_removal(enum core_request_kind kind)
 {
     return kind == REQUEST_UNLINK || kind == REQUEST_RMDIR;
 }
 
-static bool changes_name(enum request_kind kind)
+static bool changes_name(enum core_request_kind kind)
 {
     return kind >= REQUEST_CREATE && kind <= REQUEST_RENAME;
 }
 
-static bool op_removes(const struct op *op)
+static bool op_removes(const struct backend_op *op)
 {
     return op->kind == OP_UNLINK || op->kind == OP_RMDIR;
 }
 
-static bool op_changes_name(const struct op *op)
+static bool op_changes_name(const struct backend_op *op)
 {
     return op->kind >= OP_CREATE && op->kind <= OP_RENAME;
 }
 
 /* Moving an open file aside is how it is removed. */
-static bool op_takes_name(const struct op *op)
+static bool op_takes_name(const struct backend_op *op)
 {
     return op_removes(op) || (op->kind == OP_RENAME && is_stand_in(op->other_name));
 }
@@ -47,7 +47,7 @@ static void settle(struct early_removal *removal)
 
 void model_request_sent(struct message *message)
 {
-    enum request_kind kind = message->request.kind;
+    enum core_request_kind kind = message->request.kind;
     struct process *process = leader_of(message->process);
 
     if (process->requests++ == 0 && loop_now(test_loop) > process->last_active + WALKERS_PAUSE)
@@ -152,7 +152,7 @@ static void check_nothing_pending_beneath(uint64_t dir, const struct message *me
 
 void model_request_answered(struct message *message)
 {
-    enum request_kind kind = message->request.kind;
+    enum core_request_kind kind = message->request.kind;
 
     if (!model.enabled || message->error)
         return;
@@ -179,12 +179,12 @@ void model_request_answered(struct message *message)
 /* The oldest unfinished request that the RPC can be for. */
 static struct message *request_behind(const struct rpc *rpc)
 {
-    static const enum request_kind kinds[OP_KIND_COUNT] = {
+    static const enum core_request_kind kinds[OP_KIND_COUNT] = {
         [OP_CREATE] = REQUEST_CREATE,   [OP_MKDIR] = REQUEST_MKDIR,   [OP_MKNOD] = REQUEST_MKNOD,
         [OP_SYMLINK] = REQUEST_SYMLINK, [OP_LINK] = REQUEST_LINK,     [OP_RENAME] = REQUEST_RENAME,
         [OP_SETATTR] = REQUEST_SETATTR, [OP_UNLINK] = REQUEST_UNLINK, [OP_RMDIR] = REQUEST_RMDIR,
         [OP_WRITE] = REQUEST_WRITE,     [OP_LOCK] = REQUEST_LOCK};
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
 
     /* The buffer's writes are for requests that were answered long ago. */
     if (op->kind == OP_WRITE && server.personality.buffered)
@@ -201,7 +201,7 @@ static struct message *request_behind(const struct rpc *rpc)
 
 static void check_removal_sent(const struct rpc *rpc)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
     struct stored_file *victim = store_child(store_file(rpc->target), op->name);
     struct early_removal *early = pending_removal(history_of(rpc->target, op->name));
 
@@ -229,7 +229,7 @@ static void check_not_pending(uint64_t dir, const char *name)
 
 void model_rpc_sent(const struct rpc *rpc)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
 
     if (!model.enabled || (op->name && is_stand_in(op->name)))
         return;
@@ -262,7 +262,7 @@ static void note_run(uint64_t dir, const char *name)
 
 void model_rpc_ran(const struct rpc *rpc)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
 
     if (model.enabled)
         model_data_rpc_ran(rpc);
@@ -291,7 +291,7 @@ static void note_reply(struct history *history, const struct rpc *rpc)
 
 void model_rpc_answered(const struct rpc *rpc)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
 
     if (model.enabled)
         model_data_rpc_answered(rpc);

@@ -10,8 +10,8 @@
 
 struct written {
     struct list link;
-    const struct message *message; /* until it is answered */
-    struct open_file *through;     /* until that is released, or has reported an error */
+    const struct message *message;  /* until it is answered */
+    struct core_open_file *through; /* until that is released, or has reported an error */
     uint64_t file;
     struct way way;
     uint64_t began, answered, stored; /* steps */
@@ -37,7 +37,7 @@ void model_data_stop(void)
 
 void model_write_begins(const struct descriptor *descriptor, const struct message *message)
 {
-    const struct request *request = &message->request;
+    const struct core_request *request = &message->request;
 
     if (!model.enabled || message->process->killed)
         return;
@@ -69,7 +69,7 @@ static void make_stable(struct written *write, uint64_t bytes)
         write->stored = moment_now().step;
 }
 
-static void receive(struct written *write, const struct op *op)
+static void receive(struct written *write, const struct backend_op *op)
 {
     uint64_t bytes = 0;
 
@@ -83,7 +83,7 @@ static void receive(struct written *write, const struct op *op)
 
 void model_data_rpc_ran(const struct rpc *rpc)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
 
     if (rpc->runs > 1 || (op->kind != OP_WRITE && op->kind != OP_FSYNC))
         return;
@@ -130,7 +130,7 @@ static bool is_beneath(const struct written *write, uint64_t dir)
 
 void model_data_request_answered(const struct message *message)
 {
-    const struct request *request = &message->request;
+    const struct core_request *request = &message->request;
     bool flushes = request->kind == REQUEST_FLUSH || request->kind == REQUEST_FSYNC;
 
     list_for_each (write, &model.writes, struct written, link) {

@@ -54,7 +54,7 @@ bool model_name_has_stayed(const struct way *way, uint64_t file)
  */
 static bool is_accepted_straggler(const struct message *message, uint64_t file)
 {
-    const struct request *request = &message->request;
+    const struct core_request *request = &message->request;
     bool is_harmless = request->kind == REQUEST_OPEN && !(request->flags & O_TRUNC) &&
                        ((request->flags & O_ACCMODE) == O_RDONLY || (request->flags & O_APPEND));
 
@@ -111,7 +111,7 @@ void model_file_opened(const struct message *message, uint64_t file)
             (uintmax_t)message->way.name->dir, message->way.name->name, (uintmax_t)file);
 }
 
-static bool truncates(const struct request *request)
+static bool truncates(const struct core_request *request)
 {
     if (request->kind == REQUEST_SETATTR)
         return request->set & SET_SIZE;

@@ -14,7 +14,7 @@ static bool is_fresh(uint64_t expiry)
     return expiry > loop_now(test_loop);
 }
 
-int refresh_attr(struct process *process, struct inode *inode, struct attr *attr)
+int refresh_attr(struct process *process, struct inode *inode, struct backend_attr *attr)
 {
     *attr = inode->attr;
     if (!kernel.caches_nothing && is_fresh(inode->attr_expiry))
@@ -29,7 +29,8 @@ int refresh_attr(struct process *process, struct inode *inode, struct attr *attr
     return 0;
 }
 
-static bool mode_allows(const struct process *process, const struct attr *attr, unsigned wanted)
+static bool mode_allows(const struct process *process, const struct backend_attr *attr,
+                        unsigned wanted)
 {
     unsigned bits = attr->mode;
 
@@ -47,7 +48,7 @@ int check_mode(struct process *process, struct inode *inode, unsigned wanted)
     if (!mode_allows(process, &inode->attr, wanted))
         inode->attr_expiry = 0;
 
-    struct attr attr;
+    struct backend_attr attr;
     int error = refresh_attr(process, inode, &attr);
     return error || mode_allows(process, &attr, wanted) ? error : -EACCES;
 }
@@ -189,7 +190,7 @@ static int try_stat(struct walk *walk)
 {
     AUTO_INODE *inode = NULL;
     struct moment began = moment_now();
-    struct attr ignored, *attr = walk->out ? walk->out : &ignored;
+    struct backend_attr ignored, *attr = walk->out ? walk->out : &ignored;
     int error = walk_to_inode(walk, &inode);
 
     if (!error)
@@ -199,7 +200,7 @@ static int try_stat(struct walk *walk)
     return error;
 }
 
-int sys_stat(struct process *process, const char *path, struct attr *attr)
+int sys_stat(struct process *process, const char *path, struct backend_attr *attr)
 {
     return walk_with_retry(try_stat,
                            (struct walk){process, path, .kind = REQUEST_GETATTR, .out = attr});
@@ -228,7 +229,8 @@ static int try_setattr(struct walk *walk)
     return error;
 }
 
-int sys_setattr(struct process *process, const char *path, unsigned set, const struct attr *attr)
+int sys_setattr(struct process *process, const char *path, unsigned set,
+                const struct backend_attr *attr)
 {
     return walk_with_retry(try_setattr, (struct walk){process, path, .kind = REQUEST_SETATTR,
                                                       .flags = set, .new_attr = attr});

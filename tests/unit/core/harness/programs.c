@@ -50,15 +50,15 @@ struct process *thread_new(struct process *leader)
 
 static void run_job(void *argument)
 {
-    struct job *job = argument;
+    struct core_job *job = argument;
 
     job->result = job->run(job->process, job->path);
     event_set(&job->ended);
 }
 
-struct job *job_start(struct process *process, program *run, const char *path)
+struct core_job *job_start(struct process *process, program *run, const char *path)
 {
-    struct job *job = own(sizeof(*job));
+    struct core_job *job = own(sizeof(*job));
 
     job->process = process;
     job->run = run;
@@ -67,7 +67,7 @@ struct job *job_start(struct process *process, program *run, const char *path)
     return job;
 }
 
-int job_wait(struct job *job)
+int job_wait(struct core_job *job)
 {
     event_await(&job->ended);
     return job->result;
@@ -145,7 +145,7 @@ int run_ls_l(struct process *process, const char *path)
 int run_du(struct process *process, const char *path)
 {
     AUTO_FREE char *own_path = xstrdup(path);
-    struct attr attr;
+    struct backend_attr attr;
     int error = sys_stat(process, own_path, &attr);
 
     begin_walk(process);

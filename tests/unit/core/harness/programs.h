@@ -7,7 +7,7 @@
 
 typedef int program(struct process *process, const char *path);
 
-struct job {
+struct core_job {
     struct process *process;
     program *run;
     char path[NAME_LENGTH_MAX + 1];
@@ -20,8 +20,8 @@ struct process *process_new(uid_t uid);
 struct process *thread_new(struct process *leader);
 void programs_stop(void);
 
-struct job *job_start(struct process *process, program *run, const char *path);
-int job_wait(struct job *job);
+struct core_job *job_start(struct process *process, program *run, const char *path);
+int job_wait(struct core_job *job);
 
 /* Reads to the end, and returns 0 or the error. */
 int read_rest(struct stream *stream, unsigned batch);

@@ -16,17 +16,17 @@ struct backend_file {
     bool has_locked;
 };
 
-static int need(const struct op *op, const struct stored_file *file, unsigned rights)
+static int need(const struct backend_op *op, const struct stored_file *file, unsigned rights)
 {
     return (store_rights(file, op->credentials) & rights) == rights ? 0 : -EACCES;
 }
 
-static bool owns(const struct op *op, const struct stored_file *file)
+static bool owns(const struct backend_op *op, const struct stored_file *file)
 {
     return op->credentials->uid == 0 || op->credentials->uid == file->attr.uid;
 }
 
-static int may_remove(const struct op *op, struct stored_file *dir, const char *name)
+static int may_remove(const struct backend_op *op, struct stored_file *dir, const char *name)
 {
     struct stored_file *file = store_child(dir, name);
     int error = need(op, dir, RIGHT_DELETE);
@@ -36,7 +36,7 @@ static int may_remove(const struct op *op, struct stored_file *dir, const char *
     return error;
 }
 
-static int check_reachable(const struct stored_file *file, const struct object *object,
+static int check_reachable(const struct stored_file *file, const struct backend_object *object,
                            bool is_open)
 {
     if (is_open && server.personality.keeps_unlinked)
@@ -49,20 +49,20 @@ static int check_reachable(const struct stored_file *file, const struct object *
     return 0;
 }
 
-static void give_file(struct op *op, const struct stored_file *file)
+static void give_file(struct backend_op *op, const struct stored_file *file)
 {
     op->handle.length = sizeof(file->id);
     memcpy(op->handle.bytes, &file->id, sizeof(file->id));
     op->attr = file->attr;
 }
 
-static void give_data(struct op *op, const char *data, size_t count)
+static void give_data(struct backend_op *op, const char *data, size_t count)
 {
     op->data = memcpy(xmalloc(count), data, count);
     op->count = count;
 }
 
-static void open_stored_file(struct op *op, struct stored_file *file)
+static void open_stored_file(struct backend_op *op, struct stored_file *file)
 {
     op->file = xmalloc(sizeof(*op->file));
     *op->file =
@@ -71,7 +71,7 @@ static void open_stored_file(struct op *op, struct stored_file *file)
     server.open_files++;
 }
 
-static int serve_lookup(struct op *op, struct stored_file *dir)
+static int serve_lookup(struct backend_op *op, struct stored_file *dir)
 {
     struct stored_file *file = store_child(dir, op->name);
     int error = need(op, dir, RIGHT_EXECUTE);
@@ -82,7 +82,7 @@ static int serve_lookup(struct op *op, struct stored_file *dir)
     return 0;
 }
 
-static int serve_make(struct op *op, struct stored_file *dir, uint32_t mode)
+static int serve_make(struct backend_op *op, struct stored_file *dir, uint32_t mode)
 {
     int error = store_find(dir, op->name) ? -EEXIST : need(op, dir, RIGHT_DELETE);
 
@@ -98,7 +98,7 @@ static int serve_make(struct op *op, struct stored_file *dir, uint32_t mode)
     return 0;
 }
 
-static int serve_link(struct op *op, struct stored_file *dir, struct stored_file *file)
+static int serve_link(struct backend_op *op, struct stored_file *dir, struct stored_file *file)
 {
     int error = check_reachable(file, &op->other, false);
 
@@ -111,7 +111,7 @@ static int serve_link(struct op *op, struct stored_file *dir, struct stored_file
     return error;
 }
 
-static bool is_expected(const struct expectation *expected, const struct stored_file *file)
+static bool is_expected(const struct backend_expectation *expected, const struct stored_file *file)
 {
     if (expected->handle_length != sizeof(file->id) ||
         memcmp(expected->handle, &file->id, sizeof(file->id)) != 0)
@@ -120,7 +120,7 @@ static bool is_expected(const struct expectation *expected, const struct stored_
                                         file_time_compare(expected->mtime, file->attr.mtime) == 0);
 }
 
-static int serve_removal(struct op *op, struct stored_file *dir)
+static int serve_removal(struct backend_op *op, struct stored_file *dir)
 {
     struct stored_file *file = store_child(dir, op->name);
     bool checks = op->resent || (op->expected.always && server.personality.verifies_removals);
@@ -135,7 +135,7 @@ static int serve_removal(struct op *op, struct stored_file *dir)
     return error ? error : store_remove(dir, op->name, op->kind == OP_RMDIR);
 }
 
-static int serve_rename(struct op *op, struct stored_file *dir, struct stored_file *new_dir)
+static int serve_rename(struct backend_op *op, struct stored_file *dir, struct stored_file *new_dir)
 {
     int error = op->flags ? -EINVAL : check_reachable(new_dir, &op->other, false);
 
@@ -159,7 +159,7 @@ static void resize(struct stored_file *file, uint64_t size)
     file->written_at = moment_now().step;
 }
 
-static int serve_setattr(struct op *op, struct stored_file *file)
+static int serve_setattr(struct backend_op *op, struct stored_file *file)
 {
     if (op->set & (SET_MODE | SET_UID | SET_GID | SET_ATIME | SET_MTIME) && !owns(op, file))
         return -EPERM;
@@ -181,7 +181,7 @@ static int serve_setattr(struct op *op, struct stored_file *file)
     return 0;
 }
 
-static int serve_open(struct op *op, struct stored_file *file)
+static int serve_open(struct backend_op *op, struct stored_file *file)
 {
     int access = op->flags & O_ACCMODE;
     int error = need(
@@ -192,7 +192,7 @@ static int serve_open(struct op *op, struct stored_file *file)
     return error;
 }
 
-static int serve_lock(struct op *op, struct stored_file *file)
+static int serve_lock(struct backend_op *op, struct stored_file *file)
 {
     bool conflict = file->lock_owner && file->lock_owner != op->lock.owner;
 
@@ -207,7 +207,7 @@ static int serve_lock(struct op *op, struct stored_file *file)
     return 0;
 }
 
-static int serve_close(struct op *op, struct stored_file *file)
+static int serve_close(struct backend_op *op, struct stored_file *file)
 {
     if (op->file->has_locked)
         file->lock_owner = 0;
@@ -224,7 +224,7 @@ static size_t transfer_count(size_t size)
                : size;
 }
 
-static int serve_open_file(struct op *op, struct stored_file *file)
+static int serve_open_file(struct backend_op *op, struct stored_file *file)
 {
     uint64_t offset = op->flags & O_APPEND ? file->attr.size : op->offset;
 
@@ -259,7 +259,7 @@ static int serve_open_file(struct op *op, struct stored_file *file)
 
 static int serve_in_dir(struct rpc *rpc, struct stored_file *dir)
 {
-    struct op *op = rpc->op;
+    struct backend_op *op = rpc->op;
 
     if (!S_ISDIR(dir->attr.mode))
         return -ENOTDIR;
@@ -288,7 +288,7 @@ static int serve_in_dir(struct rpc *rpc, struct stored_file *dir)
     }
 }
 
-static int serve_object(struct op *op, struct stored_file *file)
+static int serve_object(struct backend_op *op, struct stored_file *file)
 {
     switch (op->kind) {
     case OP_GETATTR:
@@ -318,21 +318,21 @@ static int serve_object(struct op *op, struct stored_file *file)
 }
 
 /* A real backend finds proof that the first copy of any other call worked, and keeps its result. */
-static bool runs_again(enum op_kind kind)
+static bool runs_again(enum backend_op_kind kind)
 {
     return kind == OP_UNLINK || kind == OP_RMDIR || kind == OP_MKDIR || kind == OP_LOOKUP ||
            kind == OP_GETATTR || kind == OP_ACCESS;
 }
 
-static struct stamp stamp_of(const struct stored_file *dir)
+static struct backend_stamp stamp_of(const struct stored_file *dir)
 {
-    return (struct stamp){true, dir->attr.change, dir->attr.mtime, dir->attr.ctime};
+    return (struct backend_stamp){true, dir->attr.change, dir->attr.mtime, dir->attr.ctime};
 }
 
 static int serve_dir(struct rpc *rpc, struct stored_file *dir)
 {
-    struct op *op = rpc->op;
-    struct stamp before = stamp_of(dir), other_before = {0};
+    struct backend_op *op = rpc->op;
+    struct backend_stamp before = stamp_of(dir), other_before = {0};
 
     if (op->kind == OP_RENAME)
         other_before = stamp_of(store_file(rpc->other));
@@ -350,12 +350,12 @@ static int serve_dir(struct rpc *rpc, struct stored_file *dir)
 
 int serve(struct rpc *rpc)
 {
-    struct op *op = rpc->op;
+    struct backend_op *op = rpc->op;
 
     if (op->resent && !runs_again(op->kind))
         return op->error;
-    op->attr = op->dir_attr = (struct attr){0};
-    op->dir_before = (struct stamp){0};
+    op->attr = op->dir_attr = (struct backend_attr){0};
+    op->dir_before = (struct backend_stamp){0};
     op->handle.length = 0;
 
     /* A create that was answered with another file's handle still opened its own. */

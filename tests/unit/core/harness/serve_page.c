@@ -55,10 +55,10 @@ static uint64_t find_start(struct stored_file *dir, uint64_t cookie)
     }
 }
 
-static void fill_entry(struct page_entry *out, struct entry_storage *storage,
+static void fill_entry(struct backend_page_entry *out, struct entry_storage *storage,
                        const struct stored_name *entry, bool with_attrs)
 {
-    const struct attr *attr = &entry->file->attr;
+    const struct backend_attr *attr = &entry->file->attr;
 
     storage->handle = entry->file->id;
     out->name = memcpy(storage->name, entry->text, strlen(entry->text) + 1);
@@ -72,10 +72,10 @@ static void fill_entry(struct page_entry *out, struct entry_storage *storage,
     }
 }
 
-int serve_page(struct stored_file *dir, struct op *op)
+int serve_page(struct stored_file *dir, struct backend_op *op)
 {
     const struct personality *style = &server.personality;
-    struct page *page = &op->page;
+    struct backend_page *page = &op->page;
     size_t capacity = style->page_size ? style->page_size : DEFAULT_PAGE_SIZE;
     bool with_attrs = !style->names_only && (page->want_attrs || !style->costly_attrs) &&
                       store_rights(dir, op->credentials) & RIGHT_EXECUTE;
@@ -85,7 +85,8 @@ int serve_page(struct stored_file *dir, struct op *op)
                               (style->cookies == COOKIES_VERIFIED && page->verifier != verifier)))
         return -ESPIPE;
     free(op->data);
-    op->data = xzalloc(capacity * (sizeof(struct page_entry) + sizeof(struct entry_storage)));
+    op->data =
+        xzalloc(capacity * (sizeof(struct backend_page_entry) + sizeof(struct entry_storage)));
     page->entries = op->data;
     page->verifier = verifier;
     page->count = 0;
@@ -100,7 +101,7 @@ int serve_page(struct stored_file *dir, struct op *op)
             page->end = false;
             break;
         }
-        struct page_entry *out = &page->entries[page->count];
+        struct backend_page_entry *out = &page->entries[page->count];
         fill_entry(out, &storage[page->count++], entry, with_attrs);
         if (counts_positions())
             out->cookie = position;

@@ -13,7 +13,7 @@ struct server server;
 
 static const char *describe(const struct rpc *rpc)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
     const char *detail = op->name ? op->name : "";
 
     if (op->kind == OP_RENAME)
@@ -24,15 +24,15 @@ static const char *describe(const struct rpc *rpc)
                 detail, (int)op->credentials->uid);
 }
 
-bool rpc_matches(const struct rpc *rpc, enum op_kind kind, const char *name)
+bool rpc_matches(const struct rpc *rpc, enum backend_op_kind kind, const char *name)
 {
-    const struct op *op = rpc->op;
+    const struct backend_op *op = rpc->op;
 
     return (kind == ANY_OP || kind == op->kind) &&
            (!name || (op->name && strcmp(name, op->name) == 0));
 }
 
-struct rpc *find_rpc(enum op_kind kind, const char *name)
+struct rpc *find_rpc(enum backend_op_kind kind, const char *name)
 {
     list_for_each (rpc, &server.rpcs, struct rpc, link)
         if (rpc_matches(rpc, kind, name))
@@ -42,7 +42,7 @@ struct rpc *find_rpc(enum op_kind kind, const char *name)
 
 void rpc_run(struct rpc *rpc)
 {
-    struct op *op = rpc->op;
+    struct backend_op *op = rpc->op;
 
     if (rpc->runs++ == 0)
         rpc->first_run = loop_now(test_loop);
@@ -58,15 +58,15 @@ void rpc_run(struct rpc *rpc)
 
 void rpc_reply(struct rpc *rpc)
 {
-    struct op *op = rpc->op;
+    struct backend_op *op = rpc->op;
 
     if (rpc->runs == 0)
         rpc_run(rpc);
     if (rpc->timeout) {
         op->error = rpc->timeout;
         op->resent = true;
-        op->attr = op->dir_attr = op->other_dir_attr = (struct attr){0};
-        op->dir_before = op->other_dir_before = (struct stamp){0};
+        op->attr = op->dir_attr = op->other_dir_attr = (struct backend_attr){0};
+        op->dir_before = op->other_dir_before = (struct backend_stamp){0};
         op->handle.length = 0;
     }
     if (rpc->is_spoilt && op->error != -ESHUTDOWN) {
@@ -90,7 +90,7 @@ static void schedule(struct rpc *rpc)
         loop_start_timer(test_loop, &rpc->timer, rpc->runs ? rpc->reply_delay : rpc->call_delay);
 }
 
-static void advance(struct timer *timer)
+static void advance(struct loop_timer *timer)
 {
     struct rpc *rpc = container_of(timer, struct rpc, timer);
 
@@ -118,7 +118,7 @@ static void apply_rule(struct rule *rule, struct rpc *rpc)
         rpc->held_by = rule;
 }
 
-static uint64_t id_of(const struct object *object)
+static uint64_t id_of(const struct backend_object *object)
 {
     uint64_t id = 0;
 
@@ -127,7 +127,7 @@ static uint64_t id_of(const struct object *object)
     return id;
 }
 
-static void submit(struct backend *backend, struct op *op)
+static void submit(struct backend *backend, struct backend_op *op)
 {
     struct rpc *rpc = xzalloc(sizeof(*rpc));
 
@@ -244,17 +244,17 @@ static struct rule *add_rule(struct rule rule)
     return &server.rules[server.rule_count++];
 }
 
-struct rule *hold_calls(enum op_kind kind, const char *name)
+struct rule *hold_calls(enum backend_op_kind kind, const char *name)
 {
     return add_rule((struct rule){.kind = kind, .name = name, .action = HOLD_CALL});
 }
 
-struct rule *hold_replies(enum op_kind kind, const char *name)
+struct rule *hold_replies(enum backend_op_kind kind, const char *name)
 {
     return add_rule((struct rule){.kind = kind, .name = name, .action = HOLD_REPLY});
 }
 
-struct rule *refuse_calls(enum op_kind kind, const char *name, int error)
+struct rule *refuse_calls(enum backend_op_kind kind, const char *name, int error)
 {
     return add_rule((struct rule){.kind = kind, .name = name, .action = REFUSE, .error = error});
 }

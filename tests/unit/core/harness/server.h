@@ -39,11 +39,11 @@ struct personality {
 
 struct rpc {
     struct list link;
-    struct op *op;
+    struct backend_op *op;
     unsigned number, runs;
     uint64_t target, other; /* ids in the store */
     uint64_t first_run;
-    struct timer timer;
+    struct loop_timer timer;
 
     /* Its fate, which rules and `server.plan` decide when it is sent. */
     uint64_t call_delay, reply_delay;
@@ -55,7 +55,7 @@ struct rpc {
 };
 
 struct rule {
-    enum op_kind kind;
+    enum backend_op_kind kind;
     const char *name;     /* NULL for any */
     uint64_t target;      /* 0 for any */
     unsigned skip, times; /* lets `skip` matches pass, then applies `times` times */
@@ -92,15 +92,15 @@ struct backend *server_backend(const struct core_config *config);
 void server_restart(void);
 void server_reset_counts(void);
 
-struct rule *hold_calls(enum op_kind kind, const char *name);
-struct rule *hold_replies(enum op_kind kind, const char *name);
-struct rule *refuse_calls(enum op_kind kind, const char *name, int error);
+struct rule *hold_calls(enum backend_op_kind kind, const char *name);
+struct rule *hold_replies(enum backend_op_kind kind, const char *name);
+struct rule *refuse_calls(enum backend_op_kind kind, const char *name, int error);
 /* Ends the rule, and lets go of what it holds. */
 void lift(struct rule *rule);
 
-bool rpc_matches(const struct rpc *rpc, enum op_kind kind, const char *name);
+bool rpc_matches(const struct rpc *rpc, enum backend_op_kind kind, const char *name);
 /* The oldest such RPC that is outstanding, or NULL. */
-struct rpc *find_rpc(enum op_kind kind, const char *name);
+struct rpc *find_rpc(enum backend_op_kind kind, const char *name);
 /* Runs it on the store. A second time is a re-send after a lost reply. */
 void rpc_run(struct rpc *rpc);
 /* Runs it if it has not run, and completes the operation. */
@@ -110,5 +110,5 @@ void rpc_reply(struct rpc *rpc);
 int serve(struct rpc *rpc);
 bool serve_has_open(const struct backend_file *file);
 void serve_free_files(void);
-int serve_page(struct stored_file *dir, struct op *op);
-void spoil_reply(struct op *op);
+int serve_page(struct stored_file *dir, struct backend_op *op);
+void spoil_reply(struct backend_op *op);

@@ -46,13 +46,13 @@ void store_stop(void)
     free(store.files);
 }
 
-struct file_time store_time(void)
+struct backend_file_time store_time(void)
 {
     uint64_t now = loop_wall_clock(test_loop);
 
     if (store.traits.clock_tick)
         now -= now % store.traits.clock_tick;
-    return (struct file_time){now / SECOND, now % SECOND};
+    return (struct backend_file_time){now / SECOND, now % SECOND};
 }
 
 void store_touch(struct stored_file *file, bool contents)
@@ -79,12 +79,12 @@ struct stored_file *store_new_file(uint32_t mode, uid_t uid, gid_t gid)
         store.files = xreallocarray(store.files, 2 * store.file_count + 1, sizeof(*store.files));
     store.files[store.file_count++] = file;
     file->id = store.file_count;
-    file->attr = (struct attr){.volume = 1,
-                               .inode = file->id,
-                               .size = S_ISDIR(mode) ? 4096 : 0,
-                               .mode = mode,
-                               .uid = uid,
-                               .gid = gid};
+    file->attr = (struct backend_attr){.volume = 1,
+                                       .inode = file->id,
+                                       .size = S_ISDIR(mode) ? 4096 : 0,
+                                       .mode = mode,
+                                       .uid = uid,
+                                       .gid = gid};
     list_init(&file->names);
     store_touch(file, true);
     return file;
@@ -147,7 +147,7 @@ bool store_is_within(const struct stored_file *file, const struct stored_file *d
     return file != NULL;
 }
 
-unsigned store_rights(const struct stored_file *file, const struct credentials *credentials)
+unsigned store_rights(const struct stored_file *file, const struct backend_credentials *credentials)
 {
     unsigned bits = file->attr.mode;
 

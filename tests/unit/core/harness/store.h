@@ -12,7 +12,7 @@
 
 struct stored_file {
     uint64_t id; /* its handle, and its inode number unless it is in a snapshot */
-    struct attr attr;
+    struct backend_attr attr;
     char contents[CONTENTS_MAX]; /* or a link's text */
     struct list names;           /* of a directory, by ascending cookie */
     struct stored_file *parent;  /* of a directory, also after its removal */
@@ -53,7 +53,7 @@ extern struct store store;
 void store_start(const struct store_traits *traits);
 void store_stop(void);
 
-struct file_time store_time(void);
+struct backend_file_time store_time(void);
 void store_touch(struct stored_file *file, bool contents);
 struct stored_file *store_file(uint64_t id);
 struct stored_file *store_new_file(uint32_t mode, uid_t uid, gid_t gid);
@@ -62,7 +62,8 @@ struct stored_file *store_child(const struct stored_file *dir, const char *name)
 /* NULL when there is none. */
 struct stored_file *store_resolve(const char *path);
 bool store_is_within(const struct stored_file *file, const struct stored_file *dir);
-unsigned store_rights(const struct stored_file *file, const struct credentials *credentials);
+unsigned store_rights(const struct stored_file *file,
+                      const struct backend_credentials *credentials);
 bool is_stand_in(const char *name);
 size_t store_count_stand_ins(void);
 

@@ -9,7 +9,7 @@
 struct descriptor {
     struct process *process;
     struct inode *inode;
-    struct open_file *file;
+    struct core_open_file *file;
     bool kept_pages;
     struct way way;
     uint64_t reached; /* the file in the store */
@@ -24,7 +24,7 @@ struct stream {
     struct list link;
     struct process *process;
     struct inode *inode;
-    struct open_dir *dir;
+    struct core_open_dir *dir;
     uint32_t offset;
     unsigned overshoot; /* entries that each reply holds beyond the caller's buffer */
     struct names names; /* of this pass so far, without the dots */
@@ -40,8 +40,9 @@ size_t names_count(const struct names *names, const char *name);
 void names_clear(struct names *names);
 
 /* `attr` may be NULL. */
-int sys_stat(struct process *process, const char *path, struct attr *attr);
-int sys_setattr(struct process *process, const char *path, unsigned set, const struct attr *attr);
+int sys_stat(struct process *process, const char *path, struct backend_attr *attr);
+int sys_setattr(struct process *process, const char *path, unsigned set,
+                const struct backend_attr *attr);
 int sys_mkdir(struct process *process, const char *path);
 int sys_mkfifo(struct process *process, const char *path);
 int sys_symlink(struct process *process, const char *path);
@@ -55,7 +56,7 @@ int sys_open(struct process *process, const char *path, int flags, struct descri
 int sys_read(struct descriptor *descriptor, char *contents);
 int sys_write(struct descriptor *descriptor, const char *contents);
 int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t offset);
-int sys_fstat(struct descriptor *descriptor, struct attr *attr);
+int sys_fstat(struct descriptor *descriptor, struct backend_attr *attr);
 int sys_fsync(struct descriptor *descriptor);
 int sys_lock(struct descriptor *descriptor, int type, bool wait);
 int sys_close(struct descriptor *descriptor);
@@ -80,9 +81,9 @@ struct walk {
     const char *path, *new_path;
     bool distrust;     /* the second try */
     bool is_exclusive; /* a name that is found gives -EEXIST */
-    enum request_kind kind;
+    enum core_request_kind kind;
     int flags;
-    const struct attr *new_attr;
+    const struct backend_attr *new_attr;
     void *out;
 };
 
@@ -94,7 +95,7 @@ int walk_step(const struct walk *walk, struct inode *dir, const char *name, bool
               struct inode **inode);
 /* Linux refuses a directory below itself. The model need do so only for a server that lies. */
 bool would_loop(const struct inode *dir, const struct inode *inode);
-int refresh_attr(struct process *process, struct inode *inode, struct attr *attr);
+int refresh_attr(struct process *process, struct inode *inode, struct backend_attr *attr);
 /* `wanted` is made of R_OK, W_OK and X_OK. */
 int check_mode(struct process *process, struct inode *inode, unsigned wanted);
 /* Sends a request that makes a name in `dir`, and caches the name. */
