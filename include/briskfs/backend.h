@@ -14,6 +14,8 @@
 
 #define HANDLE_MAX 128
 #define NAME_LENGTH_MAX 255
+/* The kernel's mark among the flags of the open that execve(2) makes. */
+#define OPEN_FOR_EXEC 040
 
 /* Equal handles mean the same file, and a file's handle does not change when it is renamed. */
 struct backend_handle {

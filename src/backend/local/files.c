@@ -5,8 +5,6 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* The kernel's mark on the open that execve(2) makes. */
-#define OPEN_FOR_EXEC 040
 /* Copying this much from the page cache takes about as long as waking a thread. */
 #define READ_AT_ONCE_MAX ((size_t)128 * 1024)
 

@@ -9,8 +9,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* The kernel sets this in the flags of an open that execve(2) makes. */
-#define OPEN_FOR_EXECUTION 0x20
 #define TRANSFER_UNIT 4096
 #define TRANSFER_MIN 512
 
@@ -117,7 +115,7 @@ bool nfs_rights_allow_open(unsigned rights, int flags)
     unsigned needed = 0;
 
     /* Servers let whoever may execute a file read it, which is for execve(2) alone to use. */
-    if (flags & OPEN_FOR_EXECUTION)
+    if (flags & OPEN_FOR_EXEC)
         needed |= RIGHT_EXECUTE;
     else if ((flags & O_ACCMODE) != O_WRONLY)
         needed |= RIGHT_READ;

@@ -18,8 +18,6 @@
 #include <fcntl.h>
 
 #define SUCCESSOR_ATTEMPTS 64
-/* The kernel's mark on the open that execve(2) makes. */
-#define OPEN_FOR_EXEC 040
 
 static void opened(struct core_call *call)
 {
