@@ -43,6 +43,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the tests marked every_mode in every mode on every backend",
     )
+    group.addoption(
+        "--spread", action="store_true", help="run each test on one backend, which its name picks"
+    )
     group.addoption("--patience", type=float, default=1, help="multiply every timeout by this")
 
 
@@ -105,6 +108,14 @@ def pytest_collection_modifyitems(config, items):
         return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
     items[:] = [item for item in items if backend_of(item) in chosen]
+    if config.option.spread:
+        variants = {}
+        for item in items:
+            variants.setdefault(item.nodeid.replace(backend_of(item) or "", ""), []).append(item)
+        items[:] = [
+            each[zlib.crc32(f"{Path(config.option.build).name} {name}".encode()) % len(each)]
+            for name, each in variants.items()
+        ]
     for marker in ("huge", "guest"):
         if marker not in config.option.markexpr:
             items[:] = [item for item in items if not item.get_closest_marker(marker)]

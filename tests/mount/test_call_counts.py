@@ -109,7 +109,7 @@ def test_rm_costs_about_one_call_a_file_and_keeps_many_in_flight(share, link):
 def test_removals_overlap_across_a_tree_of_small_directories(share, link):
     make_tree(share / "top", depth=2, branching=10, files=3)
     mount = share.mount()
-    link.set_round_trip(ms=20)
+    link.set_round_trip(ms=60)
     run("rm", "-rf", mount / "top")
     assert listing(share) == []
     assert link.counts()["removal"] == 411
@@ -143,7 +143,7 @@ def test_other_deleters_are_pipelined_too(share, link, deleter):
 def test_a_walk_is_read_ahead(share, link, walker):
     make_tree(share / "top", depth=2, branching=12, files=3)
     mount = share.mount(PATIENT)
-    link.set_round_trip(ms=20)
+    link.set_round_trip(ms=60)
     assert "d11/d11" in run(*walker.split(), mount / "top").stdout
     directories = 1 + 12 + 144
     assert link.counts()["listing"] <= directories * 1.1

@@ -344,7 +344,14 @@ def test_exchanged_directories_keep_their_contents(share):
     assert listing(share / "sub/b") == ["a0000001"] and snapshot(mount) == snapshot(share)
 
 
-@pytest.mark.parametrize("options", ["", "nocto", "actimeo=0", "lookupcache=none"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "nocto",
+        *(pytest.param(o, marks=pytest.mark.slow) for o in ("actimeo=0", "lookupcache=none")),
+    ],
+)
 def test_trees_are_linked_moved_and_removed_while_the_cache_evicts(share, options):
     make_tree(share / "keep", 2, 4, 10)
     make_tree(share / "ballast", 1, 8, 700)
