@@ -197,5 +197,5 @@ def test_tar_finds_nothing_changing_in_a_tree_that_was_just_written(lab, share, 
     for writer in writers:
         run("sh", "-ec", f"cd {mount}; {writer}; tar -cf {original}/archive top", user=user)
         times = ["-printf", r"%P %C@ %T@\n"]
-        ours, real = (run("find", top, *times, user=user).stdout for top in (mount, share))
+        ours, real = run("find", mount, *times, user=user).stdout, run("find", share, *times).stdout
         assert sorted(ours.splitlines()) == sorted(real.splitlines()), writer

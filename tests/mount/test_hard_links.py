@@ -185,7 +185,9 @@ def test_many_writers_of_a_replaced_name_all_spare_its_former_file(share, is_hel
         held = os.open(top / "f", os.O_RDWR) if is_held else None
         change(real, lambda name: within_a_second((top / name).exists, name))
         errors = at_once(lambda _: error_of((top / "f").write_text, "mine"), range(80))
-        assert snapshot(real) == {"f": b"mine", "other": b"precious"}, change.__name__
+        # A kernel NFS mount as the source keeps a name of its own for the held file.
+        files = {name: data for name, data in snapshot(real).items() if not name.startswith(".nfs")}
+        assert files == {"f": b"mine", "other": b"precious"}, change.__name__
         assert Counter(errors) == {None: 80}, change.__name__
         assert not is_held or os.pread(held, 100, 0) == b"precious"
 

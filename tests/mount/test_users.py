@@ -334,7 +334,8 @@ def test_changing_a_file_clears_its_setuid_and_setgid_bits(share, writer):
         mode = (share / name).stat().st_mode
         assert (mount / name).stat().st_mode == mode, name
         # It is the server that clears them, and not every one does for a truncation.
-        assert stat.S_IMODE(mode) == 0o777 or (share.is_nfs and name == "truncate"), name
+        has_server = share.is_nfs or share.is_on_kernel_nfs()
+        assert stat.S_IMODE(mode) == 0o777 or (has_server and name == "truncate"), name
 
 
 def test_a_setuid_bit_that_is_set_after_the_open_is_cleared_too(share):
