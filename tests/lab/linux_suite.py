@@ -1,8 +1,8 @@
 """A pytest plugin that chooses the mount tests which tools/test-linux runs.
 
 Emulation is slow, so --quick runs a fixed part of them: none that is marked slow or is in
-LEFT_OUT, each of the others on one NFS version only, and one in SOURCE_SAMPLE of those on a local
-source.
+LEFT_OUT, and one in SAMPLE of the others, each on one NFS version only. Those in ALWAYS all run
+against the server, unless their daemon is contained.
 """
 
 import importlib
@@ -10,7 +10,9 @@ import zlib
 
 import pytest
 
-SOURCE_SAMPLE = 6
+SAMPLE = 6
+# These need what only Linux's server has, such as ACLs.
+ALWAYS = "test_users.py test_server_permissions.py test_nfs4.py".split()
 # Which server is behind the mount makes little difference to these.
 LEFT_OUT = """
     test_bounds.py test_briskctl.py test_command_line.py test_control_socket.py test_lab.py
@@ -47,7 +49,9 @@ def _part_of(items):
             return False
         number = zlib.crc32(_identity(item).encode())
         if _backend(item) == "local":
-            return number % SOURCE_SAMPLE == 0
+            return number % SAMPLE == 0
+        if "contained" in item.name or (item.path.name not in ALWAYS and number // 2 % SAMPLE):
+            return False
         choices = versions[_identity(item)]
         return _backend(item) == choices[number % len(choices)]
 

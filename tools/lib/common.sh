@@ -71,7 +71,10 @@ build() {
     echo "Building in $directory"
     # Set up afresh each time, since a library may have been installed meanwhile.
     [[ -f $directory/build.ninja ]] && again=(--reconfigure)
-    quietly meson setup "${again[@]}" "$@" "$directory" "$CHECKOUT" && quietly ninja -C "$directory"
+    mkdir -p "$directory"
+    # Stages of CI share a build, and meson gives up if another is at work there.
+    quietly flock "$directory" meson setup "${again[@]}" "$@" "$directory" "$CHECKOUT" &&
+        quietly flock "$directory" ninja -C "$directory"
 }
 
 # Prints "PASSED FAILED SKIPPED" for a command, given its exit status and the file of its output,
