@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import stat
+import time
 
 import pytest
 
@@ -123,6 +124,8 @@ def test_the_daemon_outlives_a_server_that_misdescribes_files(lab, scripted, lie
         others = [scripted.add(f"{directory}/f", b"data") for directory in directories]
         others += [scripted.add(f"{directory}/s", b"f", SYMLINK) for directory in directories]
         others += [scripted.root, *map(scripted.find, directories)]
+        # A forged handle can put the root on this process's walk, which only a pause refreshes.
+        time.sleep(0.15)
         assert str(number) in listing(mount)
 
         def portray(node):
