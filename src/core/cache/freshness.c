@@ -178,12 +178,6 @@ static bool is_closed_to_some(const struct core *core, const struct core_node *d
     return dir != NULL;
 }
 
-/* By the count, or by the index, which may not have heard yet that one has gone. */
-static bool has_several_names(const struct core_node *node)
-{
-    return node->attr.nlink > 1 || node_has_aliases(node);
-}
-
 uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
                        const struct core_entry *entry, uint64_t now)
 {
@@ -192,7 +186,7 @@ uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
     /* The kernel would keep other spellings of a name that is removed. */
     if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
         return 0;
-    if (!node_is_dir(node) && (has_several_names(node) || node_is_withdrawing(node) ||
+    if (!node_is_dir(node) && (node_has_several_names(node) || node_is_withdrawing(node) ||
                                node_awaits_lookup(node) || is_closed_to_some(core, dir->node)))
         return 0;
     uint64_t confirmed = confirmed_at(core, dir, entry);
@@ -217,7 +211,7 @@ const char *entry_needs_backend(const struct core *core, const struct core_entry
         return "the kernel asks again before its timeout";
     if (node && node_awaits_lookup(node))
         return "the file has lost another name";
-    if (node && node_is_open(node) && has_several_names(node) && core->config.close_to_open &&
+    if (node && node_is_open(node) && node_has_several_names(node) && core->config.close_to_open &&
         !core->config.read_only)
         return "an open file has several names";
     return node && node_size_is_unsure(node) ? "the file is being written" : NULL;

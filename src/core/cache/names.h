@@ -32,6 +32,12 @@ static inline bool node_has_aliases(const struct core_node *node)
     return !node_is_dir(node) && node->use && !list_is_empty(&node->use->aliases);
 }
 
+/* By the count, or by the index, which may not have heard yet that one has gone. */
+static inline bool node_has_several_names(const struct core_node *node)
+{
+    return node->attr.nlink > 1 || node_has_aliases(node);
+}
+
 static inline bool node_awaits_lookup(const struct core_node *node)
 {
     return !node_is_dir(node) && node->use && node->use->withdrawal.awaits_lookup;

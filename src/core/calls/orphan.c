@@ -94,9 +94,8 @@ static void looked_up(struct core_call *call)
 
     orphan->calls_in_flight--;
     /* A holder cannot be the directory that it is in, or one above. */
-    for (const struct core_node *above = call->target; above; above = above->parent)
-        if (call_found(call, above))
-            call->op.error = -EIO;
+    if (call_found_own_dir(call))
+        call->op.error = -EIO;
     if (call->op.error != 0) {
         finished(call);
     } else if (S_ISDIR(call->op.attr.mode)) {

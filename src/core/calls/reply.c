@@ -41,6 +41,14 @@ static bool shows_reuse(struct core_call *call, struct core_node *node,
     return true;
 }
 
+bool call_found_own_dir(const struct core_call *call)
+{
+    for (const struct core_node *above = call->target; above; above = above->parent)
+        if (call_found(call, above))
+            return true;
+    return false;
+}
+
 static int fault_in(struct core_call *call)
 {
     const struct backend_op *op = &call->op;
@@ -55,9 +63,8 @@ static int fault_in(struct core_call *call)
     if (made && is_other_type(&op->attr, made))
         return -EIO;
     /* A new file cannot be the directory that it is in, or one above. */
-    for (const struct core_node *above = call->target; made && above; above = above->parent)
-        if (node_has_handle(above, op->handle.bytes, op->handle.length))
-            return -EIO;
+    if (made && call_found_own_dir(call))
+        return -EIO;
     bool is_sized = op->kind == OP_READ || op->kind == OP_WRITE ||
                     ((op->kind == OP_GETXATTR || op->kind == OP_LISTXATTR) && op->size > 0);
     return is_sized && op->count > op->size ? -EIO : 0;

@@ -175,7 +175,7 @@ static int remove_name(struct core_job *job)
             return job_park(job, &job->core->early_waiters);
         if (room == ROOM_NOW) {
             removal_start(job->core, dir, entry, job_caller(job));
-            if (entry->node->attr.nlink > 1 || node_has_aliases(entry->node))
+            if (node_has_several_names(entry->node))
                 node_note_removal(job->core, entry->node, dir->node, entry->name);
             return 0;
         }
