@@ -3,8 +3,9 @@
 
 #include "briskfs/util.h"
 
+/* Packed, because every cached file holds two. */
 struct table_link {
-    struct table_link *next;
+    struct table_link *next __attribute__((packed, aligned(4)));
     uint32_t hash;
 };
 

@@ -77,11 +77,14 @@ void table_insert(struct table *table, struct table_link *link, uint32_t hash)
 
 void table_remove(struct table *table, struct table_link *link)
 {
-    struct table_link **place = bucket_of(table, link->hash);
+    struct table_link **bucket = bucket_of(table, link->hash), *before = NULL;
 
-    while (*place != link)
-        place = &(*place)->next;
-    *place = link->next;
+    for (struct table_link *at = *bucket; at != link; at = at->next)
+        before = at;
+    if (before)
+        before->next = link->next;
+    else
+        *bucket = link->next;
     table->count--;
 }
 

@@ -73,11 +73,11 @@ static const char *check_node(struct core *core, const struct core_node *node,
     for (const struct core_node *above = node->parent; above; above = above->parent)
         CHECK(node_is_dir(above) && ++depth < core->nodes.count);
     if (node_is_dir(node)) {
-        CHECK(node->removals == 0 && (!node->dir || node->dir->node == node));
+        CHECK(!node->dir || node->dir->node == node);
         return NULL;
     }
     census->file_names += node->entry != NULL;
-    census->claims += node->removals;
+    census->claims += node_removals(node);
     return node->use ? check_use(node, census) : NULL;
 }
 

@@ -223,7 +223,8 @@ void core_forget(struct core *core, uint64_t id, uint64_t lookups)
         return;
     }
     node_ref(node);
-    node->lookups -= min_u64(lookups, node->lookups);
+    if (node->lookups < UINT32_MAX)
+        node->lookups -= min_u64(lookups, node->lookups);
     if (node->lookups == 0) {
         node_forgotten(core, node);
         change_drop_keeper(core, node);

@@ -70,8 +70,8 @@ void node_describe_by_name(struct core *core, struct core_node *node, uint64_t l
         return;
     /* Changes that overlap can leave the count behind. It is at least the names known. */
     uint32_t least = max_u64(found->attr.nlink, 1 + (node->use ? node->use->alias_count : 0));
-    uint32_t count =
-        min_u64((uint64_t)least + node->removals + may_await_subtraction(core, node), UINT32_MAX);
+    uint32_t count = min_u64(
+        (uint64_t)least + node_removals(node) + may_await_subtraction(core, node), UINT32_MAX);
 
     if (count != found->attr.nlink)
         found->attr_lifetime = 0;

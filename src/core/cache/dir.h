@@ -28,13 +28,13 @@ enum core_entry_flag {
 
 struct core_entry {
     struct table_link link;
+    uint32_t references;
     union {
         struct core_node *node; /* with ENTRY_HAS_NODE; a reference */
         uint64_t inode;         /* otherwise; as the mount shows it */
     };
     uint64_t tick;
-    uint32_t page; /* the serial of the page that last listed it, or 0 */
-    uint32_t references;
+    uint32_t page;      /* the serial of the page that last listed it, or 0 */
     uint32_t lease_end; /* when the kernel's timeout for it runs out, in LEASE_UNITs */
     uint8_t state, flags, type;
     char name[];

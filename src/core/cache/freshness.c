@@ -15,7 +15,7 @@
 
 uint64_t node_attr_lifetime(const struct core *core, const struct core_node *node, uint64_t now)
 {
-    if ((node->flags & NODE_ATTR_EXPIRED) || node->removals > 0)
+    if ((node->flags & NODE_ATTR_EXPIRED) || node_removals(node) > 0)
         return 0;
     if (!node_is_dir(node) && node->use && node->use->passthrough_writers > 0)
         return 0;

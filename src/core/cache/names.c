@@ -255,7 +255,7 @@ void node_hand_out(struct core *core, struct core_node *dir, struct core_entry *
         move_dir(core, node, dir, entry);
     assert(timeout == 0 || node->entry == entry || node_is_dir(node));
     note_only_way(core, dir, entry);
-    node->lookups++;
+    node_count_lookup(node);
     if (node_awaits_lookup(node) && !node_is_withdrawing(node) &&
         asked_at > node->use->withdrawal.ended && entry->tick >= asked_at) {
         node->use->withdrawal.awaits_lookup = false;

@@ -10,6 +10,7 @@
 #include "cache/grant.h"
 #include "cache/names.h"
 #include "cache/node_id.h"
+#include "cache/waiters.h"
 
 #define FOREIGN_INODE (UINT64_C(1) << 63)
 
@@ -109,6 +110,15 @@ void node_free_all(struct core *core)
     table_trim(&core->aliases);
 }
 
+void node_end_removal(struct core *core, struct core_node *node)
+{
+    assert(node_removals(node) > 0);
+    if (--node->use->removals > 0)
+        return;
+    waiters_wake(core, &node->use->waiters);
+    node_trim_use(node);
+}
+
 void node_lost_link(struct core *core, struct core_node *node)
 {
     node_expire_attr(core, node);
@@ -166,8 +176,8 @@ void node_trim_use(struct core_node *node)
     struct core_file_use *use = node->use;
 
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
-        use->locking || use->truncations || !list_is_empty(&use->waiters) || use->held ||
-        !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
+        use->removals || use->locking || use->truncations || !list_is_empty(&use->waiters) ||
+        use->held || !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
         use->withdrawal.notices || use->withdrawal.awaits_lookup)
         return;
     free(use->withdrawal.refused);

@@ -52,6 +52,7 @@ struct core_grants {
 struct core_file_use {
     struct list files;
     unsigned opening, closing, passthrough_writers, truncations;
+    unsigned removals;        /* of its names, in flight */
     unsigned lockers_leaving; /* files that the kernel has let go of, and that may hold locks */
     unsigned held;            /* open files that the kernel has under this node's id */
     struct list waiters;
@@ -70,20 +71,20 @@ struct core_file_use {
     uint64_t forgotten_at; /* what the kernel was told before this no longer counts */
 };
 
+/* Nodes and entries are most of the cache, so their members are ordered to leave no padding. */
 struct core_node {
     struct table_link link;
+    uint32_t id; /* 0 until the kernel is to be told of it */
     struct backend_attr attr;
     uint64_t attr_tick;
-    uint64_t lookups;
     struct core_node *parent;
     struct core_entry *entry; /* its first name, in `parent`; NULL once it has none that is known */
     union {
         struct core_dir *dir;      /* of a directory; made on first use */
         struct core_file_use *use; /* of anything else */
     };
-    uint32_t id; /* 0 until the kernel is to be told of it */
+    uint32_t lookups; /* the kernel's count; it stays at UINT32_MAX if it ever gets there */
     uint32_t references;
-    uint32_t removals; /* removals of its names that are in flight; never of a directory */
     uint16_t flags;
     uint8_t quiet_checks; /* how often in a row the attributes were found unchanged */
     uint8_t handle_length;
@@ -112,6 +113,16 @@ static inline struct core_node *node_ref(struct core_node *node)
     return node;
 }
 
+static inline void node_count_lookup(struct core_node *node)
+{
+    node->lookups += node->lookups < UINT32_MAX;
+}
+
+static inline unsigned node_removals(const struct core_node *node)
+{
+    return node_is_dir(node) || !node->use ? 0 : node->use->removals;
+}
+
 /* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */
 struct core_node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
                            const struct backend_attr *attr, uint64_t tick);
@@ -122,6 +133,8 @@ void node_disown_handle(struct core *core, struct core_node *node);
 void node_unref(struct core *core, struct core_node *node);
 void node_free_all(struct core *core);
 
+/* One of the file's `removals` is over. Wakes those who wait for it. */
+void node_end_removal(struct core *core, struct core_node *node);
 /* One of its names was removed through the mount. */
 void node_lost_link(struct core *core, struct core_node *node);
 

@@ -77,7 +77,9 @@ void node_id_release(struct core *core, struct core_node *node)
 void node_id_retire(struct core *core, struct core_node *node)
 {
     assert(node->id > CORE_ROOT_ID && node->lookups > 0);
-    core->ids->slots[node->id].tagged = node->lookups << TAG_BITS | SLOT_RETIRED;
+    /* A count that has stuck is too low, so its id is never used again. */
+    uint64_t lookups = node->lookups < UINT32_MAX ? node->lookups : UINT64_MAX;
+    core->ids->slots[node->id].tagged = lookups << TAG_BITS | SLOT_RETIRED;
     node->id = 0;
 }
 

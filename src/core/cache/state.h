@@ -54,7 +54,7 @@ struct core {
     uint64_t stand_ins_made;
 
     struct list early_changes; /* oldest first */
-    struct list early_waiters; /* woken when one of those ends, or a node's `removals` falls */
+    struct list early_waiters; /* woken when one of those ends */
     struct core_window *window;
     struct core_ledger *ledger;
     struct core_budget *budget;

@@ -65,7 +65,7 @@ static void end_removal(struct core *core, struct core_removal *removal)
     struct core_dir *dir = removal->change.dir->dir;
 
     if (!node_is_dir(removal->victim))
-        removal->victim->removals--;
+        node_end_removal(core, removal->victim);
     if (--dir->removals == 0 && dir->own_removal)
         send_removal(core, dir->own_removal);
     else if (dir->removals == 0 && dir->is_shown_early)
@@ -175,7 +175,7 @@ void removal_start(struct core *core, struct core_dir *dir, struct core_entry *e
         dir_doubt_all(core, dir);
 
     if (!node_is_dir(victim))
-        victim->removals++;
+        node_use(victim)->removals++;
     if (node_is_dir(victim) && victim->dir->removals > 0)
         victim->dir->own_removal = removal;
     else

@@ -95,8 +95,8 @@ static void removed(struct core_call *call)
         AUTO_FREE char *path = node_path(call->core, stand_in->dir, stand_in->name, true);
         log_warning("could not remove the stand-in %s: %s", path, strerror(-error));
     }
-    if (!stand_in_is_holder(stand_in) && --stand_in->node->removals == 0)
-        waiters_wake(call->core, &call->core->early_waiters);
+    if (!stand_in_is_holder(stand_in))
+        node_end_removal(call->core, stand_in->node);
     stand_in_free(call->core, stand_in);
 }
 
@@ -123,7 +123,8 @@ void stand_in_review(struct core *core, struct core_stand_in *stand_in)
                                       stand_in->dir, stand_in->name, stand_in->credentials);
     stand_in->in_flight = true;
     /* An open that came now would succeed, and then lose its file. */
-    node->removals += !stand_in_is_holder(stand_in);
+    if (!stand_in_is_holder(stand_in))
+        node->use->removals++;
     call->done = removed;
     call->context = stand_in;
     call_send(call, "the stand-in is no longer needed");

@@ -63,8 +63,8 @@ int step_getattr(struct core_job *job)
     }
     if (op && op->error != 0)
         return op->error;
-    if (node->removals > 0)
-        return job_park(job, &core->early_waiters);
+    if (job_wait_for_removals(job, node) == WAIT)
+        return WAIT;
     if ((node->flags & NODE_GONE) && !file_of(node))
         return answer(job, node, 0);
     if (lifetime > 0 || node_attr_is_since(node, job->began)) {

@@ -98,8 +98,8 @@ void change_release(struct core_job *job)
     /* A file that still has a name would be kept for as long as the kernel caches that. */
     if (job->tried_keeping && job->subject->entry)
         change_drop_keeper(job->core, job->subject);
-    if (job->claims_subject && --job->subject->removals == 0)
-        waiters_wake(job->core, &job->core->early_waiters);
+    if (job->claims_subject)
+        node_end_removal(job->core, job->subject);
     job->holds_dirs = job->claims_subject = false;
 }
 
@@ -179,12 +179,12 @@ int change_claim(struct core_job *job, struct core_dir *dir, const char *name)
     struct core_node *node = job->subject;
     if (!node || node_is_dir(node))
         return 0;
-    node->removals += !job->claims_subject;
+    node_use(node)->removals += !job->claims_subject;
     job->claims_subject = true;
     if (keep_for_late_opens(job, node) == WAIT)
         return WAIT;
     /* A close may still be writing, and on a kernel NFS source it would leave a stand-in. */
-    return node->use && node->use->closing > 0 ? job_park(job, &node->use->waiters) : 0;
+    return node->use->closing > 0 ? job_park(job, &node->use->waiters) : 0;
 }
 
 int change_empty_dir(struct core_job *job, struct core_node *victim, struct core_node *parent)

@@ -72,8 +72,8 @@ static int make(struct core_job *job, enum backend_op_kind kind)
         (result = change_lock(job)) ||
         (result = change_wait_for_name(job, job->node->dir, job->request->name)))
         return result;
-    if (kind == OP_LINK && job->other->removals > 0)
-        return job_park(job, &job->core->early_waiters);
+    if (kind == OP_LINK && job_wait_for_removals(job, job->other) == WAIT)
+        return WAIT;
     if (kind == OP_LINK && (job->other->flags & NODE_GONE))
         return -ESTALE;
 

@@ -45,6 +45,11 @@ int job_wait_for_user(struct core_job *job)
     return job_wait_at(job, &(struct core_barrier){job->began, NULL, users, job->file ? 2 : 1});
 }
 
+int job_wait_for_removals(struct core_job *job, struct core_node *node)
+{
+    return node_removals(node) > 0 ? job_park(job, node_waiters(node)) : 0;
+}
+
 static void sleep_ended(struct loop_timer *timer)
 {
     struct core_job *job = container_of(timer, struct core_job, timer);
@@ -162,7 +167,7 @@ int job_found(struct core_job *job, struct core_node *node, struct core_entry *e
         found->name_lifetime = entry_timeout(core, job->node->dir, entry, now);
         node_hand_out(core, job->node, entry, is_hearsay ? now : job->began, found->name_lifetime);
     } else {
-        node->lookups++;
+        node_count_lookup(node);
     }
     node_tell_kernel(core, node);
     return 0;

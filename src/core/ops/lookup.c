@@ -126,8 +126,8 @@ int step_lookup(struct core_job *job)
     }
     if (node && (entry->flags & ENTRY_CONTESTED) && !node_is_dir(node)) {
         /* That removal is too far on to keep the file for an open that follows this lookup. */
-        if (node->removals > 0)
-            return job_park(job, &core->early_waiters);
+        if (job_wait_for_removals(job, node) == WAIT)
+            return WAIT;
         node->flags |= NODE_CONTESTED;
     }
     *(op ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;

@@ -28,9 +28,7 @@ static void opened(struct core_call *call)
 
 static int send_open(struct core_job *job, struct core_node *node)
 {
-    if (node->removals > 0)
-        return job_park(job, &job->core->early_waiters);
-    if (file_wait_for_truncations(job, node) == WAIT)
+    if (job_wait_for_removals(job, node) == WAIT || file_wait_for_truncations(job, node) == WAIT)
         return WAIT;
     if ((node->flags & NODE_GONE) && (!file_of(node) || node->use->successor))
         return -ESTALE;
