@@ -45,6 +45,7 @@ struct core_visit {
     uint64_t process, walk;
     uint64_t since; /* what is known of the directory is at least this new */
     bool finished;  /* a pass has reached the end */
+    bool is_ahead;  /* it was read ahead, and nobody has tried to open it since */
 };
 
 /* A call in flight that will report names. */

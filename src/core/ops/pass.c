@@ -59,6 +59,7 @@ int step_opendir(struct core_job *job)
             name_check_start(job, node);
         }
         walk_resume(job_process(job));
+        dir->visit.is_ahead = false;
     }
     int here = get_rights(job, dir, &rights);
     int above = rights_check_above(job, node);

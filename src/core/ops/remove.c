@@ -73,7 +73,10 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
     return !is_in_use(victim) && !(victim->flags & (NODE_CONTENT_UNSURE | NODE_GONE));
 }
 
-/* Some deleters try rmdir first, to learn whether a directory needs listing. */
+/*
+ * Some deleters try rmdir first, to learn whether a directory needs listing. One that has looked
+ * inside takes the answer as final, so it gets the backend's.
+ */
 static bool is_known_full(struct core_job *job, const struct core_entry *entry)
 {
     struct core *core = job->core;
@@ -81,10 +84,10 @@ static bool is_known_full(struct core_job *job, const struct core_entry *entry)
     const struct core_node *node = entry_node(entry);
 
     return job->request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
-           entry->state == ENTRY_LIVE && node_is_dir(node) && node->dir &&
-           process_deletes_in_bulk(core, process) && walk_has_listing(core, process, node->dir) &&
-           !node->dir->listing->edited && node->dir->listing->count > 0 &&
-           node->dir->removals == 0 && node->dir->live > 0;
+           entry->state == ENTRY_LIVE && !(entry->flags & ENTRY_SUSPECT) && node_is_dir(node) &&
+           node->dir && process_deletes_in_bulk(core, process) &&
+           walk_has_read_ahead(core, process, node->dir) && !node->dir->listing->edited &&
+           node->dir->listing->count > 0 && node->dir->removals == 0 && node->dir->live > 0;
 }
 
 static void removed(struct core_call *call)

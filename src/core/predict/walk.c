@@ -178,7 +178,7 @@ static void read_ahead(struct core_stop *stop)
     stop->in_flight = true;
     core->dirs_being_read_ahead++;
     core->stats.dirs_read_ahead++;
-    dir->visit = (struct core_visit){walk->process->id, walk->id, stop->read_at, false};
+    dir->visit = (struct core_visit){walk->process->id, walk->id, stop->read_at, .is_ahead = true};
     if (!may_be_enough(core, walk->process, dir->listing, stop->read_at))
         fetch_stop(stop);
     access_ask(core, stop->node, walk->process->credentials, stop->read_at, AHEAD_OF_WALK);
@@ -271,12 +271,13 @@ void walk_resume(struct core_process *process)
     pump(walk);
 }
 
-bool walk_has_listing(struct core *core, const struct core_process *process,
-                      const struct core_dir *dir)
+bool walk_has_read_ahead(struct core *core, const struct core_process *process,
+                         const struct core_dir *dir)
 {
     uint64_t now = core_tick(core);
 
     return process && process->walk && dir->visit.walk == process->walk->id &&
+           dir->visit.is_ahead &&
            visit_may_serve(&dir->visit, process->resumed_at, WALK_TIME, now) &&
            listing_verdict(dir, dir->visit.since, now) == LISTING_CURRENT &&
            dir->listing->started >= dir->doubted_at;
@@ -395,7 +396,7 @@ void walk_visit(struct core *core, struct core_process *process, struct core_dir
         walk_new(core, process, parent);
 
     struct core_walk *walk = process->walk;
-    dir->visit = (struct core_visit){process->id, walk ? walk->id : 0, since, false};
+    dir->visit = (struct core_visit){process->id, walk ? walk->id : 0, since, .is_ahead = false};
     if (!walk)
         return;
     stop = stop_on(walk, dir);

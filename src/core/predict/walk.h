@@ -14,7 +14,7 @@ void walk_resume(struct core_process *process);
 /* The process has begun a pass, on knowledge as new as `since`. */
 void walk_visit(struct core *core, struct core_process *process, struct core_dir *dir,
                 uint64_t since);
-/* Whether the directory's listing, as far as it has come, was read or confirmed for this walk. */
-bool walk_has_listing(struct core *core, const struct core_process *process,
-                      const struct core_dir *dir);
+/* Whether its listing, as far as it has come, was read for this walk, which has not got there. */
+bool walk_has_read_ahead(struct core *core, const struct core_process *process,
+                         const struct core_dir *dir);
 void walk_end(struct core_process *process);

@@ -331,6 +331,63 @@ static void rmdir_asks_the_server_about_a_directory_that_looked_full(void)
     assert_ok(sys_rmdir(alice(), "d"));
 }
 
+/* Gives a bulk deleter whose walk has read t/d2 ahead, and has not come to it. */
+static struct process *deleter_with_read_ahead(void)
+{
+    mount_with_files(NULL, NULL, BULK_AFTER + 8);
+    remote_tree("t", 1, 3, 2);
+    pass_time(STILL);
+
+    struct process *rm = bulk_deleter();
+    assert_int_equal(run_ls(rm, "t"), 5);
+    assert_int_equal(run_ls(rm, "t/d0"), 2);
+    pass_time(2 * ROUND_TRIP);
+    return rm;
+}
+
+static void an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead(void)
+{
+    struct process *rm = deleter_with_read_ahead();
+
+    server_reset_counts();
+    assert_fails(sys_rmdir(rm, "t/d2"), ENOTEMPTY);
+    assert_int_equal(server.sent[OP_RMDIR], 0);
+}
+
+/* The deleter finds nothing to remove there, so the listing that was read ahead stays as it was. */
+static void an_rmdir_after_a_look_inside_asks_the_server(void)
+{
+    struct process *rm = deleter_with_read_ahead();
+    struct stream stream;
+
+    assert_ok(sys_opendir(rm, "t/d2", &stream));
+    sys_closedir(&stream);
+    assert_ok(remote_remove("t/d2/f0"));
+    assert_ok(remote_remove("t/d2/f1"));
+    assert_ok(sys_rmdir(rm, "t/d2"));
+}
+
+static void a_tree_that_another_client_removes_is_not_called_full(void)
+{
+    struct process *rm = deleter_with_read_ahead();
+
+    for (unsigned dir = 0; dir < 3; dir++) {
+        assert_ok(remote_remove(text("t/d%u/f0", dir)));
+        assert_ok(remote_remove(text("t/d%u/f1", dir)));
+        assert_ok(remote_remove(text("t/d%u", dir)));
+    }
+    assert_ok(remote_remove("t/f0"));
+    assert_ok(remote_remove("t/f1"));
+    assert_ok(remote_remove("t"));
+
+    AUTO_INODE *top = NULL;
+    assert_ok(walk_to_inode(&(struct walk){rm, "t", .kind = REQUEST_LOOKUP}, &top));
+    /* From a descriptor, as rm works. Somebody else's call is the one to learn the news. */
+    assert_fails(sys_mkdir(bob(), "t/d2/new"), ENOENT);
+    AUTO_MESSAGE *rmdir = message_new(rm, REQUEST_RMDIR, top, "d2");
+    assert_fails(message_call(rmdir), ENOENT);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -353,6 +410,9 @@ int main(int argc, char **argv)
         TEST(an_early_rmdir_needs_its_parent_open_and_itself_known_empty),
         TEST(rmdir_asks_the_server_about_a_directory_that_looked_empty),
         TEST(rmdir_asks_the_server_about_a_directory_that_looked_full),
+        TEST(an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead),
+        TEST(an_rmdir_after_a_look_inside_asks_the_server),
+        TEST(a_tree_that_another_client_removes_is_not_called_full),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
