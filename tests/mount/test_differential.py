@@ -153,8 +153,8 @@ class Side:
 
     def patch(self, path, offset, seed):
         with open(self._at(path), "r+b", buffering=0) as file:
-            # Not read back: see the manual's exception for processes that share a page.
-            return os.pwrite(file.fileno(), seed.to_bytes(4, "big"), offset)
+            os.pwrite(file.fileno(), seed.to_bytes(4, "big"), offset)
+            return os.pread(file.fileno(), 4, offset)
 
     def rename(self, path, other):
         os.rename(self._at(path), self._at(other))

@@ -73,6 +73,21 @@ def test_appends_by_several_processes_lose_nothing(share, mount):
     assert (mount / "log").read_text().split() == lines
 
 
+def test_processes_that_share_a_page_each_read_their_own_writes(share, mount):
+    (share / "f").write_bytes(bytes(100))
+
+    def misread(offset):
+        wrong = 0
+        for serial in range(1, 301):
+            with open(mount / "f", "r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), serial.to_bytes(4, "big"), offset)
+                wrong += os.pread(file.fileno(), 4, offset) != serial.to_bytes(4, "big")
+        return wrong
+
+    writers = [Background(misread, 4 * number) for number in range(6)]
+    assert [writer.result() for writer in writers] == [0] * 6
+
+
 def test_an_append_follows_what_another_client_added(share, mount):
     for top, text in [(mount, "one "), (share, "two "), (mount, "three")]:
         with open(top / "log", "a") as log:

@@ -15,8 +15,10 @@
 #include "cache/node_id.h"
 #include "cache/notice.h"
 
-static void describe(struct core *core, const struct core_node *node, struct core_found *found)
+static void describe(struct core *core, const struct core_node *node, uint64_t lifetime,
+                     struct core_found *found)
 {
+    found->attr_lifetime = node_may_have_stale_page(node) ? 0 : lifetime;
     found->attr = node->attr;
     found->attr.inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
     /* rm and find skip subdirectories that a stale count leaves out. 1 tells them not to count. */
@@ -53,8 +55,7 @@ static bool may_await_subtraction(struct core *core, struct core_node *node)
 void node_describe_for_stat(struct core *core, struct core_node *node, uint64_t lifetime,
                             struct core_found *found)
 {
-    describe(core, node, found);
-    found->attr_lifetime = lifetime;
+    describe(core, node, lifetime, found);
     if (may_await_subtraction(core, node) && !(node->flags & NODE_HAS_NEWS))
         core->host->expire_attr(core->host, node->id);
     node->flags &= ~NODE_HAS_NEWS;
@@ -63,9 +64,8 @@ void node_describe_for_stat(struct core *core, struct core_node *node, uint64_t 
 void node_describe_by_name(struct core *core, struct core_node *node, uint64_t lifetime,
                            struct core_found *found)
 {
-    describe(core, node, found);
+    describe(core, node, lifetime, found);
     found->node = node_id(core, node);
-    found->attr_lifetime = lifetime;
     if (node_is_dir(node))
         return;
     /* Changes that overlap can leave the count behind. It is at least the names known. */

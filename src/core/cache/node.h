@@ -63,6 +63,9 @@ struct core_file_use {
         *page_dropper; /* its open emptied the kernel's cache of an unchanged file */
     bool locking;      /* a lock call is in flight */
 
+    bool is_read_since_write;
+    uint64_t crossed_at, dropped_at; /* see node_may_have_stale_page() */
+
     struct core_grants grants; /* only with permissions=server */
     struct list aliases;
     uint32_t alias_count;
@@ -121,6 +124,16 @@ static inline void node_count_lookup(struct core_node *node)
 static inline unsigned node_removals(const struct core_node *node)
 {
     return node_is_dir(node) || !node->use ? 0 : node->use->removals;
+}
+
+/*
+ * The kernel copies a write into its cached page before it sends WRITE. If the page is dropped and
+ * read again in between, it keeps the old bytes. So after a write that a read may have crossed, the
+ * kernel may keep no attributes, and the GETATTR that precedes its next read drops the pages.
+ */
+static inline bool node_may_have_stale_page(const struct core_node *node)
+{
+    return !node_is_dir(node) && node->use && node->use->crossed_at > node->use->dropped_at;
 }
 
 /* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */

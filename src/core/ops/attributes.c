@@ -44,6 +44,19 @@ static uint64_t lifetime_for_caller(struct core_job *job, struct core_node *node
                               now);
 }
 
+/* Gives 0, WAIT or an error. Not for a SETATTR, during which the kernel writes no page back. */
+static int drop_stale_pages(struct core_job *job)
+{
+    struct core_node *node = job->node;
+
+    if (job->request->kind != REQUEST_GETATTR || !node_may_have_stale_page(node))
+        return 0;
+    if (!job->dropped_data)
+        return job_drop_data(job, node);
+    node->use->dropped_at = max_u64(node->use->dropped_at, job->began);
+    return 0;
+}
+
 /* Also finishes a SETATTR. */
 int step_getattr(struct core_job *job)
 {
@@ -63,8 +76,9 @@ int step_getattr(struct core_job *job)
     }
     if (op && op->error != 0)
         return op->error;
-    if (job_wait_for_removals(job, node) == WAIT)
-        return WAIT;
+    int result = job_wait_for_removals(job, node);
+    if (result != 0 || (result = drop_stale_pages(job)))
+        return result;
     if ((node->flags & NODE_GONE) && !file_of(node))
         return answer(job, node, 0);
     if (lifetime > 0 || node_attr_is_since(node, job->began)) {

@@ -40,6 +40,7 @@ int step_read(struct core_job *job)
         op->data = NULL;
         return op->error;
     }
+    file->known_as->use->is_read_since_write = true;
     /* A read shows that the kernel has finished the open, and so has dropped the old pages. */
     if (file->node->use->page_dropper == file)
         file->node->flags |= NODE_PAGES_CURRENT;
@@ -48,10 +49,15 @@ int step_read(struct core_job *job)
 
 static void written(struct core_call *call)
 {
+    struct core_file_use *use = call->file->known_as->use;
+
     /* The mtime is provisional until the backend has the data. */
     call->target->flags |= NODE_CONTENT_UNSURE;
     call->file->written_at = core_tick(call->core);
     node_doubt_pages(call->target);
+    if (use->is_read_since_write)
+        use->crossed_at = call->file->written_at;
+    use->is_read_since_write = false;
     /* Written as another node's successor, so the kernel's inode for this one has not seen it. */
     if (call->file->known_as != call->target && call->target->lookups > 0)
         call->core->host->expire_attr(call->core->host, call->target->id);

@@ -93,6 +93,7 @@ int job_drop_data(struct core_job *job, struct core_node *node)
     if (core->freeing)
         return -ESHUTDOWN;
     job->pending++;
+    job->dropped_data = true;
     job->task.run = data_dropped;
     core->host->drop_data(core->host, node->id, &job->task);
     return WAIT;

@@ -44,7 +44,7 @@ struct core_job {
     bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
         opens_subject;
     bool removed_before; /* its directory was known to be gone when it came */
-    bool is_second_try, recheck, tried_keeping, looked_up, swept, first_lock, wrote_mapping;
+    bool is_second_try, recheck, tried_keeping, looked_up, swept, first_lock, dropped_data;
 };
 
 /* Whoever the request waits for must keep `queue` alive, and wake it. */

@@ -113,11 +113,9 @@ static int try_lock(struct core_job *job, struct core_file_use *use)
         job_wait_for_user(job) == WAIT)
         return WAIT;
     /* Whatever was written through a mapping must reach the backend while the lock holds. */
-    if (job->request->lock.type != F_WRLCK && job->file->has_locked && !job->wrote_mapping &&
-        (job->file->flags & O_ACCMODE) == O_RDWR) {
-        job->wrote_mapping = true;
+    if (job->request->lock.type != F_WRLCK && job->file->has_locked && !job->dropped_data &&
+        (job->file->flags & O_ACCMODE) == O_RDWR)
         return job_drop_data(job, job->node);
-    }
     /* close(2) returns before we hear of it, and its caller takes the lock to be free by then. */
     if (use->locking || (use->lockers_leaving > 0 && job->request->lock.type != F_UNLCK))
         return job_park(job, &use->waiters);
