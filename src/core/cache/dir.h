@@ -82,6 +82,8 @@ struct core_dir {
     uint64_t complete_at; /* the index held every name then; 0 if it never did */
     struct backend_stamp whole_as; /* it still held them all at `whole_at`, under this stamp */
     uint64_t whole_at;
+    struct backend_stamp ours_as; /* only changes made here led to this stamp after `ours_since` */
+    uint64_t ours_since;
     bool is_familiar;         /* made, listed or walked here, and not only listed to save lookups */
     bool expects_new_version; /* a change made here came without attributes */
 
@@ -92,8 +94,8 @@ struct core_dir {
 
     bool locked;         /* a change is waiting for its answer */
     bool is_shown_early; /* the kernel has attributes that early removals are yet to change */
-    unsigned changes_in_flight;       /* calls that change this directory */
-    unsigned removals;                /* early ones, of its own entries */
+    unsigned changes_in_flight; /* calls that change this directory */
+    unsigned removals;          /* early ones, of its own entries */
     struct core_removal *own_removal; /* its early rmdir, until that is sent */
     unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
     struct core_stand_in *stand_in; /* if the directory itself holds stand-ins */

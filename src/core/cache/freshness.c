@@ -71,31 +71,61 @@ bool entry_may_answer(const struct core *core, const struct core_dir *dir,
     return !needs_backend && may_answer_lookup(core, dir, confirmed_at(core, dir, entry), began);
 }
 
-static bool has_stamp(const struct backend_attr *attr, const struct backend_stamp *stamp)
+static struct backend_stamp stamp_of(const struct backend_attr *attr)
 {
-    if (stamp->change || attr->change)
-        return stamp->change == attr->change;
-    return file_time_compare(stamp->mtime, attr->mtime) == 0 &&
-           file_time_compare(stamp->ctime, attr->ctime) == 0;
+    return (struct backend_stamp){attr->mode != 0, attr->change, attr->mtime, attr->ctime};
+}
+
+static bool is_same_stamp(struct backend_stamp a, struct backend_stamp b)
+{
+    if (!a.known || !b.known)
+        return false;
+    if (a.change || b.change)
+        return a.change == b.change;
+    return file_time_compare(a.mtime, b.mtime) == 0 && file_time_compare(a.ctime, b.ctime) == 0;
 }
 
 void dir_note_whole(struct core_dir *dir, const struct backend_attr *version, uint64_t tick)
 {
-    dir->whole_as =
-        (struct backend_stamp){version->mode != 0, version->change, version->mtime, version->ctime};
+    dir->whole_as = stamp_of(version);
     dir->whole_at = version->mode ? tick : 0;
 }
 
-void dir_carry_whole(struct core_dir *dir, const struct backend_stamp *before,
+static uint64_t only_ours_since(const struct core_dir *dir)
+{
+    return is_same_stamp(stamp_of(&dir->node->attr), dir->ours_as) ? dir->ours_since
+                                                                   : dir->version_asked;
+}
+
+void dir_expect_change(struct core_dir *dir)
+{
+    dir->ours_since = only_ours_since(dir);
+    dir->ours_as = stamp_of(&dir->node->attr);
+}
+
+void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backend_stamp *before,
                      const struct backend_attr *after, uint64_t sent)
 {
-    struct backend_attr was = {
-        .change = before->change, .mtime = before->mtime, .ctime = before->ctime};
-
-    if (before->known && dir->whole_as.known && has_stamp(&was, &dir->whole_as))
+    if (is_same_stamp(*before, dir->whole_as))
         dir_note_whole(dir, after, sent);
     else
         dir->whole_as.known = false;
+    if (!is_same_stamp(*before, dir->ours_as))
+        dir->ours_since = core_tick(core);
+    dir->ours_as = stamp_of(after);
+    core->gives_stamps |= before->known;
+}
+
+bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
+                           const struct core_entry *entry, uint64_t began)
+{
+    const struct core_node *node = entry_node(entry);
+
+    /* A file that is left with no name and no holder refuses every open anyway. */
+    if (!node || node_is_dir(node) || !(node_has_several_names(node) || node_is_open(node)) ||
+        !core->config.close_to_open || !entry_is_unchecked(core, entry))
+        return false;
+    return entry->tick < (core->gives_stamps ? only_ours_since(dir) : began);
 }
 
 uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,

@@ -48,9 +48,16 @@ bool dir_seen_still(const struct core_dir *dir, uint64_t tick);
 bool dir_is_complete(const struct core_dir *dir);
 /* The index held every name at `tick`, when the directory had these attributes. */
 void dir_note_whole(struct core_dir *dir, const struct backend_attr *version, uint64_t tick);
-/* A change made here has succeeded. The index stays whole if no other came before it. */
-void dir_carry_whole(struct core_dir *dir, const struct backend_stamp *before,
+/* A change is about to be sent, and has come back. Its stamps tell whether another came between. */
+void dir_expect_change(struct core_dir *dir);
+void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backend_stamp *before,
                      const struct backend_attr *after, uint64_t sent);
+/*
+ * For a name that a request from `began` removes: whether it may be another file's by now, while an
+ * open that followed it could still reach the old one.
+ */
+bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
+                           const struct core_entry *entry, uint64_t began);
 /* If a whole index may tell this lookup that the name is missing, the tick of that. Otherwise 0. */
 uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,
                         uint64_t began);

@@ -13,6 +13,9 @@
  *     its node's unchecked names with the backend.
  *   - When another client has taken an unchecked name, it is withdrawn. The node's id is
  *     retired, so each request that followed the name gets ESTALE, and the retry meets a new id.
+ *   - A removal made here takes an unchecked name out of the index, so no open can confirm it.
+ *     Unless a lookup or the directory's stamps show that it was still the file's, it counts as
+ * taken.
  *   - A directory or an open file must keep its id. There the kernel is told to look the name up
  *     again, and the opens that come before it has heard get ESTALE.
  *   - An open that was already past the name can come later still. So such a file cannot be
@@ -348,6 +351,15 @@ static void withdraw(struct core *core, struct core_node *dir, struct core_entry
     }
 }
 
+bool entry_is_unchecked(const struct core *core, const struct core_entry *entry)
+{
+    const struct core_node *node = entry->node;
+
+    if (node->entry == entry)
+        return node->flags & NODE_UNCHECKED;
+    return !node_is_dir(node) && is_unchecked(node, find_alias(core, entry));
+}
+
 void entry_taken(struct core *core, struct core_node *dir, struct core_entry *entry,
                  enum core_fate fate)
 {
@@ -356,8 +368,7 @@ void entry_taken(struct core *core, struct core_node *dir, struct core_entry *en
     if (!node)
         return;
     bool is_first = node->entry == entry;
-    bool is_in_doubt = is_first ? node->flags & NODE_UNCHECKED
-                                : !node_is_dir(node) && is_unchecked(node, find_alias(core, entry));
+    bool is_in_doubt = entry_is_unchecked(core, entry);
 
     /* Otherwise an open may be on its way, and must not ask about a file that is gone. */
     if (is_in_doubt || node->lookups == 0 || node_has_aliases(node))

@@ -69,6 +69,8 @@ void node_hand_out(struct core *core, struct core_node *dir, struct core_entry *
 void node_forgotten(struct core *core, struct core_node *node);
 /* Whether the kernel has had the entry's node by this name. */
 bool entry_is_handed_out(const struct core *core, const struct core_entry *entry);
+/* Whether an open may have followed this name since the backend last showed it. */
+bool entry_is_unchecked(const struct core *core, const struct core_entry *entry);
 /* Of the aliases that an open may have followed and that may be stale, the one after `alias`. */
 struct core_alias *node_next_unchecked(struct core_node *node, struct core_alias *alias);
 

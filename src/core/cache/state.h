@@ -41,7 +41,8 @@ struct core {
 
     struct list calls, calls_behind_renames;
     unsigned renames_in_flight, changes_in_flight;
-    uint64_t last_awaited_call;             /* when one was sent that is not in the background */
+    uint64_t last_awaited_call; /* when one was sent that is not in the background */
+    bool gives_stamps; /* a change has come back with its directory's stamp from just before */
     struct backend_file_time backend_clock; /* a time that the backend's clock has reached */
 
     struct table processes;

@@ -96,6 +96,15 @@ static void mark_name(struct core_dir *dir, const char *name, bool is_changing)
         entry->flags &= ~ENTRY_CHANGING;
 }
 
+static void count_dir_change(struct core *core, struct core_node *node, int step)
+{
+    struct core_dir *dir = dir_of(core, node);
+
+    if (dir->changes_in_flight == 0)
+        dir_expect_change(dir);
+    dir->changes_in_flight += step;
+}
+
 static void count_change(struct core_call *call, int step)
 {
     struct core *core = call->core;
@@ -108,11 +117,11 @@ static void count_change(struct core_call *call, int step)
     if (!op_changes_dir(call->op.kind))
         return;
     core->changes_in_flight += step;
-    dir_of(core, call->target)->changes_in_flight += step;
+    count_dir_change(core, call->target, step);
     if (call->op.kind >= OP_UNLINK && !call->op.background)
         mark_name(call->target->dir, call->name, step > 0);
     if (call->op.kind == OP_RENAME) {
-        dir_of(core, call->other)->changes_in_flight += step;
+        count_dir_change(core, call->other, step);
         mark_name(call->other->dir, call->other_name, step > 0);
     }
 }

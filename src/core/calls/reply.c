@@ -82,10 +82,10 @@ static void take_attributes(struct core_call *call)
 
     if (op_changes_dir(op->kind)) {
         node_changed(core, call->target, &op->dir_attr, call->sent);
-        dir_carry_whole(call->target->dir, &op->dir_before, &op->dir_attr, call->sent);
+        dir_carry_stamp(core, call->target->dir, &op->dir_before, &op->dir_attr, call->sent);
         if (op->kind == OP_RENAME && call->other != call->target) {
             node_changed(core, call->other, &op->other_dir_attr, call->sent);
-            dir_carry_whole(call->other->dir, &op->other_dir_before, &op->other_dir_attr,
+            dir_carry_stamp(core, call->other->dir, &op->other_dir_before, &op->other_dir_attr,
                             call->sent);
         }
         if (op->kind == OP_LINK)

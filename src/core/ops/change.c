@@ -5,6 +5,7 @@
  */
 #include "change.h"
 
+#include "cache/freshness.h"
 #include "cache/names.h"
 #include "cache/special_names.h"
 #include "calls/reply.h"
@@ -158,20 +159,35 @@ static int keep_for_late_opens(struct core_job *job, struct core_node *node)
     return job_send_aside(job, call, "an open may be on its way to the file that loses its name");
 }
 
+static bool must_ask(struct core_job *job, struct core_dir *dir, const struct core_entry *entry)
+{
+    const struct core_node *known = entry_node(entry);
+
+    if (!known)
+        return !entry_is(entry, ENTRY_ABSENT);
+    /* Making a stand-in would hide whatever has the name now, even a directory. */
+    return entry->tick < job->began && (stand_in_needed(job->core, known) ||
+                                        entry_may_be_replaced(job->core, dir, entry, job->began));
+}
+
+void change_took_name(struct core_job *job, struct core_dir *dir, const char *name)
+{
+    struct core_entry *entry = dir_find(dir, name);
+
+    if (entry_may_be_replaced(job->core, dir, entry, job->began))
+        entry_taken(job->core, dir->node, entry, FATE_REPLACED);
+}
+
 int change_claim(struct core_job *job, struct core_dir *dir, const char *name)
 {
     if (!job->subject) {
         const struct core_entry *entry = dir_find(dir, name);
-        const struct core_node *known = entry_node(entry);
-        /* Making a stand-in would hide whatever has the name now, even a directory. */
-        bool must_ask = known ? stand_in_needed(job->core, known) && entry->tick < job->began
-                              : !entry_is(entry, ENTRY_ABSENT);
 
-        if (must_ask && !job->looked_up) {
+        if (!job->looked_up && must_ask(job, dir, entry)) {
             struct core_call *call = job_new_call(job, OP_LOOKUP, dir->node, name);
             job->looked_up = true;
             call->done = call_learn_name;
-            return job_send_aside(job, call, "to learn whether the name's file is open here");
+            return job_send_aside(job, call, "to learn which file loses the name");
         }
         job_set_subject(job, entry_node(entry));
     }

@@ -91,6 +91,63 @@ static void a_truncate_by_a_stale_name_spares_the_old_file(void)
     assert_string_equal(store_resolve("d/f0")->contents, "n");
 }
 
+static int rename_over(struct process *process, const char *path)
+{
+    return sys_rename(process, "d/f1", path);
+}
+
+static void lose_a_stale_name_here(const struct personality *personality, program *remove)
+{
+    mount_with_files(personality, NULL, 2);
+    assert_ok(sys_link(alice(), "d/f0", "d/backup"));
+    assert_reads("d/f0", "old");
+    remote_write("d/draft", "new");
+    assert_ok(remote_rename("d/draft", "d/f0"));
+
+    struct core_job *slow = start_slow_overwrite("d/f0");
+    assert_ok(remove(bob(), "d/f0"));
+    assert_false(slow->ended.happened);
+    assert_ok(job_wait(slow));
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+    assert_string_equal(store_resolve("d/f0")->contents, "mine");
+}
+
+static const struct personality with_stamps = {.gives_dir_before = true};
+
+static void our_unlink_of_a_stale_name_spares_the_old_file(void)
+{
+    lose_a_stale_name_here(&with_stamps, sys_unlink);
+}
+
+static void our_unlink_spares_it_without_stamps_too(void)
+{
+    lose_a_stale_name_here(NULL, sys_unlink);
+}
+
+static void our_rename_over_a_stale_name_spares_the_old_file(void)
+{
+    lose_a_stale_name_here(&with_stamps, rename_over);
+}
+
+static void our_rename_spares_it_without_stamps_too(void)
+{
+    lose_a_stale_name_here(NULL, rename_over);
+}
+
+/* As git stores an object. */
+static void stamps_save_the_lookup_before_a_link_is_removed(void)
+{
+    mount_with_files(&with_stamps, NULL, 0);
+    assert_ok(overwrite(alice(), "d/draft"));
+    uint64_t id = node_id_at("d/draft");
+    assert_ok(sys_link(alice(), "d/draft", "d/final"));
+    world_settle();
+    server_reset_counts();
+    assert_ok(sys_unlink(alice(), "d/draft"));
+    assert_int_equal(server.sent[OP_LOOKUP], 0);
+    assert_int_equal(node_id_at("d/final"), id);
+}
+
 /* The kernel tries only twice, and here both the old file and the new have a stale name. */
 static void one_cached_name_renamed_over_another_opens(void)
 {
@@ -157,6 +214,11 @@ int main(int argc, char **argv)
         TEST(a_file_that_loses_a_name_gets_a_new_id),
         TEST(a_held_file_keeps_its_id_and_gives_up_the_name),
         TEST(a_truncate_by_a_stale_name_spares_the_old_file),
+        TEST(our_unlink_of_a_stale_name_spares_the_old_file),
+        TEST(our_unlink_spares_it_without_stamps_too),
+        TEST(our_rename_over_a_stale_name_spares_the_old_file),
+        TEST(our_rename_spares_it_without_stamps_too),
+        TEST(stamps_save_the_lookup_before_a_link_is_removed),
         TEST(one_cached_name_renamed_over_another_opens),
         TEST(a_link_that_crosses_an_unlink_finds_its_file),
         TEST(a_lookup_within_its_timeout_goes_to_the_server),

@@ -62,21 +62,6 @@ static bool is_accepted_straggler(const struct message *message, uint64_t file)
            (message->follows_lookup || (is_harmless && message->follows_notice));
 }
 
-/* The mount removed the name during the call, without knowing that it was another file's by then.
- */
-static bool was_removed_unchecked(const struct way *way, uint64_t file)
-{
-    const struct version *versions = way->name->versions;
-    bool was_taken = false;
-
-    for (size_t i = 1; i < way->name->count; i++) {
-        if (was_taken && !versions[i].is_foreign)
-            return versions[i].finished.step >= way->began;
-        was_taken |= versions[i].is_foreign && versions[i - 1].file == file;
-    }
-    return false;
-}
-
 /* How many names another client has given the file, or has taken from it. */
 static unsigned foreign_changes(uint64_t file, bool given)
 {
@@ -95,8 +80,7 @@ static bool may_reach(const struct message *message, uint64_t file)
 {
     if (!message->way.name || !model.config.close_to_open || has_led_to(&message->way, file))
         return true;
-    bool is_accepted =
-        is_accepted_straggler(message, file) || was_removed_unchecked(&message->way, file);
+    bool is_accepted = is_accepted_straggler(message, file);
     model.stragglers += is_accepted;
     return is_accepted;
 }
