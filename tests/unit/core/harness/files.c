@@ -178,6 +178,7 @@ int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t off
             "a write is short");
     inode_expire_attr(descriptor->inode);
     descriptor->inode->cached_contents = 0;
+    model_write_returned(descriptor->reached);
     inode_unlock(descriptor->inode);
     if (!error && !server.personality.buffered)
         model_contents_written(descriptor->reached, message->began);

@@ -41,6 +41,7 @@ void model_contents_written(uint64_t file, struct moment began);
 void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bool by_open);
 
 void model_write_begins(const struct descriptor *descriptor, const struct message *message);
+void model_write_returned(uint64_t file);
 void model_data_read(const struct descriptor *descriptor, const struct message *message);
 void model_size_seen(uint64_t file, uint64_t size, struct moment began);
 void model_server_restarted(void);

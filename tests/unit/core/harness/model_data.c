@@ -14,8 +14,8 @@ struct written {
     struct core_open_file *through; /* until that is released, or has reported an error */
     uint64_t file;
     struct way way;
-    uint64_t began, answered, stored; /* steps */
-    uint64_t bytes, received, stable; /* one bit for each position in the file */
+    uint64_t began, answered, returned, stored; /* steps */
+    uint64_t bytes, received, stable;           /* one bit for each position in the file */
     bool may_be_lost;
     char contents[CONTENTS_MAX];
 };
@@ -48,10 +48,19 @@ void model_write_begins(const struct descriptor *descriptor, const struct messag
     write->file = descriptor->reached;
     write->way = descriptor->way;
     write->began = moment_now().step;
-    write->answered = write->stored = NOT_YET;
+    write->answered = write->returned = write->stored = NOT_YET;
     write->bytes = (bit(request->size) - 1) << request->offset;
     memcpy(write->contents + request->offset, request->source, request->size);
     list_append(&model.writes, &write->link);
+}
+
+void model_write_returned(uint64_t file)
+{
+    for_each_write_to(write, file)
+    {
+        if (write->answered != NOT_YET && write->returned == NOT_YET)
+            write->returned = moment_now().step;
+    }
 }
 
 static bool may_stand_for(const struct written *write, uint64_t position, char value)
@@ -208,7 +217,8 @@ void model_size_seen(uint64_t file, uint64_t size, struct moment began)
 {
     const struct written *write = model.enabled ? undisputed_write(file, began.step) : NULL;
 
-    require(!write || write->bytes >> size == 0,
+    /* The kernel goes by its own size until the writer has woken. */
+    require(!write || write->returned >= began.step || write->bytes >> size == 0,
             "fstat gives inode %ju a size of %ju, short of the last write", (uintmax_t)file,
             (uintmax_t)size);
 }
