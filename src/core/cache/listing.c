@@ -109,10 +109,8 @@ void listing_edited(struct core *core, struct core_dir *dir, bool incomplete)
     listing->edited = true;
     if (incomplete && !listing->superseded_at)
         listing->superseded_at = now;
-    if (!listing->fetching)
-        return;
-    listing->fetch->last_edit = now;
-    if (!listing->fetch->in_flight && listing->fetch->last_reply + PAUSE_LIMIT < now)
+    if (listing->fetching && !listing->fetch->in_flight &&
+        listing->fetch->last_reply + PAUSE_LIMIT < now)
         listing_drop(core, dir);
 }
 

@@ -28,7 +28,7 @@ struct core_fetch {
     bool fragile;        /* the server has refused a page, perhaps for a change of ours */
     unsigned allowance;  /* pages that may be read while no pass is attached */
     uint64_t last_asked; /* the page that was last taken */
-    uint64_t last_reply, last_edit;
+    uint64_t last_reply;
 
     struct core_position *trail; /* from the start to the next page; never empty */
     size_t depth, trail_capacity;

@@ -100,6 +100,7 @@ static void count_dir_change(struct core *core, struct core_node *node, int step
 {
     struct core_dir *dir = dir_of(core, node);
 
+    dir->last_change = core_tick(core);
     if (dir->changes_in_flight == 0)
         dir_expect_change(dir);
     dir->changes_in_flight += step;

@@ -137,7 +137,7 @@ static bool may_have_skipped(struct core *core, const struct core_listing *listi
         return false;
     /* With no overlap to go by, our own removals at least must not cause a skip. */
     if (!fetch->trail[fetch->depth - 1].overlaps)
-        return listing->dir->changes_in_flight > 0 || fetch->last_edit > fetch->last_asked;
+        return listing->dir->changes_in_flight > 0 || listing->dir->last_change > fetch->last_asked;
     for (size_t i = 0; i < page->count; i++)
         if (!name_is_hidden(core, page->entries[i].name))
             return !is_anchor(core, listing, &page->entries[i]);

@@ -223,6 +223,28 @@ static void a_name_that_is_made_again_further_on_hides_no_skip(void)
     }
 }
 
+/* The first page ends in a hidden name, so the second cannot overlap it. */
+static void the_removal_of_a_stand_in_hides_no_skip(void)
+{
+    struct descriptor held;
+
+    mount_with_files(&(struct personality){.cookies = COOKIES_INDEX, .page_size = 2}, NULL, 2);
+    assert_ok(sys_open(alice(), "d/f1", O_RDONLY, &held));
+    assert_ok(sys_unlink(alice(), "d/f1"));
+    remote_write("d/f2", "");
+    remote_write("d/f3", "");
+
+    struct rule *second_page = hold_calls(OP_LIST, NULL);
+    second_page->skip = 1;
+    struct core_job *reader = job_start(bob(), run_ls, "d");
+    pass_time(10 * ROUND_TRIP);
+    assert_ok(sys_close(&held));
+    pass_time(10 * ROUND_TRIP);
+    assert_int_equal(store_count_stand_ins(), 0);
+    lift(second_page);
+    assert_int_equal(job_wait(reader), 3);
+}
+
 static void a_rejected_cookie_starts_the_listing_again(void)
 {
     mount_with_files(&(struct personality){.page_size = 10}, NULL, 50);
@@ -318,6 +340,7 @@ int main(int argc, char **argv)
         TEST(removals_between_pages_skip_nothing),
         TEST(another_clients_changes_between_pages_skip_nothing),
         TEST(a_name_that_is_made_again_further_on_hides_no_skip),
+        TEST(the_removal_of_a_stand_in_hides_no_skip),
         TEST(a_rejected_cookie_starts_the_listing_again),
         TEST(a_listing_that_cannot_advance_is_an_error),
         TEST(a_page_that_fails_for_a_vanished_name_never_ends_a_pass_short),
