@@ -270,6 +270,24 @@ def test_a_replaced_name_spares_a_link_that_is_first_seen_during_the_open(share,
     assert (share / "x/a").read_text() == {"write": "mine", "truncate": "n"}[use]
 
 
+@pytest.mark.backends("nfs")
+def test_a_replaced_name_spares_its_former_file_when_it_is_removed_during_the_open(share, link):
+    os.link(make_file(share / "a", 0o644), share / "b")
+    (share / "b").write_text("backup")
+    mount = share.mount()
+    (mount / "b").stat(), (mount / "a").stat()
+    replace(share / "a", "new")
+
+    with link.hold_call("removal") as held:
+        remover = Background(os.unlink, mount / "a")
+        held.wait()
+        opener = Background(error_of, os.open, mount / "a", os.O_WRONLY | os.O_TRUNC)
+        opener.done(within=0.1)
+    remover.result()
+    assert opener.result() in (errno.ENOENT, None)
+    assert snapshot(share) == {"b": b"backup"}
+
+
 @pytest.mark.every_mode
 def test_a_name_works_after_another_went_with_a_private_directory(share):
     make_directory(make_directory(share / "private", 0o700) / "snapshot", 0o755)
