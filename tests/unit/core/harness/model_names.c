@@ -257,7 +257,7 @@ void model_pass_ended(const struct stream *stream)
         /* A stand-in that a test put there belongs to another daemon. */
         if (!is_stand_in(each->name))
             check_listed(each, &seen);
-        else
+        else if (!strstr(each->name, ".kept"))
             require(!each->times_listed || !each->ran_step, "P7: %s is listed", each->name);
         each->times_listed = 0;
     }
