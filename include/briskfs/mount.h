@@ -25,9 +25,13 @@ int mount_attach(const struct mount_config *config, struct log_complaint *compla
 int mount_detach(const char *mount_point, struct log_complaint *complaint);
 /*
  * Detaches every mount of one file system in this namespace, binds too, and logs those that must
- * stay. `fd` is its /dev/fuse descriptor, which need not be served meanwhile.
+ * stay. `fd` is its /dev/fuse descriptor, which must be served meanwhile. NULL, which the other two
+ * accept, if that cannot begin.
  */
-void mount_detach_all(dev_t device, int fd);
+struct mount_detacher *mount_detacher_start(dev_t device, int fd);
+bool mount_detacher_is_busy(const struct mount_detacher *detacher);
+/* Gives up on one that is still busy. */
+void mount_detacher_end(struct mount_detacher *detacher);
 /* Lets the kernel read ahead by whole requests, where this process may say so. */
 void mount_widen_read_ahead(dev_t device);
 

@@ -19,6 +19,7 @@
 
 #define RETRY_IN_BACKGROUND (SECOND * 60 * 10000) /* nfs(5) */
 #define RETRY_PAUSE_MAX (10 * SECOND)
+#define UNMOUNT_PATIENCE (5 * SECOND)
 #define SIGNAL_BURST SECOND
 #define ACCESS_PROBE_PATIENCE (3 * SECOND)
 
@@ -236,6 +237,18 @@ static void detach(const struct daemon *daemon)
         log_warning("%s", complaint.text);
 }
 
+/* Unwritten data must not wait for an unmount that hangs. */
+static void detach_while_serving(struct daemon *daemon)
+{
+    struct mount_detacher *detacher = mount_detacher_start(daemon->mount.device, daemon->fuse_fd);
+    uint64_t deadline = loop_now(daemon->loop) + UNMOUNT_PATIENCE;
+
+    while (mount_detacher_is_busy(detacher) && daemon->signals < 2 &&
+           loop_now(daemon->loop) < deadline)
+        loop_run_once(daemon->loop, MILLISECOND);
+    mount_detacher_end(detacher);
+}
+
 static void serve(struct daemon *daemon)
 {
     struct backend_status status;
@@ -249,7 +262,7 @@ static void serve(struct daemon *daemon)
 
     control_unmounted(daemon->control);
     if (frontend_state(daemon->frontend) == FRONTEND_SERVING)
-        mount_detach_all(daemon->mount.device, daemon->fuse_fd);
+        detach_while_serving(daemon);
     frontend_close(daemon->frontend);
 }
 

@@ -10,6 +10,7 @@ fuse_frontend = declare_dependency(
     files(
       'busy_names.c',
       'callers.c',
+      'detach_all.c',
       'exchange.c',
       'handlers.c',
       'identity.c',

@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -202,82 +201,6 @@ int mount_detach(const char *mount_point, struct log_complaint *complaint)
         return complain(complaint, -errno, "cannot unmount %s: %s; try 'umount -l'", mount_point,
                         strerror(errno));
     return 0;
-}
-
-/* The kernel ends the connection before it gives the device number to another file system. */
-static bool is_connected(int fd)
-{
-    return poll(&(struct pollfd){.fd = fd}, 1, 0) == 0;
-}
-
-/* Its path must lead to it, and not through its own file system, where nobody would answer. */
-static bool can_be_named(const struct mount_table *table, const struct mount *mount)
-{
-    AUTO_FREE char *above = xstrdup(mount->mountpoint);
-
-    for (char *slash; (slash = strrchr(above, '/')) && slash != above;) {
-        *slash = '\0';
-
-        const struct mount *holder = mount_holding(table, above);
-        if (holder && holder->device == mount->device)
-            return false;
-    }
-    return mount_holding(table, mount->mountpoint) == mount;
-}
-
-struct tried_mounts {
-    unsigned *ids;
-    size_t count;
-};
-
-static bool was_tried(const struct tried_mounts *tried, const struct mount *mount)
-{
-    for (size_t i = 0; i < tried->count; i++)
-        if (tried->ids[i] == mount->id)
-            return true;
-    return false;
-}
-
-/* False once there is none left to try. */
-static bool detach_next(const struct mount_table *table, dev_t device, struct tried_mounts *tried)
-{
-    struct log_complaint complaint;
-
-    for (size_t i = 0; i < table->count; i++) {
-        const struct mount *mount = &table->mounts[i];
-
-        if (mount->device != device || was_tried(tried, mount) || !can_be_named(table, mount))
-            continue;
-        tried->ids = xreallocarray(tried->ids, tried->count + 1, sizeof(*tried->ids));
-        tried->ids[tried->count++] = mount->id;
-        if (mount_detach(mount->mountpoint, &complaint) < 0)
-            log_warning("%s", complaint.text);
-        return true;
-    }
-    for (size_t i = 0; i < table->count; i++)
-        if (table->mounts[i].device == device && !was_tried(tried, &table->mounts[i]))
-            log_warning("a dead mount stays on %s, because another is in the way; "
-                        "unmount that one, and then this",
-                        table->mounts[i].mountpoint);
-    return false;
-}
-
-void mount_detach_all(dev_t device, int fd)
-{
-    struct tried_mounts tried = {0};
-
-    /* One unmount can take others along or uncover somebody else's, so each needs a new table. */
-    for (bool more = true; more;) {
-        struct mount_table table;
-        int error = mount_table_read(&table);
-
-        if (error)
-            log_warning("cannot read the mount table: %s; clear the mount with 'umount -l'",
-                        strerror(-error));
-        more = is_connected(fd) && detach_next(&table, device, &tried);
-        mount_table_clear(&table);
-    }
-    free(tried.ids);
 }
 
 void mount_widen_read_ahead(dev_t device)

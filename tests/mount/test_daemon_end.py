@@ -279,6 +279,43 @@ def test_a_signal_leaves_what_covers_a_bind_mount(lab, mount, cover):
     namespaces.unmount(covered)
 
 
+@contextlib.contextmanager
+def unwritten_data(share, mount):
+    file = os.open(mount / "open", os.O_CREAT | os.O_WRONLY)
+    os.write(file, b"never closed")
+    yield
+    assert (share / "open").read_bytes() == b"never closed"
+    with contextlib.suppress(OSError):
+        os.close(file)
+
+
+@pytest.mark.backends("nfs3")
+def test_a_signal_takes_a_bind_whose_path_leads_back_through_the_mount(lab, share):
+    (share / "image/data").mkdir(parents=True)
+    mount, top, scratch = share.mount("actimeo=0"), lab.directory(), lab.directory()
+    namespaces.mount_tmpfs(scratch)
+    (scratch / "u").mkdir(), (scratch / "w").mkdir()
+    layers = f"lowerdir={mount / 'image'},upperdir={scratch / 'u'},workdir={scratch / 'w'}"
+    run("mount", "-t", "overlay", "overlay", top, "-o", layers)
+    bind(mount, top / "data")
+    with unwritten_data(share, mount):
+        assert mount.kill(signal.SIGTERM) == 0
+    assert namespaces.fuse_mounts() == []
+    namespaces.unmount(top, namespaces.MNT_DETACH)
+
+
+@pytest.mark.backends("nfs3")
+def test_a_bind_inside_a_mount_that_hangs_does_not_hold_up_the_end(lab, backend, share):
+    other = lab.share(backend)
+    (other / "data").mkdir()
+    mount, down = share.mount(), other.mount("actimeo=0")
+    bind(mount, down / "data")
+    with other.link.stalled(), unwritten_data(share, mount):
+        assert mount.kill(signal.SIGTERM) == 0
+    assert "an unmount hangs" in mount.log()
+    namespaces.unmount(down / "data", namespaces.MNT_DETACH)
+
+
 @pytest.mark.backends("local")
 def test_a_signal_takes_a_bind_that_outlived_the_mount(lab, share, mount):
     elsewhere = lab.directory()
