@@ -3,7 +3,8 @@
  * that squashes every user answers for its anonymous user, who may well own them.
  *
  * A wrong finding would take the kernel's checks from an ordinary export, so a right counts only
- * if no server that goes by the mode bits could grant it.
+ * if no server that goes by the mode bits could grant it. Any owner can give one known id a right
+ * by an ACL, so a second stranger, whose id is random, must be granted it too.
  */
 #include "access_probe.h"
 
@@ -11,12 +12,16 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define ENTRIES_MAX 8
 /* It fits in 16 bits, is no system's "nobody", and lies in a range that systemd leaves unused. */
 #define STRANGER 60999
+/* A wide range that systemd leaves unused too. */
+#define RANDOM_IDS_FIRST 0x70000000
+#define RANDOM_IDS 0x8000000
 
 struct cli_access_probe {
     struct backend *backend;
@@ -47,19 +52,17 @@ static void question_done(struct backend_op *op)
         free(probe);
 }
 
-static struct backend_credentials *stranger_to(const struct backend_object *target)
+static struct backend_credentials *stranger_to(const struct backend_object *target, uint32_t id)
 {
-    uint32_t id = STRANGER;
-
     while (id == target->uid || id == target->gid)
         id++;
     return credentials_new(id, id, NULL, 0);
 }
 
-/* ACCESS is asked as a stranger, and the rest as the daemon. `name` is for OP_LOOKUP. */
-static void ask(struct cli_access_probe *probe, enum backend_op_kind kind,
-                struct backend_object target, const char *name,
-                void (*answered)(struct cli_access_probe *, const struct backend_op *))
+/* Takes the credentials over. `name` is for OP_LOOKUP. */
+static void ask_as(struct backend_credentials *credentials, struct cli_access_probe *probe,
+                   enum backend_op_kind kind, struct backend_object target, const char *name,
+                   void (*answered)(struct cli_access_probe *, const struct backend_op *))
 {
     struct question *question = xzalloc(sizeof(*question));
 
@@ -69,14 +72,23 @@ static void ask(struct cli_access_probe *probe, enum backend_op_kind kind,
     question->op = (struct backend_op){
         .kind = kind,
         .done = question_done,
-        .credentials = kind == OP_ACCESS ? stranger_to(&target)
-                                         : credentials_new(geteuid(), getegid(), NULL, 0),
+        .credentials = credentials,
         .target = target,
         .name = name ? memcpy(question->name, name, strlen(name) + 1) : NULL,
         .page.want_attrs = true,
     };
     probe->in_flight++;
     probe->backend->submit(probe->backend, &question->op);
+}
+
+/* ACCESS is asked as the first stranger, and the rest as the daemon. */
+static void ask(struct cli_access_probe *probe, enum backend_op_kind kind,
+                struct backend_object target, const char *name,
+                void (*answered)(struct cli_access_probe *, const struct backend_op *))
+{
+    ask_as(kind == OP_ACCESS ? stranger_to(&target, STRANGER)
+                             : credentials_new(geteuid(), getegid(), NULL, 0),
+           probe, kind, target, name, answered);
 }
 
 static struct backend_object object_of(const uint8_t *handle, uint8_t length,
@@ -107,18 +119,31 @@ static unsigned telling_rights(uint32_t mode)
     return mode & (S_IXUSR | S_IXGRP | S_IXOTH) ? denied & RIGHT_WRITE : denied;
 }
 
-static void judge_rights(struct cli_access_probe *probe, const struct backend_op *op)
+static bool exceeds_modes(const struct backend_op *op)
 {
     unsigned telling = telling_rights(op->target.mode);
 
     /* The file may have been given another mode or owner since it was listed. */
     if (op->attr.mode) {
         if (op->attr.uid == op->credentials->uid || op->attr.gid == op->credentials->gid)
-            return;
+            return false;
         telling &= telling_rights(op->attr.mode);
     }
-    if (op->rights & telling)
-        probe->exceeds_modes = true;
+    return op->rights & telling;
+}
+
+static void judge_again(struct cli_access_probe *probe, const struct backend_op *op)
+{
+    probe->exceeds_modes |= exceeds_modes(op);
+}
+
+static void judge_rights(struct cli_access_probe *probe, const struct backend_op *op)
+{
+    uint32_t number;
+
+    if (exceeds_modes(op) && getrandom(&number, sizeof(number), 0) == sizeof(number))
+        ask_as(stranger_to(&op->target, RANDOM_IDS_FIRST + number % RANDOM_IDS), probe, OP_ACCESS,
+               op->target, NULL, judge_again);
 }
 
 static void entry_found(struct cli_access_probe *probe, const struct backend_op *op)
@@ -163,7 +188,7 @@ static void root_answered(struct cli_access_probe *probe, const struct backend_o
 {
     judge_rights(probe, op);
     /* What lies in a root that a stranger cannot search is of no use to one. */
-    if (!probe->exceeds_modes && (op->rights & RIGHT_EXECUTE))
+    if (!exceeds_modes(op) && (op->rights & RIGHT_EXECUTE))
         ask(probe, OP_LIST, op->target, NULL, root_listed);
 }
 

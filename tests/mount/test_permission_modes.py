@@ -73,6 +73,21 @@ def test_a_squashed_export_is_told_by_an_entry(lab, share, root_mode, options):
     assert mode_of(lab, share.mount(options)) == "server"
 
 
+@pytest.mark.backends("nfs3")
+@pytest.mark.parametrize("granted, mode", [("first stranger", "kernel"), ("all", "server")])
+def test_an_acl_for_the_known_stranger_does_not_choose(lab, backend, scripted, granted, mode):
+    scripted.root.mode = 0o1777
+    bobs = scripted.add("bobs")
+    bobs.mode, bobs.uid, bobs.gid = 0o660, BOB.uid, BOB.gid
+
+    def access(call):
+        if call.arguments.handle == bobs.handle and granted != "all" and call.uid != STRANGER:
+            call.arguments.wanted = 0
+
+    scripted.script("ACCESS", access)
+    assert mode_of(lab, lab.mount(scripted.source, "vers=3")) == mode
+
+
 @pytest.mark.backends("nfs")
 @pytest.mark.export("all_squash")
 def test_an_empty_open_export_tells_nothing(lab, share):
