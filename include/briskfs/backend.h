@@ -53,6 +53,7 @@ struct backend_credentials {
     unsigned references;
     uid_t uid;
     gid_t gid;
+    uint64_t dropped_capabilities; /* of a root caller, where the kernel has not gone by them */
     unsigned group_count;
     gid_t groups[]; /* supplementary, ascending; there may be thousands */
 };

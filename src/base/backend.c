@@ -19,6 +19,7 @@ struct backend_credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *g
     credentials->references = 1;
     credentials->uid = uid;
     credentials->gid = gid;
+    credentials->dropped_capabilities = 0;
     credentials->group_count = count;
     if (count > 0) {
         memcpy(credentials->groups, groups, count * sizeof(gid_t));
@@ -41,7 +42,9 @@ void credentials_unref(struct backend_credentials *credentials)
 
 bool credentials_equal(const struct backend_credentials *a, const struct backend_credentials *b)
 {
-    return a == b || (a->uid == b->uid && a->gid == b->gid && a->group_count == b->group_count &&
+    return a == b || (a->uid == b->uid && a->gid == b->gid &&
+                      a->dropped_capabilities == b->dropped_capabilities &&
+                      a->group_count == b->group_count &&
                       memcmp(a->groups, b->groups, a->group_count * sizeof(gid_t)) == 0);
 }
 

@@ -40,17 +40,19 @@ struct recent_thread {
 
 struct frontend_callers {
     int proc_fd;
+    bool server_permissions;
     uint64_t uses;
     struct recent_thread recent[RECENT_THREADS];
     char *status; /* of the thread that was read last */
     size_t status_size;
 };
 
-struct frontend_callers *callers_new(int proc_fd)
+struct frontend_callers *callers_new(int proc_fd, bool server_permissions)
 {
     struct frontend_callers *callers = xzalloc(sizeof(*callers));
 
     callers->proc_fd = proc_fd;
+    callers->server_permissions = server_permissions;
     callers->status_size = 4096;
     callers->status = xmalloc(callers->status_size);
     return callers;
@@ -198,6 +200,8 @@ static struct recent_thread *identify(struct frontend_callers *callers,
         .overrides_modes = status_number(callers, "\nCapEff:", 16) &
                            (CAP_TO_MASK(CAP_DAC_OVERRIDE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH)),
     };
+    if (callers->server_permissions && sender->uid == 0)
+        caller->credentials->dropped_capabilities = ~status_number(callers, "\nCapEff:", 16);
     caller->start_time = slot->start_time;
     return slot;
 }

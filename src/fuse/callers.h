@@ -19,7 +19,7 @@ enum frontend_fate {
 };
 
 /* `proc_fd` is borrowed, and may be -1. */
-struct frontend_callers *callers_new(int proc_fd);
+struct frontend_callers *callers_new(int proc_fd, bool server_permissions);
 void callers_free(struct frontend_callers *callers);
 
 /* Does not read the start time, which would wait for a process that closes its files in an exec. */

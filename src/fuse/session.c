@@ -64,7 +64,7 @@ struct frontend *frontend_new(struct loop *loop, const struct frontend_config *c
     if (frontend->proc_fd < 0)
         log_warning("/proc does not show this PID namespace, so callers get no supplementary "
                     "groups and deletes are not pipelined; mount /proc");
-    frontend->callers = callers_new(frontend->proc_fd);
+    frontend->callers = callers_new(frontend->proc_fd, config->server_permissions);
     frontend->notices = notices_new(frontend);
     exchanges_init(frontend);
     interrupts_init(frontend);

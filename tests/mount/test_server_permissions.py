@@ -271,3 +271,20 @@ def test_a_private_directory_still_counts_when_one_below_it_has_gone(share):
     os.rmdir(private / "gone")
     assert denial(BOB, (top / "f").read_text) == denial(BOB, (top / "new").touch) == errno.EACCES
     assert listing(private / "inner") == ["f"]
+
+
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("mode", ["kernel", "server"])
+def test_root_without_its_capabilities_is_refused_as_in_the_source(share, mode):
+    make_directory(share / "private", 0o700, ALICE.uid, ALICE.gid)
+    make_file(share / "private/f", 0o600, ALICE.uid, ALICE.gid)
+    make_file(share / "f", 0o600, ALICE.uid, ALICE.gid)
+    mount = share.mount(f"permissions={mode}")
+
+    for name in ("private/f", "f"):
+        assert (mount / name).read_text() == "secret"
+        for command in (["cat"], ["truncate", "-s0"], ["chmod", "666"], ["chown", "0"]):
+            bare = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", *command]
+            assert run(*bare, share / name, check=False).returncode == 1
+            assert run(*bare, mount / name, check=False).returncode == 1
+        assert (mount / name).read_text() == "secret"

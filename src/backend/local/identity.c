@@ -1,7 +1,7 @@
 /*
  * Whose rights a worker has. A root daemon gives each thread its caller's user and groups, and no
- * capabilities unless the caller is root. The C library's wrappers would change every thread, so
- * these are raw system calls.
+ * capabilities unless the caller is root and has them. The C library's wrappers would change every
+ * thread, so these are raw system calls.
  */
 #include "internal.h"
 
@@ -37,8 +37,11 @@ int identity_setup(struct local *local)
 
 static struct backend_credentials *copy_of(const struct backend_credentials *credentials)
 {
-    return credentials_new(credentials->uid, credentials->gid, credentials->groups,
-                           credentials->group_count);
+    struct backend_credentials *copy = credentials_new(
+        credentials->uid, credentials->gid, credentials->groups, credentials->group_count);
+
+    copy->dropped_capabilities = credentials->dropped_capabilities;
+    return copy;
 }
 
 struct local_worker *worker_new(void *local)
@@ -47,7 +50,6 @@ struct local_worker *worker_new(void *local)
 
     worker->local = local;
     worker->identity = copy_of(worker->local->daemon);
-    worker->has_capabilities = true;
     return worker;
 }
 
@@ -57,21 +59,20 @@ void worker_free(struct local_worker *worker)
     free(worker);
 }
 
-static bool set_capabilities(struct local_worker *worker, bool effective)
+static bool drop_capabilities(struct local_worker *worker, uint64_t dropped)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
 
-    if (worker->has_capabilities == effective)
+    if (worker->dropped_capabilities == dropped)
         return true;
     for (size_t i = 0; i < ARRAY_SIZE(sets); i++) {
         sets[i] = worker->local->capabilities[i];
-        if (!effective)
-            sets[i].effective = 0;
+        sets[i].effective &= ~(uint32_t)(dropped >> (32 * i));
     }
     if (syscall(SYS_capset, &header, sets) < 0)
         return false;
-    worker->has_capabilities = effective;
+    worker->dropped_capabilities = dropped;
     return true;
 }
 
@@ -108,8 +109,9 @@ int become(struct local_worker *worker, const struct backend_credentials *creden
         return 0;
     credentials_unref(worker->identity);
     worker->identity = NULL;
-    if (!set_capabilities(worker, true) || !set_ids(credentials, worker->local->daemon) ||
-        !set_capabilities(worker, credentials->uid == 0))
+    if (!drop_capabilities(worker, 0) || !set_ids(credentials, worker->local->daemon) ||
+        !drop_capabilities(worker,
+                           credentials->uid == 0 ? credentials->dropped_capabilities : UINT64_MAX))
         return -EACCES;
     worker->identity = copy_of(credentials);
     return 0;

@@ -71,7 +71,7 @@ struct local {
 struct local_worker {
     struct local *local;
     struct backend_credentials *identity; /* a private copy; NULL after a failed change */
-    bool has_capabilities;
+    uint64_t dropped_capabilities;
     struct local_volume volumes[8];
 };
 

@@ -14,6 +14,8 @@
 #include "ops/steps.h"
 #include "predict/walk.h"
 
+#include <linux/capability.h>
+
 /* How often a removal is sent anew for a file that keeps changing while replies get lost. */
 #define REMOVAL_ATTEMPTS 16
 
@@ -24,12 +26,16 @@ enum remove_phase {
 };
 
 static bool sticky_bit_allows(const struct core *core, const struct core_node *dir,
-                              const struct core_node *victim, uid_t uid)
+                              const struct core_node *victim,
+                              const struct backend_credentials *credentials)
 {
+    uid_t uid = credentials->uid;
+
     if (!(dir->attr.mode & S_ISVTX))
         return true;
     /* A server may take root for somebody else. */
-    return uid == 0 ? core->backend->keeps_unlinked
+    return uid == 0 ? core->backend->keeps_unlinked &&
+                          !(credentials->dropped_capabilities & CAP_TO_MASK(CAP_FOWNER))
                     : uid == dir->attr.uid || uid == victim->attr.uid;
 }
 
@@ -66,7 +72,7 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
         node_is_dir(victim) != (job->request->kind == REQUEST_RMDIR))
         return false;
     if ((rights_known(core, dir->node, process->credentials) & needed) != needed ||
-        !sticky_bit_allows(core, dir->node, victim, process->credentials->uid))
+        !sticky_bit_allows(core, dir->node, victim, process->credentials))
         return false;
     if (node_is_dir(victim))
         return is_known_empty(core, victim, process) && process_holds_pass(process, dir);
