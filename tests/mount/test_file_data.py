@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from lab import Background, run, wait_until
+from lab import Background, at_once, run, wait_until
 from lab.files import error_of
 
 MIB = 1 << 20
@@ -199,6 +199,17 @@ def test_an_open_sees_what_another_client_has_closed(share, mount):
         writer, reader = (other, mount) if number % 3 else (mount, other)
         (writer / "f").write_bytes(noise(size, number))
         assert (reader / "f").read_bytes() == noise(size, number)
+
+
+def test_opens_at_once_all_see_what_another_client_has_added(share, mount):
+    def read_once(_):
+        with open(mount / "f", "rb", buffering=0) as file:
+            return len(file.read(4096))
+
+    for size in range(1, 151):
+        with open(share / "f", "ab") as file:
+            file.write(b"x")
+        assert at_once(read_once, range(6)) == [size] * 6
 
 
 def test_an_open_sees_a_rewrite_of_the_same_size(share, mount):

@@ -66,6 +66,7 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
 
     if (!same_version) {
         node->quiet_checks = 0;
+        node->flags &= ~NODE_EXPIRY_SENT;
         node_doubt_pages(node);
         if (dir)
             dir_learn_version(core, dir, attr, sent, own_change);

@@ -15,11 +15,12 @@ enum core_node_flag {
     NODE_UNWANTED = 1 << 5, /* these three belong to evict.c */
     NODE_GIVEN_BACK = 1 << 6,
     NODE_UNDER_REVIEW = 1 << 7,
-    NODE_LEASED = 1 << 8,     /* the kernel may use `entry` without a lookup */
-    NODE_UNCHECKED = 1 << 9,  /* or has been given it from the cache */
-    NODE_CONTESTED = 1 << 10, /* it was looked up by an ENTRY_CONTESTED name */
-    NODE_HAS_NEWS = 1 << 11,  /* the kernel has not been told its size, mtime or mode */
-    NODE_DISOWNED = 1 << 12,  /* gone, and its handle is another file's: no request may use it */
+    NODE_LEASED = 1 << 8,       /* the kernel may use `entry` without a lookup */
+    NODE_UNCHECKED = 1 << 9,    /* or has been given it from the cache */
+    NODE_CONTESTED = 1 << 10,   /* it was looked up by an ENTRY_CONTESTED name */
+    NODE_HAS_NEWS = 1 << 11,    /* the kernel has not been told its size, mtime or mode */
+    NODE_DISOWNED = 1 << 12,    /* gone, and its handle is another file's: no request may use it */
+    NODE_EXPIRY_SENT = 1 << 13, /* an open has expired the kernel's attributes since they changed */
 };
 
 /* The hidden name of an open file whose own name is gone; see calls/stand_in.c. */

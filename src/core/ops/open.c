@@ -151,7 +151,10 @@ static void settle_cache(struct core_job *job)
         (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
     if (job->request->keep_pages)
         return;
-    core->host->expire_attr(core->host, node->id);
+    /* Only once: another would void the GETATTR by which an earlier opener learns the size. */
+    if ((node->flags & (NODE_EXPIRY_SENT | NODE_ATTR_EXPIRED)) != NODE_EXPIRY_SENT)
+        core->host->expire_attr(core->host, node->id);
+    node->flags |= NODE_EXPIRY_SENT;
     if (!(node->flags & NODE_ATTR_EXPIRED) && node_was_still(core, &node->attr, job->began))
         node->use->page_dropper = job->file;
 }
