@@ -206,6 +206,18 @@ def test_a_waiter_can_be_killed(paths, take):
 
 @locking
 @both_kinds
+def test_a_lock_shows_what_the_last_holder_added_after_a_write_here(paths, take):
+    with open_file(paths[0]) as here, open_file(paths[1]) as there:
+        for size in range(1, 7):
+            file = there if size % 2 else here
+            take(file, LOCK_EX)
+            assert os.pread(file.fileno(), 100, 0) == b"0" * size
+            os.pwrite(file.fileno(), b"0", size)
+            take(file, LOCK_UN)
+
+
+@locking
+@both_kinds
 def test_two_mounts_count_without_losing_an_update(share, paths, take):
     def count(path):
         with open_file(path) as file:

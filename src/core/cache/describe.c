@@ -15,9 +15,11 @@
 #include "cache/node_id.h"
 #include "cache/notice.h"
 
-static void describe(struct core *core, const struct core_node *node, uint64_t lifetime,
+static void describe(struct core *core, struct core_node *node, uint64_t lifetime,
                      struct core_found *found)
 {
+    if (node_is_open(node) && node->use->own_size != node->attr.size)
+        node->use->own_size = SIZE_UNSURE;
     found->attr_lifetime = node_may_have_stale_page(node) ? 0 : lifetime;
     found->attr = node->attr;
     found->attr.inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);

@@ -49,6 +49,8 @@ struct core_grants {
     uint64_t doubted_at; /* those asked for before this may be wrong */
 };
 
+#define SIZE_UNSURE UINT64_MAX
+
 /* What a file has only while it is in use, or has more than one name. */
 struct core_file_use {
     struct list files;
@@ -66,6 +68,7 @@ struct core_file_use {
 
     bool is_read_since_write;
     uint64_t crossed_at, dropped_at; /* see node_may_have_stale_page() */
+    uint64_t own_size; /* as it was first opened, or as writes here left it; else SIZE_UNSURE */
 
     struct core_grants grants; /* only with permissions=server */
     struct list aliases;
@@ -131,10 +134,12 @@ static inline unsigned node_removals(const struct core_node *node)
  * The kernel copies a write into its cached page before it sends WRITE. If the page is dropped and
  * read again in between, it keeps the old bytes. So after a write that a read may have crossed, the
  * kernel may keep no attributes, and the GETATTR that precedes its next read drops the pages.
+ * That makes the kernel ignore the reply, so it is done only while the size can be no news to it.
  */
 static inline bool node_may_have_stale_page(const struct core_node *node)
 {
-    return !node_is_dir(node) && node->use && node->use->crossed_at > node->use->dropped_at;
+    return !node_is_dir(node) && node->use && node->use->crossed_at > node->use->dropped_at &&
+           node->use->own_size == node->attr.size;
 }
 
 /* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */

@@ -84,7 +84,8 @@ void open_file_hold_id(struct core_open_file *file, struct core_node *node)
     if (file->known_as)
         return;
     file->known_as = node_ref(node);
-    node_use(node)->held++;
+    if (node_use(node)->held++ == 0)
+        node->use->own_size = node->attr.size;
 }
 
 static void let_go_of_id(struct core *core, struct core_node *node)

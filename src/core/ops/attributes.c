@@ -27,8 +27,25 @@ static struct core_call *new_call(struct core_job *job, enum backend_op_kind kin
     return call;
 }
 
+/* Gives 0, WAIT or an error. Not for a SETATTR, during which the kernel writes no page back. */
+static int drop_stale_pages(struct core_job *job)
+{
+    struct core_node *node = job->node;
+
+    if (job->request->kind != REQUEST_GETATTR || !node_may_have_stale_page(node))
+        return 0;
+    if (!job->dropped_data)
+        return job_drop_data(job, node);
+    node->use->dropped_at = max_u64(node->use->dropped_at, job->began);
+    return 0;
+}
+
 static int answer(struct core_job *job, struct core_node *node, uint64_t lifetime)
 {
+    int result = drop_stale_pages(job);
+
+    if (result != 0)
+        return result;
     node_describe_for_stat(job->core, node, node == job->node ? lifetime : 0, &job->request->found);
     return 0;
 }
@@ -42,19 +59,6 @@ static uint64_t lifetime_for_caller(struct core_job *job, struct core_node *node
         return lifetime;
     return pass_attr_lifetime(core, node, pass_began_or(node->parent->dir, job_process(job), now),
                               now);
-}
-
-/* Gives 0, WAIT or an error. Not for a SETATTR, during which the kernel writes no page back. */
-static int drop_stale_pages(struct core_job *job)
-{
-    struct core_node *node = job->node;
-
-    if (job->request->kind != REQUEST_GETATTR || !node_may_have_stale_page(node))
-        return 0;
-    if (!job->dropped_data)
-        return job_drop_data(job, node);
-    node->use->dropped_at = max_u64(node->use->dropped_at, job->began);
-    return 0;
 }
 
 /* Also finishes a SETATTR. */
@@ -76,9 +80,8 @@ int step_getattr(struct core_job *job)
     }
     if (op && op->error != 0)
         return op->error;
-    int result = job_wait_for_removals(job, node);
-    if (result != 0 || (result = drop_stale_pages(job)))
-        return result;
+    if (job_wait_for_removals(job, node) == WAIT)
+        return WAIT;
     if ((node->flags & NODE_GONE) && !file_of(node))
         return answer(job, node, 0);
     if (lifetime > 0 || node_attr_is_since(node, job->began)) {

@@ -58,6 +58,8 @@ static void written(struct core_call *call)
     if (use->is_read_since_write)
         use->crossed_at = call->file->written_at;
     use->is_read_since_write = false;
+    if (call->op.error == 0)
+        use->own_size = max_u64(use->own_size, call->job->request->offset + call->op.count);
     /* Written as another node's successor, so the kernel's inode for this one has not seen it. */
     if (call->file->known_as != call->target && call->target->lookups > 0)
         call->core->host->expire_attr(call->core->host, call->target->id);
