@@ -94,9 +94,9 @@ struct core_dir {
 
     bool locked;         /* a change is waiting for its answer */
     bool is_shown_early; /* the kernel has attributes that early removals are yet to change */
-    unsigned changes_in_flight; /* calls that change this directory */
-    uint64_t last_change;       /* when one was last sent or answered, for a hidden name too */
-    unsigned removals;          /* early ones, of its own entries */
+    unsigned changes_in_flight;       /* calls that change this directory */
+    uint64_t last_change;             /* when one was last answered, for a hidden name too */
+    unsigned removals;                /* early ones, of its own entries */
     struct core_removal *own_removal; /* its early rmdir, until that is sent */
     unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
     struct core_stand_in *stand_in; /* if the directory itself holds stand-ins */

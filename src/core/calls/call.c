@@ -96,11 +96,15 @@ static void mark_name(struct core_dir *dir, const char *name, bool is_changing)
         entry->flags &= ~ENTRY_CHANGING;
 }
 
-static void count_dir_change(struct core *core, struct core_node *node, int step)
+static void count_dir_change(struct core_call *call, struct core_node *node, int step)
 {
-    struct core_dir *dir = dir_of(core, node);
+    struct core_dir *dir = dir_of(call->core, node);
+    int error = call->op.error;
 
-    dir->last_change = core_tick(core);
+    /* Any other failure may have come after the change was made. */
+    if (step < 0 && error != -EPERM && error != -EACCES && error != -EROFS)
+        dir->last_change = core_tick(call->core);
+
     if (dir->changes_in_flight == 0)
         dir_expect_change(dir);
     dir->changes_in_flight += step;
@@ -118,11 +122,11 @@ static void count_change(struct core_call *call, int step)
     if (!op_changes_dir(call->op.kind))
         return;
     core->changes_in_flight += step;
-    count_dir_change(core, call->target, step);
+    count_dir_change(call, call->target, step);
     if (call->op.kind >= OP_UNLINK && !call->op.background)
         mark_name(call->target->dir, call->name, step > 0);
     if (call->op.kind == OP_RENAME) {
-        count_dir_change(core, call->other, step);
+        count_dir_change(call, call->other, step);
         mark_name(call->other->dir, call->other_name, step > 0);
     }
 }
