@@ -195,6 +195,9 @@ int change_claim(struct core_job *job, struct core_dir *dir, const char *name)
     struct core_node *node = job->subject;
     if (!node || node_is_dir(node))
         return 0;
+    /* One name at a time, or each removal would give the file a stand-in of its own. */
+    if (!job->claims_subject && job_wait_for_removals(job, node) == WAIT)
+        return WAIT;
     node_use(node)->removals += !job->claims_subject;
     job->claims_subject = true;
     if (keep_for_late_opens(job, node) == WAIT)

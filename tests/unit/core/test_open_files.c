@@ -132,6 +132,26 @@ static void every_link_of_an_open_file_can_be_removed(void)
     close_and_check_no_litter();
 }
 
+/* The kernel holds a file's lock during an unlink, but lets go when the caller is killed. */
+static void a_killed_unlink_and_another_leave_one_stand_in(void)
+{
+    mount_and_open(NULL, 1);
+    remote_mkdir("e");
+    assert_ok(remote_link("d/f0", "e/second"));
+    struct rule *slow = hold_replies(OP_RENAME, NULL);
+    struct core_job *killed = job_start(bob(), sys_unlink, "d/f0");
+
+    await_rpc(OP_RENAME, NULL);
+    kernel_kill(killed->process);
+    job_wait(killed);
+    struct core_job *second = job_start(bob(), sys_unlink, "e/second");
+    pass_time(10 * ROUND_TRIP);
+    lift(slow);
+    assert_ok(job_wait(second));
+    assert_int_equal(store_count_stand_ins(), 1);
+    close_and_check_no_litter();
+}
+
 static void rm_r_succeeds_around_open_files(void)
 {
     struct descriptor deep;
@@ -419,6 +439,7 @@ int main(int argc, char **argv)
         TEST(a_rename_that_timed_out_is_not_undone_at_the_cost_of_the_new_file),
         TEST(renaming_over_an_open_file_never_leaves_the_name_missing),
         TEST(every_link_of_an_open_file_can_be_removed),
+        TEST(a_killed_unlink_and_another_leave_one_stand_in),
         TEST(rm_r_succeeds_around_open_files),
         TEST(a_moved_stand_in_is_readable_by_nobody_new),
         TEST(rmdir_gives_ebusy_when_a_stand_in_cannot_move),
