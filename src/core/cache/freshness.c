@@ -125,7 +125,10 @@ bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
     if (!node || node_is_dir(node) || !(node_has_several_names(node) || node_is_open(node)) ||
         !core->config.close_to_open || !entry_is_unchecked(core, entry))
         return false;
-    return entry->tick < (core->gives_stamps ? only_ours_since(dir) : began);
+    /* The kernel tries an open only twice, so stamps may cast doubt on a file only once. */
+    if (!core->gives_stamps || (node->flags & NODE_HAS_MISLED))
+        return entry->tick < began;
+    return entry->tick < only_ours_since(dir);
 }
 
 uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,

@@ -15,7 +15,7 @@
  *     retired, so each request that followed the name gets ESTALE, and the retry meets a new id.
  *   - A removal made here takes an unchecked name out of the index, so no open can confirm it.
  *     Unless a lookup or the directory's stamps show that it was still the file's, it counts as
- * taken.
+ *     taken once somebody tries to overwrite the file.
  *   - A directory or an open file must keep its id. There the kernel is told to look the name up
  *     again, and the opens that come before it has heard get ESTALE.
  *   - An open that was already past the name can come later still. So such a file cannot be
@@ -276,7 +276,7 @@ void node_hand_out(struct core *core, struct core_node *dir, struct core_entry *
 void node_forgotten(struct core *core, struct core_node *node)
 {
     node->lookups = 0;
-    node->flags &= ~(NODE_LEASED | NODE_UNCHECKED | NODE_CONTESTED);
+    node->flags &= ~(NODE_LEASED | NODE_UNCHECKED | NODE_CONTESTED | NODE_MAY_MISLEAD);
     if (node->entry)
         node->entry->lease_end = 0;
     if (node_has_aliases(node))
@@ -326,29 +326,46 @@ static bool may_retire_id(const struct core_node *node)
            !(node->use && node->use->held);
 }
 
+/* Turns away the requests that have come for the node. Gives NULL if that retired its id. */
+static struct core_withdrawal *turn_away(struct core *core, struct core_node *node)
+{
+    core->host->expire_attr(core->host, node->id);
+    if (may_retire_id(node)) {
+        node_id_retire(core, node);
+        node_forgotten(core, node);
+        return NULL;
+    }
+    struct core_withdrawal *withdrawal =
+        node_is_dir(node) ? &dir_of(core, node)->withdrawal : &node_use(node)->withdrawal;
+    withdrawal->ended = core_tick(core);
+    withdrawal->refused_count = 0;
+    return withdrawal;
+}
+
 static void withdraw(struct core *core, struct core_node *dir, struct core_entry *entry)
 {
     struct core_node *node = entry->node;
     bool is_leased = node->entry == entry && (node->flags & NODE_LEASED);
 
     entry->lease_end = 0;
-    core->host->expire_attr(core->host, node->id);
-    if (may_retire_id(node)) {
-        node_id_retire(core, node);
-        node_forgotten(core, node);
-        if (is_leased)
-            core->host->expire_name(core->host, dir->id, entry->name, NULL);
-        return;
-    }
-    struct core_withdrawal *withdrawal =
-        node_is_dir(node) ? &dir_of(core, node)->withdrawal : &node_use(node)->withdrawal;
-    withdrawal->ended = core_tick(core);
-    withdrawal->refused_count = 0;
-    if (is_leased) {
+    struct core_withdrawal *withdrawal = turn_away(core, node);
+    if (is_leased && withdrawal) {
         withdrawal->notices++;
         core->withdrawals++;
         notice_send(core, dir, entry->name, node, kernel_has_heard);
+    } else if (is_leased) {
+        core->host->expire_name(core->host, dir->id, entry->name, NULL);
     }
+}
+
+void node_withdraw_removed_name(struct core *core, struct core_node *node)
+{
+    if (!(node->flags & NODE_MAY_MISLEAD))
+        return;
+    node->flags = (node->flags & ~NODE_MAY_MISLEAD) | NODE_HAS_MISLED;
+    struct core_withdrawal *withdrawal = turn_away(core, node);
+    if (withdrawal)
+        withdrawal->awaits_lookup = true;
 }
 
 bool entry_is_unchecked(const struct core *core, const struct core_entry *entry)

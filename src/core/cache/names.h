@@ -77,6 +77,8 @@ struct core_alias *node_next_unchecked(struct core_node *node, struct core_alias
 /* Another client has taken this name from its node. Call it before the entry changes. */
 void entry_taken(struct core *core, struct core_node *dir, struct core_entry *entry,
                  enum core_fate fate);
+/* Somebody is about to overwrite the file. A doubtful name that was removed counts as taken now. */
+void node_withdraw_removed_name(struct core *core, struct core_node *node);
 /* Makes every request by the node's first name begin with a lookup. */
 void node_withdraw_lease(struct core *core, struct core_node *node);
 /* Whether the kernel may still be using a name that was withdrawn. Its end wakes the node. */

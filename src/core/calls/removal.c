@@ -6,6 +6,8 @@
 #include "removal.h"
 
 #include "cache/attr.h"
+#include "cache/freshness.h"
+#include "cache/names.h"
 #include "calls/ledger.h"
 #include "calls/window.h"
 
@@ -30,9 +32,20 @@ enum core_mismatch removal_mismatch(struct core_call *call, struct core_node *vi
     return FILE_CHANGED;
 }
 
+void removal_note_doubt(struct core *core, struct core_dir *dir, const char *name, uint64_t began)
+{
+    const struct core_entry *entry = dir_find(dir, name);
+
+    if (entry_may_be_replaced(core, dir, entry, began) && S_ISREG(entry->node->attr.mode) &&
+        entry->node->lookups > 0)
+        entry->node->flags |= NODE_MAY_MISLEAD;
+}
+
 void removal_succeeded(struct core *core, struct core_dir *dir, const char *name,
                        struct core_node *victim)
 {
+    if (!victim)
+        entry_taken(core, dir->node, dir_find(dir, name), FATE_REPLACED);
     dir_name_removed(core, dir, name);
     if (victim)
         node_lost_link(core, victim);

@@ -9,7 +9,9 @@ enum core_mismatch {
     FILE_REPLACED
 };
 enum core_mismatch removal_mismatch(struct core_call *call, struct core_node *victim);
-/* Edits the cache for a name that the backend has removed. */
+/* A request from `began` has removed or replaced this name. Call it before the entry changes. */
+void removal_note_doubt(struct core *core, struct core_dir *dir, const char *name, uint64_t began);
+/* Edits the cache for a name that is gone. No `victim` means that another client came first. */
 void removal_succeeded(struct core *core, struct core_dir *dir, const char *name,
                        struct core_node *victim);
 

@@ -58,6 +58,7 @@ static void made(struct core_call *call)
     if (call->op.kind == OP_RENAME)
         node_expire_attr(core, node);
     if (job->request->kind == REQUEST_UNLINK) {
+        removal_note_doubt(core, dir, call->name, job->began);
         dir_name_removed(core, dir, call->name);
         window_count_removal(core, core_tick(core) - call->sent);
     }

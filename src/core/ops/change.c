@@ -170,14 +170,6 @@ static bool must_ask(struct core_job *job, struct core_dir *dir, const struct co
                                         entry_may_be_replaced(job->core, dir, entry, job->began));
 }
 
-void change_took_name(struct core_job *job, struct core_dir *dir, const char *name)
-{
-    struct core_entry *entry = dir_find(dir, name);
-
-    if (entry_may_be_replaced(job->core, dir, entry, job->began))
-        entry_taken(job->core, dir->node, entry, FATE_REPLACED);
-}
-
 int change_claim(struct core_job *job, struct core_dir *dir, const char *name)
 {
     if (!job->subject) {

@@ -19,8 +19,6 @@ int change_empty_dir(struct core_job *job, struct core_node *victim, struct core
 /* Gives back what the functions above took. */
 void change_release(struct core_job *job);
 
-/* The backend has removed or replaced this name. Call it before the entry changes. */
-void change_took_name(struct core_job *job, struct core_dir *dir, const char *name);
 /* The file that the request has claimed has lost its name. */
 void change_note_removal(struct core_job *job);
 /* No open can be on its way to this node any more. */

@@ -103,6 +103,8 @@ int name_check_finish(struct core_job *job, struct core_node *node)
     /* A SETATTR holds its file's lock, which the notice may be waiting for by way of an unlink. */
     if (node_is_withdrawing(node) && job->request->kind != REQUEST_SETATTR)
         return job_park(job, node_waiters(node));
+    if (may_overwrite(job->request))
+        node_withdraw_removed_name(job->core, node);
     if (may_be_misled(job, node))
         return -ESTALE;
     if (job->error != 0 || !job->recheck)

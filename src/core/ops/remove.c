@@ -104,11 +104,10 @@ static void removed(struct core_call *call)
 
     if (call->op.error == -ECANCELED && removal_mismatch(call, victim) == FILE_REPLACED) {
         /* The file that was meant no longer has the name. The new one stays. */
-        entry_taken(core, dir->node, dir_find(dir, call->name), FATE_REPLACED);
         removal_succeeded(core, dir, call->name, NULL);
         call->op.error = 0;
     } else if (call->op.error == 0) {
-        change_took_name(call->job, dir, call->name);
+        removal_note_doubt(core, dir, call->name, call->job->began);
         removal_succeeded(core, dir, call->name, victim);
     } else if (call->op.error != -ECANCELED) {
         dir_doubt_name(core, dir, call->name);

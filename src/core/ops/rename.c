@@ -77,7 +77,7 @@ static void renamed(struct core_call *call)
         place(core, from, call->name, other, false);
         place(core, to, call->other_name, moved, false);
     } else {
-        change_took_name(call->job, to, call->other_name);
+        removal_note_doubt(core, to, call->other_name, call->job->began);
         dir_name_removed(core, from, call->name);
         /* A fetch may have seen the outcome before we did. */
         place(core, to, call->other_name, moved.node || other.node == replaced ? moved : other,

@@ -134,6 +134,58 @@ static void our_rename_spares_it_without_stamps_too(void)
     lose_a_stale_name_here(NULL, rename_over);
 }
 
+static void an_early_unlink_of_a_renamed_name_spares_the_file(void)
+{
+    mount_with_files(&(struct personality){.verifies_removals = true}, NULL, 30);
+    struct process *rm = alice();
+
+    run_ls(rm, "d");
+    unlink_range(rm, "d", 0, 18);
+    assert_reads("d/f20", "old");
+    world_settle();
+    assert_ok(remote_rename("d/f20", "d/backup"));
+
+    struct core_job *slow = start_slow_overwrite("d/f20");
+    assert_ok(sys_unlink(rm, "d/f20"));
+    assert_ok(job_wait(slow));
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+}
+
+static void a_name_that_is_replaced_while_it_is_moved_aside_spares_the_file(void)
+{
+    struct descriptor held;
+
+    mount_with_files(&with_stamps, NULL, 1);
+    assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &held));
+    struct rule *slow = hold_calls(OP_RENAME, NULL);
+    struct core_job *remover = job_start(bob(), sys_unlink, "d/f0");
+
+    await_rpc(OP_RENAME, NULL);
+    back_up_and_replace();
+    pass_time(ROUND_TRIP);
+    struct core_job *writer = start_slow_overwrite("d/f0");
+    lift(slow);
+    assert_ok(job_wait(remover));
+    assert_ok(job_wait(writer));
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+    assert_ok(sys_close(&held));
+}
+
+/* A new id would cost whoever has just looked the file up, or holds it by O_PATH, an ESTALE. */
+static void an_unrelated_change_costs_a_linked_file_no_id(void)
+{
+    mount_with_files(&with_stamps, NULL, 1);
+    assert_ok(sys_link(alice(), "d/f0", "d/second"));
+    assert_reads("d/f0", "old");
+    uint64_t id = node_id_at("d/second");
+
+    remote_write("d/unrelated", "");
+    assert_ok(sys_unlink(alice(), "d/f0"));
+    assert_reads("d/second", "old");
+    assert_int_equal(node_id_at("d/second"), id);
+    assert_ok(overwrite(alice(), "d/second"));
+}
+
 /* As git stores an object. */
 static void stamps_save_the_lookup_before_a_link_is_removed(void)
 {
@@ -218,6 +270,9 @@ int main(int argc, char **argv)
         TEST(our_unlink_spares_it_without_stamps_too),
         TEST(our_rename_over_a_stale_name_spares_the_old_file),
         TEST(our_rename_spares_it_without_stamps_too),
+        TEST(an_early_unlink_of_a_renamed_name_spares_the_file),
+        TEST(a_name_that_is_replaced_while_it_is_moved_aside_spares_the_file),
+        TEST(an_unrelated_change_costs_a_linked_file_no_id),
         TEST(stamps_save_the_lookup_before_a_link_is_removed),
         TEST(one_cached_name_renamed_over_another_opens),
         TEST(a_link_that_crosses_an_unlink_finds_its_file),

@@ -48,18 +48,34 @@ bool model_name_has_stayed(const struct way *way, uint64_t file)
            !(removal && removal->settled > way->began);
 }
 
+static bool is_harmless(const struct core_request *request)
+{
+    return request->kind == REQUEST_OPEN && !(request->flags & O_TRUNC) &&
+           ((request->flags & O_ACCMODE) == O_RDONLY || (request->flags & O_APPEND));
+}
+
 /*
  * A file that is held open keeps its node id when another client takes one of its names. A request
  * that had already passed that name, and is slow to arrive, is then like one by a surviving name.
  */
 static bool is_accepted_straggler(const struct message *message, uint64_t file)
 {
-    const struct core_request *request = &message->request;
-    bool is_harmless = request->kind == REQUEST_OPEN && !(request->flags & O_TRUNC) &&
-                       ((request->flags & O_ACCMODE) == O_RDONLY || (request->flags & O_APPEND));
-
     return file == message->dir && message->way.name->taken_at.step && message->was_held &&
-           (message->follows_lookup || (is_harmless && message->follows_notice));
+           (message->follows_lookup || (is_harmless(&message->request) && message->follows_notice));
+}
+
+/* The mount removed the name during the call, and did not know that it was another file's. */
+static bool was_removed_unchecked(const struct way *way, uint64_t file)
+{
+    const struct version *versions = way->name->versions;
+    bool was_taken = false;
+
+    for (size_t i = 1; i < way->name->count; i++) {
+        if (was_taken && !versions[i].is_foreign)
+            return versions[i].finished.step >= way->began;
+        was_taken |= versions[i].is_foreign && versions[i - 1].file == file;
+    }
+    return false;
 }
 
 /* How many names another client has given the file, or has taken from it. */
@@ -80,7 +96,9 @@ static bool may_reach(const struct message *message, uint64_t file)
 {
     if (!message->way.name || !model.config.close_to_open || has_led_to(&message->way, file))
         return true;
-    bool is_accepted = is_accepted_straggler(message, file);
+    bool is_accepted =
+        is_accepted_straggler(message, file) ||
+        (is_harmless(&message->request) && was_removed_unchecked(&message->way, file));
     model.stragglers += is_accepted;
     return is_accepted;
 }
