@@ -38,8 +38,10 @@ static struct core_job *start_slow_overwrite(const char *path)
     kernel.preemption = preempt_once;
 
     struct core_job *job = job_start(alice(), overwrite, path);
-    while (preemptions == 0)
+    for (uint64_t waited = 0; preemptions == 0; waited += MILLISECOND) {
+        assert_true(waited < LONG_WAIT);
         pass_time(MILLISECOND);
+    }
     return job;
 }
 
@@ -158,14 +160,14 @@ static void a_name_that_is_replaced_while_it_is_moved_aside_spares_the_file(void
     mount_with_files(&with_stamps, NULL, 1);
     assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &held));
     struct rule *slow = hold_calls(OP_RENAME, NULL);
+    struct core_job *writer = start_slow_overwrite("d/f0");
     struct core_job *remover = job_start(bob(), sys_unlink, "d/f0");
 
     await_rpc(OP_RENAME, NULL);
     back_up_and_replace();
-    pass_time(ROUND_TRIP);
-    struct core_job *writer = start_slow_overwrite("d/f0");
     lift(slow);
     assert_ok(job_wait(remover));
+    assert_false(writer->ended.happened);
     assert_ok(job_wait(writer));
     assert_string_equal(store_resolve("d/backup")->contents, "old");
     assert_ok(sys_close(&held));
