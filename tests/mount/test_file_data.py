@@ -1,6 +1,7 @@
 """What is written is what is read, here, on the server and by other clients."""
 
 import errno
+import fcntl
 import mmap
 import os
 import random
@@ -9,6 +10,7 @@ import shutil
 import pytest
 
 from lab import Background, at_once, run, wait_until
+from lab.control import status
 from lab.files import error_of
 
 MIB = 1 << 20
@@ -73,19 +75,58 @@ def test_appends_by_several_processes_lose_nothing(share, mount):
     assert (mount / "log").read_text().split() == lines
 
 
-def test_processes_that_share_a_page_each_read_their_own_writes(share, mount):
-    (share / "f").write_bytes(bytes(100))
-
+def misreads_in_one_page(path, prepare=lambda file, offset: None):
     def misread(offset):
         wrong = 0
         for serial in range(1, 301):
-            with open(mount / "f", "r+b", buffering=0) as file:
+            with open(path, "r+b", buffering=0) as file:
+                prepare(file, offset)
                 os.pwrite(file.fileno(), serial.to_bytes(4, "big"), offset)
                 wrong += os.pread(file.fileno(), 4, offset) != serial.to_bytes(4, "big")
         return wrong
 
-    writers = [Background(misread, 4 * number) for number in range(6)]
-    assert [writer.result() for writer in writers] == [0] * 6
+    return sum(at_once(misread, range(0, 24, 4)))
+
+
+def test_processes_that_share_a_page_each_read_their_own_writes(share, mount):
+    (share / "f").write_bytes(bytes(100))
+    assert misreads_in_one_page(mount / "f") == 0
+
+
+@pytest.mark.backends("nfs4")
+def test_they_do_so_under_record_locks(share, mount):
+    (share / "f").write_bytes(bytes(100))
+
+    def lock(file, offset):
+        fcntl.lockf(file, fcntl.LOCK_EX, 4, offset)
+
+    assert misreads_in_one_page(mount / "f", lock) == 0
+
+
+@pytest.mark.backends("nfs4")
+@pytest.mark.parametrize("mode", ["wb", "r+b"])
+def test_they_do_so_after_a_truncation(share, mount, mode):
+    (share / "f").write_bytes(bytes(200))
+    with open(mount / "f", mode, buffering=0) as held:
+        if mode == "r+b":
+            held.truncate(0)
+        held.write(bytes(100))
+        assert misreads_in_one_page(mount / "f") == 0
+
+
+@pytest.mark.parametrize("truncate", [0, os.O_TRUNC])
+def test_an_open_of_a_linked_file_sees_what_was_added_since_it_was_written(share, mount, truncate):
+    (share / "f").write_bytes(b"000")
+    os.link(mount / "f", mount / "g")
+    with open(os.open(mount / "f", os.O_RDWR | truncate), "r+b", buffering=0) as file:
+        file.write(b"000")
+        os.pread(file.fileno(), 100, 0)
+        os.pwrite(file.fileno(), b"1", 0)
+    wait_until(lambda: status(mount)["open_files"] == 0, "the file to be released")
+    with open(share / "f", "ab") as file:
+        file.write(b"added")
+    with open(mount / "f", "rb", buffering=0) as file:
+        assert file.read(100) == b"100added"
 
 
 def test_an_append_follows_what_another_client_added(share, mount):

@@ -70,7 +70,7 @@ struct core_file_use {
 
     bool is_read_since_write;
     uint64_t crossed_at, dropped_at; /* see node_may_have_stale_page() */
-    uint64_t own_size; /* as it was first opened, or as writes here left it; else SIZE_UNSURE */
+    uint64_t own_size; /* as it was first opened, or as changes here left it; else SIZE_UNSURE */
 
     struct core_grants grants; /* only with permissions=server */
     struct list aliases;

@@ -84,8 +84,12 @@ void open_file_hold_id(struct core_open_file *file, struct core_node *node)
     if (file->known_as)
         return;
     file->known_as = node_ref(node);
-    if (node_use(node)->held++ == 0)
-        node->use->own_size = node->attr.size;
+    if (node_use(node)->held++ > 0)
+        return;
+    /* This open drops the pages that earlier ones wrote, and the kernel may not know the size. */
+    node->use->own_size = node->attr.size;
+    node->use->crossed_at = 0;
+    node->use->is_read_since_write = false;
 }
 
 static void let_go_of_id(struct core *core, struct core_node *node)

@@ -167,6 +167,8 @@ int step_setattr(struct core_job *job)
 
     if (op && op->error != 0)
         return op->error;
+    if (op && (job->request->set & SET_SIZE) && node_is_open(job->node))
+        job->node->use->own_size = job->request->new_attr.size;
     if (job->phase > 0 || job->request->set == 0)
         return step_getattr(job);
     int result = may_change(job);

@@ -144,7 +144,6 @@ int step_lock(struct core_job *job)
         job->phase = DROPPING_DATA;
         node_expire_attr(job->core, file->node);
         node_doubt_pages(file->node);
-        use->own_size = SIZE_UNSURE;
         if (job_drop_data(job, job->node) == WAIT)
             return WAIT;
     }

@@ -50,6 +50,8 @@ int open_truncate(struct core_job *job)
 {
     const struct backend_op *op = job_result(job, OP_SETATTR);
 
+    if (op && op->error == 0)
+        job->file->known_as->use->own_size = 0;
     if (op || !(job->request->flags & O_TRUNC))
         return op ? op->error : 0;
     if (job_wait_for_user(job) == WAIT || file_wait_for_truncations(job, job->subject) == WAIT)
