@@ -125,10 +125,11 @@ bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
     if (!node || node_is_dir(node) || !(node_has_several_names(node) || node_is_open(node)) ||
         !core->config.close_to_open || !entry_is_unchecked(core, entry))
         return false;
-    /* The kernel tries an open only twice, so stamps may cast doubt on a file only once. */
-    if (!core->gives_stamps || (node->flags & NODE_HAS_MISLED))
-        return entry->tick < began;
-    return entry->tick < only_ours_since(dir);
+    if (core->gives_stamps && entry->tick < only_ours_since(dir))
+        return true;
+    /* The kernel tries an open only twice. So after one refusal, a lookup is spent to avoid more.
+     */
+    return (!core->gives_stamps || (node->flags & NODE_HAS_MISLED)) && entry->tick < began;
 }
 
 uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,

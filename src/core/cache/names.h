@@ -77,7 +77,7 @@ struct core_alias *node_next_unchecked(struct core_node *node, struct core_alias
 /* Another client has taken this name from its node. Call it before the entry changes. */
 void entry_taken(struct core *core, struct core_node *dir, struct core_entry *entry,
                  enum core_fate fate);
-/* Somebody is about to overwrite the file. A doubtful name that was removed counts as taken now. */
+/* Somebody may be about to overwrite the file. A doubtful name that was removed counts as taken. */
 void node_withdraw_removed_name(struct core *core, struct core_node *node);
 /* Makes every request by the node's first name begin with a lookup. */
 void node_withdraw_lease(struct core *core, struct core_node *node);

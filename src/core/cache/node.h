@@ -21,8 +21,8 @@ enum core_node_flag {
     NODE_HAS_NEWS = 1 << 11,    /* the kernel has not been told its size, mtime or mode */
     NODE_DISOWNED = 1 << 12,    /* gone, and its handle is another file's: no request may use it */
     NODE_EXPIRY_SENT = 1 << 13, /* an open has expired the kernel's attributes since they changed */
-    NODE_MAY_MISLEAD = 1 << 14, /* a name that was removed here may not have been its own by then */
-    NODE_HAS_MISLED = 1 << 15,  /* and an open has been refused for that */
+    NODE_MAY_MISLEAD = 1 << 14, /* one of its names may have been replaced, and was removed here */
+    NODE_HAS_MISLED = 1 << 15,  /* requests have been turned away for such a name */
 };
 
 /* The hidden name of an open file whose own name is gone; see calls/stand_in.c. */

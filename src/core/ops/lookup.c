@@ -119,8 +119,10 @@ int step_lookup(struct core_job *job)
 
     struct core_node *node = entry_is(entry, ENTRY_LIVE) ? entry->node : NULL;
     /* This may be the kernel's last try, which another stale name of the file must not spoil. */
-    if (node && (entry->flags & ENTRY_VOLATILE) && node_has_aliases(node) && job->rounds++ == 0) {
-        name_check_start(job, node);
+    if (node && (entry->flags & ENTRY_VOLATILE) && !node_is_dir(node) && job->rounds++ == 0) {
+        node_withdraw_removed_name(core, node);
+        if (node_has_aliases(node))
+            name_check_start(job, node);
         if (job->pending > 0)
             return WAIT;
     }

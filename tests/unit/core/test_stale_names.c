@@ -188,6 +188,59 @@ static void an_unrelated_change_costs_a_linked_file_no_id(void)
     assert_ok(overwrite(alice(), "d/second"));
 }
 
+/* Removes a second name of d/f0 beside a stranger's change, which puts the file in doubt. */
+static void cast_doubt(void)
+{
+    assert_ok(sys_link(alice(), "d/f0", "d/doubtful"));
+    assert_reads("d/doubtful", "old");
+    pass_time(MILLISECOND);
+    node_id_at("d/doubtful");
+    remote_write("d/unrelated", "");
+    assert_ok(sys_unlink(alice(), "d/doubtful"));
+}
+
+static void an_old_doubt_does_not_spoil_the_retry(void)
+{
+    mount_with_files(&with_stamps, NULL, 2);
+    assert_reads("d/f1", "old");
+    cast_doubt();
+    assert_ok(remote_link("d/f0", "d/draft"));
+    assert_ok(remote_rename("d/draft", "d/f1"));
+    assert_ok(overwrite(alice(), "d/f1"));
+}
+
+/* Without O_CREAT, which would wait for the directory's lock. */
+static int empty(struct process *process, const char *path)
+{
+    struct descriptor file;
+    int error = sys_open(process, path, O_WRONLY | O_TRUNC, &file);
+
+    return error ? error : sys_close(&file);
+}
+
+static void stamps_still_count_after_a_refusal(void)
+{
+    mount_with_files(&with_stamps, NULL, 1);
+    assert_ok(sys_link(alice(), "d/f0", "d/backup"));
+    cast_doubt();
+    uint64_t id = node_id_at("d/backup");
+    assert_ok(write_file(alice(), "d/backup", "old"));
+    assert_int_not_equal(node_id_at("d/backup"), id);
+
+    assert_reads("d/f0", "old");
+    struct rule *slow = hold_calls(OP_UNLINK, NULL);
+    struct core_job *remover = job_start(bob(), sys_unlink, "d/f0");
+    await_rpc(OP_UNLINK, NULL);
+    remote_write("d/draft", "new");
+    assert_ok(remote_rename("d/draft", "d/f0"));
+    struct core_job *writer = job_start(alice(), empty, "d/f0");
+    pass_time(3 * ROUND_TRIP);
+    lift(slow);
+    assert_ok(job_wait(remover));
+    assert_int_equal(job_wait(writer), -ENOENT);
+    assert_string_equal(store_resolve("d/backup")->contents, "old");
+}
+
 /* As git stores an object. */
 static void stamps_save_the_lookup_before_a_link_is_removed(void)
 {
@@ -275,6 +328,8 @@ int main(int argc, char **argv)
         TEST(an_early_unlink_of_a_renamed_name_spares_the_file),
         TEST(a_name_that_is_replaced_while_it_is_moved_aside_spares_the_file),
         TEST(an_unrelated_change_costs_a_linked_file_no_id),
+        TEST(an_old_doubt_does_not_spoil_the_retry),
+        TEST(stamps_still_count_after_a_refusal),
         TEST(stamps_save_the_lookup_before_a_link_is_removed),
         TEST(one_cached_name_renamed_over_another_opens),
         TEST(a_link_that_crosses_an_unlink_finds_its_file),
