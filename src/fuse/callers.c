@@ -220,10 +220,11 @@ static bool may_begin_streak(const struct frontend_callers *callers,
     bool has_no_group_to_lose =
         credentials->group_count == 0 ||
         (credentials->group_count == 1 && credentials->groups[0] == credentials->gid);
+    bool carries_capabilities = callers->server_permissions && credentials->uid == 0;
 
     /* One that takes up a capability must be checked as one that overrides modes. */
     return status_number(callers, "\nCapPrm:", 16) == 0 ||
-           (has_no_group_to_lose && caller->overrides_modes);
+           (has_no_group_to_lose && caller->overrides_modes && !carries_capabilities);
 }
 
 void callers_identify_remover(struct frontend_callers *callers,
