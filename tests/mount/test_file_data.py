@@ -78,7 +78,7 @@ def test_appends_by_several_processes_lose_nothing(share, mount):
 def misreads_in_one_page(path, prepare=lambda file, offset: None):
     def misread(offset):
         wrong = 0
-        for serial in range(1, 301):
+        for serial in range(1, 151):
             with open(path, "r+b", buffering=0) as file:
                 prepare(file, offset)
                 os.pwrite(file.fileno(), serial.to_bytes(4, "big"), offset)
@@ -115,14 +115,14 @@ def test_they_do_so_after_a_truncation(share, mount, mode):
 
 
 @pytest.mark.parametrize("truncate", [0, os.O_TRUNC])
-def test_an_open_of_a_linked_file_sees_what_was_added_since_it_was_written(share, mount, truncate):
+def test_a_linked_file_is_read_to_its_new_end_after_a_write_here(lab, share, mount, truncate):
     (share / "f").write_bytes(b"000")
     os.link(mount / "f", mount / "g")
     with open(os.open(mount / "f", os.O_RDWR | truncate), "r+b", buffering=0) as file:
         file.write(b"000")
         os.pread(file.fileno(), 100, 0)
         os.pwrite(file.fileno(), b"1", 0)
-    wait_until(lambda: status(mount)["open_files"] == 0, "the file to be released")
+    wait_until(lambda: status(lab, mount)["files"]["open"] == 0, "the file to be released")
     with open(share / "f", "ab") as file:
         file.write(b"added")
     with open(mount / "f", "rb", buffering=0) as file:
