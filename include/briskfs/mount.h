@@ -23,15 +23,13 @@ bool mount_serves_one_user(bool allow_other);
 int mount_attach(const struct mount_config *config, struct log_complaint *complaint);
 /* Lazily, so that it works while the mount is busy or dead. */
 int mount_detach(const char *mount_point, struct log_complaint *complaint);
+/* Serves the file system for a moment. False means: give up. */
+typedef bool mount_wait(void *context);
 /*
  * Detaches every mount of one file system in this namespace, binds too, and logs those that must
- * stay. `fd` is its /dev/fuse descriptor, which must be served meanwhile. NULL, which the other two
- * accept, if that cannot begin.
+ * stay. `fd` is its /dev/fuse descriptor. Calls `wait` for as long as an unmount is under way.
  */
-struct mount_detacher *mount_detacher_start(dev_t device, int fd);
-bool mount_detacher_is_busy(const struct mount_detacher *detacher);
-/* Gives up on one that is still busy. */
-void mount_detacher_end(struct mount_detacher *detacher);
+void mount_detach_all(dev_t device, int fd, mount_wait *wait, void *context);
 /* Lets the kernel read ahead by whole requests, where this process may say so. */
 void mount_widen_read_ahead(dev_t device);
 

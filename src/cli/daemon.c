@@ -38,6 +38,7 @@ struct daemon {
     bool mounted;
     struct mount_numbers mount; /* zeros until it is mounted */
     int fuse_fd;                /* the frontend's */
+    uint64_t unmount_deadline;
 };
 
 /*
@@ -238,15 +239,12 @@ static void detach(const struct daemon *daemon)
 }
 
 /* Unwritten data must not wait for an unmount that hangs. */
-static void detach_while_serving(struct daemon *daemon)
+static bool serve_during_unmount(void *context)
 {
-    struct mount_detacher *detacher = mount_detacher_start(daemon->mount.device, daemon->fuse_fd);
-    uint64_t deadline = loop_now(daemon->loop) + UNMOUNT_PATIENCE;
+    struct daemon *daemon = context;
 
-    while (mount_detacher_is_busy(detacher) && daemon->signals < 2 &&
-           loop_now(daemon->loop) < deadline)
-        loop_run_once(daemon->loop, MILLISECOND);
-    mount_detacher_end(detacher);
+    loop_run_once(daemon->loop, MILLISECOND);
+    return daemon->signals < 2 && loop_now(daemon->loop) < daemon->unmount_deadline;
 }
 
 static void serve(struct daemon *daemon)
@@ -261,8 +259,9 @@ static void serve(struct daemon *daemon)
         loop_run_once(daemon->loop, LOOP_FOREVER);
 
     control_unmounted(daemon->control);
+    daemon->unmount_deadline = loop_now(daemon->loop) + UNMOUNT_PATIENCE;
     if (frontend_state(daemon->frontend) == FRONTEND_SERVING)
-        detach_while_serving(daemon);
+        mount_detach_all(daemon->mount.device, daemon->fuse_fd, serve_during_unmount, daemon);
     frontend_close(daemon->frontend);
 }
 

@@ -1,24 +1,69 @@
 /*
- * Detaches every mount of one file system, on a thread of its own. An unmount walks its path, which
+ * Detaches every mount of one file system. Each unmount runs on a thread of its own, since its path
  * may lead back to this daemon through an overlay, or into somebody else's mount that hangs.
  */
 #include "briskfs/mount.h"
 
 #include <errno.h>
-#include <fcntl.h>
+#include <linux/close_range.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-struct mount_detacher {
-    pthread_t thread;
-    dev_t device;
-    int fd; /* a copy, since the frontend closes its own when the last mount has gone */
-    atomic_bool is_done, is_abandoned;
+struct unmount {
+    char *mount_point;
+    int error;
+    struct log_complaint complaint;
+    atomic_bool is_done;
 };
+
+static void *run_unmount(void *context)
+{
+    struct unmount *unmount = context;
+
+    /*
+     * Root's unmount may wait for this daemon's answer, which no signal interrupts. If the daemon
+     * is killed, only the closing of /dev/fuse frees this thread, so it must not hold that open.
+     */
+    if (geteuid() == 0)
+        syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE);
+    unmount->error = mount_detach(unmount->mount_point, &unmount->complaint);
+    unmount->is_done = true;
+    return NULL;
+}
+
+/* False if it had to be given up. */
+static bool detach_on_thread(const char *mount_point, mount_wait *wait, void *context)
+{
+    struct unmount *unmount = xzalloc(sizeof(*unmount));
+    pthread_t thread;
+
+    unmount->mount_point = xstrdup(mount_point);
+    int error = pthread_create(&thread, NULL, run_unmount, unmount);
+    while (error == 0 && !unmount->is_done) {
+        if (wait(context))
+            continue;
+        /* The thread may still wake, so it keeps its memory. */
+        pthread_detach(thread);
+        log_warning("gave up waiting for the unmount of %s, so dead mounts may stay; "
+                    "clear them with 'umount -l'",
+                    mount_point);
+        return false;
+    }
+    if (error == 0)
+        pthread_join(thread, NULL);
+    else
+        log_warning("cannot unmount %s: %s; try 'umount -l'", mount_point, strerror(error));
+    if (unmount->error)
+        log_warning("%s", unmount->complaint.text);
+    free(unmount->mount_point);
+    free(unmount);
+    return true;
+}
 
 /* The kernel ends the connection before it gives the device number to another file system. */
 static bool is_connected(int fd)
@@ -54,11 +99,10 @@ static bool was_tried(const struct tried_mounts *tried, const struct mount *moun
     return false;
 }
 
-/* False once there is none left to try. */
-static bool detach_next(const struct mount_table *table, dev_t device, struct tried_mounts *tried)
+/* NULL once there is none left to try. */
+static const struct mount *next_mount(const struct mount_table *table, dev_t device,
+                                      struct tried_mounts *tried)
 {
-    struct log_complaint complaint;
-
     for (size_t i = 0; i < table->count; i++) {
         const struct mount *mount = &table->mounts[i];
 
@@ -66,21 +110,18 @@ static bool detach_next(const struct mount_table *table, dev_t device, struct tr
             continue;
         tried->ids = xreallocarray(tried->ids, tried->count + 1, sizeof(*tried->ids));
         tried->ids[tried->count++] = mount->id;
-        if (mount_detach(mount->mountpoint, &complaint) < 0)
-            log_warning("%s", complaint.text);
-        return true;
+        return mount;
     }
     for (size_t i = 0; i < table->count; i++)
         if (table->mounts[i].device == device && !was_tried(tried, &table->mounts[i]))
             log_warning("a dead mount stays on %s, because another is in the way; "
                         "unmount that one, and then this",
                         table->mounts[i].mountpoint);
-    return false;
+    return NULL;
 }
 
-static void *detach_all(void *context)
+void mount_detach_all(dev_t device, int fd, mount_wait *wait, void *context)
 {
-    struct mount_detacher *detacher = context;
     struct tried_mounts tried = {0};
 
     /* One unmount can take others along or uncover somebody else's, so each needs a new table. */
@@ -91,51 +132,9 @@ static void *detach_all(void *context)
         if (error)
             log_warning("cannot read the mount table: %s; clear the mount with 'umount -l'",
                         strerror(-error));
-        more = !detacher->is_abandoned && is_connected(detacher->fd) &&
-               detach_next(&table, detacher->device, &tried);
+        const struct mount *mount = is_connected(fd) ? next_mount(&table, device, &tried) : NULL;
+        more = mount && detach_on_thread(mount->mountpoint, wait, context);
         mount_table_clear(&table);
     }
     free(tried.ids);
-    detacher->is_done = true;
-    return NULL;
-}
-
-struct mount_detacher *mount_detacher_start(dev_t device, int fd)
-{
-    struct mount_detacher *detacher = xzalloc(sizeof(*detacher));
-
-    detacher->device = device;
-    detacher->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-
-    int error =
-        detacher->fd < 0 ? errno : pthread_create(&detacher->thread, NULL, detach_all, detacher);
-    if (error == 0)
-        return detacher;
-    log_warning("cannot begin to unmount: %s; clear the mount with 'umount -l'", strerror(error));
-    if (detacher->fd >= 0)
-        close(detacher->fd);
-    free(detacher);
-    return NULL;
-}
-
-bool mount_detacher_is_busy(const struct mount_detacher *detacher)
-{
-    return detacher && !detacher->is_done;
-}
-
-void mount_detacher_end(struct mount_detacher *detacher)
-{
-    if (!detacher)
-        return;
-    detacher->is_abandoned = true;
-    close(detacher->fd);
-    if (detacher->is_done) {
-        pthread_join(detacher->thread, NULL);
-        free(detacher);
-        return;
-    }
-    /* The thread may still wake, so it keeps its memory. */
-    pthread_detach(detacher->thread);
-    log_warning(
-        "an unmount hangs on its path, so a dead mount may stay; clear it with 'umount -l'");
 }

@@ -289,8 +289,8 @@ def unwritten_data(share, mount):
         os.close(file)
 
 
-@pytest.mark.backends("nfs3")
-def test_a_signal_takes_a_bind_whose_path_leads_back_through_the_mount(lab, share):
+@contextlib.contextmanager
+def bound_through_an_overlay_of_itself(lab, share):
     (share / "image/data").mkdir(parents=True)
     mount, top, scratch = share.mount("actimeo=0"), lab.directory(), lab.directory()
     namespaces.mount_tmpfs(scratch)
@@ -298,10 +298,24 @@ def test_a_signal_takes_a_bind_whose_path_leads_back_through_the_mount(lab, shar
     layers = f"lowerdir={mount / 'image'},upperdir={scratch / 'u'},workdir={scratch / 'w'}"
     run("mount", "-t", "overlay", "overlay", top, "-o", layers)
     bind(mount, top / "data")
-    with unwritten_data(share, mount):
-        assert mount.kill(signal.SIGTERM) == 0
-    assert namespaces.fuse_mounts() == []
+    yield mount
     namespaces.unmount(top, namespaces.MNT_DETACH)
+
+
+@pytest.mark.backends("nfs3")
+def test_a_signal_takes_a_bind_whose_path_leads_back_through_the_mount(lab, share):
+    with bound_through_an_overlay_of_itself(lab, share) as mount:
+        with unwritten_data(share, mount):
+            assert mount.kill(signal.SIGTERM) == 0
+        assert namespaces.fuse_mounts() == []
+
+
+@pytest.mark.backends("nfs3")
+def test_the_daemon_can_be_killed_while_its_unmount_waits_for_it(lab, share, link):
+    with bound_through_an_overlay_of_itself(lab, share) as mount, link.hold_call("any") as held:
+        mount.process.send_signal(signal.SIGTERM)
+        held.wait()
+        assert mount.kill(signal.SIGKILL) == -signal.SIGKILL
 
 
 @pytest.mark.backends("nfs3")
@@ -312,7 +326,7 @@ def test_a_bind_inside_a_mount_that_hangs_does_not_hold_up_the_end(lab, backend,
     bind(mount, down / "data")
     with other.link.stalled(), unwritten_data(share, mount):
         assert mount.kill(signal.SIGTERM) == 0
-    assert "an unmount hangs" in mount.log()
+    assert "gave up waiting for the unmount" in mount.log()
     namespaces.unmount(down / "data", namespaces.MNT_DETACH)
 
 
