@@ -115,9 +115,11 @@ def test_they_do_so_after_a_truncation(share, mount, mode):
 
 
 @pytest.mark.parametrize("truncate", [0, os.O_TRUNC])
-def test_a_linked_file_is_read_to_its_new_end_after_a_write_here(lab, share, mount, truncate):
+def test_a_linked_file_is_read_to_its_new_end_after_a_write_here(lab, share, truncate):
     (share / "f").write_bytes(b"000")
-    os.link(mount / "f", mount / "g")
+    os.link(share / "f", share / "g")
+    mount = share.mount("permissions=server")
+    os.stat(mount / "g"), os.stat(mount / "f")
     with open(os.open(mount / "f", os.O_RDWR | truncate), "r+b", buffering=0) as file:
         file.write(b"000")
         os.pread(file.fileno(), 100, 0)
@@ -125,8 +127,11 @@ def test_a_linked_file_is_read_to_its_new_end_after_a_write_here(lab, share, mou
     wait_until(lambda: status(lab, mount)["files"]["open"] == 0, "the file to be released")
     with open(share / "f", "ab") as file:
         file.write(b"added")
-    with open(mount / "f", "rb", buffering=0) as file:
-        assert file.read(100) == b"100added"
+    # Python's open() would call fstat, which brings the size.
+    fd = os.open(mount / "f", os.O_RDONLY)
+    contents = os.read(fd, 100)
+    os.close(fd)
+    assert contents == b"100added"
 
 
 def test_an_append_follows_what_another_client_added(share, mount):
