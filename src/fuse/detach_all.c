@@ -3,6 +3,7 @@
  * may lead back to this daemon through an overlay, or into somebody else's mount that hangs.
  */
 #include "briskfs/mount.h"
+#include "briskfs/thread.h"
 
 #include <errno.h>
 #include <linux/close_range.h>
@@ -47,8 +48,7 @@ static bool detach_on_thread(const char *mount_point, mount_wait *wait, void *co
     while (error == 0 && !unmount->is_done) {
         if (wait(context))
             continue;
-        /* The thread may still wake, so it keeps its memory. */
-        pthread_detach(thread);
+        thread_abandon(thread);
         log_warning("gave up waiting for the unmount of %s, so dead mounts may stay; "
                     "clear them with 'umount -l'",
                     mount_point);

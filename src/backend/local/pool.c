@@ -4,6 +4,8 @@
  */
 #include "pool.h"
 
+#include "briskfs/thread.h"
+
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
@@ -55,18 +57,6 @@ struct local_pool {
     bool polling, stopping;
     atomic_uint submissions;
 };
-
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/lsan_interface.h>
-
-static bool any_thread_is_stuck;
-
-/* The leak check at exit first stops every thread, and would wait for ever for a stuck one. */
-int __lsan_is_turned_off(void)
-{
-    return any_thread_is_stuck;
-}
-#endif
 
 static struct local_job *take_job(struct local_pool *pool)
 {
@@ -333,9 +323,6 @@ static void abandon_if_stuck(struct local_thread *thread, const struct timespec 
         return;
     thread->abandoned = thread->job->abandoned = pool->has_stuck_threads = true;
     list_append(&pool->ready, &thread->job->link);
-#ifdef __SANITIZE_ADDRESS__
-    any_thread_is_stuck = true;
-#endif
 }
 
 static struct timespec monotonic_time_in(uint64_t delay)
@@ -360,7 +347,7 @@ bool pool_stop(struct local_pool *pool)
     pthread_mutex_unlock(&pool->lock);
     for (unsigned i = 0; i < pool->thread_count; i++) {
         if (pool->threads[i].abandoned)
-            pthread_detach(pool->threads[i].id);
+            thread_abandon(pool->threads[i].id);
         else
             pthread_join(pool->threads[i].id, NULL);
         pthread_cond_destroy(&pool->threads[i].wake);
