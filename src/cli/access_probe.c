@@ -10,9 +10,9 @@
 
 #include "briskfs/util.h"
 
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -139,11 +139,9 @@ static void judge_again(struct cli_access_probe *probe, const struct backend_op 
 
 static void judge_rights(struct cli_access_probe *probe, const struct backend_op *op)
 {
-    uint32_t number;
-
-    if (exceeds_modes(op) && getrandom(&number, sizeof(number), 0) == sizeof(number))
-        ask_as(stranger_to(&op->target, RANDOM_IDS_FIRST + number % RANDOM_IDS), probe, OP_ACCESS,
-               op->target, NULL, judge_again);
+    if (exceeds_modes(op))
+        ask_as(stranger_to(&op->target, RANDOM_IDS_FIRST + randombytes_uniform(RANDOM_IDS)), probe,
+               OP_ACCESS, op->target, NULL, judge_again);
 }
 
 static void entry_found(struct cli_access_probe *probe, const struct backend_op *op)
