@@ -2,6 +2,5 @@
 
 #include <pthread.h>
 
-/* Leaves behind a thread that is stuck in the kernel. It may still wake, so its memory must stay.
- */
+/* Gives up on a thread that is stuck in the kernel. It may wake, so its memory must stay. */
 void thread_abandon(pthread_t thread);

@@ -127,8 +127,7 @@ bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
         return false;
     if (core->gives_stamps && entry->tick < only_ours_since(dir))
         return true;
-    /* The kernel tries an open only twice. So after one refusal, a lookup is spent to avoid more.
-     */
+    /* The kernel tries an open only twice. So after one refusal, a lookup avoids a second. */
     return (!core->gives_stamps || (node->flags & NODE_HAS_MISLED)) && entry->tick < began;
 }
 
