@@ -105,6 +105,7 @@ struct core_dir {
     uint64_t mode_changed_at;
 
     struct core_visit visit;
+    uint64_t refused_to; /* the last process whose rmdir found it full */
     struct core_stop *stop;
     unsigned misses;
     uint64_t last_miss, last_read;

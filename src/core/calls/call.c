@@ -208,6 +208,9 @@ static void complete(struct core_call *call)
         core->host->expire_attr(core->host, call->target->id);
     if (call->op.error == -ESTALE) {
         node_doubt_path(core, call->target);
+        /* Otherwise a name that has just been called missing would be found in the cache again. */
+        if (node_is_dir(call->target) && call->target->dir && call->target->dir->is_stale)
+            dir_doubt_all(core, call->target->dir);
         if (call->other && op_changes_dir(call->op.kind))
             node_doubt_path(core, call->other);
     }

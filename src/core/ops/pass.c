@@ -135,6 +135,7 @@ static void begin_pass(struct core_job *job, struct core_dir *dir)
     open_dir->began = began;
     dir->is_familiar = true;
     open_dir->reader = process ? process->id : 0;
+    process_note_pass(process, dir);
     stat_run_note_pass(core, process, dir);
     walk_visit(core, process, dir, job->since);
 }

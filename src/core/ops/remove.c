@@ -80,8 +80,9 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
 }
 
 /*
- * Some deleters try rmdir first, to learn whether a directory needs listing. One that has looked
- * inside takes the answer as final, so it gets the backend's.
+ * Some deleters try rmdir first, to learn whether a directory needs listing. A refusal that is out
+ * of date costs them nothing. Any other deleter takes it as final, as they do themselves once they
+ * have looked inside, and so gets the backend's answer.
  */
 static bool is_known_full(struct core_job *job, const struct core_entry *entry)
 {
@@ -91,7 +92,7 @@ static bool is_known_full(struct core_job *job, const struct core_entry *entry)
 
     return job->request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
            entry->state == ENTRY_LIVE && !(entry->flags & ENTRY_SUSPECT) && node_is_dir(node) &&
-           node->dir && process_deletes_in_bulk(core, process) &&
+           node->dir && process_deletes_in_bulk(core, process) && process->probes_with_rmdir &&
            walk_has_read_ahead(core, process, node->dir) && !node->dir->listing->edited &&
            node->dir->listing->count > 0 && node->dir->removals == 0 && node->dir->live > 0;
 }
@@ -208,6 +209,8 @@ int step_remove(struct core_job *job)
 {
     int result = remove_name(job);
 
+    if (result == -ENOTEMPTY && job->subject && node_is_dir(job->subject))
+        process_note_refusal(job_process(job), dir_of(job->core, job->subject));
     if (result != WAIT)
         process_count_removal(job->core, job_process(job), result);
     return result;

@@ -114,6 +114,17 @@ void process_count_removal(struct core *core, struct core_process *process, int 
     process->last_removal = core->last_removal = now;
 }
 
+void process_note_refusal(const struct core_process *process, struct core_dir *dir)
+{
+    dir->refused_to = process ? process->id : 0;
+}
+
+void process_note_pass(struct core_process *process, const struct core_dir *dir)
+{
+    if (process && dir->refused_to == process->id)
+        process->probes_with_rmdir = true;
+}
+
 void process_end_removals(struct core *core, pid_t pid)
 {
     struct core_process *process = find(core, pid);

@@ -17,6 +17,7 @@ struct core_process {
     uint64_t last_removal, failures_seen;
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
     uint64_t looks_up_until;    /* it has been looking up one name after another */
+    bool probes_with_rmdir;     /* it has listed a directory after its rmdir was refused */
     struct core_walk *walk;
 };
 
@@ -30,6 +31,9 @@ bool process_holds_pass(const struct core_process *process, const struct core_di
 
 bool process_deletes_in_bulk(struct core *core, struct core_process *process);
 void process_count_removal(struct core *core, struct core_process *process, int error);
+/* Its rmdir has failed because the directory is not empty. */
+void process_note_refusal(const struct core_process *process, struct core_dir *dir);
+void process_note_pass(struct core_process *process, const struct core_dir *dir);
 /* Whether any process may be in a run of removals. */
 bool processes_may_be_removing(const struct core *core, uint64_t now);
 /* The process has done something other than removing. */

@@ -345,9 +345,30 @@ static struct process *deleter_with_read_ahead(void)
     return rm;
 }
 
-static void an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead(void)
+/* The same, after it has shown the habit of Node's deleter: rmdir first, and then a look inside. */
+static struct process *prober_with_read_ahead(void)
 {
     struct process *rm = deleter_with_read_ahead();
+
+    assert_fails(sys_rmdir(rm, "t/d1"), ENOTEMPTY);
+    assert_int_equal(run_ls(rm, "t/d1"), 2);
+    return rm;
+}
+
+/* This is `rm -rf` when its open of the directory has failed on the way. */
+static void a_deleter_that_never_probes_gets_the_servers_answer(void)
+{
+    struct process *rm = deleter_with_read_ahead();
+
+    assert_ok(remote_remove("t/d2/f0"));
+    assert_ok(remote_remove("t/d2/f1"));
+    assert_ok(remote_remove("t/d2"));
+    assert_fails(sys_rmdir(rm, "t/d2"), ENOENT);
+}
+
+static void an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead(void)
+{
+    struct process *rm = prober_with_read_ahead();
 
     server_reset_counts();
     assert_fails(sys_rmdir(rm, "t/d2"), ENOTEMPTY);
@@ -357,7 +378,7 @@ static void an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead(void)
 /* The deleter finds nothing to remove there, so the listing that was read ahead stays as it was. */
 static void an_rmdir_after_a_look_inside_asks_the_server(void)
 {
-    struct process *rm = deleter_with_read_ahead();
+    struct process *rm = prober_with_read_ahead();
     struct stream stream;
 
     assert_ok(sys_opendir(rm, "t/d2", &stream));
@@ -369,7 +390,7 @@ static void an_rmdir_after_a_look_inside_asks_the_server(void)
 
 static void a_tree_that_another_client_removes_is_not_called_full(void)
 {
-    struct process *rm = deleter_with_read_ahead();
+    struct process *rm = prober_with_read_ahead();
 
     for (unsigned dir = 0; dir < 3; dir++) {
         assert_ok(remote_remove(text("t/d%u/f0", dir)));
@@ -386,6 +407,26 @@ static void a_tree_that_another_client_removes_is_not_called_full(void)
     assert_fails(sys_mkdir(bob(), "t/d2/new"), ENOENT);
     AUTO_MESSAGE *rmdir = message_new(rm, REQUEST_RMDIR, top, "d2");
     assert_fails(message_call(rmdir), ENOENT);
+}
+
+/* `rm -rf` would take the name for a file the first time, and then fail with EISDIR. */
+static void a_name_that_went_with_its_directory_does_not_come_back(void)
+{
+    mount_with_files(NULL, NULL, 0);
+    remote_tree("d/e", 0, 0, 0);
+    assert_lists("d", "e");
+
+    struct process *rm = alice();
+    AUTO_INODE *top = NULL;
+    assert_ok(walk_to_inode(&(struct walk){rm, "d", .kind = REQUEST_LOOKUP}, &top));
+    assert_ok(remote_remove("d/e"));
+    assert_ok(remote_remove("d"));
+    for (unsigned time = 0; time < 2; time++) {
+        AUTO_MESSAGE *lookup = message_new(rm, REQUEST_LOOKUP, top, "e");
+        assert_fails(message_call(lookup), ENOENT);
+        kernel_drop_caches();
+        pass_time(ROUND_TRIP);
+    }
 }
 
 int main(int argc, char **argv)
@@ -410,9 +451,11 @@ int main(int argc, char **argv)
         TEST(an_early_rmdir_needs_its_parent_open_and_itself_known_empty),
         TEST(rmdir_asks_the_server_about_a_directory_that_looked_empty),
         TEST(rmdir_asks_the_server_about_a_directory_that_looked_full),
+        TEST(a_deleter_that_never_probes_gets_the_servers_answer),
         TEST(an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead),
         TEST(an_rmdir_after_a_look_inside_asks_the_server),
         TEST(a_tree_that_another_client_removes_is_not_called_full),
+        TEST(a_name_that_went_with_its_directory_does_not_come_back),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
