@@ -5,13 +5,15 @@ The write buffer empties itself after a second, so data on the server proves not
 
 import contextlib
 import errno
+import math
 import multiprocessing
 import os
+import stat
 import time
 
 import pytest
 
-from lab import Background, at_once, listing, make_files, make_tree, run
+from lab import Background, at_once, listing, make_files, make_tree, run, wait_until
 from lab.control import BULK, status
 from lab.files import error_of
 from lab.scripted_files import PROCEDURES, STALE
@@ -137,6 +139,32 @@ def test_rm_rf_succeeds_when_another_client_overtakes_it(lab, share, link, call,
         run("rm", "-rf", share / "top")
     remover.result()
     assert_nothing_failed(lab, mount)
+
+
+@nfs_only
+@pytest.mark.parametrize("permissions", ["kernel", "server"])
+@pytest.mark.parametrize("late_call, early_call", [("lookup", "access"), ("access", "lookup")])
+def test_a_deleter_gets_back_up_through_a_tree_that_goes_meanwhile(
+    share, link, permissions, late_call, early_call
+):
+    """`rm -r` opens ".." in a deep tree. That sends two calls, and the tree goes between them."""
+    (share / "top/a/b/c").mkdir(parents=True)
+    mount = share.mount(f"permissions={permissions}")
+    below = os.open(mount / "top/a/b/c", os.O_RDONLY)
+    os.close(os.open(mount / "top/a/b", os.O_RDONLY))
+    link.reset()
+    try:
+        with link.hold_call(late_call, count=None) as held:
+            opener = Background(lambda: os.fstat(os.open("..", os.O_RDONLY, dir_fd=below)))
+            held.wait()
+            wait_until(
+                lambda: any(call.answered < math.inf for call in link.calls(early_call)),
+                "the other call's reply",
+            )
+            run("rm", "-rf", share / "top")
+        assert stat.S_ISDIR(opener.result().st_mode)
+    finally:
+        os.close(below)
 
 
 @scripted_only

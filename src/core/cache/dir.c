@@ -363,3 +363,8 @@ enum core_fate dir_fate(const struct core_node *node)
     }
     return FATE_UNKNOWN;
 }
+
+bool dir_seems_removed(const struct core_node *node)
+{
+    return (node->dir && node->dir->name_fate == FATE_REMOVED) || dir_fate(node) == FATE_REMOVED;
+}

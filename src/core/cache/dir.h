@@ -204,3 +204,5 @@ void dir_doubt_all(struct core *core, struct core_dir *dir);
 
 /* FATE_UNKNOWN unless the directory is stale, and the nearest live one above has said why. */
 enum core_fate dir_fate(const struct core_node *node);
+/* Its name is known to be missing, so it is removed if the backend should call it stale. */
+bool dir_seems_removed(const struct core_node *node);

@@ -71,7 +71,7 @@ int step_getattr(struct core_job *job)
     bool is_expired = node->flags & NODE_ATTR_EXPIRED;
 
     if (!job->waited)
-        job->removed_before = node_is_dir(node) && dir_fate(node) == FATE_REMOVED;
+        job->removed_before = node_is_dir(node) && dir_seems_removed(node);
     /* The kernel asks at each step through a directory, also of a deleter on its way back up. */
     if (job->removed_before && op && op->error == -ESTALE) {
         answer(job, node, 0);

@@ -43,7 +43,7 @@ struct core_job {
     int error;
     bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
         opens_subject;
-    bool removed_before; /* its directory was known to be gone when it came */
+    bool removed_before; /* its directory had lost its name when it came */
     bool is_second_try, recheck, tried_keeping, looked_up, swept, first_lock, dropped_data;
 };
 

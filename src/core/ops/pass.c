@@ -50,7 +50,7 @@ int step_opendir(struct core_job *job)
     if (node->flags & NODE_GONE)
         return -ENOENT;
     if (*since == 0) {
-        job->removed_before = dir_fate(node) == FATE_REMOVED;
+        job->removed_before = dir_seems_removed(node);
         *since = walk_accepts_since(core, job_process(job), dir);
         if (*since != 0) {
             *since = max_u64(*since, dir->grants.doubted_at);
@@ -68,6 +68,9 @@ int step_opendir(struct core_job *job)
     int error = above ? above : name_check_finish(job, node);
     /* Whoever holds a removed directory may open it, as a deleter does on its way back up. */
     bool is_dead = here == -ESTALE && job->removed_before;
+    /* Its own check has just found the name missing, so a retry by path could reach no other. */
+    if (is_dead && error == -ESTALE && job->recheck && dir->name_fate == FATE_REMOVED)
+        error = 0;
     if (error != 0 || (!is_dead && (here != 0 || !(rights & RIGHT_READ))))
         return error ? error : here ? here : -EACCES;
 
