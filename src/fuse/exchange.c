@@ -164,6 +164,16 @@ static int reply_result(struct frontend_exchange *exchange)
     }
 }
 
+static bool deliver(struct frontend_exchange *exchange)
+{
+    int error = reply_result(exchange);
+
+    /* These two only mean that the caller, or the mount, has gone. */
+    if (error != 0 && error != -ENOENT && error != -ENODEV)
+        log_error("the kernel rejected a reply: %s", strerror(-error));
+    return error == 0;
+}
+
 static void reply_error(fuse_req_t req, int error)
 {
     /* ENOSYS would switch the operation off for the whole mount, and make fsync succeed. */
@@ -237,7 +247,7 @@ static void finish(struct core_request *request, int error)
         if (error)
             reply_error(exchange->req, error);
         else
-            delivered = reply_result(exchange) == 0;
+            delivered = deliver(exchange);
         mark_answered(exchange);
         note_reply(frontend, exchange->listing_size);
     }

@@ -3,7 +3,7 @@ mount_table = declare_dependency(
   dependencies: base,
 )
 
-fuse_deps = [base, mount_table, dependency('fuse3', version: '>= 3.14')]
+fuse_deps = [base, mount_table, dependency('fuse3', version: '>= 3.10')]
 fuse_frontend = declare_dependency(
   link_with: static_library(
     'fuse_frontend',

@@ -2,13 +2,17 @@
  * Every difference between versions of libfuse, and the only file that knows the kernel's message
  * layout. What some supported libfuse lacks is done here on the wire, for all of them alike:
  *
- *   - 3.14 drops PARALLEL_DIROPS and HANDLE_KILLPRIV from the INIT reply, and has no passthrough.
- *   - Expiring an entry has one signature in 3.14 and another in 3.17, and none can prune.
+ *   - Before 3.17, the INIT reply lacks PARALLEL_DIROPS and HANDLE_KILLPRIV, and an open cannot
+ *     pass through. 3.10 has no hook on replies, so these two are caught in a pipe and amended.
+ *   - 3.10 cannot expire an entry, 3.14 and 3.17 have different signatures for it, and none prunes.
  *   - 3.18 never answers STATX if it was built without statx(2).
  */
 #include "wire.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/close_range.h>
 #include <linux/fuse.h>
 #include <stdio.h>
 #include <string.h>
@@ -63,6 +67,12 @@ struct backing_map {
     uint64_t padding;
 };
 
+/* A write of this size to a pipe is never split. */
+struct caught_reply {
+    char bytes[PIPE_BUF];
+    size_t size;
+};
+
 /* Read-ahead and releases count as background. They must not stall behind a slow server. */
 #define BACKGROUND_MAX 4096
 
@@ -98,14 +108,35 @@ static void note_offer(struct wire *wire, const void *payload, size_t size)
         wire->offered |= (uint64_t)offer.flags2 << 32;
 }
 
-static void amend_init_reply(struct wire *wire, const struct iovec *payload)
+/* What libfuse writes next goes into the pipe. Only the loop's thread uses libfuse's descriptor. */
+static void catch_reply(const struct wire *wire)
 {
+    dup3(wire->catcher[1], fuse_session_fd(wire->session), O_CLOEXEC);
+}
+
+static void take_reply(const struct wire *wire, struct caught_reply *reply)
+{
+    ssize_t size = read(wire->catcher[0], reply->bytes, sizeof(reply->bytes));
+
+    reply->size = size < 0 ? 0 : size;
+    dup3(wire->fd, fuse_session_fd(wire->session), O_CLOEXEC);
+}
+
+static int send_reply(const struct wire *wire, const struct caught_reply *reply)
+{
+    return write(wire->fd, reply->bytes, reply->size) < 0 ? -errno : 0;
+}
+
+/* A refusal has no payload, and leaves the wire unready. */
+static void amend_init_reply(struct wire *wire, struct caught_reply *caught)
+{
+    char *payload = caught->bytes + sizeof(struct fuse_out_header);
     uint64_t flags = wire->wanted & wire->offered;
     struct init_reply reply;
 
-    if (payload->iov_len < sizeof(reply))
+    if (caught->size < sizeof(struct fuse_out_header) + sizeof(reply))
         return;
-    memcpy(&reply, payload->iov_base, sizeof(reply));
+    memcpy(&reply, payload, sizeof(reply));
     reply.flags = (uint32_t)flags;
     reply.flags2 = (uint32_t)(flags >> 32);
     reply.max_background = BACKGROUND_MAX;
@@ -115,46 +146,36 @@ static void amend_init_reply(struct wire *wire, const struct iovec *payload)
     wire->can_pass_through = flags & INIT_PASSTHROUGH;
     /* A depth of 1 leaves room for overlayfs on top of the mount. */
     reply.max_stack_depth = wire->can_pass_through;
-    memcpy(payload->iov_base, &reply, sizeof(reply));
+    memcpy(payload, &reply, sizeof(reply));
     wire->ready = true;
 }
 
+static void negotiate(struct wire *wire, const struct fuse_buf *request)
+{
+    const struct fuse_in_header *header = request->mem;
+    struct caught_reply reply;
+
+    note_offer(wire, header + 1, request->size - sizeof(*header));
+    catch_reply(wire);
+    fuse_session_process_buf(wire->session, request);
+    take_reply(wire, &reply);
+    amend_init_reply(wire, &reply);
+    if (send_reply(wire, &reply) != 0)
+        wire->ready = false;
+}
+
 /* The replies to OPEN and to CREATE both end with the open file. */
-static void amend_open_reply(const struct wire *wire, const struct iovec *payload)
+static void amend_open_reply(struct caught_reply *caught, int backing_id)
 {
     struct open_reply reply;
-    char *place = (char *)payload->iov_base + payload->iov_len - sizeof(reply);
 
+    if (caught->size < sizeof(struct fuse_out_header) + sizeof(reply))
+        return;
+    char *place = caught->bytes + caught->size - sizeof(reply);
     memcpy(&reply, place, sizeof(reply));
     reply.flags |= OPEN_PASSTHROUGH;
-    reply.backing_id = wire->backing_id;
+    reply.backing_id = backing_id;
     memcpy(place, &reply, sizeof(reply));
-}
-
-static ssize_t write_reply(int fd, struct iovec *parts, int count, void *context)
-{
-    struct wire *wire = context;
-
-    if (wire->negotiating && count == 2)
-        amend_init_reply(wire, &parts[1]);
-    else if (wire->backing_id && count == 2)
-        amend_open_reply(wire, &parts[1]);
-
-    ssize_t written = writev(fd, parts, count);
-    if (written < 0 && errno != ENOENT) {
-        if (errno != ENODEV)
-            log_error("the kernel rejected a reply: %s", strerror(errno));
-        /* libfuse prints anything else to standard error itself. */
-        errno = ENOENT;
-    }
-    return written;
-}
-
-/* libfuse insists on having one. The session reads the device itself, into its own buffers. */
-static ssize_t read_request(int fd, void *buffer, size_t size, void *context)
-{
-    (void)context;
-    return read(fd, buffer, size);
 }
 
 __attribute__((format(printf, 2, 0))) static void forward_log(enum fuse_log_level level,
@@ -167,30 +188,50 @@ __attribute__((format(printf, 2, 0))) static void forward_log(enum fuse_log_leve
     log_at((int)level, "%s", line);
 }
 
+/* libfuse takes a mount point of this form for a device that is already mounted, and owns it. */
+static int give_device(const struct wire *wire)
+{
+    int fd = fcntl(wire->fd, F_DUPFD_CLOEXEC, 0);
+
+    if (fd < 0)
+        return -errno;
+    AUTO_FREE char *path = xasprintf("/dev/fd/%d", fd);
+    if (fuse_session_mount(wire->session, path) == 0)
+        return 0;
+    close(fd);
+    return -EIO;
+}
+
 int wire_open(struct wire *wire, int fd, const struct fuse_lowlevel_ops *handlers,
               const struct frontend_config *config)
 {
-    static const struct fuse_custom_io io = {.writev = write_reply, .read = read_request};
     char *words[] = {"briskfs", "-d", NULL};
     struct fuse_args arguments = FUSE_ARGS_INIT(config->debug ? 2 : 1, words);
 
     fuse_set_log_func(forward_log);
-    *wire = (struct wire){.fd = fd, .wanted = wanted_flags(config)};
+    *wire = (struct wire){.fd = fd, .catcher = {-1, -1}, .wanted = wanted_flags(config)};
     wire->session = fuse_session_new(&arguments, handlers, sizeof(*handlers), wire);
     fuse_opt_free_args(&arguments);
 
-    int error = wire->session ? fuse_session_custom_io(wire->session, &io, fd) : -ENOMEM;
-    if (error) {
-        close(fd);
+    int error = wire->session ? give_device(wire) : -ENOMEM;
+    if (!error && pipe2(wire->catcher, O_CLOEXEC | O_NONBLOCK) < 0)
+        error = -errno;
+    if (error)
         wire_close(wire);
-    }
     return error;
 }
 
 void wire_close(struct wire *wire)
 {
+    if (wire->fd < 0)
+        return;
     if (wire->session)
         fuse_session_destroy(wire->session);
+    if (wire->catcher[0] >= 0) {
+        close(wire->catcher[0]);
+        close(wire->catcher[1]);
+    }
+    close(wire->fd);
     *wire = (struct wire){.fd = -1};
 }
 
@@ -208,15 +249,12 @@ void wire_dispatch(struct wire *wire, void *message, size_t size)
     const struct fuse_in_header *header = message;
     struct fuse_buf buffer = {.mem = message, .size = size};
 
-    if (header->opcode == OPCODE_STATX) {
+    if (header->opcode == OPCODE_STATX)
         reply_error(wire, header, -ENOSYS);
-        return;
-    }
-    wire->negotiating = header->opcode == FUSE_INIT;
-    if (wire->negotiating)
-        note_offer(wire, header + 1, size - sizeof(*header));
-    fuse_session_process_buf(wire->session, &buffer);
-    wire->negotiating = false;
+    else if (header->opcode == FUSE_INIT)
+        negotiate(wire, &buffer);
+    else
+        fuse_session_process_buf(wire->session, &buffer);
 }
 
 void wire_refuse(struct wire *wire, void *message, size_t size)
@@ -235,17 +273,17 @@ void wire_isolate_thread(const struct wire *wire, int kept_fd)
     unsigned low = min_u64(wire->fd, kept_fd), high = max_u64(wire->fd, kept_fd);
     uint32_t main_fd = wire->fd;
 
-    if (syscall(SYS_close_range, high + 1, ~0U, CLOSE_RANGE_UNSHARE) < 0)
+    if (syscall(__NR_close_range, high + 1, ~0U, CLOSE_RANGE_UNSHARE) < 0)
         return;
-    syscall(SYS_close_range, STDERR_FILENO + 1, low - 1, 0);
-    syscall(SYS_close_range, low + 1, high - 1, 0);
+    syscall(__NR_close_range, STDERR_FILENO + 1, low - 1, 0);
+    syscall(__NR_close_range, low + 1, high - 1, 0);
 
-    long own_fd = syscall(SYS_openat, AT_FDCWD, "/dev/fuse", O_RDWR | O_CLOEXEC);
+    long own_fd = syscall(__NR_openat, AT_FDCWD, "/dev/fuse", O_RDWR | O_CLOEXEC);
     if (own_fd < 0)
         return;
-    if (syscall(SYS_ioctl, own_fd, FUSE_DEV_IOC_CLONE, &main_fd) == 0)
-        syscall(SYS_dup3, own_fd, main_fd, O_CLOEXEC);
-    syscall(SYS_close, own_fd);
+    if (syscall(__NR_ioctl, own_fd, FUSE_DEV_IOC_CLONE, &main_fd) == 0)
+        syscall(__NR_dup3, own_fd, main_fd, O_CLOEXEC);
+    syscall(__NR_close, own_fd);
 }
 
 static int notify(const struct wire *wire, int code, const void *notice, size_t notice_size,
@@ -317,11 +355,17 @@ void wire_close_backing(const struct wire *wire, int backing_id)
     ioctl(wire->fd, BACKING_CLOSE, &backing_id);
 }
 
-int wire_reply_open(struct wire *wire, fuse_req_t req, const struct fuse_entry_param *entry,
+int wire_reply_open(const struct wire *wire, fuse_req_t req, const struct fuse_entry_param *entry,
                     const struct fuse_file_info *info, int backing_id)
 {
-    wire->backing_id = backing_id;
+    struct caught_reply reply;
+
+    if (backing_id)
+        catch_reply(wire);
     int error = entry ? fuse_reply_create(req, entry, info) : fuse_reply_open(req, info);
-    wire->backing_id = 0;
-    return error;
+    if (!backing_id)
+        return error;
+    take_reply(wire, &reply);
+    amend_open_reply(&reply, backing_id);
+    return send_reply(wire, &reply);
 }

@@ -12,11 +12,11 @@
 
 struct wire {
     struct fuse_session *session;
-    int fd;
+    int fd;                   /* libfuse has a duplicate */
+    int catcher[2];           /* a pipe, for those of libfuse's replies that need amending */
     uint64_t wanted, offered; /* INIT flags */
-    bool negotiating, ready;
+    bool ready;
     bool can_pass_through;
-    int backing_id; /* for the open reply that is being sent */
 };
 
 /* The wire is every request's user data. It owns `fd`, even after a failure. */
@@ -49,5 +49,5 @@ int wire_prune(const struct wire *wire, const uint64_t *nodes, size_t count);
 int wire_open_backing(const struct wire *wire, int fd);
 void wire_close_backing(const struct wire *wire, int backing_id);
 /* `entry` makes it the reply to a create. `backing_id` is 0 without passthrough. */
-int wire_reply_open(struct wire *wire, fuse_req_t req, const struct fuse_entry_param *entry,
+int wire_reply_open(const struct wire *wire, fuse_req_t req, const struct fuse_entry_param *entry,
                     const struct fuse_file_info *info, int backing_id);

@@ -105,21 +105,24 @@ static void on_readdirplus(fuse_req_t request, fuse_ino_t inode, size_t room, of
     fuse_reply_buf(request, reply, used);
 }
 
-/* The first reply is to INIT, where libfuse 3.14 drops a flag that briskfs puts back. */
-static ssize_t write_reply(int fd, struct iovec *parts, int count, void *context)
+/* The first request is INIT. libfuse before 3.17 drops a flag of its reply that briskfs puts back.
+ */
+static void negotiate(struct fuse_session *session, struct fuse_buf *buffer)
 {
-    (void)context;
-    static bool initialised;
-    if (!initialised && count == 2)
-        ((struct fuse_init_out *)parts[1].iov_base)->flags |= FUSE_PARALLEL_DIROPS;
-    initialised = true;
-    return writev(fd, parts, count);
-}
+    struct {
+        struct fuse_out_header header;
+        struct fuse_init_out init;
+    } reply;
+    int fd = fuse_session_fd(session), device = dup(fd), catcher[2];
 
-static ssize_t read_request(int fd, void *buffer, size_t size, void *context)
-{
-    (void)context;
-    return read(fd, buffer, size);
+    if (fuse_session_receive_buf(session, buffer) <= 0 || pipe(catcher) < 0 ||
+        dup2(catcher[1], fd) < 0)
+        errx(1, "cannot take INIT");
+    fuse_session_process_buf(session, buffer);
+    ssize_t size = read(catcher[0], &reply, sizeof(reply));
+    reply.init.flags |= FUSE_PARALLEL_DIROPS;
+    if (dup2(device, fd) < 0 || write(fd, &reply, size) < 0)
+        err(1, "cannot answer INIT");
 }
 
 static long long now(void)
@@ -134,6 +137,7 @@ static void serve(struct fuse_session *session)
 {
     struct pollfd kernel = {.fd = fuse_session_fd(session), .events = POLLIN};
     struct fuse_buf buffer = {0};
+    negotiate(session, &buffer);
     if (fcntl(kernel.fd, F_SETFL, O_NONBLOCK) < 0)
         err(1, "O_NONBLOCK");
     for (long long last_reply = 0, poll_until = 0; !fuse_session_exited(session);) {
@@ -164,7 +168,6 @@ int main(int argc, char **argv)
                                                         .unlink = on_unlink,
                                                         .rmdir = on_rmdir,
                                                         .readdirplus = on_readdirplus};
-    static const struct fuse_custom_io io = {.writev = write_reply, .read = read_request};
     if (argc != 3)
         errx(2, "usage: null-fs FILES MOUNTPOINT");
     files = strtoul(argv[1], NULL, 10);
@@ -173,8 +176,7 @@ int main(int argc, char **argv)
     struct fuse_args arguments = FUSE_ARGS_INIT(2, words);
     struct fuse_session *session =
         fuse_session_new(&arguments, &operations, sizeof(operations), NULL);
-    if (!session || fuse_session_mount(session, argv[2]) != 0 ||
-        fuse_session_custom_io(session, &io, fuse_session_fd(session)) != 0)
+    if (!session || fuse_session_mount(session, argv[2]) != 0)
         errx(1, "cannot mount on %s", argv[2]);
     serve(session);
     fuse_session_unmount(session);

@@ -15,7 +15,6 @@
 #include <errno.h>
 #include <fuse.h>
 #include <fuse_lowlevel.h>
-#include <linux/fs.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -25,6 +24,9 @@
 #include <sys/mount.h>
 #include <sys/xattr.h>
 #include <unistd.h>
+
+/* An older glibc's <sys/mount.h> cannot come after this. */
+#include <linux/fs.h>
 
 #define MESSAGE_LIMIT (2 << 20)
 #define TMPFS_ROOT 1
@@ -232,21 +234,14 @@ static const struct fuse_operations operations = {
 };
 
 /* A FUSE message, in either direction, starts with its own length. */
-static ssize_t receive_message(int peer, void *message, size_t room, void *context)
+static ssize_t receive_message(int peer, void *message, size_t room)
 {
-    (void)context;
     uint32_t length;
     if (recv(peer, &length, sizeof(length), MSG_PEEK | MSG_WAITALL) != sizeof(length))
         _exit(0);
     if (length > room || recv(peer, message, length, MSG_WAITALL) != length)
         errx(1, "a message of %u bytes did not arrive whole", length);
     return length;
-}
-
-static ssize_t send_message(int peer, struct iovec *parts, int count, void *context)
-{
-    (void)context;
-    return writev(peer, parts, count);
 }
 
 static int new_socket(void)
@@ -269,17 +264,27 @@ static int serve(char *program, const char *directory, const char *port)
     int listener = new_socket();
     if (bind(listener, (struct sockaddr *)&address, sizeof(address)) < 0 || listen(listener, 1) < 0)
         err(1, "port %s", port);
+
+    /* libfuse gets the descriptor for its replies before the chroot, since it wants /dev/null. */
+    static char message[MESSAGE_LIMIT];
+    struct fuse_args arguments = FUSE_ARGS_INIT(1, &program);
+    struct fuse *fuse = fuse_new(&arguments, &operations, sizeof(operations), NULL);
+    int peer = dup(listener);
+    snprintf(message, sizeof(message), "/dev/fd/%d", peer);
+    if (!fuse || fuse_mount(fuse, message) < 0)
+        errx(1, "cannot start a FUSE session");
     if (chroot(directory) < 0 || chdir("/") < 0)
         err(1, "%s", directory);
     umask(0);
     say_ready();
 
-    static const struct fuse_custom_io io = {.writev = send_message, .read = receive_message};
-    struct fuse_args arguments = FUSE_ARGS_INIT(1, &program);
-    struct fuse *fuse = fuse_new(&arguments, &operations, sizeof(operations), NULL);
-    if (!fuse || fuse_session_custom_io(fuse_get_session(fuse), &io, accept(listener, 0, 0)) < 0)
-        errx(1, "cannot start a FUSE session");
-    return fuse_loop(fuse) != 0;
+    if (dup2(accept(listener, 0, 0), peer) < 0)
+        err(1, "accept");
+    for (;;) {
+        struct fuse_buf request = {.mem = message};
+        request.size = receive_message(peer, message, sizeof(message));
+        fuse_session_process_buf(fuse_get_session(fuse), &request);
+    }
 }
 
 struct ends {
@@ -291,7 +296,7 @@ static void *carry_replies(void *context)
     static char message[MESSAGE_LIMIT];
     const struct ends *ends = context;
     for (;;) {
-        ssize_t length = receive_message(ends->guest, message, sizeof(message), NULL);
+        ssize_t length = receive_message(ends->guest, message, sizeof(message));
         if (write(ends->kernel, message, length) < 0 && errno != ENOENT) /* it was interrupted */
             _exit(errno != ENODEV);
     }
