@@ -6,7 +6,7 @@
 #include "briskfs/nfs.h"
 
 #include <errno.h>
-#include <sys/mount.h>
+#include <linux/mount.h>
 #include <sys/socket.h>
 
 #define HONOURED(words, kind) .spellings = (words), .verdict = VERDICT_HONOURED, .effect = (kind)

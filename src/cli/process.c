@@ -16,6 +16,7 @@
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -73,7 +74,7 @@ bool process_fork(bool *succeeded)
 
     *succeeded = false;
     /* Whoever waits for the end of a pipe that was inherited would wait as long as the mount. */
-    closefrom(STDERR_FILENO + 1);
+    syscall(__NR_close_range, STDERR_FILENO + 1, ~0U, 0);
     if (pipe2(channel, O_CLOEXEC) < 0) {
         log_error("cannot make a pipe: %s; raise the limit on open files", strerror(errno));
         return false;

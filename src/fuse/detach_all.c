@@ -31,7 +31,7 @@ static void *run_unmount(void *context)
      * is killed, only the closing of /dev/fuse frees this thread, so it must not hold that open.
      */
     if (geteuid() == 0)
-        syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE);
+        syscall(__NR_close_range, STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE);
     unmount->error = mount_detach(unmount->mount_point, &unmount->complaint);
     unmount->is_done = true;
     return NULL;

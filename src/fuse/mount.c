@@ -19,6 +19,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+/* An older glibc lacks MS_NOSYMFOLLOW, and its <sys/mount.h> cannot come after this. */
+#include <linux/mount.h>
+
 #define FUSERMOUNT "fusermount3"
 #define READ_AHEAD_KB "2048"
 

@@ -9,7 +9,7 @@
 /* Not faccessat(), which the C library may imitate with the process's ids and no ACLs. */
 bool caller_may(int fd, int access_mode)
 {
-    return syscall(SYS_faccessat2, fd, "", access_mode, AT_EMPTY_PATH | AT_EACCESS) == 0;
+    return syscall(__NR_faccessat2, fd, "", access_mode, AT_EMPTY_PATH | AT_EACCESS) == 0;
 }
 
 int local_getattr(struct local_worker *worker, struct backend_op *op, struct local_place *target)

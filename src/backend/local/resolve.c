@@ -300,7 +300,7 @@ static int open_beneath(struct local_worker *worker, const struct backend_creden
         .flags = STEP_FLAGS,
         .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS | RESOLVE_NO_XDEV,
     };
-    int fd = (int)syscall(SYS_openat2, worker->local->root.fd, path, &how, sizeof(how));
+    int fd = (int)syscall(__NR_openat2, worker->local->root.fd, path, &how, sizeof(how));
 
     /* One call does for all but mounts, very long paths and closed ancestors. */
     if (fd < 0)
