@@ -50,7 +50,8 @@ def snapshot(directory):
     """{relative path: contents, link target or file type} for everything below a directory."""
     found = {}
     for entry in list(os.scandir(directory)):
-        mode = entry.stat(follow_symlinks=False).st_mode
+        # Not entry.stat(), during which Python 3.9 runs no thread of a scripted server.
+        mode = os.lstat(entry).st_mode
         if stat.S_ISREG(mode):
             found[entry.name] = Path(entry).read_bytes()
         elif stat.S_ISLNK(mode):

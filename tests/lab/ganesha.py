@@ -113,16 +113,19 @@ class Ganesha(Server):
             self._rpcbind = self._spawn(["rpcbind", "-f"], preexec_fn=_isolate)
             self.network_namespace = f"/proc/{self._rpcbind.pid}/ns/net"
             wait_until(Path(f"/proc/{self._rpcbind.pid}/root/run/rpcbind.sock").exists, "rpcbind")
-        starts = self.log().count("SERVER INITIALIZED")
+        (self.directory / "log").write_bytes(b"")
+        inside = ["nsenter", f"--target={self._rpcbind.pid}", "--net", "--mount"]
+        # Version 3 examines every mount that it sees, and its own clients would wait for it.
+        run(*inside, "umount", "--all", "--types=fuse.briskfs", "--lazy", "-i", "-c", "-n")
         self.process = self._spawn(
-            ["nsenter", f"--target={self._rpcbind.pid}", "--net", "--mount", "ganesha.nfsd", "-F"]
+            [*inside, "ganesha.nfsd", "-F"]
             + ["-f", self.directory / "ganesha.conf", "-L", self.directory / "log"]
             + ["-p", self.directory / "pid"]
         )
 
         def serving():
             assert self.process.poll() is None, f"nfs-ganesha did not start:\n{self.log()}"
-            return self.log().count("SERVER INITIALIZED") > starts
+            return "SERVER INITIALIZED" in self.log()
 
         wait_until(serving, "nfs-ganesha", timeout=60)
         assert "Could not create export" not in self.log(), self.log()

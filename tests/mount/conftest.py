@@ -213,6 +213,19 @@ def acls(share):
 
 
 @pytest.fixture
+def fresh_listings(share):
+    """Skips the test if another client shows that the server lists attributes from a cache."""
+    if share.backend != "nfs3":
+        return
+    for size in (1234567, 7654321):
+        with open(share / "probe", "wb") as probe:
+            probe.truncate(size)
+        if str(size) not in run("nfs-ls", f"nfs://{share.link.address}{share.served_as}").stdout:
+            pytest.skip("this server's NFSv3 listings carry old attributes")
+    (share / "probe").unlink()
+
+
+@pytest.fixture
 def scripted():
     """A ScriptedServer, not yet mounted."""
     server = ScriptedServer()

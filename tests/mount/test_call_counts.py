@@ -64,7 +64,7 @@ def test_a_still_directory_costs_one_call_to_confirm(share, link):
 
 
 @pytest.mark.reads_ahead
-def test_expired_attributes_are_refreshed_by_the_page(share, link):
+def test_expired_attributes_are_refreshed_by_the_page(share, link, fresh_listings):
     names = make_files(share / "d", 2000)
     share.settle()
     mount = share.mount("actimeo=3")

@@ -129,7 +129,7 @@ def test_a_shell_that_globs_and_sleeps_sees_a_new_name(share):
     assert run("bash", "-c", script, cwd=share.mount()).stdout == "q/b/f0000000 q/b/new\n"
 
 
-def test_attributes_are_never_older_than_acregmax(share):
+def test_attributes_are_never_older_than_acregmax(share, fresh_listings):
     names = make_files(share.path, 50)
     share.settle()
     mount = share.mount("acregmin=1,acregmax=1")
@@ -180,7 +180,9 @@ def test_names_are_looked_up_again_after_acdirmax(share):
 
 
 @pytest.mark.parametrize("user", [None, ALICE], ids=["root", "alice"])
-def test_tar_finds_nothing_changing_in_a_tree_that_was_just_written(lab, share, user):
+def test_tar_finds_nothing_changing_in_a_tree_that_was_just_written(
+    lab, share, user, fresh_listings
+):
     """Only root's daemon can pass writes through to a local source."""
     original = lab.directory()
     for number in range(2):

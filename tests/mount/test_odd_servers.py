@@ -153,9 +153,8 @@ def test_entries_without_attributes_are_listed_and_can_be_examined(server, mount
     server.add("d/file", b"12345")
     server.add("d/sub/inner")
     server.terse = True
-    with os.scandir(mount() / "d") as entries:
-        found = {entry.name: (entry.is_dir(), entry.stat().st_size) for entry in entries}
-    assert found == {"file": (False, 5), "sub": (True, 0)}
+    found = run("find", mount() / "d", "-mindepth", 1, "-maxdepth", 1, "-printf", r"%P %y %s\n")
+    assert sorted(found.stdout.splitlines()) == ["file f 5", "sub d 0"]
 
 
 def test_listings_are_large_unless_the_server_refuses_that(server, mount):

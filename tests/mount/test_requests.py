@@ -154,7 +154,7 @@ def test_groups_are_found_when_proc_is_of_an_outer_pid_namespace(lab, share):
     os.chmod(share / "team", 0o770)
     script = f"""
         {lab.briskfs} "$0" "$1" -o vers=3
-        setpriv --reuid={ALICE.uid} --regid={ALICE.gid} --groups=5000 touch "$1/team/file"
+        chroot --userspec={ALICE.uid}:{ALICE.gid} --groups=5000 / touch "$1/team/file"
         umount "$1"
         """
     run("unshare", "--pid", "--fork", "sh", "-ec", script, share.source, lab.directory())
