@@ -167,6 +167,31 @@ def test_a_deleter_gets_back_up_through_a_tree_that_goes_meanwhile(
         os.close(below)
 
 
+@nfs_only
+@pytest.mark.parametrize("permissions", ["kernel", "server"])
+def test_a_path_does_not_list_a_removed_directory_in_place_of_its_successor(
+    share, link, permissions
+):
+    """The held mkdir locks the root, so the kernel cannot be told that `top` has gone."""
+    (share / "top/a/b").mkdir(parents=True)
+    mount = share.mount(f"permissions={permissions}")
+    removed = os.open(mount / "top/a/b", os.O_RDONLY)
+    try:
+        with link.hold_call("creation") as held:
+            maker = Background(os.mkdir, mount / "other")
+            held.wait()
+            run("rm", "-rf", share / "top")
+            assert error_of(lambda: os.stat("x", dir_fd=removed)) == errno.ENOENT
+            (share / "top/a/b/new").mkdir(parents=True)
+            time.sleep(1.1)  # a missing name is believed for a second
+            lister = Background(os.listdir, mount / "top/a/b")
+            lister.done(within=0.5)
+        assert lister.result() == ["new"]
+        maker.result()
+    finally:
+        os.close(removed)
+
+
 @scripted_only
 def test_an_early_removal_has_failed_if_the_export_is_gone(lab, backend, scripted):
     names = [f"f{number:02}" for number in range(BULK)]

@@ -65,12 +65,12 @@ int step_opendir(struct core_job *job)
     int above = rights_check_above(job, node);
     if (job->pending > 0 || here == WAIT || above == WAIT)
         return WAIT;
+    /* The kernel tries only twice, so the try that finds it stale must also find its name gone. */
+    if (here == -ESTALE && job->rounds == 0)
+        job->recheck = true;
     int error = above ? above : name_check_finish(job, node);
     /* Whoever holds a removed directory may open it, as a deleter does on its way back up. */
     bool is_dead = here == -ESTALE && job->removed_before;
-    /* Its own check has just found the name missing, so a retry by path could reach no other. */
-    if (is_dead && error == -ESTALE && job->recheck && dir->name_fate == FATE_REMOVED)
-        error = 0;
     if (error != 0 || (!is_dead && (here != 0 || !(rights & RIGHT_READ))))
         return error ? error : here ? here : -EACCES;
 
