@@ -27,10 +27,14 @@ mount_helper = executable(
   install: true,
   install_dir: helper_dir,
 )
-# install_symlink() is newer than Debian 11's meson.
-meson.add_install_script(
-  'sh',
-  '-c',
-  'ln -sf mount.briskfs "$DESTDIR$0/mount.fuse.briskfs"',
-  get_option('prefix') / helper_dir,
-)
+if meson.version().version_compare('>= 0.61')
+  install_symlink('mount.fuse.briskfs', pointing_to: 'mount.briskfs', install_dir: helper_dir)
+else
+  # `ninja uninstall` does not know of this one.
+  meson.add_install_script(
+    'sh',
+    '-c',
+    'ln -sf mount.briskfs "$DESTDIR$0/mount.fuse.briskfs"',
+    get_option('prefix') / helper_dir,
+  )
+endif

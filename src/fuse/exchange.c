@@ -164,10 +164,9 @@ static int reply_result(struct frontend_exchange *exchange)
     }
 }
 
-static bool deliver(struct frontend_exchange *exchange)
+/* Takes what sending a reply gave. */
+static bool was_delivered(int error)
 {
-    int error = reply_result(exchange);
-
     /* These two only mean that the caller, or the mount, has gone. */
     if (error != 0 && error != -ENOENT && error != -ENODEV)
         log_error("the kernel rejected a reply: %s", strerror(-error));
@@ -179,7 +178,7 @@ static void reply_error(fuse_req_t req, int error)
     /* ENOSYS would switch the operation off for the whole mount, and make fsync succeed. */
     if (error == -ENOSYS)
         error = -EOPNOTSUPP;
-    fuse_reply_err(req, error < 0 && error > -ERRNO_LIMIT ? -error : EIO);
+    was_delivered(fuse_reply_err(req, error < 0 && error > -ERRNO_LIMIT ? -error : EIO));
 }
 
 static void mark_answered(struct frontend_exchange *exchange)
@@ -247,7 +246,7 @@ static void finish(struct core_request *request, int error)
         if (error)
             reply_error(exchange->req, error);
         else
-            delivered = deliver(exchange);
+            delivered = was_delivered(reply_result(exchange));
         mark_answered(exchange);
         note_reply(frontend, exchange->listing_size);
     }

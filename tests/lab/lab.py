@@ -166,6 +166,9 @@ class Lab:
             if name == "TSAN_OPTIONS":
                 ours += ":atexit_sleep_ms=0"
             os.environ[name] = ":".join(filter(None, [os.environ.get(name), ours]))
+        # From 3.17.3 to 3.18.2, libfuse leaks one copy of the path of a device that it is given.
+        (self.root / "known-leaks").write_text("leak:fuse_session_mount\n")
+        os.environ["LSAN_OPTIONS"] = f"suppressions={self.root}/known-leaks:print_suppressions=0"
 
     def directory(self, parent=None):
         """A new, empty directory, such as a mount point."""
