@@ -9,7 +9,7 @@ import threading
 from .server import NFS_PORT
 
 LAST_FRAGMENT = 1 << 31
-SEQUENCE, PUTFH = 53, 22
+GETATTR, LOOKUP, NVERIFY, PUTFH, VERIFY, SEQUENCE = 9, 15, 17, 22, 37, 53
 
 
 def words(*numbers):
@@ -18,6 +18,41 @@ def words(*numbers):
 
 def opaque(data):
     return words(len(data)) + data + bytes(-len(data) % 4)
+
+
+def cut_before(call, marker):
+    """The call up to its last operation that starts with `marker`, counting that one; or None.
+
+    Only the operations that set the scene for another are read past. A search of the bytes would
+    not do, since a stateid or a sequence number can equal any operation's number.
+    """
+
+    def word(at):
+        return int.from_bytes(call[at : at + 4], "big")
+
+    def after_opaque(at):
+        return at + 4 + (word(at) + 3) // 4 * 4
+
+    def after_bitmap(at):
+        return at + 4 + 4 * word(at)
+
+    ends = {
+        SEQUENCE: lambda at: at + 32,
+        PUTFH: after_opaque,
+        LOOKUP: after_opaque,
+        GETATTR: after_bitmap,
+        VERIFY: lambda at: after_opaque(after_bitmap(at)),
+        NVERIFY: lambda at: after_opaque(after_bitmap(at)),
+    }
+    count_at = after_opaque(after_opaque(after_opaque(28) + 4)) + 4
+    at, found = count_at + 4, None
+    for count in range(1, word(count_at) + 1):
+        if call.startswith(marker, at):
+            found = call[:count_at] + words(count) + call[count_at + 4 : at]
+        if word(at) not in ends:
+            break
+        at = ends[word(at)](at + 4)
+    return found
 
 
 def _records(connection):
@@ -60,10 +95,10 @@ class Forger:
         illegal = 10044
 
         def edit_call(call):
-            if marker not in call or len(spoiled) == count:
+            if not (before := cut_before(call, marker)) or len(spoiled) == count:
                 return call
             spoiled.append(call[:4])
-            return self._cut_short(call, call.rindex(marker)) + words(illegal)
+            return before + words(illegal)
 
         def edit_reply(reply):
             if reply[:4] not in spoiled or not reply.endswith(words(illegal, illegal)):
@@ -72,30 +107,6 @@ class Forger:
 
         self.edit_call, self.edit_reply = edit_call, edit_reply
         return spoiled
-
-    @staticmethod
-    def _cut_short(call, end):
-        """The call up to `end`, counting one more operation than it then holds."""
-
-        def after_opaque(at):
-            return at + 4 + (struct.unpack_from(">I", call, at)[0] + 3) // 4 * 4
-
-        count_at = after_opaque(after_opaque(after_opaque(28) + 4)) + 4
-        at, count = count_at + 4, 1
-        while at < end:
-            (operation,) = struct.unpack_from(">I", call, at)
-            at += 4
-            if operation == SEQUENCE:
-                at += 32
-            elif operation == 9:  # GETATTR
-                at += 4 + 4 * struct.unpack_from(">I", call, at)[0]
-            elif operation in (17, 37):  # NVERIFY, VERIFY
-                at = after_opaque(at + 4 + 4 * struct.unpack_from(">I", call, at)[0])
-            else:
-                assert operation in (PUTFH, 15), operation  # or LOOKUP
-                at = after_opaque(at)
-            count += 1
-        return call[:count_at] + words(count) + call[count_at + 4 : end]
 
     @staticmethod
     def _start(function, *arguments):

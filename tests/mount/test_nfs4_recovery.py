@@ -12,12 +12,12 @@ from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
 import pytest
 
 from lab import ALICE, BOB, Background, MountError, listing, make_files, wait_until
-from lab.forger import PUTFH, SEQUENCE, Forger, opaque, words
+from lab.forger import GETATTR, PUTFH, SEQUENCE, Forger, cut_before, opaque, words
 from lab.locks import is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 
-COMMIT, DELEGRETURN, GETATTR, LOCK, OPEN = 5, 8, 9, 12, 18
+COMMIT, DELEGRETURN, LOCK, OPEN = 5, 8, 12, 18
 READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 READ_DELEGATION, WRITE_DELEGATION = 1, 2
@@ -248,7 +248,7 @@ def test_a_server_without_sessions_is_spoken_to_in_4_0(lab, share, forger):
 @pytest.mark.backends("nfs4.1")
 def test_a_lost_session_costs_no_lock(share, link, forger, forged):
     def spoil_session_id(call):
-        if words(WRITE) not in call:
+        if not cut_before(call, words(WRITE)):
             return call
         forger.edit_call = lambda call: call
         at = call.index(words(0, 1, 4, SEQUENCE)) + 16
