@@ -105,8 +105,7 @@ static void on_readdirplus(fuse_req_t request, fuse_ino_t inode, size_t room, of
     fuse_reply_buf(request, reply, used);
 }
 
-/* The first request is INIT. libfuse before 3.17 drops a flag of its reply that briskfs puts back.
- */
+/* Answers INIT. libfuse before 3.17 drops a flag from that reply, which briskfs puts back. */
 static void negotiate(struct fuse_session *session, struct fuse_buf *buffer)
 {
     struct {
