@@ -5,51 +5,7 @@
  */
 #include "state.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-
-static bool overlaps(const struct nfs4_lock_range *range, const struct backend_file_lock *lock)
-{
-    return range->first <= lock->last && lock->first <= range->last;
-}
-
-bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct backend_file_lock *lock)
-{
-    for (size_t i = 0; i < holder->range_count; i++) {
-        if (overlaps(&holder->ranges[i], lock))
-            return true;
-    }
-    return false;
-}
-
-/* As fcntl(2) does: the lock replaces what it overlaps, and joins neighbours of its type. */
-void holder_record(struct nfs4_lock_holder *holder, const struct backend_file_lock *lock)
-{
-    struct nfs4_lock_range *ranges = xreallocarray(NULL, holder->range_count + 2, sizeof(*ranges));
-    struct nfs4_lock_range added = {lock->first, lock->last, lock->type};
-    size_t count = 0;
-
-    for (size_t i = 0; i < holder->range_count; i++) {
-        struct nfs4_lock_range old = holder->ranges[i];
-
-        if (old.type == lock->type && old.first <= lock->last + 1 && lock->first <= old.last + 1) {
-            added.first = min_u64(added.first, old.first);
-            added.last = max_u64(added.last, old.last);
-        } else if (!overlaps(&old, lock)) {
-            ranges[count++] = old;
-        } else {
-            if (old.first < lock->first)
-                ranges[count++] = (struct nfs4_lock_range){old.first, lock->first - 1, old.type};
-            if (old.last > lock->last)
-                ranges[count++] = (struct nfs4_lock_range){lock->last + 1, old.last, old.type};
-        }
-    }
-    if (lock->type != F_UNLCK)
-        ranges[count++] = added;
-    free(holder->ranges);
-    holder->ranges = ranges;
-    holder->range_count = count;
-}
 
 lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name)
 {
@@ -108,7 +64,7 @@ static void free_if_unused(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
     static const struct nfs4_step release_step = {.build = build_release,
                                                   .reply = request_end_regardless};
 
-    if (holder->requests > 0 || holder->range_count > 0)
+    if (holder->requests > 0 || holder->ranges.count > 0)
         return;
     if (holder->known) {
         struct nfs4_request *request = state_request_new(nfs, holder->state);
@@ -120,7 +76,7 @@ static void free_if_unused(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
     }
     list_remove(&holder->link);
     state_unref(nfs, holder->state);
-    free(holder->ranges);
+    ranges_clear(&holder->ranges);
     free(holder);
 }
 
@@ -129,8 +85,8 @@ bool holders_forget(struct nfs4 *nfs, struct nfs4_open_state *state)
     bool had_any = false;
 
     list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
-        had_any |= holder->range_count > 0;
-        holder->range_count = 0;
+        had_any |= holder->ranges.count > 0;
+        ranges_clear(&holder->ranges);
         holder_rename(nfs, holder);
         free_if_unused(nfs, holder);
     }

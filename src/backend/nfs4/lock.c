@@ -21,7 +21,7 @@ static nfs_lock_type4 wire_type(int type)
 }
 
 void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
-              const struct nfs4_lock_range *range, bool reclaim)
+              const struct ranges_item *range, bool reclaim)
 {
     struct nfs4_lock_holder *holder = request->holder;
     struct nfs4_open_state *state = request->state;
@@ -103,7 +103,7 @@ static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compo
 
     if (request->state->lost) {
         request_end(request, -EIO);
-    } else if (request->holder->range_count >= RANGES_MAX) {
+    } else if (request->holder->ranges.count >= RANGES_MAX) {
         request_end(request, -ENOLCK);
     } else if (!(request->state->access & request->open.access)) {
         /* flock() takes either kind on any descriptor, but the server wants a matching open. */
@@ -111,7 +111,7 @@ static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compo
     } else {
         request->open.lock_owner = request->holder->name;
         request->open.lock_seqid = request->holder->seqid;
-        lock_add(request, compound, &(struct nfs4_lock_range){lock->first, lock->last, lock->type},
+        lock_add(request, compound, &(struct ranges_item){lock->first, lock->last, lock->type},
                  false);
         compound_getattr(compound, FILE_ATTRIBUTES);
         return true;
@@ -182,7 +182,7 @@ static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
         request_end(request, lock_error(request, reply));
         return;
     }
-    holder_record(holder, &request->open.lock);
+    ranges_apply(&holder->ranges, &request->open.lock);
     if (!request->op)
         undo_lock(request);
     else if (request_read_attr(request, reply, &request->op->attr))
@@ -214,7 +214,7 @@ static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *com
     struct nfs4_lock_holder *holder = request->holder;
     const struct backend_file_lock *lock = &request->open.lock;
 
-    if (!holder_has_any_of(holder, lock)) {
+    if (!ranges_overlap(&holder->ranges, lock)) {
         unlocked(request, 0);
         return false;
     }
@@ -236,7 +236,7 @@ static void read_unlock(struct nfs4_request *request, struct nfs4_reply *reply)
         return;
     if (result)
         holder->stateid = result->nfs_resop4_u.oplocku.LOCKU4res_u.lock_stateid;
-    holder_record(holder, &request->open.lock);
+    ranges_apply(&holder->ranges, &request->open.lock);
     unlocked(request, result || reply->status == NFS4ERR_STALE ? 0 : lock_error(request, reply));
 }
 
@@ -251,7 +251,7 @@ static void send_lock(struct nfs4_request *request)
 {
     const struct backend_file_lock *lock = &request->open.lock;
 
-    request->open.held_before = holder_has_any_of(request->holder, lock);
+    request->open.held_before = ranges_overlap(&request->holder->ranges, lock);
     request_run(request, lock->type == F_UNLCK ? &unlock_step : &lock_step);
 }
 

@@ -21,7 +21,7 @@ static void reclaim_next_lock(struct nfs4_request *request)
 {
     struct list *head = &request->state->holders;
 
-    while (!request->holder || request->open.next_range >= request->holder->range_count) {
+    while (!request->holder || request->open.next_range >= request->holder->ranges.count) {
         struct list *next = request->holder ? request->holder->link.next : head->next;
 
         if (request->holder)
@@ -39,11 +39,11 @@ static void reclaim_next_lock(struct nfs4_request *request)
 
 static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    if (request->open.next_range >= request->holder->range_count) {
+    if (request->open.next_range >= request->holder->ranges.count) {
         reclaim_next_lock(request);
         return false;
     }
-    lock_add(request, compound, &request->holder->ranges[request->open.next_range], true);
+    lock_add(request, compound, &request->holder->ranges.items[request->open.next_range], true);
     return true;
 }
 

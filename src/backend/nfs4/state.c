@@ -227,7 +227,7 @@ void states_free(struct nfs4 *nfs)
         list_for_each (file, &state->files, struct nfs4_file, link)
             free(file);
         list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
-            free(holder->ranges);
+            ranges_clear(&holder->ranges);
             free(holder);
         }
         state_free(nfs, state);

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "briskfs/ranges.h"
 #include "internal.h"
 
 struct nfs4_open_state {
@@ -42,11 +43,6 @@ static inline struct nfs4_file *nfs4_file_of(const struct backend_op *op)
     return (struct nfs4_file *)op->file;
 }
 
-struct nfs4_lock_range {
-    uint64_t first, last;
-    int type;
-};
-
 /* What one owner holds on one file. It is a lock-owner of its own, and ends with its last lock. */
 struct nfs4_lock_holder {
     struct list link;
@@ -60,8 +56,7 @@ struct nfs4_lock_holder {
     uint32_t seqid;
     bool known; /* to the server, by `stateid` */
     stateid4 stateid;
-    struct nfs4_lock_range *ranges; /* disjoint, in no order */
-    size_t range_count;
+    struct ranges ranges;
 };
 
 /* state.c */
@@ -127,7 +122,7 @@ void close_send(struct nfs4_request *request);
 /* lock.c */
 /* Adds a LOCK by the request's holder. */
 void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
-              const struct nfs4_lock_range *range, bool reclaim);
+              const struct ranges_item *range, bool reclaim);
 bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply);
 
 /* holder.c */
@@ -137,8 +132,6 @@ struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct backend_op *o
 /* The request works on the holder and its state, and keeps it alive until holder_leave(). */
 void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder);
 void holder_leave(struct nfs4_request *request);
-bool holder_has_any_of(const struct nfs4_lock_holder *holder, const struct backend_file_lock *lock);
-void holder_record(struct nfs4_lock_holder *holder, const struct backend_file_lock *lock);
 /* The result points at `name`. */
 lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name);
 /* Makes it a lock-owner that the server has never heard of. */
