@@ -24,8 +24,9 @@ struct nfs_config {
     int soft_error;   /* -EIO, or -ETIMEDOUT for softerr */
     uint64_t timeout; /* timeo */
     unsigned retransmissions;
-    size_t rsize, wsize; /* 0: as large as the server takes */
-    unsigned nconnect;   /* connections for file data; metadata has its own */
+    size_t rsize, wsize;    /* 0: as large as the server takes */
+    unsigned nconnect;      /* connections for file data; metadata has its own */
+    bool single_connection; /* briskfs's own: everything shares one */
     bool no_rdirplus;
     bool no_close_to_open;
     bool sync_writes;   /* sync or noac */

@@ -1,15 +1,47 @@
-/* Chooses the NFS version, and puts the write buffer on top of it. */
+/*
+ * Chooses the NFS version, and puts the write buffer on top of it.
+ *
+ * An NFSv4 path starts at a root of the server's choosing, so one path may name two directories. A
+ * line with no version gets NFSv4 only where that cannot change what it mounts: where NFSv3 does
+ * not have the path, or shows the same directory with the same owners.
+ */
 #include "briskfs/nfs.h"
 
 #include "briskfs/buffer.h"
 #include "nfs3/nfs3.h"
 #include "nfs4/nfs4.h"
-#include "rpc/libnfs.h"
+#include "rpc/common.h"
 
 #include <errno.h>
 
-/* NFSv4 has locks and safer deletes, but is not worth writing files 3 KiB at a time. */
-#define PREFERS_VERSION_4 (COMPOUND_WRITE_MAX == RPC_PAYLOAD_MAX)
+/* What keeps NFSv4 from standing in for NFSv3, or NULL. Their file system ids cannot be compared.
+ */
+static const char *difference_between(const struct backend *four, const struct backend *three)
+{
+    const struct backend_attr *a = &four->root_attr, *b = &three->root_attr;
+    bool same =
+        nfs_handle_is(&four->root, three->root.bytes, three->root.length) ||
+        (a->mode == b->mode && a->nlink == b->nlink && a->size == b->size &&
+         file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0);
+
+    if (!same || a->inode != b->inode)
+        return "may be another directory";
+    return a->uid != b->uid || a->gid != b->gid ? "has another owner" : NULL;
+}
+
+/* Takes both, and gives back one. */
+static struct backend *choose(const struct nfs_config *config, struct backend *four,
+                              struct backend *three)
+{
+    const char *difference = difference_between(four, three);
+    struct backend *unwanted = difference ? four : three;
+
+    if (difference)
+        log_warning("using NFSv3, because %s:%s %s over NFSv4; choose with vers=3 or vers=4",
+                    config->host, config->export_path, difference);
+    unwanted->destroy(unwanted);
+    return difference ? three : four;
+}
 
 /*
  * When both versions fail, the one that got further knows why. A server that answers may still be
@@ -25,17 +57,21 @@ static int insight(int error)
 static int open_best(struct loop *loop, const struct nfs_config *config, struct backend **backend,
                      struct log_complaint *complaint)
 {
-    struct log_complaint second_complaint;
-    int error = (PREFERS_VERSION_4 ? nfs4_open : nfs3_open)(loop, config, backend, complaint);
+    bool three_first = config->mount_port != 0;
+    int error = (three_first ? nfs3_open : nfs4_open)(loop, config, backend, complaint);
 
-    if (error == 0 || error == -EHOSTUNREACH)
+    if (error == -EHOSTUNREACH || (error == 0 && three_first))
         return error;
 
-    int second =
-        (PREFERS_VERSION_4 ? nfs3_open : nfs4_open)(loop, config, backend, &second_complaint);
-    if (second == 0)
+    struct log_complaint second_complaint;
+    struct backend *other;
+    int second = (three_first ? nfs4_open : nfs3_open)(loop, config, &other, &second_complaint);
+
+    if (second == 0) {
+        *backend = error ? other : choose(config, *backend, other);
         return 0;
-    if (insight(second) <= insight(error))
+    }
+    if (error == 0 || insight(second) <= insight(error))
         return error;
     *complaint = second_complaint;
     return second;
@@ -47,11 +83,6 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
     struct backend *remote = NULL;
     int error;
 
-    if (!libnfs_carries_file_data())
-        return complain(complaint, -ELIBBAD,
-                        "this libnfs 6 binds its functions to itself, and briskfs cannot read or "
-                        "write files through it; use one linked without -Bsymbolic or "
-                        "-Bsymbolic-functions, or build briskfs with libnfs 5");
     if (config->version == 3)
         error = nfs3_open(loop, config, &remote, complaint);
     else if (config->version == 4)
@@ -60,10 +91,6 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
         error = open_best(loop, config, &remote, complaint);
     if (error)
         return error;
-
-    if (!libnfs_decoders_are_checked())
-        log_warning("this libnfs was linked with -Bsymbolic, so a malformed reply can crash the "
-                    "daemon; use a libnfs that was not");
     *backend = buffer_backend_new(loop, remote,
                                   &(struct buffer_config){.sync_writes = config->sync_writes,
                                                           .no_read_ahead = config->no_read_ahead});

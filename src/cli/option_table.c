@@ -43,6 +43,7 @@ const struct cli_option_row option_rows[] = {
     {SETS("noxattr", XATTR, false)},
     {SETS("passthrough", PASSTHROUGH, true)},
     {SETS("nopassthrough", PASSTHROUGH, false)},
+    {SETS("single_connection", SINGLE_CONNECTION, true)},
     {SETS("debug", DEBUG, true)},
 
     /* nfs(5): protocol and transport */
@@ -50,10 +51,12 @@ const struct cli_option_row option_rows[] = {
     {SETS("vers=4 nfsvers=4 v4", VERSION, VERSION_4)},
     {SETS("vers=4.0 nfsvers=4.0 v4.0", VERSION, VERSION_4_0)},
     {SETS("vers=4.1 nfsvers=4.1 v4.1", VERSION, VERSION_4_1)},
-    {REFUSED("vers= nfsvers= v2 v4.2", "briskfs speaks NFS 3, 4.0 and 4.1; use vers=4 or vers=3")},
+    {SETS("vers=4.2 nfsvers=4.2 v4.2", VERSION, VERSION_4_2)},
+    {REFUSED("vers= nfsvers= v2", "briskfs speaks NFS 3, 4.0, 4.1 and 4.2; use vers=4 or vers=3")},
     {SETS("minorversion=0", MINOR_VERSION, 0)},
     {SETS("minorversion=1", MINOR_VERSION, 1)},
-    {REFUSED("minorversion=", "briskfs speaks NFS 4.0 and 4.1; use 0 or 1, or drop it")},
+    {SETS("minorversion=2", MINOR_VERSION, 2)},
+    {REFUSED("minorversion=", "briskfs speaks NFS 4.0, 4.1 and 4.2; use 0, 1 or 2, or drop it")},
     {SETS("tcp", FAMILY, AF_UNSPEC)},
     {SETS("proto=tcp", FAMILY, AF_INET)},
     {SETS("proto=tcp6", FAMILY, AF_INET6)},

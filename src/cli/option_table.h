@@ -25,6 +25,7 @@ enum cli_setting {
     SETTING_RSIZE,
     SETTING_WSIZE,
     SETTING_NCONNECT,
+    SETTING_SINGLE_CONNECTION,
     SETTING_NO_RDIRPLUS,
     SETTING_WAIT_FOR_WRITES,
     SETTING_ACREGMIN,
@@ -56,7 +57,8 @@ enum cli_version {
     VERSION_3,
     VERSION_4,
     VERSION_4_0,
-    VERSION_4_1
+    VERSION_4_1,
+    VERSION_4_2,
 };
 
 enum cli_permissions {

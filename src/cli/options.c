@@ -262,14 +262,15 @@ static int choose_version(const struct settings *settings, struct nfs_config *nf
     enum cli_version version = get(settings, SETTING_VERSION, VERSION_4);
     bool has_minor = settings->given[SETTING_MINOR_VERSION];
     int minor = (int)settings->values[SETTING_MINOR_VERSION];
+    int named_minor = version >= VERSION_4_0 ? (int)(version - VERSION_4_0) : 0;
 
-    if (has_minor && version != VERSION_4 && minor != (version == VERSION_4_1))
+    if (has_minor && version != VERSION_4 && minor != named_minor)
         return complain(complaint, -EINVAL, "minorversion=%d contradicts vers; drop one of them",
                         minor);
     if (has_minor || settings->given[SETTING_VERSION])
         nfs->version = version == VERSION_3 ? 3 : 4;
-    if (version == VERSION_4_0 || version == VERSION_4_1)
-        nfs->minor_version = version == VERSION_4_1;
+    if (version >= VERSION_4_0)
+        nfs->minor_version = named_minor;
     else
         nfs->minor_version = has_minor && version == VERSION_4 ? minor : -1;
     return 0;
@@ -294,6 +295,7 @@ static int configure_nfs(const struct settings *settings, const struct cli_sourc
         .rsize = transfer_size(get(settings, SETTING_RSIZE, 0)),
         .wsize = transfer_size(get(settings, SETTING_WSIZE, 0)),
         .nconnect = get(settings, SETTING_NCONNECT, 1),
+        .single_connection = get(settings, SETTING_SINGLE_CONNECTION, false),
         .no_rdirplus = get(settings, SETTING_NO_RDIRPLUS, false),
         .no_read_ahead = !options->core.prefetch,
         .no_close_to_open = get(settings, SETTING_NOCTO, false),
@@ -305,6 +307,10 @@ static int configure_nfs(const struct settings *settings, const struct cli_sourc
         return complain(complaint, -EINVAL,
                         "port=%u contradicts the source's port; drop one of them",
                         options->nfs.port);
+    if (options->nfs.single_connection && options->nfs.nconnect > 1)
+        return complain(complaint, -EINVAL,
+                        "nconnect=%u contradicts single_connection; drop one of them",
+                        options->nfs.nconnect);
     return choose_version(settings, &options->nfs, complaint);
 }
 

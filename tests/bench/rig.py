@@ -15,7 +15,7 @@ from collections import Counter, namedtuple
 from pathlib import Path
 
 from lab import Share, guest, namespaces, run, wait_until
-from lab.lab import STILL, backends_of
+from lab.lab import STILL
 from lab.link import FRAMING, selects
 from lab.server import MOUNT_PORT, NFS_PORT
 

@@ -1,11 +1,11 @@
 #include "fake_server.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define NFS4_ERROR_BASE 10000
-#define RESULT_SIZE_MAX 1024
 
 enum damage {
     INTACT,
@@ -26,7 +26,9 @@ struct rpc_client {
     struct loop_task answer;
     struct rpc_hooks hooks;
     struct wire wire;
-    zdrproc_t codec; /* set once the current call has been sent */
+    struct rpc_writer message; /* the current call */
+    uint32_t procedure;
+    bool was_sent;
 };
 
 static const uint8_t *input;
@@ -84,20 +86,13 @@ static enum damage damage_wire(struct wire *wire)
     return damage;
 }
 
-static void decode_and_deliver(struct rpc_client *client, struct rpc_call *call)
+static void deliver(struct rpc_client *client, struct rpc_call *call)
 {
     /* Of the exact size, so that the sanitizer sees any read past its end. */
     size_t size = 4 * client->wire.count;
     AUTO_FREE char *bytes = memcpy(xmalloc(max_u64(size, 1)), client->wire.words, size);
-    AUTO_FREE void *result = xzalloc(RESULT_SIZE_MAX);
-    ZDR stream;
 
-    zdrmem_create(&stream, bytes, size, ZDR_DECODE);
-    if (client->codec(&stream, result))
-        call->done(call, 0, result);
-    else
-        call->done(call, -EIO, NULL);
-    zdr_destroy(&stream);
+    call->done(call, 0, &(struct rpc_reader){bytes, size, false});
 }
 
 static void answer_calls(struct loop_task *task)
@@ -107,33 +102,46 @@ static void answer_calls(struct loop_task *task)
     for (struct list *link; (link = list_pop(&client->calls));) {
         struct rpc_call *call = container_of(link, struct rpc_call, link);
 
-        client->codec = NULL;
+        client->was_sent = false;
         call->client = client;
         call->send(call);
-        if (!client->codec)
+        if (!client->was_sent)
             continue;
 
         enum damage damage = damage_wire(&client->wire);
         if (damage == LOST) {
             call->resent = true;
             rpc_submit(client, call);
-            if (client->hooks.reconnected)
-                client->hooks.reconnected(client->hooks.owner);
+            if (client->hooks.connected)
+                client->hooks.connected(client->hooks.owner, true);
         } else if (damage == FAILED) {
             call->done(call, input_byte() % 2 ? -EOPNOTSUPP : -ETIMEDOUT, NULL);
         } else {
-            decode_and_deliver(client, call);
+            deliver(client, call);
         }
     }
 }
 
-void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments)
+struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure)
+{
+    struct rpc_client *client = call->client;
+    const uint32_t header[] = {1, 0, 2, client->program, client->version, procedure, 0, 0, 0, 0};
+
+    client->procedure = procedure;
+    client->message.used = 0;
+    for (size_t i = 0; i < ARRAY_SIZE(header); i++)
+        xdr_put_u32(&client->message, header[i]);
+    return &client->message;
+}
+
+void rpc_send(struct rpc_call *call)
 {
     struct rpc_client *client = call->client;
 
+    client->was_sent = true;
     client->wire.count = 0;
-    client->codec =
-        plausible_reply(&client->wire, client->program, client->version, procedure, arguments);
+    plausible_reply(&client->wire, client->program, client->version, client->procedure,
+                    &client->message);
 }
 
 void rpc_submit(struct rpc_client *client, struct rpc_call *call)
@@ -183,6 +191,7 @@ void rpc_client_free(struct rpc_client *client)
         call->done(call, -ESHUTDOWN, NULL);
     }
     list_remove(&client->answer.link);
+    free(client->message.bytes);
     free(client);
 }
 

@@ -1,9 +1,10 @@
 /*
- * Stands in for the RPC layer. It makes a plausible reply to each call, lets the fuzzer's input
- * damage it or lose it, and decodes it as libnfs would.
+ * Stands in for the RPC layer. It makes a plausible reply to each call, and lets the fuzzer's input
+ * damage it or lose it.
  */
 #pragma once
 
+#include "rpc/codecs.h"
 #include "rpc/rpc.h"
 
 #define REPLY_WORDS_MAX 2048
@@ -19,6 +20,6 @@ void input_start(const uint8_t *data, size_t size);
 uint8_t input_byte(void);
 bool input_is_over(void);
 
-/* plausible.c. Appends the result of a call, and returns the codec that decodes it. */
-zdrproc_t plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint32_t procedure,
-                          const void *arguments);
+/* plausible.c. Appends the result of the call in `message`. */
+void plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint32_t procedure,
+                     const struct rpc_writer *message);

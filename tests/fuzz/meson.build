@@ -3,10 +3,11 @@ fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
 
 fuzzers = {
   'replies': {
-    'sources': files('fake_server.c', 'plausible.c'),
+    'sources': files('fake_server.c', 'plausible.c', '../lab/relay/decode.c'),
     'objects': nfs_library.extract_objects(nfs_protocol_sources),
     'dependencies': nfs_internals,
   },
+  'records': {'dependencies': [nfs_internals, nfs_backend]},
   'source': {'dependencies': cli_parsers},
   'options': {'dependencies': cli_parsers},
 }

@@ -1,5 +1,9 @@
 /* Well-formed, successful results, so that the fuzzer starts past the first checks. */
+#include "../lab/relay/relay.h"
 #include "fake_server.h"
+#include "nfs4/attributes.h"
+
+#include <arpa/inet.h>
 
 static void put(struct wire *wire, uint32_t word)
 {
@@ -7,13 +11,13 @@ static void put(struct wire *wire, uint32_t word)
         wire->words[wire->count++] = htonl(word);
 }
 
-static void put_attributes4(struct wire *wire, const bitmap4 *wanted);
+static void put_attributes4(struct wire *wire, uint64_t wanted);
 
 /*
  * A digit is that word. The letters are s, a string or a handle; m, a limit; r, all rights; t, a
  * type; f, a fattr3; and F, a fattr4 with what is `wanted`.
  */
-static void put_all(struct wire *wire, const char *layout, const bitmap4 *wanted)
+static void put_all(struct wire *wire, const char *layout, uint64_t wanted)
 {
     for (; *layout; layout++) {
         if (*layout == 's') {
@@ -26,7 +30,7 @@ static void put_all(struct wire *wire, const char *layout, const bitmap4 *wanted
         } else if (*layout == 't') {
             put(wire, wire->file_type);
         } else if (*layout == 'f') {
-            put_all(wire, "t7100 04 04 00 01 05 10 10 10", NULL);
+            put_all(wire, "t7100 04 04 00 01 05 10 10 10", 0);
         } else if (*layout == 'F' && wanted) {
             put_attributes4(wire, wanted);
         } else if (*layout != ' ') {
@@ -64,25 +68,25 @@ static const char *attribute_layout(unsigned attribute)
     }
 }
 
-static void put_attributes4(struct wire *wire, const bitmap4 *wanted)
+static void put_attributes4(struct wire *wire, uint64_t wanted)
 {
-    put(wire, wanted->bitmap4_len);
-    for (unsigned i = 0; i < wanted->bitmap4_len; i++)
-        put(wire, wanted->bitmap4_val[i]);
+    put(wire, 2);
+    put(wire, (uint32_t)wanted);
+    put(wire, wanted >> 32);
 
     size_t length_at = wire->count;
     put(wire, 0);
-    for (unsigned bit = 0; bit < 32 * wanted->bitmap4_len; bit++)
-        if (wanted->bitmap4_val[bit / 32] >> (bit % 32) & 1)
-            put_all(wire, attribute_layout(bit), NULL);
+    for (unsigned bit = 0; bit < 64; bit++)
+        if (wanted >> bit & 1)
+            put_all(wire, attribute_layout(bit), 0);
     if (length_at < wire->count)
         wire->words[length_at] = htonl(4 * (wire->count - length_at - 1));
 }
 
-static void put_compound(struct wire *wire, const COMPOUND4args *compound)
+static void put_compound(struct wire *wire, const struct rpc_writer *message)
 {
     /* What follows the status, by operation number. */
-    static const char *const layouts[64] = {
+    static const char *const layouts[] = {
         [3] = "rr",
         [4] = "1111",
         [5] = "01",
@@ -92,7 +96,7 @@ static void put_compound(struct wire *wire, const COMPOUND4args *compound)
         [11] = "10102",
         [12] = "1111",
         [14] = "1111",
-        [18] = "1111 10102 4 0 0",
+        [18] = "1111 10102 4 0 1 2222 0 000s",
         [20] = "1111",
         [21] = "1111",
         [25] = "1s",
@@ -106,33 +110,36 @@ static void put_compound(struct wire *wire, const COMPOUND4args *compound)
         [42] = "01 1 0 0 01 s s 0",
         [43] = "1111 1 0 0mmm940 0mmm940",
         [53] = "1111 1 0 3 3 0",
+        [55] = "1 0",
+        [60] = "0 04 0 01 11",
+        [69] = "0 04",
     };
 
-    put_all(wire, "00", NULL);
-    put(wire, compound->argarray.argarray_len);
-    for (unsigned i = 0; i < compound->argarray.argarray_len; i++) {
-        const nfs_argop4 *operation = &compound->argarray.argarray_val[i];
+    struct call call;
 
-        put(wire, operation->argop);
+    decode_call((const uint8_t *)message->bytes, message->used, &call);
+    put_all(wire, "00", 0);
+    put(wire, call.operation_count);
+    for (size_t i = 0; i < call.operation_count; i++) {
+        const char *start = (const char *)call.operations[i];
+        struct rpc_reader operation = {start, message->bytes + message->used - start, false};
+        uint32_t opcode = xdr_get_u32(&operation);
+
+        put(wire, opcode);
         put(wire, NFS4_OK);
-        if (operation->argop < ARRAY_SIZE(layouts) && layouts[operation->argop])
-            put_all(wire, layouts[operation->argop],
-                    operation->argop == OP_READDIR
-                        ? &operation->nfs_argop4_u.opreaddir.attr_request
-                        : &operation->nfs_argop4_u.opgetattr.attr_request);
+        xdr_take(&operation, opcode == V4_READDIR ? 24 : 0);
+        if (opcode < ARRAY_SIZE(layouts) && layouts[opcode])
+            put_all(wire, layouts[opcode], get_bitmap(&operation));
     }
 }
 
-#define RESULT3(procedure, layout) [NFS3_##procedure] = {layout, (zdrproc_t)zdr_##procedure##3res}
+#define RESULT3(procedure, layout) [NFS3_##procedure] = "0" layout
 
-zdrproc_t plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint32_t procedure,
-                          const void *arguments)
+void plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint32_t procedure,
+                     const struct rpc_writer *message)
 {
-    static const struct {
-        const char *layout;
-        zdrproc_t codec;
-    } results3[] = {
-        [NFS3_NULL] = {"", (zdrproc_t)zdr_nfsstat3},
+    static const char *const results3[] = {
+        [NFS3_NULL] = "",
         RESULT3(GETATTR, "f"),
         RESULT3(SETATTR, "0 1f"),
         RESULT3(LOOKUP, "s 1f 1f"),
@@ -156,15 +163,10 @@ zdrproc_t plausible_reply(struct wire *wire, uint32_t program, uint32_t version,
         RESULT3(COMMIT, "0 1f 01"),
     };
 
-    if (program == MOUNT_PROGRAM) {
-        put_all(wire, "0 s 11", NULL);
-        return (zdrproc_t)zdr_mountres3;
-    }
-    if (version == NFS_V4) {
-        put_compound(wire, arguments);
-        return (zdrproc_t)zdr_COMPOUND4res;
-    }
-    put(wire, NFS3_OK);
-    put_all(wire, results3[procedure].layout, NULL);
-    return results3[procedure].codec;
+    if (program == MOUNT_PROGRAM)
+        put_all(wire, "0 s 11", 0);
+    else if (version == 4)
+        put_compound(wire, message);
+    else
+        put_all(wire, results3[procedure], 0);
 }

@@ -9,7 +9,7 @@ import threading
 from .server import NFS_PORT
 
 LAST_FRAGMENT = 1 << 31
-GETATTR, LOOKUP, NVERIFY, PUTFH, VERIFY, SEQUENCE = 9, 15, 17, 22, 37, 53
+GETATTR, LOOKUP, NVERIFY, PUTFH, SAVEFH, VERIFY, SEQUENCE = 9, 15, 17, 22, 32, 37, 53
 
 
 def words(*numbers):
@@ -20,6 +20,19 @@ def opaque(data):
     return words(len(data)) + data + bytes(-len(data) % 4)
 
 
+def word_at(message, at):
+    return int.from_bytes(message[at : at + 4], "big")
+
+
+def after_opaque(message, at):
+    return at + 4 + (word_at(message, at) + 3) // 4 * 4
+
+
+def operations_start(call):
+    """Where a COMPOUND's first operation is. Its minor version and their number come before."""
+    return after_opaque(call, after_opaque(call, after_opaque(call, 28) + 4)) + 8
+
+
 def cut_before(call, marker):
     """The call up to its last operation that starts with `marker`, counting that one; or None.
 
@@ -27,31 +40,26 @@ def cut_before(call, marker):
     not do, since a stateid or a sequence number can equal any operation's number.
     """
 
-    def word(at):
-        return int.from_bytes(call[at : at + 4], "big")
-
-    def after_opaque(at):
-        return at + 4 + (word(at) + 3) // 4 * 4
-
     def after_bitmap(at):
-        return at + 4 + 4 * word(at)
+        return at + 4 + 4 * word_at(call, at)
 
     ends = {
         SEQUENCE: lambda at: at + 32,
-        PUTFH: after_opaque,
-        LOOKUP: after_opaque,
+        PUTFH: lambda at: after_opaque(call, at),
+        LOOKUP: lambda at: after_opaque(call, at),
+        SAVEFH: lambda at: at,
         GETATTR: after_bitmap,
-        VERIFY: lambda at: after_opaque(after_bitmap(at)),
-        NVERIFY: lambda at: after_opaque(after_bitmap(at)),
+        VERIFY: lambda at: after_opaque(call, after_bitmap(at)),
+        NVERIFY: lambda at: after_opaque(call, after_bitmap(at)),
     }
-    count_at = after_opaque(after_opaque(after_opaque(28) + 4)) + 4
-    at, found = count_at + 4, None
-    for count in range(1, word(count_at) + 1):
+    at = start = operations_start(call)
+    found = None
+    for count in range(1, word_at(call, start - 4) + 1):
         if call.startswith(marker, at):
-            found = call[:count_at] + words(count) + call[count_at + 4 : at]
-        if word(at) not in ends:
+            found = call[: start - 4] + words(count) + call[start:at]
+        if word_at(call, at) not in ends:
             break
-        at = ends[word(at)](at + 4)
+        at = ends[word_at(call, at)](at + 4)
     return found
 
 
@@ -107,6 +115,15 @@ class Forger:
 
         self.edit_call, self.edit_reply = edit_call, edit_reply
         return spoiled
+
+    def speak_up_to(self, minor):
+        """The server seems to have no later minor version."""
+
+        def edit_call(call):
+            at = operations_start(call) - 8
+            return call if word_at(call, at) <= minor else call[:at] + words(99) + call[at + 4 :]
+
+        self.edit_call = edit_call
 
     @staticmethod
     def _start(function, *arguments):

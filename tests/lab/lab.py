@@ -17,7 +17,7 @@ from .mount import Mount
 from .processes import ALICE, BOB, Background, run, wait_until
 from .server import EXPORTS, make_export_directories
 
-BACKENDS = ("local", "nfs3", "nfs4.0", "nfs4.1")
+BACKENDS = ("local", "nfs3", "nfs4.0", "nfs4.1", "nfs4.2")
 STILL = 2.1  # seconds after which briskfs trusts a directory's change stamp
 
 # Who judges access, if not the default, and whether the daemon has a PID namespace of its own.
@@ -28,13 +28,6 @@ MODES = {
     "kernel-contained": Mode("kernel", True),
     "server-contained": Mode("server", True),
 }
-
-
-def backends_of(build):
-    """The backends that a build speaks: NFSv4.1 needs libnfs 5.0.3."""
-    dependencies = json.loads(Path(build, "meson-info/intro-dependencies.json").read_text())
-    version = next((each["version"] for each in dependencies if each["name"] == "libnfs"), "0")
-    return BACKENDS if [int(part) for part in version.split(".")] >= [5, 0, 3] else BACKENDS[:-1]
 
 
 def sanitizer_of(build):

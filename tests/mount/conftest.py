@@ -16,7 +16,7 @@ import pytest
 
 from lab import BACKENDS, BOB, Lab, namespaces, run
 from lab.files import error_of
-from lab.lab import MODES, Mode, backends_of
+from lab.lab import MODES, Mode
 from lab.rights import make_file, set_acl
 from lab.scripted import ScriptedServer
 
@@ -27,10 +27,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 def pytest_addoption(parser):
     group = parser.getgroup("briskfs")
     group.addoption("--build", default=CHECKOUT / "build", help="meson's build directory")
-    group.addoption(
-        "--backends",
-        help=f"some of {','.join(BACKENDS)} (default: all that the build speaks)",
-    )
+    group.addoption("--backends", help=f"some of {','.join(BACKENDS)} (default: all)")
     group.addoption(
         "--server",
         default="lab.ganesha:Ganesha",
@@ -74,7 +71,7 @@ def pytest_configure(config):
 
 def _chosen_backends(config):
     chosen = config.option.backends
-    return chosen.split(",") if chosen else backends_of(config.option.build)
+    return chosen.split(",") if chosen else BACKENDS
 
 
 def _combinations(metafunc, backends, permissions):

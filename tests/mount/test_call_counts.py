@@ -207,12 +207,12 @@ def test_a_small_file_takes_two_calls_in_a_listed_directory(share, link):
             fd = os.open(mount / str(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
             os.write(fd, bytes(4096))
             os.close(fd)
-    # Nobody waits for NFSv4's CLOSE, and libnfs 4 needs two WRITEs side by side there.
+    # Nobody waits for NFSv4's CLOSE.
     # NFSv4.0 confirms each new open owner, and needs another only while all are busy closing.
     assert calls["OPEN_CONFIRM"] < 10
     others = calls["write"] + calls["close"] + calls["OPEN_CONFIRM"]
     assert calls["creation"] == calls.total - others == 20
-    assert calls["write"] in ((20,) if share.backend == "nfs3" else (20, 40))
+    assert calls["write"] == 20
 
 
 @pytest.mark.parametrize("command", ["ls -lR", "rm -r"])

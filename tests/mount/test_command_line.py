@@ -12,7 +12,6 @@ import pytest
 from mounted import assert_refused, daemons, directory_of, mount_table_entry, unmount_and_wait
 
 from lab import ALICE, BOB, MountError, make_files, namespaces, run, run_as, wait_until
-from lab.lab import backends_of
 
 
 def briskfs(lab, *arguments, **how):
@@ -163,16 +162,13 @@ def test_an_ordinary_user_is_told_about_privileged_ports(lab, share):
     ],
 )
 def test_published_options_for_4_1(lab, share, options):
-    if "nfs4.1" in backends_of(lab.build):
-        assert status_of(lab, lab.mount(share.source, options))["server"]["protocol"] == "nfs4.1"
-    else:
-        assert_refused(briskfs(lab, share.source, lab.directory(), "-o", options), 1, "libnfs 5")
+    assert status_of(lab, lab.mount(share.source, options))["server"]["protocol"] == "nfs4.1"
 
 
 @pytest.mark.backends("nfs4.0")
 def test_published_options_for_the_best_minor_version(lab, share):
     mount = lab.mount(share.source, "noatime,nfsvers=4")
-    assert status_of(lab, mount)["server"]["protocol"] == backends_of(lab.build)[-1]
+    assert status_of(lab, mount)["server"]["protocol"] == "nfs4.2"
     assert "noatime" in mount_table_entry(mount)["options"]
 
 

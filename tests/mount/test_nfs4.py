@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lab import ALICE, BOB, Background, MountError, listing, make_files, run, run_as, wait_until
-from lab.lab import backends_of
 
 pytestmark = pytest.mark.backends("nfs4")
 
@@ -20,27 +19,6 @@ def protocol_of(lab, mount):
 
 def test_status_shows_the_version(lab, mount, backend):
     assert protocol_of(lab, mount) == backend
-
-
-def test_the_newest_version_is_chosen_unless_its_writes_are_tiny(lab, share):
-    newest = backends_of(lab.build)[-1]
-    mount = lab.mount(share.source, "vers=4")
-    assert protocol_of(lab, mount) == newest
-    if "limits NFSv4 writes" in mount.log():
-        served_as = share.server.remote_path_of("plain", 3)
-        assert protocol_of(lab, lab.mount(f"{share.link.address}:{served_as}")) == "nfs3"
-    else:
-        assert protocol_of(lab, lab.mount(share.source)) == newest
-
-
-def test_a_version_that_the_build_lacks_is_refused_with_the_remedy(lab, share):
-    lacking = {"4.2": "vers=4"}
-    if "nfs4.1" not in backends_of(lab.build):
-        lacking["4.1"] = "libnfs 5.0.3"
-    for version, remedy in lacking.items():
-        with pytest.raises(MountError) as refusal:
-            lab.mount(share.source, f"vers={version}")
-        assert remedy in refusal.value.log
 
 
 def test_a_server_with_only_port_2049_mounts_without_options(lab, share):
@@ -253,7 +231,7 @@ def test_a_listing_takes_large_pages(share, link):
     assert link.counts()["listing"] <= 4
 
 
-@pytest.mark.backends("nfs4.1")
+@pytest.mark.backends("nfs4.1", "nfs4.2")
 def test_unmounting_leaves_no_session_behind(mount, link):
     assert mount.unmount() == 0
     assert link.counts()["DESTROY_SESSION"] == link.counts()["DESTROY_CLIENTID"] == 1

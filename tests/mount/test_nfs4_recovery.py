@@ -21,7 +21,6 @@ COMMIT, DELEGRETURN, LOCK, OPEN = 5, 8, 12, 18
 READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 READ_DELEGATION, WRITE_DELEGATION = 1, 2
-ADMIN_STATE_REVOKED = 0x20
 IO, DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 10003, 10008, 10013, 10025
 
 
@@ -237,21 +236,20 @@ def test_a_delegation_that_comes_with_a_reclaim_is_returned(share, forger, forge
 
 @pytest.mark.backends("nfs4.1")
 def test_a_server_without_sessions_is_spoken_to_in_4_0(lab, share, forger):
-    exchange_id = words(0, 1, 1, 42)  # no tag, minor version 1, one operation
-    forger.edit_call = lambda call: call.replace(exchange_id, words(0, 99, 1, 42))
+    forger.speak_up_to(0)
     lab.mount(share.source_through(forger), "vers=4").wait_for_log(r"\(nfs4\.0\)")
     with pytest.raises(MountError) as refusal:
         lab.mount(share.source_through(forger), "vers=4.1")
     assert "does not speak NFSv4.1" in refusal.value.log
 
 
-@pytest.mark.backends("nfs4.1")
+@pytest.mark.backends("nfs4.1", "nfs4.2")
 def test_a_lost_session_costs_no_lock(share, link, forger, forged):
     def spoil_session_id(call):
         if not cut_before(call, words(WRITE)):
             return call
         forger.edit_call = lambda call: call
-        at = call.index(words(0, 1, 4, SEQUENCE)) + 16
+        at = call.index(words(4, SEQUENCE)) + 8
         return call[:at] + bytes(16) + call[at + 16 :]
 
     with open_file(forged / "f", "wb") as file:
@@ -263,24 +261,6 @@ def test_a_lost_session_costs_no_lock(share, link, forger, forged):
         assert link.counts()["CREATE_SESSION"] == 1
         assert not is_free(share.second_mount() / "f")
     assert (share / "f").read_text() == "data"
-
-
-@pytest.mark.backends("nfs4.1")
-def test_a_revocation_that_a_session_announces_loses_the_lock(share, forger, forged):
-    def announce(reply):
-        if words(SEQUENCE, 0) not in reply:
-            return reply
-        forger.edit_reply = lambda reply: reply
-        flags_at = reply.index(words(SEQUENCE, 0)) + 40
-        return reply[:flags_at] + words(ADMIN_STATE_REVOKED) + reply[flags_at + 4 :]
-
-    (share / "f").write_text("mine")
-    with open_file(forged / "f") as file:
-        fcntl.lockf(file, LOCK_EX)
-        forger.edit_reply = announce
-        (forged / "unrelated").mkdir()
-        assert_lock_is_lost(forged, file)
-    assert (share / "f").read_text() == "mine"
 
 
 def test_short_reads_and_writes_are_completed(share, link, forger, forged):
@@ -369,7 +349,7 @@ def test_damaged_replies_give_errors_and_no_crash(share, forger, forged):
 def test_a_revoked_stateid_loses_the_lock_but_not_an_unlocked_file(share, forger, forged):
     with open_file(forged / "plain", "wb") as plain, open_file(forged / "f", "wb") as file:
         fcntl.lockf(file, LOCK_EX)
-        attempts = 2 if share.backend == "nfs4.0" else 1  # 4.0 first suspects the lease
+        attempts = 2  # after the first, the server is asked what is gone
         refused = forger.fail(words(WRITE), BAD_STATEID, attempts)
         plain.write(b"data")
         os.fsync(plain.fileno())
@@ -389,7 +369,7 @@ def test_a_lock_granted_on_an_open_that_was_given_up_is_asked_for_again(
         with link.hold_reply("LOCK") as held:
             locking = pool.submit(fcntl.lockf, file, LOCK_EX)
             held.wait()
-            forger.fail(words(READ), BAD_STATEID, 2 if share.backend == "nfs4.0" else 1)
+            forger.fail(words(READ), BAD_STATEID, 2)
             assert file.read() == b"data"
         locking.result()
         assert link.counts()["LOCK"] > 1

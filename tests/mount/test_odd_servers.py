@@ -7,7 +7,6 @@ import stat
 import pytest
 
 from lab import MountError, User, listing, run, run_as
-from lab.lab import backends_of
 from lab.scripted import ACCEPTED, SILENCE, Raw, Unframed, succeeded
 from lab.scripted_files import (
     BAD_COOKIE,
@@ -225,18 +224,19 @@ def test_a_lying_reply_gives_an_error_and_the_mount_lives_on(server, mount, lie)
     assert use() == (b"12345", ["f", "s"])
 
 
-def test_a_reply_in_fragments_is_understood_or_refused(lab, server, mount):
+@pytest.mark.parametrize("size", [1, 7, 40, 100001])
+def test_replies_in_any_number_of_fragments_are_understood(server, mount, size):
     def split(call):
         body = words(call.xid, 1) + succeeded(call.answer())
-        return Unframed(words(40) + body[:40] + words(0x80000000 | len(body) - 40) + body[40:])
+        pieces = [b""] + [body[at : at + size] for at in range(0, len(body), size)]
+        return Unframed(b"".join(map(lambda p: words(len(p)) + p, pieces)) + words(0x80000000))
 
-    server.add("f", b"12345")
+    server.add("f", DATA)
     top = mount()
-    server.script("LOOKUP", split)
-    if "nfs4.1" in backends_of(lab.build):  # the same newer libnfs has lost this ability
-        assert errno_of(os.stat, top / "f") == errno.EIO
-    else:
-        assert os.stat(top / "f").st_size == 5
+    for procedure in ("LOOKUP", "READ", "READDIRPLUS"):
+        server.script(procedure, split)
+    assert (top / "f").read_bytes() == DATA
+    assert os.listdir(top) == ["f"]
 
 
 def test_short_reads_and_writes_are_completed(server, mount):

@@ -45,6 +45,7 @@ PUBLIC_HEADERS = {
     "loop.h": BASE,
     "mount.h": "src/fuse",
     "nfs.h": BACKEND,
+    "offload.h": BASE,
     "ranges.h": BASE,
     "table.h": BASE,
     "thread.h": BASE,

@@ -2,9 +2,6 @@
 #include "nfs3/internal.h"
 
 #include <errno.h>
-#include <inttypes.h>
-#include <limits.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -87,20 +84,21 @@ static void send_setattr(struct nfs3_request *request)
         .mtime = {how_to_set(set, SET_MTIME, SET_MTIME_NOW), {time_to_wire(attr->mtime)}},
     };
     arguments.guard = (sattrguard3){request->guarded, {time_to_wire(request->ctime_before)}};
-    rpc_send(&request->call, NFS3_SETATTR, &arguments);
+    nfs3_send(request, NFS3_SETATTR, &arguments);
 }
 
-static void setattr_reply(struct nfs3_request *request, int error, void *reply);
-static void truncation_checked(struct nfs3_request *request, int error, void *reply);
+static void setattr_reply(struct nfs3_request *request, int error, const union nfs3_result *reply);
+static void truncation_checked(struct nfs3_request *request, int error,
+                               const union nfs3_result *reply);
 
 static const struct nfs3_step setattr = {.send = send_setattr, .reply = setattr_reply};
 static const struct nfs3_step check_truncation = {.send = send_getattr,
                                                   .reply = truncation_checked};
 static const struct nfs3_step truncation = {send_setattr, setattr_reply, &check_truncation};
 
-static void setattr_reply(struct nfs3_request *request, int error, void *reply)
+static void setattr_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const SETATTR3res *result = reply;
+    const SETATTR3res *result = &reply->setattr;
 
     if (result->status == NFS3ERR_NOT_SYNC && request->guarded &&
         ++request->attempts < GUARDED_ATTEMPTS_MAX) {
@@ -116,43 +114,45 @@ static void setattr_reply(struct nfs3_request *request, int error, void *reply)
 
 static void truncate_from(struct nfs3_request *request, const struct backend_attr *before)
 {
-    request->before.size = before->size;
-    request->before.mtime = before->mtime;
+    request->before = resend_expect(NULL, before);
     request->ctime_before = before->ctime;
     nfs3_step(request, &truncation);
 }
 
-/* A second truncation would destroy what somebody has written since the first. */
-static void truncation_checked(struct nfs3_request *request, int error, void *reply)
+static void truncation_checked(struct nfs3_request *request, int error,
+                               const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
     struct backend_attr now;
 
-    error = take_getattr(error, reply, &now);
+    error = take_getattr(error, &reply->getattr, &now);
     if (error) {
         nfs3_finish(request, error);
-    } else if (!op->resent || (now.size == request->before.size &&
-                               file_time_compare(now.mtime, request->before.mtime) == 0)) {
+        return;
+    }
+
+    enum rpc_truncation verdict =
+        op->resent ? resend_judge_truncation(&request->before, &now, op->new_attr.size)
+                   : TRUNCATION_IS_DUE;
+    if (verdict == TRUNCATION_IS_DUE) {
         request->guarded = op->resent;
         truncate_from(request, &now);
-    } else if (now.size == op->new_attr.size) {
+    } else if (verdict == TRUNCATION_IS_DONE) {
         request->guarded = false;
         request->truncated = true;
         nfs3_step(request, &setattr);
     } else {
-        log_warning("cannot tell whether inode %" PRIu64 " was truncated: the reply was lost and "
-                    "the file has been written since, so it is left as it is",
-                    now.inode);
         op->attr = now;
         nfs3_finish(request, -EIO);
     }
 }
 
-static void state_before_known(struct nfs3_request *request, int error, void *reply)
+static void state_before_known(struct nfs3_request *request, int error,
+                               const union nfs3_result *reply)
 {
     struct backend_attr before;
 
-    error = take_getattr(error, reply, &before);
+    error = take_getattr(error, &reply->getattr, &before);
     if (error)
         nfs3_finish(request, error);
     else
@@ -183,12 +183,12 @@ static void send_access(struct nfs3_request *request)
 {
     ACCESS3args arguments = {nfs3_subject(request), nfs_access_mask(mode_for_access(request->op))};
 
-    rpc_send(&request->call, NFS3_ACCESS, &arguments);
+    nfs3_send(request, NFS3_ACCESS, &arguments);
 }
 
-static void access_reply(struct nfs3_request *request, int error, void *reply)
+static void access_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const ACCESS3resok *ok = &((ACCESS3res *)reply)->ACCESS3res_u.resok;
+    const ACCESS3resok *ok = &reply->access.ACCESS3res_u.resok;
     struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->obj_attributes);
@@ -211,21 +211,14 @@ void begin_access(struct nfs3_request *request)
 
 static void send_readlink(struct nfs3_request *request)
 {
-    rpc_send(&request->call, NFS3_READLINK, &(READLINK3args){nfs3_subject(request)});
+    nfs3_send(request, NFS3_READLINK, &(READLINK3args){nfs3_subject(request)});
 }
 
-static void readlink_reply(struct nfs3_request *request, int error, void *reply)
+static void readlink_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const READLINK3resok *ok = &((READLINK3res *)reply)->READLINK3res_u.resok;
-    struct backend_op *op = request->op;
+    struct rpc_reader rest = reply->contents.rest;
 
-    if (!error && strlen(ok->data) >= PATH_MAX)
-        error = -ENAMETOOLONG;
-    if (!error) {
-        op->data = xstrdup(ok->data);
-        op->count = strlen(ok->data);
-    }
-    nfs3_finish(request, error);
+    nfs3_finish(request, error ? error : nfs_take_link_text(request->op, xdr_get_bytes(&rest)));
 }
 
 void begin_readlink(struct nfs3_request *request)
@@ -237,12 +230,12 @@ void begin_readlink(struct nfs3_request *request)
 
 static void send_fsstat(struct nfs3_request *request)
 {
-    rpc_send(&request->call, NFS3_FSSTAT, &(FSSTAT3args){nfs3_subject(request)});
+    nfs3_send(request, NFS3_FSSTAT, &(FSSTAT3args){nfs3_subject(request)});
 }
 
-static void fsstat_reply(struct nfs3_request *request, int error, void *reply)
+static void fsstat_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const FSSTAT3resok *ok = &((FSSTAT3res *)reply)->FSSTAT3res_u.resok;
+    const FSSTAT3resok *ok = &reply->fsstat.FSSTAT3res_u.resok;
 
     if (!error)
         *request->op->statfs = (struct statvfs){

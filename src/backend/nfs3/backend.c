@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-static void deliver(struct loop_task *task)
+void nfs3_deliver(struct loop_task *task)
 {
     struct nfs3 *nfs = container_of(task, struct nfs3, deliver);
 
@@ -57,35 +57,8 @@ static void status(struct backend *backend, struct backend_status *result)
     result->protocol = "nfs3";
 }
 
-static void destroy(struct backend *backend)
+struct backend nfs3_backend(const struct nfs_config *config)
 {
-    struct nfs3 *nfs = container_of(backend, struct nfs3, backend);
-
-    nfs->closing = true;
-    rpc_client_free(nfs->client);
-    deliver(&nfs->deliver);
-    list_remove(&nfs->deliver.link);
-    free(nfs);
-}
-
-struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config, struct rpc_client *client)
-{
-    struct nfs3 *nfs = xzalloc(sizeof(*nfs));
-
-    nfs->backend = (struct backend){
-        .submit = submit,
-        .status = status,
-        .destroy = destroy,
-        .cheap_attrs = !config->no_rdirplus,
-        .max_read = nfs_transfer_size(config->rsize, 0),
-        .max_write = nfs_transfer_size(config->wsize, 0),
-    };
-    nfs->loop = loop;
-    nfs->config = config;
-    nfs->client = client;
-    nfs->preferred_listing_size = RPC_PAYLOAD_MAX;
-    nfs->name_max = NAME_LENGTH_MAX;
-    nfs->deliver.run = deliver;
-    list_init(&nfs->answered);
-    return nfs;
+    return (struct backend){
+        .submit = submit, .status = status, .cheap_attrs = !config->no_rdirplus};
 }

@@ -8,7 +8,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sodium.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -48,10 +47,10 @@ static void send_create(struct nfs3_request *request)
 
     arguments.how.mode = request->exclusive ? EXCLUSIVE : GUARDED;
     if (request->exclusive)
-        memcpy(arguments.how.createhow3_u.verf, request->verifier, sizeof(request->verifier));
+        memcpy(arguments.how.createhow3_u.verf, &request->verifier, sizeof(request->verifier));
     else
         arguments.how.createhow3_u.g_obj_attributes = initial_attributes(op);
-    rpc_send(&request->call, NFS3_CREATE, &arguments);
+    nfs3_send(request, NFS3_CREATE, &arguments);
 }
 
 /* An exclusive CREATE sets no mode, and leaves its verifier in the file's times. */
@@ -60,28 +59,38 @@ static void send_first_attributes(struct nfs3_request *request)
     SETATTR3args arguments = {.object = nfs3_subject(request),
                               .new_attributes = initial_attributes(request->op)};
 
+    arguments.new_attributes.mode.set_it = !request->mode_was_refused;
     arguments.new_attributes.atime.set_it = SET_TO_SERVER_TIME;
     arguments.new_attributes.mtime.set_it = SET_TO_SERVER_TIME;
-    rpc_send(&request->call, NFS3_SETATTR, &arguments);
+    nfs3_send(request, NFS3_SETATTR, &arguments);
 }
 
-static void first_attributes_set(struct nfs3_request *request, int error, void *reply)
+/* The file is made, so a server that keeps its own mode or times for it does not fail the create.
+ */
+static void first_attributes_set(struct nfs3_request *request, int error,
+                                 const union nfs3_result *reply)
 {
-    const SETATTR3res *result = reply;
+    const SETATTR3res *result = &reply->setattr;
 
     request->op->attr = (struct backend_attr){0};
     attr_from_post_op(&request->op->attr, &result->SETATTR3res_u.resok.obj_wcc.after);
-    finish_creation(request, error);
+    if (nfs_is_refusal(error) && !request->mode_was_refused) {
+        request->mode_was_refused = true;
+        nfs3_step(request, request->step);
+    } else {
+        finish_creation(request, nfs_is_refusal(error) ? 0 : error);
+    }
 }
 
 static const struct nfs3_step set_first_attributes = {.send = send_first_attributes,
                                                       .reply = first_attributes_set};
 
-static void exclusive_file_found(struct nfs3_request *request, int error, void *reply)
+static void exclusive_file_found(struct nfs3_request *request, int error,
+                                 const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
 
-    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    error = take_lookup(error, &reply->lookup, &op->handle, &op->attr, &op->dir_attr);
     if (error)
         nfs3_finish(request, error);
     else
@@ -92,13 +101,14 @@ static void exclusive_file_found(struct nfs3_request *request, int error, void *
  * Without O_EXCL it does not matter who made the file, and EEXIST makes the core open it. But a new
  * file may be written whatever its mode, so one that looks like the first copy's is taken as new.
  */
-static void existing_file_found(struct nfs3_request *request, int error, void *reply)
+static void existing_file_found(struct nfs3_request *request, int error,
+                                const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
     struct backend_handle handle;
     struct backend_attr attr;
 
-    if (take_lookup(error, reply, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
+    if (take_lookup(error, &reply->lookup, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
         attr.mode != (S_IFREG | (op->mode & ALLPERMS)) || attr.uid != op->credentials->uid) {
         nfs3_finish(request, -EEXIST);
         return;
@@ -108,7 +118,7 @@ static void existing_file_found(struct nfs3_request *request, int error, void *r
     nfs3_finish_with_attr(request);
 }
 
-static void create_reply(struct nfs3_request *request, int error, void *reply)
+static void create_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
     static const struct nfs3_step find_exclusive = {.send = send_lookup,
                                                     .reply = exclusive_file_found};
@@ -116,7 +126,7 @@ static void create_reply(struct nfs3_request *request, int error, void *reply)
                                                    .reply = existing_file_found};
     struct backend_op *op = request->op;
 
-    take_created(op, error, reply);
+    take_created(op, error, &reply->create);
     if (error == -EOPNOTSUPP && request->exclusive) {
         request->exclusive = false;
         nfs3_step(request, request->step);
@@ -134,12 +144,8 @@ void begin_create(struct nfs3_request *request)
     static const struct nfs3_step create = {.send = send_create, .reply = create_reply};
 
     request->exclusive = request->op->flags & O_EXCL;
-    if (request->exclusive) {
-        randombytes_buf(request->verifier, sizeof(request->verifier));
-        /* Each half is stored as a time, which some file systems keep in 31 bits. */
-        for (size_t i = 0; i < sizeof(request->verifier); i++)
-            request->verifier[i] &= 0x7f;
-    }
+    if (request->exclusive)
+        request->verifier = nfs_create_verifier();
     nfs3_step(request, &create);
 }
 
@@ -152,7 +158,7 @@ static void send_mknod(struct nfs3_request *request)
     /* Every member of the union starts with the attributes. */
     arguments.what.mknoddata3_u.chr_device =
         (devicedata3){initial_attributes(op), {major(op->rdev), minor(op->rdev)}};
-    rpc_send(&request->call, NFS3_MKNOD, &arguments);
+    nfs3_send(request, NFS3_MKNOD, &arguments);
 }
 
 static void send_make(struct nfs3_request *request)
@@ -161,10 +167,10 @@ static void send_make(struct nfs3_request *request)
     diropargs3 where = wire_name(&op->target, op->name);
 
     if (op->kind == OP_MKDIR)
-        rpc_send(&request->call, NFS3_MKDIR, &(MKDIR3args){where, initial_attributes(op)});
+        nfs3_send(request, NFS3_MKDIR, &(MKDIR3args){where, initial_attributes(op)});
     else if (op->kind == OP_SYMLINK)
-        rpc_send(&request->call, NFS3_SYMLINK,
-                 &(SYMLINK3args){where, {initial_attributes(op), (char *)op->text}});
+        nfs3_send(request, NFS3_SYMLINK,
+                  &(SYMLINK3args){where, {initial_attributes(op), (char *)op->text}});
     else if (S_ISREG(op->mode))
         send_create(request);
     else
@@ -172,9 +178,9 @@ static void send_make(struct nfs3_request *request)
 }
 
 /* The four results are laid out alike. */
-static void make_reply(struct nfs3_request *request, int error, void *reply)
+static void make_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    take_created(request->op, error, reply);
+    take_created(request->op, error, &reply->create);
     finish_creation(request, error);
 }
 
@@ -191,27 +197,28 @@ static void send_link(struct nfs3_request *request)
     LINK3args arguments = {wire_handle(op->other.handle, op->other.handle_length),
                            wire_name(&op->target, op->name)};
 
-    rpc_send(&request->call, NFS3_LINK, &arguments);
+    nfs3_send(request, NFS3_LINK, &arguments);
 }
 
-static void existing_link_found(struct nfs3_request *request, int error, void *reply)
+static void existing_link_found(struct nfs3_request *request, int error,
+                                const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
     struct backend_handle handle;
     struct backend_attr attr;
-    bool ours = take_lookup(error, reply, &handle, &attr, &op->dir_attr) == 0 &&
-                handle_is(&handle, op->other.handle, op->other.handle_length);
+    bool ours = take_lookup(error, &reply->lookup, &handle, &attr, &op->dir_attr) == 0 &&
+                nfs_handle_is(&handle, op->other.handle, op->other.handle_length);
 
     if (ours)
         op->attr = attr;
     nfs3_finish(request, ours ? 0 : -EEXIST);
 }
 
-static void link_reply(struct nfs3_request *request, int error, void *reply)
+static void link_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
     static const struct nfs3_step find_existing = {.send = send_lookup,
                                                    .reply = existing_link_found};
-    const LINK3resok *result = &((LINK3res *)reply)->LINK3res_u.resok;
+    const LINK3resok *result = &reply->link.LINK3res_u.resok;
     struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &result->file_attributes);

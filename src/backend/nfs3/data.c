@@ -27,21 +27,24 @@ static void send_read(struct nfs3_request *request)
 {
     READ3args arguments = {nfs3_subject(request), request->op->offset, read_size(request)};
 
-    rpc_send(&request->call, NFS3_READ, &arguments);
+    nfs3_send(request, NFS3_READ, &arguments);
 }
 
-static void read_reply(struct nfs3_request *request, int error, void *reply)
+static void read_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const READ3resok *ok = &((READ3res *)reply)->READ3res_u.resok;
+    struct rpc_reader rest = reply->contents.rest;
     struct backend_op *op = request->op;
+    uint32_t count = xdr_get_u32(&rest);
+    bool end = xdr_get_bool(&rest);
+    struct rpc_bytes data = xdr_get_bytes(&rest);
 
-    attr_from_post_op(&op->attr, &ok->file_attributes);
-    if (!error && (ok->count != ok->data.data_len || ok->count > read_size(request)))
+    attr_from_post_op(&op->attr, &reply->contents.attributes);
+    if (!error && (rest.broken || count != data.length || count > read_size(request)))
         error = -EIO;
     if (!error) {
-        op->data = memcpy(xmalloc(ok->count + 1), ok->data.data_val, ok->count);
-        op->count = ok->count;
-        op->end_of_file = ok->eof;
+        op->data = memcpy(xmalloc(count + 1), data.data, count);
+        op->count = count;
+        op->end_of_file = end;
     }
     nfs3_finish(request, error);
 }
@@ -69,12 +72,12 @@ static void send_write(struct nfs3_request *request)
         .data = {write_size(request), (char *)op->source},
     };
 
-    rpc_send(&request->call, NFS3_WRITE, &arguments);
+    nfs3_send(request, NFS3_WRITE, &arguments);
 }
 
-static void write_reply(struct nfs3_request *request, int error, void *reply)
+static void write_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const WRITE3resok *ok = &((WRITE3res *)reply)->WRITE3res_u.resok;
+    const WRITE3resok *ok = &reply->write.WRITE3res_u.resok;
     struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->file_wcc.after);
@@ -98,12 +101,12 @@ void begin_write(struct nfs3_request *request)
 
 static void send_commit(struct nfs3_request *request)
 {
-    rpc_send(&request->call, NFS3_COMMIT, &(COMMIT3args){.file = nfs3_subject(request)});
+    nfs3_send(request, NFS3_COMMIT, &(COMMIT3args){.file = nfs3_subject(request)});
 }
 
-static void commit_reply(struct nfs3_request *request, int error, void *reply)
+static void commit_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const COMMIT3resok *ok = &((COMMIT3res *)reply)->COMMIT3res_u.resok;
+    const COMMIT3resok *ok = &reply->commit.COMMIT3res_u.resok;
     struct backend_op *op = request->op;
 
     attr_from_post_op(&op->attr, &ok->file_wcc.after);

@@ -4,7 +4,9 @@
  */
 #pragma once
 
+#include "rpc/codecs.h"
 #include "rpc/common.h"
+#include "rpc/resend.h"
 #include "rpc/rpc.h"
 
 #include <string.h>
@@ -15,13 +17,14 @@ struct nfs3 {
     const struct nfs_config *config;
     struct rpc_client *client;
     bool closing;
+    unsigned requests;
+    bool is_listed; /* among the server's mounts */
 
     struct list answered; /* operations that needed no RPC */
     struct loop_task deliver;
 
     uint32_t preferred_listing_size; /* what the server advertises */
     uint32_t name_max;
-    bool refuses_auth_sys;
 };
 
 /* One open of a file: the `struct backend_file` that the layer above holds. */
@@ -38,12 +41,35 @@ static inline struct nfs3_file *nfs3_file_of(const struct backend_op *op)
     return (struct nfs3_file *)op->file;
 }
 
+/* A decoded reply. It points into the message. */
+union nfs3_result {
+    nfsstat3 status; /* each begins with it */
+    GETATTR3res getattr;
+    SETATTR3res setattr;
+    LOOKUP3res lookup;
+    ACCESS3res access;
+    WRITE3res write;
+    CREATE3res create; /* also of MKDIR, SYMLINK and MKNOD */
+    REMOVE3res remove; /* also of RMDIR */
+    RENAME3res rename;
+    LINK3res link;
+    FSSTAT3res fsstat;
+    FSINFO3res fsinfo;
+    PATHCONF3res pathconf;
+    COMMIT3res commit;
+    struct {
+        nfsstat3 status;
+        post_op_attr attributes;
+        struct rpc_reader rest;
+    } contents; /* of READLINK, READ and the listings */
+};
+
 struct nfs3_request;
 
 struct nfs3_step {
     void (*send)(struct nfs3_request *request);
     /* `error` is the reply's status, or -EOPNOTSUPP with a reply that is zeroed past its status. */
-    void (*reply)(struct nfs3_request *request, int error, void *reply);
+    void (*reply)(struct nfs3_request *request, int error, const union nfs3_result *reply);
     /* If a second copy could do harm: the step to take instead of sending one. */
     const struct nfs3_step *instead_of_resend;
 };
@@ -53,7 +79,8 @@ struct nfs3_request {
     struct nfs3 *nfs;
     struct backend_op *op;
     const struct nfs3_step *step;
-    unsigned attempts; /* copies that were lost, or that lost a race */
+    uint32_t procedure; /* of the latest copy */
+    unsigned attempts;  /* copies that were lost, or that lost a race */
 
     /* The file as it was before a removal, a rename or a truncation. */
     struct backend_expectation before;
@@ -63,19 +90,28 @@ struct nfs3_request {
     bool truncated; /* its size is known to have been set */
 
     bool exclusive; /* a CREATE with this verifier */
-    createverf3 verifier;
+    uint64_t verifier;
+    bool mode_was_refused; /* to the file that it made */
 
     uint32_t listing_size;
 };
 
-/* backend.c. It owns the client, and knows nothing of the export yet. */
-struct nfs3 *nfs3_new(struct loop *loop, const struct nfs_config *config,
-                      struct rpc_client *client);
+/* backend.c. It knows nothing of the export yet. */
+struct backend nfs3_backend(const struct nfs_config *config);
+/* Completes the operations that needed no RPC. */
+void nfs3_deliver(struct loop_task *task);
+
+/* procedures.c. `arguments` is the procedure's libnfs structure. */
+void nfs3_put_arguments(struct rpc_writer *writer, uint32_t procedure, const void *arguments);
+/* False if the reply is cut short or makes no sense. */
+bool nfs3_get_result(struct rpc_reader *reader, uint32_t procedure, union nfs3_result *result);
 
 /* request.c */
 void nfs3_start(struct nfs3 *nfs, struct backend_op *op,
                 void (*begin)(struct nfs3_request *request));
 void nfs3_step(struct nfs3_request *request, const struct nfs3_step *step);
+/* For a step's `send`. */
+void nfs3_send(struct nfs3_request *request, uint32_t procedure, const void *arguments);
 void nfs3_finish(struct nfs3_request *request, int error);
 /* Finishes with success, after a GETATTR if the operation has no `attr` yet. */
 void nfs3_finish_with_attr(struct nfs3_request *request);
@@ -123,12 +159,6 @@ static inline nfs_fh3 wire_handle(const uint8_t *bytes, size_t length)
 static inline diropargs3 wire_name(const struct backend_object *directory, const char *name)
 {
     return (diropargs3){wire_handle(directory->handle, directory->handle_length), (char *)name};
-}
-
-static inline bool handle_is(const struct backend_handle *handle, const uint8_t *bytes,
-                             size_t length)
-{
-    return handle->length == length && memcmp(handle->bytes, bytes, length) == 0;
 }
 
 static inline bool handle_from_wire(struct backend_handle *handle, const nfs_fh3 *wire)

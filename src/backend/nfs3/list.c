@@ -1,6 +1,5 @@
 /*
- * Pages of a directory. It asks for the largest reply that libnfs takes, since servers give much
- * more than they advertise. One unusable entry fails the whole page: a listing is never short.
+ * Pages of a directory. One unusable entry fails the whole page: a listing is never short.
  */
 #include "nfs3/internal.h"
 
@@ -22,7 +21,7 @@ static void send_readdir(struct nfs3_request *request)
                               .count = request->listing_size};
 
     fill_verifier(arguments.cookieverf, &request->op->page);
-    rpc_send(&request->call, NFS3_READDIR, &arguments);
+    nfs3_send(request, NFS3_READDIR, &arguments);
 }
 
 static void send_readdirplus(struct nfs3_request *request)
@@ -33,24 +32,55 @@ static void send_readdirplus(struct nfs3_request *request)
                                   .maxcount = request->listing_size};
 
     fill_verifier(arguments.cookieverf, &request->op->page);
-    rpc_send(&request->call, NFS3_READDIRPLUS, &arguments);
+    nfs3_send(request, NFS3_READDIRPLUS, &arguments);
 }
 
-static void finish_page(struct nfs3_request *request, struct rpc_page_builder *builder, int error,
-                        const cookieverf3 verifier, bool end)
+static int add_entry(struct rpc_page_builder *builder, struct rpc_reader *reader, bool is_full)
+{
+    struct backend_page_entry entry = {.attr.inode = xdr_get_u64(reader)};
+    struct rpc_bytes name = xdr_get_bytes(reader), handle = {0};
+    post_op_attr attributes = {0};
+
+    entry.name = name.data;
+    entry.cookie = xdr_get_u64(reader);
+    if (is_full) {
+        xdr_get_as(reader, post_op_attr, &attributes);
+        if (xdr_get_bool(reader))
+            handle = xdr_get_bytes(reader);
+    }
+    if (reader->broken || handle.length > NFS3_FHSIZE)
+        return -EIO;
+    entry.handle = (const uint8_t *)handle.data;
+    entry.handle_length = (uint8_t)handle.length;
+    if (attr_from_post_op(&entry.attr, &attributes))
+        entry.type = IFTODT(entry.attr.mode);
+    return page_builder_add(builder, &entry, name.length);
+}
+
+static void finish_page(struct nfs3_request *request, struct rpc_reader reader)
 {
     struct backend_op *op = request->op;
+    struct rpc_page_builder builder = {0};
+    uint64_t verifier;
+    int error = 0;
 
-    if (error) {
+    xdr_get_fixed(&reader, &verifier, sizeof(verifier));
+    while (!error && xdr_get_bool(&reader))
+        error = add_entry(&builder, &reader, request->procedure == NFS3_READDIRPLUS);
+    if (error && !reader.broken)
         log_error("server %s listed a name or a handle that no file can have",
                   request->nfs->config->host);
-        page_builder_discard(builder);
-    } else {
-        page_builder_finish(builder, op);
-        memcpy(&op->page.verifier, verifier, sizeof(op->page.verifier));
-        op->page.end = end;
+
+    bool end = xdr_get_bool(&reader);
+    if (error || reader.broken) {
+        page_builder_discard(&builder);
+        nfs3_finish(request, -EIO);
+        return;
     }
-    nfs3_finish(request, error);
+    page_builder_finish(&builder, op);
+    op->page.verifier = verifier;
+    op->page.end = end;
+    nfs3_finish(request, 0);
 }
 
 static void listing_failed(struct nfs3_request *request, int error, nfsstat3 status)
@@ -66,71 +96,33 @@ static void listing_failed(struct nfs3_request *request, int error, nfsstat3 sta
     }
 }
 
-static void readdir_reply(struct nfs3_request *request, int error, void *reply)
+static void readdir_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const READDIR3res *result = reply;
-    const READDIR3resok *ok = &result->READDIR3res_u.resok;
-    struct rpc_page_builder builder = {0};
-
-    attr_from_post_op(&request->op->dir_attr, &ok->dir_attributes);
-    if (error) {
-        listing_failed(request, error, result->status);
-        return;
-    }
-    for (const entry3 *wire = ok->reply.entries; wire && !error; wire = wire->nextentry) {
-        struct backend_page_entry entry = {
-            .name = wire->name, .cookie = wire->cookie, .attr.inode = wire->fileid};
-        error = page_builder_add(&builder, &entry, strlen(wire->name));
-    }
-    finish_page(request, &builder, error, ok->cookieverf, ok->reply.eof);
+    attr_from_post_op(&request->op->dir_attr, &reply->contents.attributes);
+    if (error)
+        listing_failed(request, error, reply->status);
+    else
+        finish_page(request, reply->contents.rest);
 }
 
 static const struct nfs3_step list_names = {.send = send_readdir, .reply = readdir_reply};
 
-static int add_full_entry(struct rpc_page_builder *builder, const entryplus3 *wire)
+static void readdirplus_reply(struct nfs3_request *request, int error,
+                              const union nfs3_result *reply)
 {
-    const nfs_fh3 *handle = &wire->name_handle.post_op_fh3_u.handle;
-    struct backend_page_entry entry = {
-        .name = wire->name, .cookie = wire->cookie, .attr.inode = wire->fileid};
-
-    if (wire->name_handle.handle_follows) {
-        if (handle->data.data_len > NFS3_FHSIZE)
-            return -EIO;
-        entry.handle = (const uint8_t *)handle->data.data_val;
-        entry.handle_length = (uint8_t)handle->data.data_len;
-    }
-    if (attr_from_post_op(&entry.attr, &wire->name_attributes))
-        entry.type = IFTODT(entry.attr.mode);
-    return page_builder_add(builder, &entry, strlen(wire->name));
-}
-
-static void readdirplus_reply(struct nfs3_request *request, int error, void *reply)
-{
-    const READDIRPLUS3res *result = reply;
-    const READDIRPLUS3resok *ok = &result->READDIRPLUS3res_u.resok;
-    struct rpc_page_builder builder = {0};
-
-    attr_from_post_op(&request->op->dir_attr, &ok->dir_attributes);
     if (error == -EOPNOTSUPP)
         request->nfs->backend.cheap_attrs = false;
     /* A directory that may be read but not searched still has names to give. */
-    if (error == -EOPNOTSUPP || error == -EACCES) {
+    if (error == -EOPNOTSUPP || error == -EACCES)
         nfs3_step(request, &list_names);
-        return;
-    }
-    if (error) {
-        listing_failed(request, error, result->status);
-        return;
-    }
-    for (const entryplus3 *wire = ok->reply.entries; wire && !error; wire = wire->nextentry)
-        error = add_full_entry(&builder, wire);
-    finish_page(request, &builder, error, ok->cookieverf, ok->reply.eof);
+    else
+        readdir_reply(request, error, reply);
 }
 
 void begin_list(struct nfs3_request *request)
 {
     static const struct nfs3_step list_all = {.send = send_readdirplus, .reply = readdirplus_reply};
 
-    request->listing_size = RPC_PAYLOAD_MAX;
+    request->listing_size = nfs_listing_size(request->nfs->config->rsize);
     nfs3_step(request, request->nfs->backend.cheap_attrs ? &list_all : &list_names);
 }

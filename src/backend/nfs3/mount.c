@@ -1,35 +1,53 @@
-/* Start-up: finds the server, gets the export's handle from MOUNT, and learns the server's limits.
+/*
+ * Start-up finds the server, gets the export's handle from MOUNT, and learns the server's limits.
+ * The end takes the mount off the server's list.
  */
 #include "nfs3/internal.h"
 #include "nfs3/nfs3.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #define LISTING_SIZE_MIN 4096
+#define LEAVING_TIME (2 * SECOND)
 
-/* One call that start-up waits for. */
+/* One call that start-up or the end waits for. */
 struct nfs3_question {
     struct rpc_call call;
     struct nfs3 *nfs;
     uint32_t procedure;
-    void *arguments;
-    /* Gets a reply whose status is OK, and returns a negative errno if it is unusable. */
-    int (*take)(struct nfs3 *nfs, const void *reply);
+    /* Sets `error` from the reply. */
+    int (*take)(struct nfs3_question *question, struct rpc_reader *results);
+    union nfs3_result result; /* of a procedure whose results have a fixed size */
+    bool refuses_auth_sys;
     int failure; /* of the RPC */
     int error;   /* in its reply */
     bool finished;
 };
 
-static void send_question(struct rpc_call *call)
+static void send_to_mountd(struct rpc_call *call)
 {
     struct nfs3_question *question = container_of(call, struct nfs3_question, call);
 
-    rpc_send(call, question->procedure, question->arguments);
+    xdr_put_string(rpc_begin(call, question->procedure), question->nfs->config->export_path);
+    rpc_send(call);
 }
 
-static void question_done(struct rpc_call *call, int error, void *reply)
+/* The arguments of each of these procedures are a handle. */
+static void send_about_root(struct rpc_call *call)
+{
+    struct nfs3_question *question = container_of(call, struct nfs3_question, call);
+    const struct backend_handle *root = &question->nfs->backend.root;
+    struct rpc_writer *writer = rpc_begin(call, question->procedure);
+
+    if (question->procedure != NFS3_NULL)
+        xdr_put_bytes(writer, root->bytes, root->length);
+    rpc_send(call);
+}
+
+static void question_done(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct nfs3_question *question = container_of(call, struct nfs3_question, call);
 
@@ -37,12 +55,41 @@ static void question_done(struct rpc_call *call, int error, void *reply)
     question->failure = error;
     if (error || !question->take)
         return;
-    /* MOUNT numbers its errors as NFS does. */
-    uint32_t status = *(const uint32_t *)reply;
-    if (status == NFS3_OK)
-        question->error = question->take(question->nfs, reply);
-    else
-        question->error = status == NFS3ERR_JUKEBOX ? -EAGAIN : nfs_status_to_error(status);
+    question->error = question->take(question, results);
+    if (results->broken)
+        question->failure = -EIO;
+}
+
+/* MOUNT numbers its errors as NFS does. */
+static int error_of(uint32_t status)
+{
+    return status == NFS3ERR_JUKEBOX ? -EAGAIN : nfs_status_to_error(status);
+}
+
+static int take_result(struct nfs3_question *question, struct rpc_reader *results)
+{
+    nfs3_get_result(results, question->procedure, &question->result);
+    return error_of(question->result.status);
+}
+
+static int take_root(struct nfs3_question *question, struct rpc_reader *results)
+{
+    int error = error_of(xdr_get_u32(results));
+
+    if (error)
+        return error;
+
+    struct rpc_bytes handle = xdr_get_bytes(results);
+    uint32_t count = xdr_get_u32(results);
+    bool takes_sys = count == 0;
+
+    /* AUTH_NONE in the list means that any flavour will do. */
+    for (uint32_t i = 0; i < count && !results->broken; i++) {
+        uint32_t flavour = xdr_get_u32(results);
+        takes_sys |= flavour == AUTH_UNIX || flavour == AUTH_NONE;
+    }
+    question->refuses_auth_sys = !takes_sys;
+    return nfs_handle_set(&question->nfs->backend.root, handle.data, handle.length) ? 0 : -EIO;
 }
 
 static int complain_of_export(const struct nfs_config *config, const struct rpc_client *client,
@@ -58,69 +105,45 @@ static int complain_of_export(const struct nfs_config *config, const struct rpc_
                     config->host, config->export_path, strerror(-error));
 }
 
-static int ask(struct nfs3 *nfs, struct rpc_client *client, uint32_t procedure, void *arguments,
-               int (*take)(struct nfs3 *nfs, const void *reply), struct log_complaint *complaint)
+static int ask(struct rpc_client *client, struct nfs3_question *question,
+               struct log_complaint *complaint)
+{
+    rpc_submit(client, &question->call);
+    rpc_wait(client, &question->finished);
+    if (question->failure)
+        return rpc_complain(client, question->failure, complaint);
+    if (question->error)
+        return complain_of_export(question->nfs->config, client, question->error, complaint);
+    return 0;
+}
+
+static int ask_about_root(struct nfs3 *nfs, uint32_t procedure, union nfs3_result *result,
+                          struct log_complaint *complaint)
 {
     struct nfs3_question question = {
-        .call = {.send = send_question, .done = question_done},
+        .call = {.send = send_about_root, .done = question_done},
         .nfs = nfs,
         .procedure = procedure,
-        .arguments = arguments,
-        .take = take,
+        .take = procedure == NFS3_NULL ? NULL : take_result,
     };
+    int error = ask(nfs->client, &question, complaint);
 
-    rpc_submit(client, &question.call);
-    rpc_wait(client, &question.finished);
-    if (question.failure)
-        return rpc_complain(client, question.failure, complaint);
-    return question.error ? complain_of_export(nfs->config, client, question.error, complaint) : 0;
+    *result = question.result;
+    return error;
 }
 
-static int take_root(struct nfs3 *nfs, const void *reply)
+static struct rpc_client *mountd_of(const struct nfs3 *nfs)
 {
-    const mountres3_ok *ok = &((const mountres3 *)reply)->mountres3_u.mountinfo;
-    bool takes_sys = ok->auth_flavors.auth_flavors_len == 0;
-
-    /* AUTH_NONE in the list means that any flavour will do. */
-    for (u_int i = 0; i < ok->auth_flavors.auth_flavors_len; i++)
-        takes_sys |= ok->auth_flavors.auth_flavors_val[i] == AUTH_UNIX ||
-                     ok->auth_flavors.auth_flavors_val[i] == AUTH_NONE;
-    nfs->refuses_auth_sys = !takes_sys;
-    return nfs_handle_set(&nfs->backend.root, ok->fhandle.fhandle3_val, ok->fhandle.fhandle3_len)
-               ? 0
-               : -EIO;
-}
-
-static int take_limits(struct nfs3 *nfs, const void *reply)
-{
-    const FSINFO3resok *ok = &((const FSINFO3res *)reply)->FSINFO3res_u.resok;
-
-    nfs->backend.max_read = nfs_transfer_size(nfs->config->rsize, ok->rtmax);
-    nfs->backend.max_write = nfs_transfer_size(nfs->config->wsize, ok->wtmax);
-    nfs->preferred_listing_size = (uint32_t)max_u64(ok->dtpref, LISTING_SIZE_MIN);
-    return 0;
-}
-
-static int take_root_attributes(struct nfs3 *nfs, const void *reply)
-{
-    int error = take_getattr(0, reply, &nfs->backend.root_attr);
-
-    return error || S_ISDIR(nfs->backend.root_attr.mode) ? error : -ENOTDIR;
-}
-
-static int take_name_rules(struct nfs3 *nfs, const void *reply)
-{
-    const PATHCONF3resok *ok = &((const PATHCONF3res *)reply)->PATHCONF3res_u.resok;
-
-    nfs->backend.ignores_case = ok->case_insensitive;
-    if (ok->name_max > 0)
-        nfs->name_max = (uint32_t)min_u64(ok->name_max, NAME_LENGTH_MAX);
-    return 0;
+    return rpc_client_new_beside(nfs->client, MOUNT_PROGRAM, MOUNT_V3, nfs->config->mount_port);
 }
 
 static int find_root(struct nfs3 *nfs, struct log_complaint *complaint)
 {
     const struct nfs_config *config = nfs->config;
+    struct nfs3_question question = {.call = {.send = send_to_mountd, .done = question_done},
+                                     .nfs = nfs,
+                                     .procedure = MOUNT3_MNT,
+                                     .take = take_root};
 
     if (strlen(config->export_path) > MNTPATHLEN)
         return complain(complaint, -ENAMETOOLONG,
@@ -128,12 +151,12 @@ static int find_root(struct nfs3 *nfs, struct log_complaint *complaint)
                         "directory above it",
                         MNTPATHLEN);
 
-    struct rpc_client *mountd =
-        rpc_client_new_beside(nfs->client, MOUNT_PROGRAM, MOUNT_V3, config->mount_port);
-    int error = ask(nfs, mountd, MOUNT3_MNT, (char *)config->export_path, take_root, complaint);
+    struct rpc_client *mountd = mountd_of(nfs);
+    int error = ask(mountd, &question, complaint);
 
     rpc_client_free(mountd);
-    if (!error && nfs->refuses_auth_sys)
+    nfs->is_listed = !error;
+    if (!error && question.refuses_auth_sys)
         return complain(complaint, -EACCES,
                         "server %s exports %s only with Kerberos; add sec=sys to the export, or "
                         "mount it with the kernel's client and use that as the source",
@@ -141,27 +164,64 @@ static int find_root(struct nfs3 *nfs, struct log_complaint *complaint)
     return error;
 }
 
-static int start_up(struct nfs3 *nfs, struct log_complaint *complaint)
+static int describe_root(struct nfs3 *nfs, struct log_complaint *complaint)
 {
-    struct rpc_client *client = nfs->client;
-    int error = ask(nfs, client, NFS3_NULL, NULL, NULL, complaint);
+    struct backend *backend = &nfs->backend;
+    union nfs3_result result;
+    const FSINFO3resok *limits = &result.fsinfo.FSINFO3res_u.resok;
+    const PATHCONF3resok *rules = &result.pathconf.PATHCONF3res_u.resok;
+    int error = ask_about_root(nfs, NFS3_FSINFO, &result, complaint);
 
-    if (!error)
-        error = find_root(nfs, complaint);
     if (error)
         return error;
+    backend->max_read = nfs_transfer_size(nfs->config->rsize, limits->rtmax);
+    backend->max_write = nfs_transfer_size(nfs->config->wsize, limits->wtmax);
+    nfs->preferred_listing_size = (uint32_t)max_u64(limits->dtpref, LISTING_SIZE_MIN);
 
-    nfs_fh3 root = wire_handle(nfs->backend.root.bytes, nfs->backend.root.length);
-    error = ask(nfs, client, NFS3_FSINFO, &(FSINFO3args){root}, take_limits, complaint);
-    if (!error)
-        error =
-            ask(nfs, client, NFS3_GETATTR, &(GETATTR3args){root}, take_root_attributes, complaint);
-    if (error)
+    if ((error = ask_about_root(nfs, NFS3_GETATTR, &result, complaint)))
         return error;
+    error = take_getattr(0, &result.getattr, &backend->root_attr);
+    if (error || !S_ISDIR(backend->root_attr.mode))
+        return complain_of_export(nfs->config, nfs->client, error ? error : -ENOTDIR, complaint);
 
     /* Not every server has this one. */
-    error = ask(nfs, client, NFS3_PATHCONF, &(PATHCONF3args){root}, take_name_rules, complaint);
-    return error == -EAGAIN ? error : 0;
+    if ((error = ask_about_root(nfs, NFS3_PATHCONF, &result, complaint)))
+        return error == -EAGAIN ? error : 0;
+    backend->ignores_case = rules->case_insensitive;
+    if (rules->name_max > 0)
+        nfs->name_max = (uint32_t)min_u64(rules->name_max, NAME_LENGTH_MAX);
+    return 0;
+}
+
+/* The list is only for people to read, so this is not worth a long wait. */
+static void leave_list(struct nfs3 *nfs)
+{
+    struct nfs3_question question = {.call = {.send = send_to_mountd, .done = question_done},
+                                     .nfs = nfs,
+                                     .procedure = MOUNT3_UMNT};
+    struct rpc_client *mountd = mountd_of(nfs);
+    uint64_t now = loop_now(nfs->loop), deadline = now + LEAVING_TIME;
+
+    rpc_submit(mountd, &question.call);
+    for (; !question.finished && now < deadline; now = loop_now(nfs->loop))
+        loop_run_once(nfs->loop, deadline - now);
+    rpc_client_free(mountd);
+}
+
+static void destroy(struct backend *backend)
+{
+    struct nfs3 *nfs = container_of(backend, struct nfs3, backend);
+    struct backend_status status;
+
+    nfs->closing = true;
+    rpc_client_status(nfs->client, &status);
+    /* Running the loop would complete operations whose owner expects to hear only of the end. */
+    if (nfs->is_listed && status.reachable && nfs->requests == 0 && list_is_empty(&nfs->answered))
+        leave_list(nfs);
+    rpc_client_free(nfs->client);
+    nfs3_deliver(&nfs->deliver);
+    list_remove(&nfs->deliver.link);
+    free(nfs);
 }
 
 int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
@@ -173,10 +233,19 @@ int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend
     if (error)
         return error;
 
-    struct nfs3 *nfs = nfs3_new(loop, config, client);
-    error = start_up(nfs, complaint);
-    if (error) {
-        nfs->backend.destroy(&nfs->backend);
+    struct nfs3 *nfs = xzalloc(sizeof(*nfs));
+    nfs->backend = nfs3_backend(config);
+    nfs->backend.destroy = destroy;
+    nfs->loop = loop;
+    nfs->config = config;
+    nfs->client = client;
+    nfs->name_max = NAME_LENGTH_MAX;
+    nfs->deliver.run = nfs3_deliver;
+    list_init(&nfs->answered);
+
+    error = ask_about_root(nfs, NFS3_NULL, &(union nfs3_result){0}, complaint);
+    if (error || (error = find_root(nfs, complaint)) || (error = describe_root(nfs, complaint))) {
+        destroy(&nfs->backend);
         return error;
     }
     rpc_client_mounted(client);

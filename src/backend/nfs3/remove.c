@@ -8,11 +8,12 @@
 #include <errno.h>
 
 static void send_removal(struct nfs3_request *request);
-static void removal_reply(struct nfs3_request *request, int error, void *reply);
-static void removal_checked(struct nfs3_request *request, int error, void *reply);
+static void removal_reply(struct nfs3_request *request, int error, const union nfs3_result *reply);
+static void removal_checked(struct nfs3_request *request, int error,
+                            const union nfs3_result *reply);
 static void send_rename(struct nfs3_request *request);
-static void rename_reply(struct nfs3_request *request, int error, void *reply);
-static void source_checked(struct nfs3_request *request, int error, void *reply);
+static void rename_reply(struct nfs3_request *request, int error, const union nfs3_result *reply);
+static void source_checked(struct nfs3_request *request, int error, const union nfs3_result *reply);
 
 static const struct nfs3_step check_removal = {.send = send_lookup, .reply = removal_checked};
 static const struct nfs3_step removal = {send_removal, removal_reply, &check_removal};
@@ -29,10 +30,10 @@ static void send_root_getattr(struct nfs3_request *request)
 {
     const struct backend_handle *root = &request->nfs->backend.root;
 
-    rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){wire_handle(root->bytes, root->length)});
+    nfs3_send(request, NFS3_GETATTR, &(GETATTR3args){wire_handle(root->bytes, root->length)});
 }
 
-static void export_checked(struct nfs3_request *request, int error, void *reply)
+static void export_checked(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
     (void)reply;
     nfs3_finish(request, error ? -ESTALE : 0);
@@ -63,12 +64,7 @@ static void expect_found(struct nfs3_request *request)
     struct backend_op *op = request->op;
 
     request->looked_up = op->handle;
-    request->before = (struct backend_expectation){
-        .handle = request->looked_up.bytes,
-        .handle_length = request->looked_up.length,
-        .size = op->attr.size,
-        .mtime = op->attr.mtime,
-    };
+    request->before = resend_expect(&request->looked_up, &op->attr);
 }
 
 static void send_removal(struct nfs3_request *request)
@@ -77,15 +73,15 @@ static void send_removal(struct nfs3_request *request)
     diropargs3 what = wire_name(&op->target, op->name);
 
     if (op->kind == OP_RMDIR)
-        rpc_send(&request->call, NFS3_RMDIR, &(RMDIR3args){what});
+        nfs3_send(request, NFS3_RMDIR, &(RMDIR3args){what});
     else
-        rpc_send(&request->call, NFS3_REMOVE, &(REMOVE3args){what});
+        nfs3_send(request, NFS3_REMOVE, &(REMOVE3args){what});
 }
 
 /* Both results are laid out alike, and the same on failure. */
-static void removal_reply(struct nfs3_request *request, int error, void *reply)
+static void removal_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const REMOVE3res *result = reply;
+    const REMOVE3res *result = &reply->remove;
     struct backend_op *op = request->op;
 
     op->dir_attr = (struct backend_attr){0};
@@ -100,7 +96,7 @@ static void judge_removal(struct nfs3_request *request)
 
     if (!request->before.handle)
         expect_found(request);
-    if (!nfs_expectation_holds(&request->before, &op->handle, &op->attr)) {
+    if (!resend_may_change_name(op->kind, &request->before, &op->handle, &op->attr)) {
         nfs3_finish(request, -ECANCELED);
         return;
     }
@@ -108,9 +104,10 @@ static void judge_removal(struct nfs3_request *request)
     nfs3_step(request, &removal);
 }
 
-static void removal_attributes_known(struct nfs3_request *request, int error, void *reply)
+static void removal_attributes_known(struct nfs3_request *request, int error,
+                                     const union nfs3_result *reply)
 {
-    error = take_getattr(error, reply, &request->op->attr);
+    error = take_getattr(error, &reply->getattr, &request->op->attr);
     if (!error) {
         judge_removal(request);
         return;
@@ -119,13 +116,13 @@ static void removal_attributes_known(struct nfs3_request *request, int error, vo
     finish_removal(request, error == -ESTALE ? -ENOENT : error);
 }
 
-static void removal_checked(struct nfs3_request *request, int error, void *reply)
+static void removal_checked(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
     static const struct nfs3_step getattr = {.send = send_getattr,
                                              .reply = removal_attributes_known};
     struct backend_op *op = request->op;
 
-    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    error = take_lookup(error, &reply->lookup, &op->handle, &op->attr, &op->dir_attr);
     if (error)
         finish_removal(request, error);
     else if (!op->attr.mode)
@@ -146,26 +143,27 @@ static void send_rename(struct nfs3_request *request)
     RENAME3args arguments = {wire_name(&op->target, op->name),
                              wire_name(&op->other, op->other_name)};
 
-    rpc_send(&request->call, NFS3_RENAME, &arguments);
+    nfs3_send(request, NFS3_RENAME, &arguments);
 }
 
 static void send_destination_lookup(struct nfs3_request *request)
 {
     const struct backend_op *op = request->op;
 
-    rpc_send(&request->call, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->other, op->other_name)});
+    nfs3_send(request, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->other, op->other_name)});
 }
 
 /* A source that is gone proves nothing: another client may have claimed it by a rename of its own.
  */
-static void destination_checked(struct nfs3_request *request, int error, void *reply)
+static void destination_checked(struct nfs3_request *request, int error,
+                                const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
     struct backend_handle handle;
     struct backend_attr attr;
 
-    error = take_lookup(error, reply, &handle, &attr, &op->other_dir_attr);
-    if (!error && handle_is(&handle, request->before.handle, request->before.handle_length)) {
+    error = take_lookup(error, &reply->lookup, &handle, &attr, &op->other_dir_attr);
+    if (!error && nfs_handle_is(&handle, request->before.handle, request->before.handle_length)) {
         forget_found(op);
         nfs3_finish(request, 0);
     } else if (error && !is_missing(error)) {
@@ -178,9 +176,9 @@ static void destination_checked(struct nfs3_request *request, int error, void *r
 static const struct nfs3_step check_destination = {.send = send_destination_lookup,
                                                    .reply = destination_checked};
 
-static void rename_reply(struct nfs3_request *request, int error, void *reply)
+static void rename_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    const RENAME3resok *result = &((RENAME3res *)reply)->RENAME3res_u.resok;
+    const RENAME3resok *result = &reply->rename.RENAME3res_u.resok;
     struct backend_op *op = request->op;
 
     op->dir_attr = (struct backend_attr){0};
@@ -193,15 +191,14 @@ static void rename_reply(struct nfs3_request *request, int error, void *reply)
         nfs3_finish(request, error);
 }
 
-/* The handle alone decides, because moving a file that has been written to loses nothing. */
-static void source_checked(struct nfs3_request *request, int error, void *reply)
+static void source_checked(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
 
-    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    error = take_lookup(error, &reply->lookup, &op->handle, &op->attr, &op->dir_attr);
     if (!error && !request->before.handle)
         expect_found(request);
-    if (!error && handle_is(&op->handle, request->before.handle, request->before.handle_length)) {
+    if (!error && resend_may_change_name(op->kind, &request->before, &op->handle, &op->attr)) {
         forget_found(op);
         nfs3_step(request, &renaming);
     } else if (request->attempts > 0 && (!error || is_missing(error))) {

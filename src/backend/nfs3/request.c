@@ -9,9 +9,10 @@ void nfs3_finish(struct nfs3_request *request, int error)
     struct backend_op *op = request->op;
 
     op->resent |= request->call.resent;
+    request->nfs->requests--;
     free(request);
     op->error = error;
-    nfs_drop_doubtful_stamps(op);
+    resend_drop_doubtful_stamps(op);
     op->done(op);
 }
 
@@ -28,6 +29,13 @@ void nfs3_step(struct nfs3_request *request, const struct nfs3_step *step)
     rpc_submit(request->nfs->client, &request->call);
 }
 
+void nfs3_send(struct nfs3_request *request, uint32_t procedure, const void *arguments)
+{
+    request->procedure = procedure;
+    nfs3_put_arguments(rpc_begin(&request->call, procedure), procedure, arguments);
+    rpc_send(&request->call);
+}
+
 static void send_step(struct rpc_call *call)
 {
     struct nfs3_request *request = container_of(call, struct nfs3_request, call);
@@ -41,21 +49,21 @@ static void send_step(struct rpc_call *call)
     request->step->send(request);
 }
 
-static void step_done(struct rpc_call *call, int error, void *reply)
+static void step_done(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct nfs3_request *request = container_of(call, struct nfs3_request, call);
     const struct nfs3_step *step = request->step;
-    /* Every result starts with its status, and this one is the largest when it fails. */
-    RENAME3res unsupported = {.status = NFS3ERR_NOTSUPP};
+    union nfs3_result reply;
 
     if (error == -EOPNOTSUPP) {
-        reply = &unsupported;
-    } else if (error) {
-        nfs3_finish(request, error == -EMSGSIZE ? -ENAMETOOLONG : error);
+        memset(&reply, 0, sizeof(reply));
+        reply.status = NFS3ERR_NOTSUPP;
+    } else if (error || !nfs3_get_result(results, request->procedure, &reply)) {
+        nfs3_finish(request, error ? error : -EIO);
         return;
     }
 
-    uint32_t status = *(const uint32_t *)reply;
+    uint32_t status = reply.status;
     if (status == NFS3ERR_JUKEBOX) {
         /* The name may change hands during the wait. */
         if (step->instead_of_resend)
@@ -63,7 +71,7 @@ static void step_done(struct rpc_call *call, int error, void *reply)
         rpc_submit_later(request->nfs->client, call);
     } else {
         /* Later numbers belong to NFSv4. */
-        step->reply(request, status > NFS3ERR_JUKEBOX ? -EIO : nfs_status_to_error(status), reply);
+        step->reply(request, status > NFS3ERR_JUKEBOX ? -EIO : nfs_status_to_error(status), &reply);
     }
 }
 
@@ -72,6 +80,7 @@ void nfs3_start(struct nfs3 *nfs, struct backend_op *op,
 {
     struct nfs3_request *request = xzalloc(sizeof(*request));
 
+    nfs->requests++;
     request->nfs = nfs;
     request->op = op;
     request->call.send = send_step;
@@ -95,7 +104,7 @@ nfs_fh3 nfs3_subject(const struct nfs3_request *request)
 
 void send_getattr(struct nfs3_request *request)
 {
-    rpc_send(&request->call, NFS3_GETATTR, &(GETATTR3args){nfs3_subject(request)});
+    nfs3_send(request, NFS3_GETATTR, &(GETATTR3args){nfs3_subject(request)});
 }
 
 int take_getattr(int error, const GETATTR3res *result, struct backend_attr *attr)
@@ -105,9 +114,9 @@ int take_getattr(int error, const GETATTR3res *result, struct backend_attr *attr
     return attr_from_wire(attr, &result->GETATTR3res_u.resok.obj_attributes) ? 0 : -EIO;
 }
 
-static void getattr_reply(struct nfs3_request *request, int error, void *reply)
+static void getattr_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
-    error = take_getattr(error, reply, &request->op->attr);
+    error = take_getattr(error, &reply->getattr, &request->op->attr);
     if (error)
         nfs3_finish(request, error);
     else
@@ -138,7 +147,7 @@ void send_lookup(struct nfs3_request *request)
 {
     const struct backend_op *op = request->op;
 
-    rpc_send(&request->call, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->target, op->name)});
+    nfs3_send(request, NFS3_LOOKUP, &(LOOKUP3args){wire_name(&op->target, op->name)});
 }
 
 int take_lookup(int error, const LOOKUP3res *result, struct backend_handle *handle,
@@ -157,11 +166,11 @@ int take_lookup(int error, const LOOKUP3res *result, struct backend_handle *hand
     return 0;
 }
 
-static void lookup_reply(struct nfs3_request *request, int error, void *reply)
+static void lookup_reply(struct nfs3_request *request, int error, const union nfs3_result *reply)
 {
     struct backend_op *op = request->op;
 
-    error = take_lookup(error, reply, &op->handle, &op->attr, &op->dir_attr);
+    error = take_lookup(error, &reply->lookup, &op->handle, &op->attr, &op->dir_attr);
     if (error)
         nfs3_finish(request, error);
     else

@@ -4,155 +4,138 @@
 #include "briskfs/table.h"
 #include "rpc/common.h"
 
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-struct nfs4_reader {
-    const char *at;
-    size_t left;
-    bool broken;
-};
-
-static uint32_t read_u32(struct nfs4_reader *reader)
+uint64_t get_bitmap(struct rpc_reader *reader)
 {
-    uint32_t word;
+    uint64_t words = xdr_get_u32(reader), attributes = 0;
 
-    if (reader->left < sizeof(word)) {
-        reader->broken = true;
-        return 0;
-    }
-    memcpy(&word, reader->at, sizeof(word));
-    reader->at += sizeof(word);
-    reader->left -= sizeof(word);
-    return ntohl(word);
+    for (unsigned i = 0; i < 2 && words > 0; i++, words--)
+        attributes |= (uint64_t)xdr_get_u32(reader) << (32 * i);
+    xdr_take(reader, 4 * words);
+    return attributes;
 }
 
-static uint64_t read_u64(struct nfs4_reader *reader)
+void put_bitmap(struct rpc_writer *writer, uint64_t attributes)
 {
-    uint64_t high = read_u32(reader);
-
-    return high << 32 | read_u32(reader);
+    xdr_put_u32(writer, attributes >> 32 ? 2 : 1);
+    xdr_put_u32(writer, (uint32_t)attributes);
+    if (attributes >> 32)
+        xdr_put_u32(writer, attributes >> 32);
 }
 
-static struct nfs4_bytes read_bytes(struct nfs4_reader *reader)
+struct nfs4_fattr get_fattr(struct rpc_reader *reader)
 {
-    uint64_t length = read_u32(reader), padded = (length + 3) & ~UINT64_C(3);
-    struct nfs4_bytes bytes = {reader->at, length};
+    uint64_t present = get_bitmap(reader);
 
-    if (reader->broken || padded > reader->left) {
-        reader->broken = true;
-        return (struct nfs4_bytes){0};
-    }
-    reader->at += padded;
-    reader->left -= padded;
-    return bytes;
+    return (struct nfs4_fattr){present, xdr_get_bytes(reader)};
 }
 
-static struct backend_file_time read_time(struct nfs4_reader *reader)
+static struct backend_file_time read_time(struct rpc_reader *reader)
 {
-    int64_t seconds = (int64_t)read_u64(reader);
+    int64_t seconds = (int64_t)xdr_get_u64(reader);
 
-    return (struct backend_file_time){seconds, min_u64(read_u32(reader), SECOND - 1)};
+    return (struct backend_file_time){seconds, min_u64(xdr_get_u32(reader), SECOND - 1)};
 }
 
-static uint64_t read_volume(struct nfs4_reader *reader)
+static uint64_t read_volume(struct rpc_reader *reader)
 {
     uint64_t fsid[2];
 
-    fsid[0] = read_u64(reader);
-    fsid[1] = read_u64(reader);
+    fsid[0] = xdr_get_u64(reader);
+    fsid[1] = xdr_get_u64(reader);
     return stable_hash(fsid, sizeof(fsid));
 }
 
-static uint32_t read_device(struct nfs4_reader *reader)
+static uint32_t read_device(struct rpc_reader *reader)
 {
-    uint32_t major_number = read_u32(reader);
+    uint32_t major_number = xdr_get_u32(reader);
 
-    return (uint32_t)makedev(major_number, read_u32(reader));
+    return (uint32_t)makedev(major_number, xdr_get_u32(reader));
 }
 
-static void read_value(struct nfs4_reader *reader, int attribute, struct nfs4_attributes *decoded)
+static void read_value(struct rpc_reader *reader, int attribute, struct nfs4_attributes *decoded)
 {
     struct backend_attr *attr = &decoded->attr;
 
     switch (attribute) {
     case FATTR4_TYPE:
-        decoded->type = nfs_type_to_mode(read_u32(reader));
+        decoded->type = nfs_type_to_mode(xdr_get_u32(reader));
         break;
     case FATTR4_FH_EXPIRE_TYPE:
-        decoded->handle_expiry = read_u32(reader);
+        decoded->handle_expiry = xdr_get_u32(reader);
         break;
     case FATTR4_CHANGE:
-        attr->change = read_u64(reader);
+        attr->change = xdr_get_u64(reader);
         break;
     case FATTR4_SIZE:
-        attr->size = read_u64(reader);
+        attr->size = xdr_get_u64(reader);
         reader->broken |= attr->size > INT64_MAX;
         break;
     case FATTR4_FSID:
         attr->volume = read_volume(reader);
         break;
     case FATTR4_LEASE_TIME:
-        decoded->lease_seconds = read_u32(reader);
+        decoded->lease_seconds = xdr_get_u32(reader);
         break;
     case FATTR4_RDATTR_ERROR:
-        decoded->entry_status = read_u32(reader);
+        decoded->entry_status = xdr_get_u32(reader);
         break;
     case FATTR4_CASE_INSENSITIVE:
-        decoded->ignores_case = read_u32(reader);
+        decoded->ignores_case = xdr_get_u32(reader);
         break;
     case FATTR4_FILEHANDLE:
-        decoded->handle = read_bytes(reader);
+        decoded->handle = xdr_get_bytes(reader);
         break;
     case FATTR4_FILEID:
     case FATTR4_MOUNTED_ON_FILEID: /* only ever asked for in place of the other */
-        attr->inode = read_u64(reader);
+        attr->inode = xdr_get_u64(reader);
         break;
     case FATTR4_FILES_AVAIL:
-        decoded->files_available = read_u64(reader);
+        decoded->files_available = xdr_get_u64(reader);
         break;
     case FATTR4_FILES_FREE:
-        decoded->files_free = read_u64(reader);
+        decoded->files_free = xdr_get_u64(reader);
         break;
     case FATTR4_FILES_TOTAL:
-        decoded->files_total = read_u64(reader);
+        decoded->files_total = xdr_get_u64(reader);
         break;
     case FATTR4_MAXNAME:
-        decoded->name_max = read_u32(reader);
+        decoded->name_max = xdr_get_u32(reader);
         break;
     case FATTR4_MAXREAD:
-        decoded->max_read = read_u64(reader);
+        decoded->max_read = xdr_get_u64(reader);
         break;
     case FATTR4_MAXWRITE:
-        decoded->max_write = read_u64(reader);
+        decoded->max_write = xdr_get_u64(reader);
         break;
     case FATTR4_MODE:
-        attr->mode = read_u32(reader) & ALLPERMS;
+        attr->mode = xdr_get_u32(reader) & ALLPERMS;
         break;
     case FATTR4_NUMLINKS:
-        attr->nlink = read_u32(reader);
+        attr->nlink = xdr_get_u32(reader);
         break;
     case FATTR4_OWNER:
-        decoded->owner = read_bytes(reader);
+        decoded->owner = xdr_get_bytes(reader);
         break;
     case FATTR4_OWNER_GROUP:
-        decoded->group = read_bytes(reader);
+        decoded->group = xdr_get_bytes(reader);
         break;
     case FATTR4_RAWDEV:
         attr->rdev = read_device(reader);
         break;
     case FATTR4_SPACE_AVAIL:
-        decoded->space_available = read_u64(reader);
+        decoded->space_available = xdr_get_u64(reader);
         break;
     case FATTR4_SPACE_FREE:
-        decoded->space_free = read_u64(reader);
+        decoded->space_free = xdr_get_u64(reader);
         break;
     case FATTR4_SPACE_TOTAL:
-        decoded->space_total = read_u64(reader);
+        decoded->space_total = xdr_get_u64(reader);
         break;
     case FATTR4_SPACE_USED:
-        attr->blocks = (read_u64(reader) + 511) / 512;
+        attr->blocks = (xdr_get_u64(reader) + 511) / 512;
         break;
     case FATTR4_TIME_ACCESS:
         attr->atime = read_time(reader);
@@ -168,16 +151,12 @@ static void read_value(struct nfs4_reader *reader, int attribute, struct nfs4_at
     }
 }
 
-bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded)
+bool attributes_decode(const struct nfs4_fattr *encoded, struct nfs4_attributes *decoded)
 {
-    struct nfs4_reader reader = {encoded->attr_vals.attrlist4_val, encoded->attr_vals.attrlist4_len,
-                                 false};
+    struct rpc_reader reader = xdr_reader_of(encoded->values);
     struct backend_attr *attr = &decoded->attr;
 
-    *decoded = (struct nfs4_attributes){0};
-    /* Later words stand for later values, which can stay unread. */
-    for (unsigned i = 0; i < encoded->attrmask.bitmap4_len && i < 2; i++)
-        decoded->present |= (uint64_t)encoded->attrmask.bitmap4_val[i] << (32 * i);
+    *decoded = (struct nfs4_attributes){.present = encoded->present};
     for (uint64_t left = decoded->present; left && !reader.broken; left &= left - 1)
         read_value(&reader, __builtin_ctzll(left), decoded);
 
@@ -193,126 +172,75 @@ bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded)
     return !reader.broken;
 }
 
-bool reply_attributes(struct nfs4_reply *reply, struct nfs4_attributes *decoded)
+/* Begins an fattr4, and gives the place of its length. */
+static size_t begin_values(struct rpc_writer *writer, uint64_t present)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_GETATTR);
-
-    return result &&
-           attributes_decode(&result->nfs_resop4_u.opgetattr.GETATTR4res_u.resok4.obj_attributes,
-                             decoded);
+    put_bitmap(writer, present);
+    return xdr_reserve_u32(writer);
 }
 
-/* Appends values to a compound's scratch space, which nothing else may use meanwhile. */
-struct nfs4_writer {
-    struct nfs4_compound *compound;
-    uint32_t *start;
-    uint64_t present;
-};
-
-static struct nfs4_writer start_writing(struct nfs4_compound *compound)
+static void put_time(struct rpc_writer *writer, struct backend_file_time time)
 {
-    return (struct nfs4_writer){compound, compound_reserve(compound, 0), 0};
+    xdr_put_u64(writer, (uint64_t)time.seconds);
+    xdr_put_u32(writer, time.nanoseconds);
 }
 
-static void write_u32(struct nfs4_writer *writer, uint32_t value)
+static void put_new_time(struct rpc_writer *writer, bool now, struct backend_file_time time)
 {
-    *compound_reserve(writer->compound, 1) = htonl(value);
-}
-
-static void write_u64(struct nfs4_writer *writer, uint64_t value)
-{
-    write_u32(writer, value >> 32);
-    write_u32(writer, (uint32_t)value);
-}
-
-static void write_bytes(struct nfs4_writer *writer, const void *data, size_t length)
-{
-    size_t words = (length + 3) / 4;
-
-    write_u32(writer, length);
-    memcpy(memset(compound_reserve(writer->compound, words), 0, 4 * words), data, length);
-}
-
-static void write_time(struct nfs4_writer *writer, struct backend_file_time time)
-{
-    write_u64(writer, (uint64_t)time.seconds);
-    write_u32(writer, time.nanoseconds);
-}
-
-static void write_new_time(struct nfs4_writer *writer, bool now, struct backend_file_time time)
-{
-    write_u32(writer, now ? SET_TO_SERVER_TIME4 : SET_TO_CLIENT_TIME4);
+    xdr_put_u32(writer, now ? SET_TO_SERVER_TIME4 : SET_TO_CLIENT_TIME4);
     if (!now)
-        write_time(writer, time);
+        put_time(writer, time);
 }
 
-/* Notes that the attribute's value comes next, if it is wanted. */
-static bool include(struct nfs4_writer *writer, uint64_t attribute, bool wanted)
+void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct backend_attr *attr,
+                           const char *owner, const char *group)
 {
-    if (wanted)
-        writer->present |= attribute;
-    return wanted;
+    bool atime = set & (SET_ATIME | SET_ATIME_NOW), mtime = set & (SET_MTIME | SET_MTIME_NOW);
+    size_t length = begin_values(
+        writer,
+        (set & SET_SIZE ? ATTRIBUTE(SIZE) : 0) | (set & SET_MODE ? ATTRIBUTE(MODE) : 0) |
+            (set & SET_UID ? ATTRIBUTE(OWNER) : 0) | (set & SET_GID ? ATTRIBUTE(OWNER_GROUP) : 0) |
+            (atime ? ATTRIBUTE(TIME_ACCESS_SET) : 0) | (mtime ? ATTRIBUTE(TIME_MODIFY_SET) : 0));
+
+    if (set & SET_SIZE)
+        xdr_put_u64(writer, attr->size);
+    if (set & SET_MODE)
+        xdr_put_u32(writer, attr->mode & ALLPERMS);
+    if (set & SET_UID)
+        xdr_put_string(writer, owner);
+    if (set & SET_GID)
+        xdr_put_string(writer, group);
+    if (atime)
+        put_new_time(writer, set & SET_ATIME_NOW, attr->atime);
+    if (mtime)
+        put_new_time(writer, set & SET_MTIME_NOW, attr->mtime);
+    xdr_set_length(writer, length);
 }
 
-static fattr4 finish_writing(struct nfs4_writer *writer)
+void put_attributes_of_directory(struct rpc_writer *writer)
 {
-    size_t length = 4 * (size_t)(compound_reserve(writer->compound, 0) - writer->start);
+    size_t length = begin_values(writer, ATTRIBUTE(TYPE));
 
-    return (fattr4){compound_bitmap(writer->compound, writer->present),
-                    {length, (char *)writer->start}};
+    xdr_put_u32(writer, nfs_type_from_mode(S_IFDIR));
+    xdr_set_length(writer, length);
 }
 
-fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set,
-                         const struct backend_attr *attr, const char *owner, const char *group)
+void put_attributes_expected(struct rpc_writer *writer, const struct backend_expectation *expected,
+                             bool identity_only, const uint64_t *inode)
 {
-    struct nfs4_writer writer = start_writing(compound);
+    uint64_t present = inode ? ATTRIBUTE(FILEID) : expected->handle ? ATTRIBUTE(FILEHANDLE) : 0;
 
-    if (include(&writer, ATTRIBUTE(SIZE), set & SET_SIZE))
-        write_u64(&writer, attr->size);
-    if (include(&writer, ATTRIBUTE(MODE), set & SET_MODE))
-        write_u32(&writer, attr->mode & ALLPERMS);
-    if (include(&writer, ATTRIBUTE(OWNER), set & SET_UID))
-        write_bytes(&writer, owner, strlen(owner));
-    if (include(&writer, ATTRIBUTE(OWNER_GROUP), set & SET_GID))
-        write_bytes(&writer, group, strlen(group));
-    if (include(&writer, ATTRIBUTE(TIME_ACCESS_SET), set & (SET_ATIME | SET_ATIME_NOW)))
-        write_new_time(&writer, set & SET_ATIME_NOW, attr->atime);
-    if (include(&writer, ATTRIBUTE(TIME_MODIFY_SET), set & (SET_MTIME | SET_MTIME_NOW)))
-        write_new_time(&writer, set & SET_MTIME_NOW, attr->mtime);
-    return finish_writing(&writer);
-}
+    if (!identity_only)
+        present |= ATTRIBUTE(SIZE) | ATTRIBUTE(TIME_MODIFY);
 
-fattr4 attributes_of_directory(struct nfs4_compound *compound)
-{
-    struct nfs4_writer writer = start_writing(compound);
-
-    writer.present = ATTRIBUTE(TYPE);
-    write_u32(&writer, NF4DIR);
-    return finish_writing(&writer);
-}
-
-fattr4 attributes_expected(struct nfs4_compound *compound,
-                           const struct backend_expectation *expected, bool identity_only,
-                           const uint64_t *inode)
-{
-    struct nfs4_writer writer = start_writing(compound);
-
-    if (include(&writer, ATTRIBUTE(SIZE), !identity_only))
-        write_u64(&writer, expected->size);
-    if (include(&writer, ATTRIBUTE(FILEHANDLE), expected->handle && !inode))
-        write_bytes(&writer, expected->handle, expected->handle_length);
-    if (include(&writer, ATTRIBUTE(FILEID), inode))
-        write_u64(&writer, *inode);
-    if (include(&writer, ATTRIBUTE(TIME_MODIFY), !identity_only))
-        write_time(&writer, expected->mtime);
-    return finish_writing(&writer);
-}
-
-/* Many servers never set `atomic`, so it is not asked for. */
-struct backend_stamp stamp_before(const change_info4 *change, const struct backend_attr *after)
-{
-    /* A counter of 0 stands for none. */
-    if (!after->mode || change->before == 0 || change->after == 0 || change->after != after->change)
-        return (struct backend_stamp){0};
-    return (struct backend_stamp){.known = true, .change = change->before};
+    size_t length = begin_values(writer, present);
+    if (present & ATTRIBUTE(SIZE))
+        xdr_put_u64(writer, expected->size);
+    if (present & ATTRIBUTE(FILEHANDLE))
+        xdr_put_bytes(writer, expected->handle, expected->handle_length);
+    if (inode)
+        xdr_put_u64(writer, *inode);
+    if (present & ATTRIBUTE(TIME_MODIFY))
+        put_time(writer, expected->mtime);
+    xdr_set_length(writer, length);
 }

@@ -1,7 +1,9 @@
-/* fattr4, which libnfs leaves as a bitmap and a string of bytes. */
+/* fattr4: a bitmap, and then the values of the attributes that it names. */
 #pragma once
 
-#include "compound.h"
+#include "briskfs/backend.h"
+#include "protocol.h"
+#include "rpc/xdr.h"
 
 #define ATTRIBUTE(name) (UINT64_C(1) << FATTR4_##name)
 
@@ -20,10 +22,10 @@
 
 #define OWNER_LENGTH_MAX 320
 
-/* Points into the reply. */
-struct nfs4_bytes {
-    const char *data;
-    size_t length;
+/* Not yet decoded. It points into the reply. */
+struct nfs4_fattr {
+    uint64_t present;
+    struct rpc_bytes values;
 };
 
 /* What the server left out is zero. */
@@ -31,28 +33,25 @@ struct nfs4_attributes {
     uint64_t present;
     uint32_t type;            /* S_IFREG and so on */
     struct backend_attr attr; /* `mode` is 0 unless there is enough for a stat; no owners yet */
-    struct nfs4_bytes owner, group, handle;
+    struct rpc_bytes owner, group, handle;
     uint32_t entry_status, lease_seconds, handle_expiry, name_max, ignores_case;
     uint64_t max_read, max_write;
     uint64_t files_available, files_free, files_total;
     uint64_t space_available, space_free, space_total;
 };
 
+/* Bit N stands for attribute N. Later ones have later values, which can stay unread. */
+uint64_t get_bitmap(struct rpc_reader *reader);
+void put_bitmap(struct rpc_writer *writer, uint64_t attributes);
+struct nfs4_fattr get_fattr(struct rpc_reader *reader);
 /* False if it is malformed, or holds an attribute that is never asked for. */
-bool attributes_decode(const fattr4 *encoded, struct nfs4_attributes *decoded);
-/* The next GETATTR. */
-bool reply_attributes(struct nfs4_reply *reply, struct nfs4_attributes *decoded);
+bool attributes_decode(const struct nfs4_fattr *encoded, struct nfs4_attributes *decoded);
 
-/* `set` is an enum backend_set_attr. The names, at most OWNER_LENGTH_MAX long, stand for the ids.
- */
-fattr4 attributes_to_set(struct nfs4_compound *compound, unsigned set,
-                         const struct backend_attr *attr, const char *owner, const char *group);
+/* `set` is an enum backend_set_attr. The names stand for the ids. */
+void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct backend_attr *attr,
+                           const char *owner, const char *group);
 /* For VERIFY and NVERIFY. */
-fattr4 attributes_of_directory(struct nfs4_compound *compound);
+void put_attributes_of_directory(struct rpc_writer *writer);
 /* `inode`, if given, is used in place of the handle. */
-fattr4 attributes_expected(struct nfs4_compound *compound,
-                           const struct backend_expectation *expected, bool identity_only,
-                           const uint64_t *inode);
-
-/* A directory's stamp before a change. It is known only if that change led to `after`. */
-struct backend_stamp stamp_before(const change_info4 *change, const struct backend_attr *after);
+void put_attributes_expected(struct rpc_writer *writer, const struct backend_expectation *expected,
+                             bool identity_only, const uint64_t *inode);

@@ -7,9 +7,9 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #define DEFAULT_LEASE (60 * SECOND)
@@ -24,7 +24,7 @@ bool client_has_sessions(const struct nfs4 *nfs)
     return nfs->client.minor_version > 0;
 }
 
-static void note_id(struct nfs4 *nfs, clientid4 id, bool is_new)
+static void note_id(struct nfs4 *nfs, uint64_t id, bool is_new)
 {
     struct nfs4_client *client = &nfs->client;
 
@@ -40,53 +40,56 @@ static void note_id(struct nfs4 *nfs, clientid4 id, bool is_new)
     client->id_is_void = client->starting_over = false;
 }
 
-#ifdef LIBNFS_HAS_SESSIONS
+static void put_client_owner(struct rpc_writer *writer, const struct nfs4_client *client)
+{
+    xdr_put_u64(writer, client->verifier);
+    xdr_put_string(writer, client->name);
+}
 
 static bool build_exchange(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct nfs4_client *client = &request->nfs->client;
-    EXCHANGE_ID4args *exchange = compound_add(compound, V4_EXCHANGE_ID, opexchangeid);
+    struct rpc_writer *exchange = compound_add(compound, V4_EXCHANGE_ID);
 
-    memcpy(exchange->eia_clientowner.co_verifier, &client->verifier, sizeof(verifier4));
-    exchange->eia_clientowner.co_ownerid.co_ownerid_val = client->name;
-    exchange->eia_clientowner.co_ownerid.co_ownerid_len = strlen(client->name);
-    exchange->eia_flags = EXCHGID4_FLAG_USE_NON_PNFS;
+    put_client_owner(exchange, &request->nfs->client);
+    xdr_put_u32(exchange, EXCHGID4_FLAG_USE_NON_PNFS);
+    xdr_put_u32(exchange, 0); /* no protection of state */
+    xdr_put_u32(exchange, 0); /* no name of the implementation */
     return true;
 }
 
 static void read_exchange(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct nfs4 *nfs = request->nfs;
-    const nfs_resop4 *result = reply_next(reply, V4_EXCHANGE_ID);
+    const struct nfs4_result *result = reply_next(reply, V4_EXCHANGE_ID);
 
     if (!result) {
         request_end(request, reply_error(reply));
         return;
     }
 
-    const EXCHANGE_ID4resok *ok = &result->nfs_resop4_u.opexchangeid.EXCHANGE_ID4res_u.eir_resok4;
-    bool is_new = !(ok->eir_flags & EXCHGID4_FLAG_CONFIRMED_R);
+    bool is_new = !(result->client.flags & EXCHGID4_FLAG_CONFIRMED_R);
 
-    if (is_new)
-        nfs->sessions.sequence = ok->eir_sequenceid;
-    else
+    if (is_new) {
+        nfs->sessions.sequence = result->client.sequence;
+        nfs->sessions.sequence_in_doubt = false;
+    } else {
         nfs->client.id_is_void = false;
+    }
     sessions_retire(nfs, !is_new);
-    note_id(nfs, ok->eir_clientid, is_new);
+    note_id(nfs, result->client.id, is_new);
     sessions_start(request);
 }
 
 static bool build_reclaim_complete(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     (void)request;
-    compound_add_op(compound, V4_RECLAIM_COMPLETE);
+    xdr_put_u32(compound_add(compound, V4_RECLAIM_COMPLETE), false); /* for every file system */
     return true;
 }
 
 static bool build_destroy(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    compound_add(compound, V4_DESTROY_CLIENTID, opdestroyclientid)->dca_clientid =
-        request->nfs->client.id;
+    xdr_put_u64(compound_add(compound, V4_DESTROY_CLIENTID), request->nfs->client.id);
     return true;
 }
 
@@ -97,38 +100,12 @@ static const struct nfs4_step reclaim_complete_step = {.build = build_reclaim_co
 static const struct nfs4_step destroy_step = {
     .build = build_destroy, .reply = request_end_regardless, .sessionless = true};
 
-#endif
-
-bool client_claim_by_handle(const struct nfs4 *nfs, open_claim4 *claim)
-{
-#ifdef LIBNFS_HAS_SESSIONS
-    claim->claim = CLAIM_FH;
-#else
-    (void)claim;
-#endif
-    return client_has_sessions(nfs);
-}
-
-void client_release_lock_owner(const struct nfs4 *nfs, struct nfs4_compound *compound,
-                               const lock_owner4 *owner, const stateid4 *stateid)
-{
-#ifdef LIBNFS_HAS_SESSIONS
-    if (client_has_sessions(nfs)) {
-        compound_add(compound, V4_FREE_STATEID, opfreestateid)->fsa_stateid = *stateid;
-        return;
-    }
-#endif
-    (void)nfs, (void)stateid;
-    compound_add(compound, V4_RELEASE_LOCKOWNER, oprelease_lockowner)->lock_owner = *owner;
-}
-
 static bool build_confirm(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    SETCLIENTID_CONFIRM4args *confirm =
-        compound_add(compound, V4_SETCLIENTID_CONFIRM, opsetclientid_confirm);
+    struct rpc_writer *confirm = compound_add(compound, V4_SETCLIENTID_CONFIRM);
 
-    confirm->clientid = request->client.id;
-    memcpy(confirm->setclientid_confirm, request->client.confirmation, sizeof(verifier4));
+    xdr_put_u64(confirm, request->client.id);
+    xdr_put_fixed(confirm, &request->client.confirmation, sizeof(request->client.confirmation));
     return true;
 }
 
@@ -141,31 +118,28 @@ static void read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 
 static bool build_set_id(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct nfs4_client *client = &request->nfs->client;
-    SETCLIENTID4args *set = compound_add(compound, V4_SETCLIENTID, opsetclientid);
+    struct rpc_writer *set = compound_add(compound, V4_SETCLIENTID);
 
-    memcpy(set->client.verifier, &client->verifier, sizeof(verifier4));
-    set->client.id.id_val = client->name;
-    set->client.id.id_len = strlen(client->name);
-    /* No address and no port: a server that cannot call back hands out no delegations. */
-    set->callback.cb_location = (clientaddr4){"tcp", "0.0.0.0.0.0"};
+    put_client_owner(set, &request->nfs->client);
+    /* No program, address or port: a server that cannot call back hands out no delegations. */
+    xdr_put_u32(set, 0);
+    xdr_put_string(set, "tcp");
+    xdr_put_string(set, "0.0.0.0.0.0");
+    xdr_put_u32(set, 0);
     return true;
 }
 
 static void read_set_id(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     static const struct nfs4_step confirm_step = {.build = build_confirm, .reply = read_confirm};
-    const nfs_resop4 *result = reply_next(reply, V4_SETCLIENTID);
+    const struct nfs4_result *result = reply_next(reply, V4_SETCLIENTID);
 
     if (!result) {
         request_end(request, reply_error(reply));
         return;
     }
-
-    const SETCLIENTID4resok *ok = &result->nfs_resop4_u.opsetclientid.SETCLIENTID4res_u.resok4;
-
-    request->client.id = ok->clientid;
-    memcpy(request->client.confirmation, ok->setclientid_confirm, sizeof(verifier4));
+    request->client.id = result->client.id;
+    request->client.confirmation = result->client.verifier;
     request_run(request, &confirm_step);
 }
 
@@ -238,25 +212,33 @@ static void become_ready(struct nfs4 *nfs)
     request_wake_all(&client->waiting);
 }
 
-#ifdef LIBNFS_HAS_SESSIONS
 static void reclaim_completed(struct nfs4_request *request, int error)
 {
     if (!go_round_again(request->nfs, error))
         become_ready(request->nfs);
 }
-#endif
 
 void client_reclaimed(struct nfs4 *nfs)
 {
     if (go_round_again(nfs, 0))
         return;
-#ifdef LIBNFS_HAS_SESSIONS
-    if (client_has_sessions(nfs)) {
+    if (client_has_sessions(nfs))
         run_for_recovery(nfs, &reclaim_complete_step, reclaim_completed);
-        return;
-    }
-#endif
-    become_ready(nfs);
+    else
+        become_ready(nfs);
+}
+
+void client_test_state(struct nfs4 *nfs)
+{
+    nfs->client.ready = nfs->client.interrupted = false;
+    nfs->client.hooks.test_state(nfs);
+}
+
+void client_state_tested(struct nfs4 *nfs)
+{
+    nfs->client.state_tests++;
+    if (!go_round_again(nfs, 0))
+        become_ready(nfs);
 }
 
 static void identified(struct nfs4_request *request, int error)
@@ -274,14 +256,9 @@ static void identified(struct nfs4_request *request, int error)
 static void identify(struct nfs4 *nfs)
 {
     static const struct nfs4_step set_id_step = {.build = build_set_id, .reply = read_set_id};
-    const struct nfs4_step *step = &set_id_step;
 
-#ifdef LIBNFS_HAS_SESSIONS
-    if (client_has_sessions(nfs))
-        step = &exchange_step;
-#endif
     nfs->client.ready = nfs->client.interrupted = false;
-    run_for_recovery(nfs, step, identified);
+    run_for_recovery(nfs, client_has_sessions(nfs) ? &exchange_step : &set_id_step, identified);
 }
 
 void client_recover(struct nfs4 *nfs)
@@ -303,7 +280,7 @@ static bool build_renewal(struct nfs4_request *request, struct nfs4_compound *co
 {
     /* Every SEQUENCE renews the lease. */
     if (!client_has_sessions(request->nfs))
-        compound_add(compound, V4_RENEW, oprenew)->clientid = request->nfs->client.id;
+        xdr_put_u64(compound_add(compound, V4_RENEW), request->nfs->client.id);
     return true;
 }
 
@@ -336,11 +313,11 @@ static void renewal_due(struct loop_timer *timer)
 }
 
 /* If the server has restarted, its grace period is running out. */
-static void reconnected(void *owner)
+static void connected(void *owner, bool after_loss)
 {
     struct nfs4 *nfs = owner;
 
-    if (nfs->states.count > 0)
+    if (after_loss && nfs->states.count > 0)
         renew(nfs);
 }
 
@@ -355,18 +332,16 @@ void client_set_lease(struct nfs4 *nfs, uint32_t seconds)
 void client_init(struct nfs4 *nfs, const struct nfs4_client_hooks *hooks)
 {
     struct nfs4_client *client = &nfs->client;
-    char host[256] = "";
 
-    if (getrandom(&client->verifier, sizeof(client->verifier), GRND_NONBLOCK) < 0)
-        client->verifier = (uint64_t)loop_wall_clock(nfs->loop);
-    gethostname(host, sizeof(host) - 1);
+    randombytes_buf(&client->verifier, sizeof(client->verifier));
     /* Two mounts under one name would take each other's state for that of an earlier boot. */
-    client->name = xasprintf("briskfs %s %d %016" PRIx64, host, getpid(), client->verifier);
+    client->name =
+        xasprintf("briskfs %s %d %016" PRIx64, rpc_machine_name(), getpid(), client->verifier);
     client->hooks = *hooks;
     client->renewal.expired = renewal_due;
     client->retry.expired = retry_identifying;
     list_init(&client->waiting);
-    rpc_client_set_hooks(nfs->rpc, &(struct rpc_hooks){reconnected, nfs});
+    rpc_client_set_hooks(nfs->rpc, &(struct rpc_hooks){connected, nfs});
 }
 
 void client_start(struct nfs4 *nfs, unsigned minor_version)
@@ -410,7 +385,6 @@ void client_leave(struct nfs4 *nfs)
         if (!settle(nfs, deadline))
             return;
     }
-#ifdef LIBNFS_HAS_SESSIONS
     if (client_has_sessions(nfs)) {
         sessions_retire(nfs, true);
         if (!settle(nfs, deadline))
@@ -418,7 +392,6 @@ void client_leave(struct nfs4 *nfs)
         run_for_recovery(nfs, &destroy_step, NULL);
         settle(nfs, deadline);
     }
-#endif
 }
 
 void client_free(struct nfs4 *nfs)

@@ -34,8 +34,7 @@ static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *com
     if (end_if_void(request))
         return false;
     compound_put_handle(compound, &request->state->handle);
-    *compound_add(compound, V4_LOCKU, oplocku) =
-        (LOCKU4args){WRITE_LT, request->close.lock_seqid, request->stateid, 0, UINT64_MAX};
+    lock_add_unlock(compound, request->close.lock_seqid, &request->stateid, 0, INT64_MAX);
     request->lock_seqid = &request->close.lock_seqid;
     return true;
 }
@@ -60,18 +59,25 @@ static bool build_delegation_return(struct nfs4_request *request, struct nfs4_co
 {
     if (end_if_void(request))
         return false;
-    compound_put_handle(compound, &request->state->handle);
-    compound_add(compound, V4_DELEGRETURN, opdelegreturn)->deleg_stateid = request->stateid;
+    compound_put_handle(compound, &request->delegated_file);
+    put_stateid(compound_add(compound, V4_DELEGRETURN), &request->stateid);
     return true;
 }
 
-void close_send_delegation(struct nfs4_request *request, const stateid4 *delegation)
+void close_return_delegation(const struct nfs4_request *opening, const struct nfs4_opened *opened,
+                             const struct backend_handle *handle)
 {
     static const struct nfs4_step step = {.build = build_delegation_return,
                                           .reply = request_end_regardless};
 
-    request->generation = request->nfs->client.generation;
-    request->stateid = *delegation;
+    if (!opened->is_delegated)
+        return;
+
+    struct nfs4_request *request = state_request_new(opening->nfs, opening->state);
+
+    request->generation = opening->generation;
+    request->stateid = opened->delegation;
+    request->delegated_file = *handle;
     request_run(request, &step);
 }
 
@@ -79,8 +85,8 @@ void close_add(struct nfs4_request *request, struct nfs4_compound *compound,
                const struct backend_handle *handle)
 {
     compound_put_handle(compound, handle);
-    *compound_add(compound, V4_CLOSE, opclose) =
-        (CLOSE4args){request->state->owner.seqid, request->stateid};
+    xdr_put_u32(compound_add(compound, V4_CLOSE), request->state->owner.seqid);
+    put_stateid(compound->writer, &request->stateid);
     request->open_seqid = &request->state->owner.seqid;
 }
 

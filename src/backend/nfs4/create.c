@@ -1,22 +1,23 @@
 /*
  * Creates regular files. GUARDED takes one round trip, and a re-sent copy is answered from the
  * server's record of the session or the open-owner. EXCLUSIVE leaves proof in the file itself,
- * which also survives a restart, but the mode and the times must be set afterwards. It is used for
- * O_EXCL, and for a new owner, of which there is no record yet and which needs a second call
- * anyway.
+ * which also survives a restart, but most servers keep it in the times, which must be set
+ * afterwards. So must the mode on 4.0. It is used for O_EXCL, and for a new owner, of which there
+ * is no record yet and which needs a second call anyway.
  */
 #include "state.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <string.h>
+
+#define SET_TIMES_NOW (SET_ATIME_NOW | SET_MTIME_NOW)
 
 static const struct nfs4_step create_step, settle_step;
 
 static void finish(struct nfs4_request *request)
 {
     if (request->op->kind == OP_CREATE)
-        request->op->file = (struct backend_file *)file_new(request->state, &request->op->attr);
+        file_new(request);
     request_end(request, 0);
 }
 
@@ -30,9 +31,10 @@ static bool build_settle(struct nfs4_request *request, struct nfs4_compound *com
     compound_put_handle(compound, &request->state->handle);
     if (request->open.unconfirmed)
         open_add_confirm(request, compound);
-    if (request->open.exclusive)
-        compound_add(compound, V4_SETATTR, opsetattr)->obj_attributes = attributes_to_set(
-            compound, SET_MODE | SET_ATIME_NOW | SET_MTIME_NOW, &attr, NULL, NULL);
+    if (request->open.unset) {
+        put_stateid(compound_add(compound, V4_SETATTR), &(struct nfs4_stateid){0});
+        put_attributes_to_set(compound->writer, request->open.unset, &attr, NULL, NULL);
+    }
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
@@ -40,12 +42,17 @@ static bool build_settle(struct nfs4_request *request, struct nfs4_compound *com
 static void read_settle(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     bool was_confirming = request->open.unconfirmed;
+    bool was_refused =
+        reply->failed == V4_SETATTR && request->open.unset && nfs_is_refusal(reply_error(reply));
 
     if (was_confirming && open_read_confirm(request, reply))
         open_record(request);
+    /* The file is made, so a server that keeps its own mode or times for it fails nothing. */
+    if (was_refused)
+        request->open.unset = request->open.unset & SET_MODE ? request->open.unset & ~SET_MODE : 0;
     if (request_read_attr(request, reply, &request->op->attr))
         finish(request);
-    else if (was_confirming)
+    else if (was_confirming || was_refused)
         request_run(request, &settle_step);
     else
         request_end(request, reply_error(reply));
@@ -63,16 +70,21 @@ static bool build_create(struct nfs4_request *request, struct nfs4_compound *com
         request->open.exclusive = true;
     compound_put_object(compound, &op->target);
 
-    OPEN4args *open = open_add(request, compound, request->open.access);
-    createhow4 *how = &open->openhow.openflag4_u.how;
+    struct rpc_writer *open = open_add(request, compound);
+    uint32_t how = !request->open.exclusive            ? GUARDED4
+                   : client_has_sessions(request->nfs) ? EXCLUSIVE4_1
+                                                       : EXCLUSIVE4;
 
-    open->claim = (open_claim4){CLAIM_NULL, {.file = compound_string(op->name)}};
-    open->openhow.opentype = OPEN4_CREATE;
-    how->mode = request->open.exclusive ? EXCLUSIVE4 : GUARDED4;
-    if (request->open.exclusive)
-        memcpy(how->createhow4_u.createverf, &request->open.verifier, sizeof(verifier4));
-    else
-        how->createhow4_u.createattrs = attributes_to_set(compound, SET_MODE, &attr, NULL, NULL);
+    xdr_put_u32(open, OPEN4_CREATE);
+    xdr_put_u32(open, how);
+    if (how != GUARDED4)
+        xdr_put_u64(open, request->open.verifier);
+    if (how != EXCLUSIVE4)
+        put_attributes_to_set(open, SET_MODE, &attr, NULL, NULL);
+    xdr_put_u32(open, CLAIM_NULL);
+    xdr_put_string(open, op->name);
+    request->open.unset =
+        (how == EXCLUSIVE4 ? SET_MODE : 0) | (how == GUARDED4 ? 0 : SET_TIMES_NOW);
     compound_describe(compound);
     compound_put_object(compound, &op->target);
     compound_getattr(compound, FILE_ATTRIBUTES);
@@ -81,27 +93,34 @@ static bool build_create(struct nfs4_request *request, struct nfs4_compound *com
 
 static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    if (state_recover(request, reply, &request->state->stateid, &create_step))
+    if (state_recover(request, reply, &create_step))
         return;
     if (request->open.exclusive &&
-        (reply->status == NFS4ERR_NOTSUPP || reply->status == NFS4ERR_INVAL)) {
+        (reply->status == NFS4ERR_NOTSUPP || reply->status == NFS4ERR_ATTRNOTSUPP ||
+         reply->status == NFS4ERR_INVAL)) {
         request->open.exclusive = false;
         request->open.never_exclusive = true;
         request_run(request, &create_step);
     } else if (reply->failed == V4_OPEN &&
                (reply->status == NFS4ERR_ISDIR || reply->status == NFS4ERR_SYMLINK ||
-                reply->status == V4ERR_WRONG_TYPE)) {
+                reply->status == NFS4ERR_WRONG_TYPE)) {
         request_end(request, -EEXIST);
     } else {
         request_end(request, reply_error(reply));
     }
 }
 
+/* Whether both times are those of the creation, and so hold no verifier. */
+static bool has_true_times(const struct backend_attr *attr)
+{
+    return attr->atime.seconds == attr->ctime.seconds && attr->mtime.seconds == attr->ctime.seconds;
+}
+
 static void read_create(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct backend_op *op = request->op;
     struct nfs4_open_state *state = request->state;
-    const OPEN4resok *opened = open_read(request, reply);
+    const struct nfs4_opened *opened = open_read(request, reply);
 
     if (!opened) {
         read_refusal(request, reply);
@@ -113,13 +132,16 @@ static void read_create(struct nfs4_request *request, struct nfs4_reply *reply)
         return;
     }
     state_set_handle(request->nfs, state, op->handle.bytes, op->handle.length);
+    close_return_delegation(request, opened, &op->handle);
     if (!request->open.unconfirmed)
         open_record(request);
 
     bool described = request_read_attr(request, reply, &op->attr);
 
-    request_read_directory(request, reply, &opened->cinfo, &op->dir_before, &op->dir_attr);
-    if (!described || request->open.unconfirmed || request->open.exclusive)
+    request_read_directory(request, reply, &opened->change, &op->dir_before, &op->dir_attr);
+    if (described && has_true_times(&op->attr))
+        request->open.unset &= ~SET_TIMES_NOW;
+    if (!described || request->open.unconfirmed || request->open.unset)
         request_run(request, &settle_step);
     else
         finish(request);
@@ -140,14 +162,12 @@ void start_create(struct nfs4_request *request)
 {
     struct nfs4 *nfs = request->nfs;
     const struct backend_op *op = request->op;
-    uint64_t unique[2] = {nfs->client.verifier, ++nfs->last_owner_name};
 
     state_enter(request, state_new(nfs, op->credentials));
     request->state->gid = op->target.gid;
     state_set_name(request->state, &op->target, op->name);
     request->open.access = share_access_of(op->kind == OP_CREATE ? op->flags : O_WRONLY);
     request->open.exclusive = op->kind != OP_CREATE || (op->flags & O_EXCL);
-    /* Servers keep it as two times, and some file systems cannot hold negative ones. */
-    request->open.verifier = stable_hash(unique, sizeof(unique)) & UINT64_C(0x7fffff7f7fffff7f);
+    request->open.verifier = nfs_create_verifier();
     state_take_turn(request, send_create);
 }

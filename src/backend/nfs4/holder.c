@@ -7,11 +7,6 @@
 
 #include <stdlib.h>
 
-lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name)
-{
-    return (lock_owner4){nfs->client.id, {sizeof(*name), (char *)name}};
-}
-
 void holder_rename(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
 {
     holder->name = ++nfs->last_owner_name;
@@ -26,8 +21,7 @@ struct nfs4_lock_holder *holder_find(const struct nfs4 *nfs, const struct backen
 
     while ((state = state_next_of(nfs, handle->bytes, handle->length, state))) {
         list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
-            if (holder->owner == op->lock.owner && holder->is_flock == op->lock.is_flock &&
-                !state->lost)
+            if (holder->owner == op->lock.owner && holder->is_flock == op->lock.is_flock)
                 return holder;
         }
     }
@@ -48,14 +42,16 @@ struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct backend_op *o
 
 static bool build_release(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    lock_owner4 owner = holder_wire_owner(request->nfs, &request->lock_owner);
-
     if (request->generation != request->nfs->client.generation) {
         request_end(request, 0);
         return false;
     }
     /* It needs no PUTFH, and after one nfs-ganesha 4.3 drops a reference and soon crashes. */
-    client_release_lock_owner(request->nfs, compound, &owner, &request->stateid);
+    if (client_has_sessions(request->nfs))
+        put_stateid(compound_add(compound, V4_FREE_STATEID), &request->stateid);
+    else
+        put_owner(compound_add(compound, V4_RELEASE_LOCKOWNER), request->nfs->client.id,
+                  request->lock_owner);
     return true;
 }
 
@@ -80,17 +76,39 @@ static void free_if_unused(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
     free(holder);
 }
 
-bool holders_forget(struct nfs4 *nfs, struct nfs4_open_state *state)
+static bool has_locks_through(const struct nfs4_open_state *state, const struct nfs4_file *file)
 {
-    bool had_any = false;
+    list_for_each (holder, &state->holders, struct nfs4_lock_holder, link)
+        if (holder->file == file && holder->ranges.count > 0)
+            return true;
+    return false;
+}
 
-    list_for_each (holder, &state->holders, struct nfs4_lock_holder, link) {
-        had_any |= holder->ranges.count > 0;
+/* Its owner may write through any of the user's files. Only one with locks of its own is spared. */
+void holder_lose(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
+{
+    struct nfs4_open_state *state = holder->state;
+
+    if (holder->ranges.count > 0) {
         ranges_clear(&holder->ranges);
-        holder_rename(nfs, holder);
-        free_if_unused(nfs, holder);
+        list_for_each (file, &state->files, struct nfs4_file, link)
+            file->lost |= !has_locks_through(state, file);
+        if (holder->file)
+            holder->file->lost = true;
+        if (!nfs->client.leaving)
+            log_error("a lock on \"%s\" is lost, because the server no longer has it; "
+                      "reads and writes fail until the file is opened again",
+                      state->name ? state->name : "a file");
     }
-    return had_any;
+    holder_rename(nfs, holder);
+    free_if_unused(nfs, holder);
+}
+
+void holder_abandon(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
+{
+    if (holder->known)
+        close_send_unlock(state_request_new(nfs, holder->state), holder);
+    holder_lose(nfs, holder);
 }
 
 void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder)

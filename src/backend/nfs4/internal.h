@@ -1,13 +1,14 @@
 /*
  * What the parts of the NFSv4 backend share. An operation becomes a request, which goes through
- * steps of one COMPOUND each. request.c does all that is the same for every step. Only client.c and
- * session.c know the minor version; the rest asks them what the server needs.
+ * steps of one COMPOUND each. request.c does all that is the same for every step.
  */
 #pragma once
 
-#include "attributes.h"
 #include "briskfs/table.h"
 #include "owners.h"
+#include "reply.h"
+#include "rpc/common.h"
+#include "rpc/resend.h"
 #include "rpc/rpc.h"
 
 struct nfs4_request;
@@ -25,6 +26,7 @@ struct nfs4_step {
     bool sequenced;          /* `change` uses up the sequence numbers that `build` noted */
     bool persistent;         /* a soft mount answers the operation, but sees the step through */
     bool sessionless;
+    bool optional; /* it hears of every refusal, and none starts a recovery */
 };
 
 struct nfs4_request {
@@ -43,7 +45,7 @@ struct nfs4_request {
     struct nfs4_open_state *state;
     struct nfs4_lock_holder *holder;
     uint32_t *open_seqid, *lock_seqid;
-    stateid4 stateid; /* as sent */
+    struct nfs4_stateid stateid; /* as sent */
     union {
         struct {
             uint32_t access;                            /* OPEN4_SHARE_ACCESS_* */
@@ -54,18 +56,19 @@ struct nfs4_request {
             uint64_t verifier;
             uint64_t lock_owner; /* with `lock_seqid`, as sent */
             uint32_t lock_seqid;
-            size_t next_range; /* to reclaim */
-            stateid4 delegation;
-            bool delegated;
+            size_t next_range;    /* to reclaim */
+            uint32_t lock_access; /* what a lock needs, of the `access` that is asked for */
+            unsigned unset;       /* enum backend_set_attr: what a new file still lacks */
             int refusal;
-            bool exclusive, never_exclusive, by_name, unconfirmed, checked, held_before;
+            bool exclusive, never_exclusive, by_name, unconfirmed, checked, held_before, widened;
         } open;
         struct {
-            clientid4 id;
-            verifier4 confirmation;
+            uint64_t id;
+            uint64_t confirmation;
             uint32_t sequence;
         } client;
-        char session_id[16];
+        char session_id[NFS4_SESSION_ID_SIZE];
+        struct backend_handle delegated_file;
         uint64_t lock_owner;
         struct {
             uint32_t lock_seqid;
@@ -74,7 +77,8 @@ struct nfs4_request {
         bool bare_entries;
         struct {
             unsigned set;
-            bool by_name; /* owners go as names */
+            bool by_name;      /* owners go as names */
+            bool just_checked; /* the next copy needs no VERIFY */
             struct backend_expectation
                 before; /* the size and mtime that a truncation starts from */
         } setattr;
@@ -83,6 +87,7 @@ struct nfs4_request {
             struct backend_handle looked_up;
             bool by_number; /* identify the file by `inode`, not by its handle */
             uint64_t inode;
+            bool just_checked; /* a lookup stands in for VERIFY, for one copy */
         } remove;
     };
     unsigned delays, recoveries, rejected_stateids;
@@ -97,7 +102,8 @@ struct nfs4_request {
     struct list unmapped;
     struct nfs4_slot *slot;
     bool slot_in_doubt;
-    uint64_t generation; /* the client's, when it was last built */
+    uint64_t generation;  /* the client's, when it was last built */
+    uint64_t state_tests; /* likewise */
     int error;
 };
 
@@ -117,6 +123,8 @@ struct nfs4_client_hooks {
     void (*state_lost)(struct nfs4 *nfs, bool reclaimable);
     /* The server now takes reclaims. Requests wait until client_reclaimed() is called. */
     void (*reclaim)(struct nfs4 *nfs);
+    /* It may have revoked some. Requests wait until client_state_tested() is called. */
+    void (*test_state)(struct nfs4 *nfs);
 };
 
 struct nfs4_client {
@@ -124,10 +132,11 @@ struct nfs4_client {
     unsigned minor_version;
     char *name;
     uint64_t verifier; /* a new one tells the server to drop all our state */
-    clientid4 id;
-    uint64_t generation; /* moves when the server has lost our state; 0 before the first id */
-    bool ready;          /* false while the id is being set up and state reclaimed */
-    bool id_is_void;     /* the server has said so */
+    uint64_t id;
+    uint64_t generation;  /* moves when the server has lost our state; 0 before the first id */
+    uint64_t state_tests; /* how often its state has been tested */
+    bool ready;           /* false while the id is being set up and state reclaimed */
+    bool id_is_void;      /* the server has said so */
     bool starting_over, needs_reclaim, interrupted;
     int error; /* why it could not be set up, while mounting */
     unsigned failures;
@@ -140,11 +149,20 @@ struct nfs4_client {
 struct nfs4_sessions {
     struct list all;
     unsigned count;
-    uint32_t sequence; /* for the next CREATE_SESSION */
+    uint32_t sequence;      /* for the next CREATE_SESSION */
+    bool sequence_in_doubt; /* the last one was refused, which may not have used its number up */
     bool growing;
     uint64_t refused_until;
+    struct loop_timer review;
     size_t max_request, max_response;
+    unsigned max_operations;
     struct list urgent, bulk; /* requests that wait for a slot */
+};
+
+/* One round of testing what the server has revoked. */
+struct nfs4_revocation {
+    unsigned testing;
+    bool has_locks, found, failed;
 };
 
 struct nfs4 {
@@ -154,6 +172,7 @@ struct nfs4 {
     struct rpc_client *rpc;
     bool mounted, stopping;
     size_t max_listing;
+    bool lacks_verify; /* the server has said so */
     struct list requests;
 
     struct nfs4_client client;
@@ -165,6 +184,7 @@ struct nfs4 {
     uint64_t last_owner_name;
     struct list to_reclaim;
     unsigned reclaiming;
+    struct nfs4_revocation revocation;
 
     struct nfs4_owners *owners;
     struct list awaiting_owners;
@@ -204,7 +224,7 @@ bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply,
                        struct backend_attr *attr);
 /* The same for a directory that the call has changed, with its stamp before that. */
 void request_read_directory(struct nfs4_request *request, struct nfs4_reply *reply,
-                            const change_info4 *change, struct backend_stamp *before,
+                            const struct nfs4_change *change, struct backend_stamp *before,
                             struct backend_attr *after);
 /* Reads what compound_describe() asked for into the operation. */
 bool request_read_description(struct nfs4_request *request, struct nfs4_reply *reply);
@@ -220,18 +240,16 @@ void client_recover(struct nfs4 *nfs);
 /* Gives up all state, and gets a new id. */
 void client_start_over(struct nfs4 *nfs);
 void client_reclaimed(struct nfs4 *nfs);
+/* With sessions: has every stateid tested. Requests wait meanwhile. */
+void client_test_state(struct nfs4 *nfs);
+void client_state_tested(struct nfs4 *nfs);
 void client_set_lease(struct nfs4 *nfs, uint32_t seconds);
 /* Tells the server that we are gone, if it answers within a moment. */
 void client_leave(struct nfs4 *nfs);
 void client_free(struct nfs4 *nfs);
 bool client_has_sessions(const struct nfs4 *nfs);
-/* Adds an OPEN's claim to the current file; false if this version can only open by name. */
-bool client_claim_by_handle(const struct nfs4 *nfs, open_claim4 *claim);
-/* Adds the operation that makes the server forget a lock-owner that holds nothing. */
-void client_release_lock_owner(const struct nfs4 *nfs, struct nfs4_compound *compound,
-                               const lock_owner4 *owner, const stateid4 *stateid);
 
-/* session.c; `start` and `retire` are for 4.1 only, and the rest do nothing on 4.0. */
+/* session.c; `start` and `retire` are for 4.1 and later, and the rest do nothing on 4.0. */
 void sessions_init(struct nfs4 *nfs);
 /* Gets the first session of a new or confirmed id. `request` ends with the result. */
 void sessions_start(struct nfs4_request *request);

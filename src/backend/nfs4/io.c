@@ -5,23 +5,46 @@
 #include <fcntl.h>
 #include <string.h>
 
-static bool begin_io(struct nfs4_request *request, struct nfs4_compound *compound)
+static bool is_locked(const struct nfs4_open_state *state)
 {
-    if (request->state->lost) {
+    return !list_is_empty(&state->holders);
+}
+
+struct nfs4_stateid io_stateid(const struct nfs4_file *file, uint32_t access)
+{
+    if (!file || !(file->state->access & access))
+        return (struct nfs4_stateid){0};
+    list_for_each (holder, &file->state->holders, struct nfs4_lock_holder, link)
+        if (holder->file == file && holder->known && holder->ranges.count > 0)
+            return holder->stateid;
+    return file->state->stateid;
+}
+
+bool io_begin(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access)
+{
+    const struct nfs4_file *file = nfs4_file_of(request->op);
+    struct nfs4 *nfs = request->nfs;
+
+    if (file->lost) {
         request_end(request, -EIO);
         return false;
     }
-    compound_put_handle(compound, &request->state->handle);
+    /* With neither a session nor a stateid, nothing else would stop it once the lease has run out.
+     */
+    if (!client_has_sessions(nfs) && !(file->state->access & access) && is_locked(file->state))
+        xdr_put_u64(compound_add(compound, V4_RENEW), nfs->client.id);
+    compound_put_handle(compound, &file->state->handle);
+    request->stateid = io_stateid(file, access);
     return true;
 }
 
-static void fail_io(struct nfs4_request *request, struct nfs4_reply *reply)
+void io_fail(struct nfs4_request *request, const struct nfs4_reply *reply)
 {
-    if (!state_recover(request, reply, &request->state->stateid, request->step))
+    if (!state_recover(request, reply, request->step))
         request_end(request, reply_error(reply));
 }
 
-static void start_io(struct nfs4_request *request, const struct nfs4_step *step)
+void io_start(struct nfs4_request *request, const struct nfs4_step *step)
 {
     state_enter(request, state_ref(nfs4_file_of(request->op)->state));
     request_run(request, step);
@@ -31,34 +54,34 @@ static bool build_read(struct nfs4_request *request, struct nfs4_compound *compo
 {
     const struct backend_op *op = request->op;
 
-    if (!begin_io(request, compound))
+    if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_READ))
         return false;
-    *compound_add(compound, V4_READ, opread) =
-        (READ4args){state_for_io(request, OPEN4_SHARE_ACCESS_READ), op->offset,
-                    min_u64(op->size, request->nfs->backend.max_read)};
+
+    struct rpc_writer *read = compound_add(compound, V4_READ);
+
+    put_stateid(read, &request->stateid);
+    xdr_put_u64(read, op->offset);
+    xdr_put_u32(read, min_u64(op->size, request->nfs->backend.max_read));
     return true;
 }
 
 static void read_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_READ);
+    const struct nfs4_result *result = reply_next(reply, V4_READ);
     struct backend_op *op = request->op;
 
     if (!result) {
-        fail_io(request, reply);
+        io_fail(request, reply);
         return;
     }
-
-    const READ4resok *ok = &result->nfs_resop4_u.opread.READ4res_u.resok4;
-
-    if (ok->data.data_len > op->size) {
+    if (result->read.data.length > op->size) {
         request_end(request, -EIO);
         return;
     }
-    op->count = ok->data.data_len;
-    op->end_of_file = ok->eof;
+    op->count = result->read.data.length;
+    op->end_of_file = result->read.end;
     if (op->count > 0)
-        op->data = memcpy(xmalloc(op->count), ok->data.data_val, op->count);
+        op->data = memcpy(xmalloc(op->count), result->read.data.data, op->count);
     request_end(request, 0);
 }
 
@@ -66,44 +89,42 @@ void start_read(struct nfs4_request *request)
 {
     static const struct nfs4_step step = {.build = build_read, .reply = read_read};
 
-    start_io(request, &step);
+    io_start(request, &step);
 }
 
 static bool build_write(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
 
-    if (!begin_io(request, compound))
+    if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_WRITE))
         return false;
-    *compound_add(compound, V4_WRITE, opwrite) = (WRITE4args){
-        state_for_io(request, OPEN4_SHARE_ACCESS_WRITE),
-        op->offset,
-        op->flags & (O_SYNC | O_DSYNC) ? FILE_SYNC4 : UNSTABLE4,
-        {min_u64(op->size, request->nfs->backend.max_write), (char *)op->source},
-    };
+
+    struct rpc_writer *write = compound_add(compound, V4_WRITE);
+
+    put_stateid(write, &request->stateid);
+    xdr_put_u64(write, op->offset);
+    xdr_put_u32(write, op->flags & (O_SYNC | O_DSYNC) ? FILE_SYNC4 : UNSTABLE4);
+    xdr_put_bytes(write, op->source, min_u64(op->size, request->nfs->backend.max_write));
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
 
 static void read_write(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_WRITE);
+    const struct nfs4_result *result = reply_next(reply, V4_WRITE);
     struct backend_op *op = request->op;
 
     if (!result) {
-        fail_io(request, reply);
+        io_fail(request, reply);
         return;
     }
-
-    const WRITE4resok *ok = &result->nfs_resop4_u.opwrite.WRITE4res_u.resok4;
-
-    if (ok->count > op->size) {
+    if (result->written.count > op->size) {
         request_end(request, -EIO);
         return;
     }
-    op->count = ok->count;
-    op->stable = ok->committed == FILE_SYNC4;
-    memcpy(&op->write_verifier, ok->writeverf, sizeof(op->write_verifier));
+    op->count = result->written.count;
+    op->stable = result->written.is_stable;
+    op->write_verifier = result->written.verifier;
     request_read_attr(request, reply, &op->attr);
     request_end(request, 0);
 }
@@ -114,26 +135,25 @@ void start_write(struct nfs4_request *request)
         .build = build_write, .reply = read_write, .change = V4_WRITE};
 
     nfs4_file_of(request->op)->untouched = false;
-    start_io(request, &step);
+    io_start(request, &step);
 }
 
 static bool build_commit(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    if (!begin_io(request, compound))
+    if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_WRITE))
         return false;
-    compound_add_op(compound, V4_COMMIT);
+    compound_commit(compound);
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
 
 static void read_commit(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_COMMIT);
+    const struct nfs4_result *result = reply_next(reply, V4_COMMIT);
     struct backend_op *op = request->op;
 
     if (result) {
-        memcpy(&op->write_verifier, result->nfs_resop4_u.opcommit.COMMIT4res_u.resok4.writeverf,
-               sizeof(op->write_verifier));
+        op->write_verifier = result->written.verifier;
         request_read_attr(request, reply, &op->attr);
     }
     request_end(request, result ? 0 : reply_error(reply));
@@ -144,5 +164,5 @@ void start_commit(struct nfs4_request *request)
     static const struct nfs4_step step = {
         .build = build_commit, .reply = read_commit, .change = V4_COMMIT};
 
-    start_io(request, &step);
+    io_start(request, &step);
 }

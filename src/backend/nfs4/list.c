@@ -4,11 +4,8 @@
  */
 #include "internal.h"
 
-#include "rpc/common.h"
-
 #include <dirent.h>
 #include <errno.h>
-#include <string.h>
 
 static uint64_t entry_attributes(const struct nfs4_request *request)
 {
@@ -26,28 +23,29 @@ static bool build_list(struct nfs4_request *request, struct nfs4_compound *compo
     compound_put_object(compound, &op->target);
     compound_getattr(compound, FILE_ATTRIBUTES);
 
-    READDIR4args *list = compound_add(compound, V4_READDIR, opreaddir);
+    struct rpc_writer *list = compound_add(compound, V4_READDIR);
+    uint64_t verifier = op->page.cookie ? op->page.verifier : 0;
 
-    list->cookie = op->page.cookie;
-    if (op->page.cookie)
-        memcpy(list->cookieverf, &op->page.verifier, sizeof(verifier4));
-    list->dircount = list->maxcount = request->nfs->max_listing;
-    list->attr_request = compound_bitmap(compound, entry_attributes(request));
+    xdr_put_u64(list, op->page.cookie);
+    xdr_put_fixed(list, &verifier, sizeof(verifier));
+    xdr_put_u32(list, request->nfs->max_listing); /* of names */
+    xdr_put_u32(list, request->nfs->max_listing); /* in all */
+    put_bitmap(list, entry_attributes(request));
     return true;
 }
 
 /* Sets `*unmapped` if the entry's owners are not known yet. */
 static int add_entry(struct nfs4_request *request, struct rpc_page_builder *builder,
-                     const entry4 *entry, bool *unmapped)
+                     const struct nfs4_entry *entry, bool *unmapped)
 {
     struct nfs4_owners *owners = request->nfs->owners;
     struct nfs4_attributes decoded;
 
-    if (!attributes_decode(&entry->attrs, &decoded) || decoded.handle.length > HANDLE_MAX)
+    if (!attributes_decode(&entry->attributes, &decoded) || decoded.handle.length > HANDLE_MAX)
         return -EIO;
 
     struct backend_page_entry added = {
-        .name = entry->name.utf8string_val,
+        .name = entry->name.data,
         .cookie = entry->cookie,
         .type = IFTODT(decoded.type),
         .attr = decoded.attr,
@@ -63,33 +61,34 @@ static int add_entry(struct nfs4_request *request, struct rpc_page_builder *buil
     }
     /* An entry that the server will not describe still needs a number, or readdir() drops it. */
     if (!added.attr.inode)
-        added.attr.inode = stable_hash(added.name, entry->name.utf8string_len) | 1;
-    return page_builder_add(builder, &added, entry->name.utf8string_len);
+        added.attr.inode = stable_hash(added.name, entry->name.length) | 1;
+    return page_builder_add(builder, &added, entry->name.length);
 }
 
 /* Once the entries are in their final place, the request can fill in their owners later. */
-static void await_owners(struct nfs4_request *request, const entry4 *entry)
+static void await_owners(struct nfs4_request *request, struct rpc_reader entries)
 {
     struct backend_page_entry *added = request->op->page.entries;
     struct nfs4_attributes decoded;
 
-    for (; entry; entry = entry->nextentry) {
-        if (!name_is_valid(entry->name.utf8string_val, entry->name.utf8string_len))
+    for (struct nfs4_entry entry; reply_next_entry(&entries, &entry);) {
+        if (!name_is_valid(entry.name.data, entry.name.length))
             continue;
-        if (added->attr.mode && attributes_decode(&entry->attrs, &decoded))
+        if (added->attr.mode && attributes_decode(&entry.attributes, &decoded))
             request_take_owners(request, &decoded, &added->attr);
         added++;
     }
 }
 
-static int take_page(struct nfs4_request *request, const READDIR4resok *ok)
+static int take_page(struct nfs4_request *request, const struct nfs4_result *result)
 {
     struct backend_op *op = request->op;
+    struct rpc_reader entries = result->page.entries;
     struct rpc_page_builder builder = {0};
     bool unmapped = false;
 
-    for (const entry4 *entry = ok->reply.entries; entry; entry = entry->nextentry) {
-        int error = add_entry(request, &builder, entry, &unmapped);
+    for (struct nfs4_entry entry; reply_next_entry(&entries, &entry);) {
+        int error = add_entry(request, &builder, &entry, &unmapped);
 
         if (error) {
             page_builder_discard(&builder);
@@ -97,10 +96,10 @@ static int take_page(struct nfs4_request *request, const READDIR4resok *ok)
         }
     }
     page_builder_finish(&builder, op);
-    op->page.end = ok->reply.eof;
-    memcpy(&op->page.verifier, ok->cookieverf, sizeof(verifier4));
+    op->page.end = result->page.end;
+    op->page.verifier = result->page.verifier;
     if (unmapped)
-        await_owners(request, ok->reply.entries);
+        await_owners(request, result->page.entries);
     return 0;
 }
 
@@ -108,11 +107,10 @@ static void read_list(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     request_read_attr(request, reply, &request->op->dir_attr);
 
-    const nfs_resop4 *result = reply_next(reply, V4_READDIR);
+    const struct nfs4_result *result = reply_next(reply, V4_READDIR);
 
     if (result) {
-        request_end(request,
-                    take_page(request, &result->nfs_resop4_u.opreaddir.READDIR4res_u.resok4));
+        request_end(request, take_page(request, result));
     } else if (reply->status == NFS4ERR_BAD_COOKIE || reply->status == NFS4ERR_NOT_SAME) {
         request_end(request, -ESPIPE);
     } else if (reply->failed == V4_READDIR && !request->bare_entries &&

@@ -10,12 +10,13 @@ static const struct nfs4_step lock_step, unlock_step;
 
 static void locks_release_file(struct nfs4_request *request);
 
-static uint64_t wire_length(uint64_t first, uint64_t last)
+static void put_range(struct rpc_writer *writer, uint64_t first, uint64_t last)
 {
-    return last >= INT64_MAX ? UINT64_MAX : last - first + 1;
+    xdr_put_u64(writer, first);
+    xdr_put_u64(writer, last >= INT64_MAX ? UINT64_MAX : last - first + 1);
 }
 
-static nfs_lock_type4 wire_type(int type)
+static uint32_t wire_type(int type)
 {
     return type == F_RDLCK ? READ_LT : WRITE_LT;
 }
@@ -28,32 +29,42 @@ void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
 
     compound_put_handle(compound, &state->handle);
 
-    LOCK4args *lock = compound_add(compound, V4_LOCK, oplock);
+    struct rpc_writer *lock = compound_add(compound, V4_LOCK);
 
-    lock->locktype = wire_type(range->type);
-    lock->reclaim = reclaim;
-    lock->offset = range->first;
-    lock->length = wire_length(range->first, range->last);
-    lock->locker.new_lock_owner = !holder->known;
+    xdr_put_u32(lock, wire_type(range->type));
+    xdr_put_u32(lock, reclaim);
+    put_range(lock, range->first, range->last);
+    xdr_put_u32(lock, !holder->known);
     request->lock_seqid = &holder->seqid;
     request->stateid = holder->known ? holder->stateid : state->stateid;
-    if (holder->known) {
-        lock->locker.locker4_u.lock_owner = (exist_lock_owner4){holder->stateid, holder->seqid};
-    } else {
-        lock->locker.locker4_u.open_owner =
-            (open_to_lock_owner4){state->owner.seqid, state->stateid, holder->seqid,
-                                  holder_wire_owner(request->nfs, &holder->name)};
+    if (!holder->known) {
+        xdr_put_u32(lock, state->owner.seqid);
         request->open_seqid = &state->owner.seqid;
     }
+    put_stateid(lock, &request->stateid);
+    xdr_put_u32(lock, holder->seqid);
+    if (!holder->known)
+        put_owner(lock, request->nfs->client.id, holder->name);
+}
+
+void lock_add_unlock(struct nfs4_compound *compound, uint32_t seqid,
+                     const struct nfs4_stateid *stateid, uint64_t first, uint64_t last)
+{
+    struct rpc_writer *unlock = compound_add(compound, V4_LOCKU);
+
+    xdr_put_u32(unlock, WRITE_LT);
+    xdr_put_u32(unlock, seqid);
+    put_stateid(unlock, stateid);
+    put_range(unlock, first, last);
 }
 
 bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_LOCK);
+    const struct nfs4_result *result = reply_next(reply, V4_LOCK);
     struct nfs4_lock_holder *holder = request->holder;
 
     if (result) {
-        holder->stateid = result->nfs_resop4_u.oplock.LOCK4res_u.resok4.lock_stateid;
+        holder->stateid = result->stateid;
         holder->known = true;
     } else if (!holder->known) {
         holder_rename(request->nfs, holder); /* servers differ on whether they now know it */
@@ -86,8 +97,11 @@ static void lock_if_open(struct nfs4_request *request)
 {
     const char *name = request->state->name;
 
-    if (request->state->access & request->open.access) {
+    if (request->state->access & request->open.lock_access) {
         request_run(request, &lock_step);
+    } else if (request->open.access != request->open.lock_access) {
+        request->open.access = request->open.lock_access;
+        open_widen(request);
     } else if (request->open.refusal == -EACCES || request->open.refusal == -EROFS) {
         request_end(request, -EBADF);
     } else {
@@ -100,13 +114,18 @@ static void lock_if_open(struct nfs4_request *request)
 static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_file_lock *lock = &request->open.lock;
+    uint32_t missing = request->open.access & ~request->state->access;
 
-    if (request->state->lost) {
+    if (request->op && nfs4_file_of(request->op)->lost) {
         request_end(request, -EIO);
     } else if (request->holder->ranges.count >= RANGES_MAX) {
         request_end(request, -ENOLCK);
-    } else if (!(request->state->access & request->open.access)) {
-        /* flock() takes either kind on any descriptor, but the server wants a matching open. */
+    } else if ((missing & request->open.lock_access) || (missing && !request->open.widened)) {
+        /*
+         * flock() takes either kind on any descriptor, but the server wants a matching open. And
+         * the file's I/O can name the lock only if the open allows that I/O.
+         */
+        request->open.widened = true;
         open_widen(request);
     } else {
         request->open.lock_owner = request->holder->name;
@@ -122,11 +141,11 @@ static bool build_lock(struct nfs4_request *request, struct nfs4_compound *compo
 /* The open was given up while the call was under way, so what it got protects no I/O. */
 static void give_back_and_ask_again(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_LOCK);
+    const struct nfs4_result *result = reply_next(reply, V4_LOCK);
 
     if (result) {
         struct nfs4_lock_holder former = {
-            .stateid = result->nfs_resop4_u.oplock.LOCK4res_u.resok4.lock_stateid,
+            .stateid = result->stateid,
             .seqid = request->open.lock_seqid,
         };
 
@@ -175,8 +194,7 @@ static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
         give_back_and_ask_again(request, reply);
         return;
     }
-    if (state_recover(request, reply, holder->known ? &holder->stateid : &request->state->stateid,
-                      &lock_step))
+    if (state_recover(request, reply, &lock_step))
         return;
     if (!lock_read(request, reply)) {
         request_end(request, lock_error(request, reply));
@@ -219,9 +237,7 @@ static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *com
         return false;
     }
     compound_put_handle(compound, &request->state->handle);
-    *compound_add(compound, V4_LOCKU, oplocku) =
-        (LOCKU4args){WRITE_LT, holder->seqid, holder->stateid, lock->first,
-                     wire_length(lock->first, lock->last)};
+    lock_add_unlock(compound, holder->seqid, &holder->stateid, lock->first, lock->last);
     request->lock_seqid = &holder->seqid;
     request->stateid = holder->stateid;
     return true;
@@ -230,12 +246,12 @@ static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *com
 static void read_unlock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     struct nfs4_lock_holder *holder = request->holder;
-    const nfs_resop4 *result = reply_next(reply, V4_LOCKU);
+    const struct nfs4_result *result = reply_next(reply, V4_LOCKU);
 
-    if (state_recover(request, reply, &holder->stateid, &unlock_step))
+    if (state_recover(request, reply, &unlock_step))
         return;
     if (result)
-        holder->stateid = result->nfs_resop4_u.oplocku.LOCKU4res_u.lock_stateid;
+        holder->stateid = result->stateid;
     ranges_apply(&holder->ranges, &request->open.lock);
     unlocked(request, result || reply->status == NFS4ERR_STALE ? 0 : lock_error(request, reply));
 }
@@ -275,7 +291,7 @@ void start_lock(struct nfs4_request *request)
     struct nfs4_lock_holder *holder = holder_find(request->nfs, op);
 
     if (op->lock.type != F_UNLCK) {
-        if (nfs4_file_of(op)->state->lost) {
+        if (nfs4_file_of(op)->lost) {
             request_end(request, -EIO);
             return;
         }
@@ -287,8 +303,9 @@ void start_lock(struct nfs4_request *request)
         return;
     }
     request->open.lock = op->lock;
-    request->open.access =
+    request->open.lock_access =
         op->lock.type == F_RDLCK ? OPEN4_SHARE_ACCESS_READ : OPEN4_SHARE_ACCESS_WRITE;
+    request->open.access = request->open.lock_access | nfs4_file_of(op)->access;
     request->open.then = lock_if_open;
     request->ended = lock_ended;
     queue_for(request, holder);
@@ -329,14 +346,13 @@ void start_close(struct nfs4_request *request)
 
 static bool build_test(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    static const uint64_t nobody = 0;
     const struct backend_op *op = request->op;
     const struct nfs4_lock_holder *holder = holder_find(request->nfs, op);
 
     compound_put_handle(compound, &nfs4_file_of(op)->state->handle);
-    *compound_add(compound, V4_LOCKT, oplockt) = (LOCKT4args){
-        wire_type(op->lock.type), op->lock.first, wire_length(op->lock.first, op->lock.last),
-        holder_wire_owner(request->nfs, holder ? &holder->name : &nobody)};
+    xdr_put_u32(compound_add(compound, V4_LOCKT), wire_type(op->lock.type));
+    put_range(compound->writer, op->lock.first, op->lock.last);
+    put_owner(compound->writer, request->nfs->client.id, holder ? holder->name : 0);
     return true;
 }
 
@@ -348,14 +364,7 @@ static void read_test(struct nfs4_request *request, struct nfs4_reply *reply)
         lock->type = F_UNLCK;
         request_end(request, 0);
     } else if (reply->failed == V4_LOCKT && reply->status == NFS4ERR_DENIED) {
-        const LOCK4denied *denied =
-            &reply->results[reply->count - 1].nfs_resop4_u.oplockt.LOCKT4res_u.denied;
-
-        lock->owner = 0;
-        lock->type =
-            denied->locktype == READ_LT || denied->locktype == READW_LT ? F_RDLCK : F_WRLCK;
-        lock->first = min_u64(denied->offset, INT64_MAX);
-        lock->last = lock->first + min_u64(denied->length - 1, INT64_MAX - lock->first);
+        *lock = reply->conflict;
         request_end(request, 0);
     } else {
         request_end(request, lock_error(request, reply));

@@ -14,7 +14,9 @@ nfs4_sources = files(
   'open.c',
   'owners.c',
   'reclaim.c',
+  'reply.c',
   'request.c',
+  'revoke.c',
   'session.c',
   'state.c',
 )

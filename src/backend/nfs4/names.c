@@ -1,11 +1,10 @@
 /*
  * Operations on a name in a directory. REMOVE takes whatever has the name, so a removal first has
- * the server check, in the same COMPOUND, that it is the right kind of thing or the very file. A
- * re-sent call that fails is called a success only if the server shows that it has been done.
+ * the server check, in the same COMPOUND, that it is the right kind of thing or the very file.
+ * Where the server has no VERIFY, each copy follows a lookup instead, as on NFSv3. A re-sent call
+ * that fails is called a success only if the server shows that it has been done.
  */
 #include "state.h"
-
-#include "rpc/common.h"
 
 #include <errno.h>
 #include <sys/stat.h>
@@ -51,18 +50,18 @@ static bool build_make(struct nfs4_request *request, struct nfs4_compound *compo
 
     compound_put_object(compound, &op->target);
 
-    CREATE4args *create = compound_add(compound, V4_CREATE, opcreate);
-    createtype4 *type = &create->objtype;
+    struct rpc_writer *create = compound_add(compound, V4_CREATE);
+    uint32_t type = op->kind == OP_SYMLINK ? S_IFLNK : op->kind == OP_MKDIR ? S_IFDIR : op->mode;
 
-    if (op->kind == OP_SYMLINK) {
-        type->type = NF4LNK;
-        type->createtype4_u.linkdata = compound_string(op->text);
-    } else {
-        type->type = op->kind == OP_MKDIR ? NF4DIR : nfs_type_from_mode(op->mode);
-        type->createtype4_u.devdata = (specdata4){major(op->rdev), minor(op->rdev)};
+    xdr_put_u32(create, nfs_type_from_mode(type));
+    if (S_ISLNK(type)) {
+        xdr_put_string(create, op->text);
+    } else if (S_ISBLK(type) || S_ISCHR(type)) {
+        xdr_put_u32(create, major(op->rdev));
+        xdr_put_u32(create, minor(op->rdev));
     }
-    create->objname = compound_string(op->name);
-    create->createattrs = attributes_to_set(compound, SET_MODE, &attr, NULL, NULL);
+    xdr_put_string(create, op->name);
+    put_attributes_to_set(create, SET_MODE, &attr, NULL, NULL);
     compound_describe(compound);
     add_attributes_of(compound, &op->target);
     return true;
@@ -70,7 +69,7 @@ static bool build_make(struct nfs4_request *request, struct nfs4_compound *compo
 
 static void read_make(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_CREATE);
+    const struct nfs4_result *result = reply_next(reply, V4_CREATE);
     struct backend_op *op = request->op;
 
     if (!result) {
@@ -78,9 +77,7 @@ static void read_make(struct nfs4_request *request, struct nfs4_reply *reply)
     } else if (!request_read_description(request, reply)) {
         start_lookup(request);
     } else {
-        request_read_directory(request, reply,
-                               &result->nfs_resop4_u.opcreate.CREATE4res_u.resok4.cinfo,
-                               &op->dir_before, &op->dir_attr);
+        request_read_directory(request, reply, &result->change, &op->dir_before, &op->dir_attr);
         request_end(request, 0);
     }
 }
@@ -100,7 +97,7 @@ static void read_link_proof(struct nfs4_request *request, struct nfs4_reply *rep
 {
     const struct backend_op *op = request->op;
     bool linked = read_found(request, reply) == 0 &&
-                  handle_equals(&op->handle, op->other.handle, op->other.handle_length);
+                  nfs_handle_is(&op->handle, op->other.handle, op->other.handle_length);
 
     request_end(request, linked ? 0 : -EEXIST);
 }
@@ -110,9 +107,9 @@ static bool build_link(struct nfs4_request *request, struct nfs4_compound *compo
     const struct backend_op *op = request->op;
 
     compound_put_object(compound, &op->other);
-    compound_add_op(compound, V4_SAVEFH);
+    compound_add(compound, V4_SAVEFH);
     compound_put_object(compound, &op->target);
-    compound_add(compound, V4_LINK, oplink)->newname = compound_string(op->name);
+    xdr_put_string(compound_add(compound, V4_LINK), op->name);
     compound_getattr(compound, FILE_ATTRIBUTES);
     add_attributes_of(compound, &op->other);
     return true;
@@ -121,12 +118,11 @@ static bool build_link(struct nfs4_request *request, struct nfs4_compound *compo
 static void read_link(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     static const struct nfs4_step proof_step = {.build = build_lookup, .reply = read_link_proof};
-    const nfs_resop4 *result = reply_next(reply, V4_LINK);
+    const struct nfs4_result *result = reply_next(reply, V4_LINK);
     struct backend_op *op = request->op;
 
     if (result) {
-        request_read_directory(request, reply, &result->nfs_resop4_u.oplink.LINK4res_u.resok4.cinfo,
-                               &op->dir_before, &op->dir_attr);
+        request_read_directory(request, reply, &result->change, &op->dir_before, &op->dir_attr);
         request_read_attr(request, reply, &op->attr);
         request_end(request, 0);
     } else if (reply->status == NFS4ERR_EXIST && request->resent) {
@@ -151,70 +147,107 @@ static bool is_conditional(const struct nfs4_request *request)
 
 static void send_change(struct nfs4_request *request);
 
-static void add_verify(struct nfs4_compound *compound, enum nfs4_opcode opcode, fattr4 attributes)
+static void add_check_of_file(const struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    compound_add(compound, opcode, opverify)->obj_attributes = attributes;
+    compound_lookup(compound, request->op->name);
+    put_attributes_expected(compound_add(compound, V4_VERIFY), &request->remove.expected,
+                            request->op->kind != OP_UNLINK,
+                            request->remove.by_number ? &request->remove.inode : NULL);
+}
+
+/* Whether this copy would go with no check at all. */
+static bool must_look_first(struct nfs4_request *request)
+{
+    bool just_checked = request->remove.just_checked;
+
+    request->remove.just_checked = false;
+    return request->nfs->lacks_verify && !just_checked;
+}
+
+/* True if that is why the check failed. The change is then sent again. */
+static bool learn_lack_of_verify(struct nfs4_request *request, const struct nfs4_reply *reply)
+{
+    bool in_check =
+        reply->failed == V4_VERIFY || reply->failed == V4_NVERIFY || reply->failed == V4_ILLEGAL;
+    bool compared_handles = is_conditional(request) && !request->remove.by_number;
+    bool cannot_compare = reply->status == NFS4ERR_ATTRNOTSUPP || reply->status == NFS4ERR_INVAL;
+
+    if (!in_check || !(reply_is_unsupported(reply) || (cannot_compare && !compared_handles)))
+        return false;
+    if (!request->nfs->lacks_verify)
+        log_notice("%s cannot check a file as it removes it, so each removal takes a lookup first",
+                   request->nfs->config->host);
+    request->nfs->lacks_verify = true;
+    send_change(request);
+    return true;
 }
 
 /*
- * Finds out what failed VERIFY. If it is the expected file after all, this server cannot compare
+ * Judges what has the name. If VERIFY failed for the expected file, this server cannot compare
  * handles, and is asked to compare the inode number that it has just given for that handle.
  */
-static void read_mismatch(struct nfs4_request *request, struct nfs4_reply *reply)
+static void read_occupant(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const struct backend_expectation *expected = &request->remove.expected;
     struct backend_op *op = request->op;
-    bool is_rename = op->kind == OP_RENAME;
     int error = read_found(request, reply);
 
     if (error) {
-        request_end(request, error == -ENOENT && request->resent && !is_rename ? 0 : error);
-    } else if (request->remove.by_number ||
-               !(is_rename ? handle_equals(&op->handle, expected->handle, expected->handle_length)
-                           : nfs_expectation_holds(expected, &op->handle, &op->attr))) {
+        request_end(request,
+                    error == -ENOENT && request->resent && op->kind != OP_RENAME ? 0 : error);
+    } else if (!is_conditional(request) && S_ISDIR(op->attr.mode) != (op->kind == OP_RMDIR)) {
+        request_end(request, op->kind == OP_RMDIR ? -ENOTDIR : -EISDIR);
+    } else if (is_conditional(request) &&
+               ((request->remove.by_number && !request->nfs->lacks_verify) ||
+                !resend_may_change_name(op->kind, &request->remove.expected, &op->handle,
+                                        &op->attr))) {
         request_end(request, -ECANCELED);
     } else {
-        request->remove.by_number = true;
+        request->remove.by_number = request->remove.just_checked = true;
         request->remove.inode = op->attr.inode;
         send_change(request);
     }
 }
 
-static const struct nfs4_step mismatch_step = {.build = build_lookup, .reply = read_mismatch};
+static const struct nfs4_step occupant_step = {.build = build_lookup, .reply = read_occupant};
 
 static bool build_remove(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
-    bool is_rmdir = op->kind == OP_RMDIR;
 
+    if (must_look_first(request)) {
+        request_run(request, &occupant_step);
+        return false;
+    }
+    if (!request->nfs->lacks_verify) {
+        compound_put_object(compound, &op->target);
+        if (is_conditional(request)) {
+            add_check_of_file(request, compound);
+        } else {
+            compound_lookup(compound, op->name);
+            put_attributes_of_directory(
+                compound_add(compound, op->kind == OP_RMDIR ? V4_VERIFY : V4_NVERIFY));
+        }
+    }
     compound_put_object(compound, &op->target);
-    compound_lookup(compound, op->name);
-    if (is_conditional(request))
-        add_verify(compound, V4_VERIFY,
-                   attributes_expected(compound, &request->remove.expected, is_rmdir,
-                                       request->remove.by_number ? &request->remove.inode : NULL));
-    else
-        add_verify(compound, is_rmdir ? V4_VERIFY : V4_NVERIFY, attributes_of_directory(compound));
-    compound_put_object(compound, &op->target);
-    compound_add(compound, V4_REMOVE, opremove)->target = compound_string(op->name);
+    xdr_put_string(compound_add(compound, V4_REMOVE), op->name);
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
 
 static void read_remove(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_REMOVE);
+    const struct nfs4_result *result = reply_next(reply, V4_REMOVE);
     struct backend_op *op = request->op;
 
+    if (learn_lack_of_verify(request, reply))
+        return;
     if (result) {
-        request_read_directory(request, reply,
-                               &result->nfs_resop4_u.opremove.REMOVE4res_u.resok4.cinfo,
-                               &op->dir_before, &op->dir_attr);
+        request_read_directory(request, reply, &result->change, &op->dir_before, &op->dir_attr);
         request_end(request, 0);
     } else if (reply->status == NFS4ERR_NOENT && request->resent) {
         request_end(request, 0);
     } else if (reply->failed == V4_VERIFY && is_conditional(request)) {
-        request_run(request, &mismatch_step);
+        request_run(request, &occupant_step);
     } else if (reply->status == NFS4ERR_NOT_SAME) {
         request_end(request, -ENOTDIR);
     } else if (reply->status == NFS4ERR_SAME) {
@@ -240,7 +273,7 @@ static bool build_rename_proof(struct nfs4_request *request, struct nfs4_compoun
 {
     compound_put_object(compound, &request->op->other);
     compound_lookup(compound, request->op->other_name);
-    compound_add_op(compound, V4_GETFH);
+    compound_add(compound, V4_GETFH);
     return true;
 }
 
@@ -250,27 +283,30 @@ static void read_rename_proof(struct nfs4_request *request, struct nfs4_reply *r
     struct backend_handle found;
 
     if (reply_handle(reply, &found) &&
-        handle_equals(&found, expected->handle, expected->handle_length))
+        nfs_handle_is(&found, expected->handle, expected->handle_length))
         renamed(request);
     else
-        request_run(request, &mismatch_step);
+        request_run(request, &occupant_step);
 }
+
+static const struct nfs4_step rename_proof_step = {.build = build_rename_proof,
+                                                   .reply = read_rename_proof};
 
 static bool build_rename(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
 
-    compound_put_object(compound, &op->target);
-    compound_add_op(compound, V4_SAVEFH);
-    if (is_conditional(request)) {
-        compound_lookup(compound, op->name);
-        add_verify(compound, V4_VERIFY,
-                   attributes_expected(compound, &request->remove.expected, true,
-                                       request->remove.by_number ? &request->remove.inode : NULL));
+    if (is_conditional(request) && must_look_first(request)) {
+        request_run(request, &rename_proof_step);
+        return false;
     }
+    compound_put_object(compound, &op->target);
+    compound_add(compound, V4_SAVEFH);
+    if (is_conditional(request) && !request->nfs->lacks_verify)
+        add_check_of_file(request, compound);
     compound_put_object(compound, &op->other);
-    *compound_add(compound, V4_RENAME, oprename) =
-        (RENAME4args){compound_string(op->name), compound_string(op->other_name)};
+    xdr_put_string(compound_add(compound, V4_RENAME), op->name);
+    xdr_put_string(compound->writer, op->other_name);
     compound_getattr(compound, FILE_ATTRIBUTES);
     add_attributes_of(compound, &op->target);
     return true;
@@ -278,21 +314,20 @@ static bool build_rename(struct nfs4_request *request, struct nfs4_compound *com
 
 static void read_rename(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct nfs4_step proof_step = {.build = build_rename_proof,
-                                                .reply = read_rename_proof};
-    const nfs_resop4 *result = reply_next(reply, V4_RENAME);
+    const struct nfs4_result *result = reply_next(reply, V4_RENAME);
     struct backend_op *op = request->op;
 
+    if (learn_lack_of_verify(request, reply))
+        return;
     if (result) {
-        const RENAME4resok *ok = &result->nfs_resop4_u.oprename.RENAME4res_u.resok4;
-
-        request_read_directory(request, reply, &ok->target_cinfo, &op->other_dir_before,
+        request_read_directory(request, reply, &result->renamed.target, &op->other_dir_before,
                                &op->other_dir_attr);
-        request_read_directory(request, reply, &ok->source_cinfo, &op->dir_before, &op->dir_attr);
+        request_read_directory(request, reply, &result->renamed.source, &op->dir_before,
+                               &op->dir_attr);
         renamed(request);
     } else if (is_conditional(request) &&
                (reply->status == NFS4ERR_NOENT || reply->failed == V4_VERIFY)) {
-        request_run(request, &proof_step);
+        request_run(request, &rename_proof_step);
     } else {
         request_end(request, reply->status == NFS4ERR_EXIST ? -ENOTEMPTY : reply_error(reply));
     }
@@ -318,10 +353,7 @@ static void read_subject(struct nfs4_request *request, struct nfs4_reply *reply)
         request_end(request, reply_error(reply));
         return;
     }
-    request->remove.expected = (struct backend_expectation){.handle = handle->bytes,
-                                                            .handle_length = handle->length,
-                                                            .size = found.attr.size,
-                                                            .mtime = found.attr.mtime};
+    request->remove.expected = resend_expect(handle, &found.attr);
     request->resent = false;
     send_change(request);
 }

@@ -1,7 +1,6 @@
 /* Mounts an NFSv4 export, hands each operation to its first step, and takes it all down again. */
 #include "nfs4.h"
 
-#include "rpc/common.h"
 #include "state.h"
 
 #include <errno.h>
@@ -11,12 +10,7 @@
 
 #define NFS_PORT 2049
 #define MESSAGE_OVERHEAD 1024 /* what a call or a reply holds beside its data */
-
-#ifdef LIBNFS_HAS_SESSIONS
-#define BEST_MINOR_VERSION 1
-#else
-#define BEST_MINOR_VERSION 0
-#endif
+#define BEST_MINOR_VERSION 2
 
 struct nfs4_mounting {
     struct backend_op op; /* takes the root's attributes */
@@ -60,10 +54,11 @@ static void submit(struct backend *backend, struct backend_op *op)
 
 static void status(struct backend *backend, struct backend_status *status)
 {
+    static const char *const names[BEST_MINOR_VERSION + 1] = {"nfs4.0", "nfs4.1", "nfs4.2"};
     const struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
 
     rpc_client_status(nfs->rpc, status);
-    status->protocol = nfs->client.minor_version ? "nfs4.1" : "nfs4.0";
+    status->protocol = names[nfs->client.minor_version];
 }
 
 static void destroy(struct backend *backend)
@@ -95,10 +90,9 @@ static void take_limits(struct nfs4 *nfs, const struct nfs4_attributes *export)
     size_t request = max_u64(nfs->sessions.max_request, 2 * MESSAGE_OVERHEAD) - MESSAGE_OVERHEAD;
     size_t reply = max_u64(nfs->sessions.max_response, 2 * MESSAGE_OVERHEAD) - MESSAGE_OVERHEAD;
 
-    nfs->max_listing = min_u64(reply, RPC_PAYLOAD_MAX);
+    nfs->max_listing = min_u64(nfs_listing_size(config->rsize), reply);
     nfs->backend.max_read = min_u64(nfs_transfer_size(config->rsize, export->max_read), reply);
-    nfs->backend.max_write = min_u64(nfs_transfer_size(config->wsize, export->max_write),
-                                     min_u64(request, COMPOUND_WRITE_MAX));
+    nfs->backend.max_write = min_u64(nfs_transfer_size(config->wsize, export->max_write), request);
     nfs->backend.ignores_case = export->ignores_case;
     client_set_lease(nfs, export->lease_seconds);
     if (export->handle_expiry & (FH4_VOLATILE_ANY | FH4_VOL_RENAME))
@@ -128,12 +122,12 @@ static bool build_walk(struct nfs4_request *request, struct nfs4_compound *compo
     const struct nfs4_mounting *mounting = container_of(request->op, struct nfs4_mounting, op);
 
     if (mounting->op.handle.length == 0)
-        compound_add_op(compound, V4_PUTROOTFH);
+        compound_add(compound, V4_PUTROOTFH);
     else
         compound_put_handle(compound, &mounting->op.handle);
     if (mounting->name[0]) {
         compound_lookup(compound, mounting->name);
-        compound_add_op(compound, V4_GETFH);
+        compound_add(compound, V4_GETFH);
     } else {
         compound_describe(compound);
         compound_getattr(compound, EXPORT_ATTRIBUTES);
@@ -233,28 +227,13 @@ static int introduce_client(struct nfs4 *nfs, struct log_complaint *complaint)
     return client->error ? rpc_complain(nfs->rpc, client->error, complaint) : 0;
 }
 
-static int check_minor_version(const struct nfs_config *config, struct log_complaint *complaint)
-{
-    if (config->minor_version > 1)
-        return complain(complaint, -EPROTONOSUPPORT,
-                        "briskfs does not speak NFSv4.%d; use vers=4 for the best that it has",
-                        config->minor_version);
-    if (config->minor_version > BEST_MINOR_VERSION)
-        return complain(complaint, -EPROTONOSUPPORT,
-                        "NFSv4.1 needs briskfs built with libnfs 5.0.3 or later; use vers=4.0, or "
-                        "build it with a newer libnfs");
-    return 0;
-}
-
 int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
               struct log_complaint *complaint)
 {
     struct rpc_client *rpc;
-    int error = check_minor_version(config, complaint);
-
-    if (!error)
-        error = rpc_client_new(loop, config, NFS4_PROGRAM, NFS_V4,
+    int error = rpc_client_new(loop, config, NFS4_PROGRAM, 4,
                                config->port ? config->port : NFS_PORT, &rpc, complaint);
+
     if (error)
         return error;
 
@@ -275,7 +254,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
     list_init(&nfs->to_reclaim);
     list_init(&nfs->awaiting_owners);
     sessions_init(nfs);
-    client_init(nfs, &(struct nfs4_client_hooks){reclaim_prepare, reclaim_run});
+    client_init(nfs, &(struct nfs4_client_hooks){reclaim_prepare, reclaim_run, revocation_test});
 
     error = introduce_client(nfs, complaint);
     if (!error)
@@ -284,11 +263,6 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         destroy(&nfs->backend);
         return error;
     }
-#ifndef LIBNFS_HAS_LARGE_COMPOUNDS
-    log_notice("this libnfs limits NFSv4 writes to %d bytes each; for faster ones use vers=3, or "
-               "build briskfs with libnfs 5 or later",
-               COMPOUND_WRITE_MAX);
-#endif
     nfs->mounted = true;
     rpc_client_mounted(rpc);
     *backend = &nfs->backend;

@@ -1,13 +1,8 @@
 /* Operations on one object that need it neither open nor named. */
 #include "state.h"
 
-#include "rpc/common.h"
-
 #include <errno.h>
-#include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
-#include <string.h>
 
 #define STATFS_BLOCK 4096
 
@@ -48,45 +43,45 @@ static bool build_setattr(struct nfs4_request *request, struct nfs4_compound *co
     const struct backend_op *op = request->op;
     char owner[OWNER_LENGTH_MAX + 1], group[OWNER_LENGTH_MAX + 1];
 
-    if (request->state && request->state->lost) {
-        request_end(request, -EIO);
-        return false;
-    }
     if (!spell_owner(request, OWNER_USER, op->set & SET_UID, op->new_attr.uid, owner) ||
         !spell_owner(request, OWNER_GROUP, op->set & SET_GID, op->new_attr.gid, group)) {
         session_release_slot(request);
         request_wait_for_owners(request, request_submit);
         return false;
     }
-    compound_put_object(compound, &op->target);
-    /* A second truncation would destroy what somebody has written since the first. */
-    if (request->resent && (request->setattr.set & SET_SIZE)) {
+    if (!request->state)
+        compound_put_object(compound, &op->target);
+    else if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_WRITE))
+        return false;
+    if (request->resent && (request->setattr.set & SET_SIZE) && !request->setattr.just_checked) {
         compound_getattr(compound, FILE_ATTRIBUTES);
-        compound_add(compound, V4_VERIFY, opverify)->obj_attributes =
-            attributes_expected(compound, &request->setattr.before, false, NULL);
+        put_attributes_expected(compound_add(compound, V4_VERIFY), &request->setattr.before, false,
+                                NULL);
     }
-    *compound_add(compound, V4_SETATTR, opsetattr) = (SETATTR4args){
-        state_for_io(request, OPEN4_SHARE_ACCESS_WRITE),
-        attributes_to_set(compound, request->setattr.set, &op->new_attr, owner, group)};
+    request->setattr.just_checked = false;
+    put_stateid(compound_add(compound, V4_SETATTR), &request->stateid);
+    put_attributes_to_set(compound->writer, request->setattr.set, &op->new_attr, owner, group);
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
 
-static void read_changed_since(struct nfs4_request *request, struct nfs4_reply *reply)
+/* If the file is as it was, VERIFY has failed because the server does not have it. */
+static void read_failed_check(struct nfs4_request *request, struct nfs4_reply *reply)
 {
+    enum rpc_truncation verdict = TRUNCATION_IN_DOUBT;
     struct nfs4_attributes now;
 
-    if (!reply_attributes(reply, &now)) {
+    if (reply_attributes(reply, &now))
+        verdict = resend_judge_truncation(&request->setattr.before, &now.attr,
+                                          request->op->new_attr.size);
+    if (verdict == TRUNCATION_IN_DOUBT) {
         request_end(request, -EIO);
-    } else if (now.attr.size == request->op->new_attr.size) {
-        request->setattr.set &= ~SET_SIZE;
-        request_run(request, &setattr_step);
-    } else {
-        log_warning("cannot tell whether inode %" PRIu64 " was truncated: the reply was lost and "
-                    "the file has been written since, so it is left as it is",
-                    now.attr.inode);
-        request_end(request, -EIO);
+        return;
     }
+    if (verdict == TRUNCATION_IS_DONE)
+        request->setattr.set &= ~SET_SIZE;
+    request->setattr.just_checked = true;
+    request_run(request, &setattr_step);
 }
 
 static void read_setattr(struct nfs4_request *request, struct nfs4_reply *reply)
@@ -97,14 +92,13 @@ static void read_setattr(struct nfs4_request *request, struct nfs4_reply *reply)
             request_end(request, 0);
         else
             start_getattr(request);
-    } else if (reply->failed == V4_VERIFY) {
-        read_changed_since(request, reply);
+    } else if (reply->failed == V4_VERIFY || reply->failed == V4_ILLEGAL) {
+        read_failed_check(request, reply);
     } else if (reply->status == NFS4ERR_BADOWNER && !request->setattr.by_name) {
         request->setattr.by_name = true;
         request_run(request, request->step);
-    } else if (!request->state ||
-               !state_recover(request, reply, &request->state->stateid, request->step)) {
-        request_end(request, reply_error(reply));
+    } else {
+        io_fail(request, reply);
     }
 }
 
@@ -119,8 +113,7 @@ static void read_before_truncation(struct nfs4_request *request, struct nfs4_rep
         request_end(request, reply_error(reply));
         return;
     }
-    request->setattr.before =
-        (struct backend_expectation){.size = before.attr.size, .mtime = before.attr.mtime};
+    request->setattr.before = resend_expect(NULL, &before.attr);
     request->resent = false;
     request_run(request, &setattr_step);
 }
@@ -151,20 +144,19 @@ void start_setattr(struct nfs4_request *request)
 static bool build_access(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->target);
-    compound_add(compound, V4_ACCESS, opaccess)->access = nfs_access_mask(request->op->target.mode);
+    xdr_put_u32(compound_add(compound, V4_ACCESS), nfs_access_mask(request->op->target.mode));
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
 
 bool read_rights(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_ACCESS);
+    const struct nfs4_result *result = reply_next(reply, V4_ACCESS);
     struct backend_op *op = request->op;
 
     if (!result || !request_read_attr(request, reply, &op->attr))
         return false;
-    op->rights = nfs_access_to_rights(result->nfs_resop4_u.opaccess.ACCESS4res_u.resok4.access,
-                                      op->attr.mode);
+    op->rights = nfs_access_to_rights(result->granted, op->attr.mode);
     return true;
 }
 
@@ -183,30 +175,16 @@ void start_access(struct nfs4_request *request)
 static bool build_readlink(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_object(compound, &request->op->target);
-    compound_add_op(compound, V4_READLINK);
+    compound_add(compound, V4_READLINK);
     return true;
 }
 
 static void read_readlink(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_READLINK);
-    struct backend_op *op = request->op;
+    const struct nfs4_result *result = reply_next(reply, V4_READLINK);
 
-    if (!result) {
-        request_end(request, reply_error(reply));
-        return;
-    }
-
-    const utf8string *text = &result->nfs_resop4_u.opreadlink.READLINK4res_u.resok4.link;
-    size_t length = text->utf8string_len;
-
-    if (length == 0 || length >= PATH_MAX || memchr(text->utf8string_val, '\0', length)) {
-        request_end(request, -EIO);
-        return;
-    }
-    op->data = memcpy(xmalloc(length), text->utf8string_val, length);
-    op->count = length;
-    request_end(request, 0);
+    request_end(request,
+                result ? nfs_take_link_text(request->op, result->bytes) : reply_error(reply));
 }
 
 void start_readlink(struct nfs4_request *request)

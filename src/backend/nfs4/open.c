@@ -5,11 +5,8 @@
  */
 #include "state.h"
 
-#include "rpc/common.h"
-
 #include <errno.h>
 #include <fcntl.h>
-#include <string.h>
 #include <sys/stat.h>
 
 static const struct nfs4_step open_step;
@@ -21,61 +18,51 @@ uint32_t share_access_of(int flags)
     return (flags & O_ACCMODE) == O_WRONLY ? OPEN4_SHARE_ACCESS_WRITE : OPEN4_SHARE_ACCESS_BOTH;
 }
 
-OPEN4args *open_add(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access)
+struct rpc_writer *open_add(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     struct nfs4_open_owner *owner = &request->state->owner;
-    OPEN4args *open = compound_add(compound, V4_OPEN, opopen);
+    struct rpc_writer *open = compound_add(compound, V4_OPEN);
 
-    open->seqid = owner->seqid;
-    open->share_access = access;
-    open->owner.clientid = request->nfs->client.id;
-    open->owner.owner.owner_val = (char *)&owner->name;
-    open->owner.owner.owner_len = sizeof(owner->name);
+    xdr_put_u32(open, owner->seqid);
+    xdr_put_u32(open, request->open.access);
+    xdr_put_u32(open, 0); /* denies nothing to others */
+    put_owner(open, request->nfs->client.id, owner->name);
     request->open_seqid = &owner->seqid;
     request->stateid = request->state->stateid;
     return open;
 }
 
-const OPEN4resok *open_read(struct nfs4_request *request, struct nfs4_reply *reply)
+const struct nfs4_opened *open_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_OPEN);
+    const struct nfs4_result *result = reply_next(reply, V4_OPEN);
 
     if (!result)
         return NULL;
-
-    const OPEN4resok *ok = &result->nfs_resop4_u.opopen.OPEN4res_u.resok4;
-
-    request->stateid = ok->stateid;
+    request->stateid = result->opened.stateid;
     request->open.unconfirmed =
-        (ok->rflags & OPEN4_RESULT_CONFIRM) && !client_has_sessions(request->nfs);
+        result->opened.needs_confirming && !client_has_sessions(request->nfs);
     request->state->owner.confirmed = !request->open.unconfirmed;
     request->state->owner.idle_since = 0;
-    request->open.delegated = ok->delegation.delegation_type == OPEN_DELEGATE_READ ||
-                              ok->delegation.delegation_type == OPEN_DELEGATE_WRITE;
-    /* Both kinds begin with it. */
-    request->open.delegation = ok->delegation.open_delegation4_u.read.stateid;
-    return ok;
+    return &result->opened;
 }
 
 void open_add_confirm(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    OPEN_CONFIRM4args *confirm = compound_add(compound, V4_OPEN_CONFIRM, opopen_confirm);
-
-    confirm->open_stateid = request->stateid;
-    confirm->seqid = request->state->owner.seqid;
+    put_stateid(compound_add(compound, V4_OPEN_CONFIRM), &request->stateid);
+    xdr_put_u32(compound->writer, request->state->owner.seqid);
     request->open_seqid = &request->state->owner.seqid;
 }
 
 bool open_read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const nfs_resop4 *result = reply_next(reply, V4_OPEN_CONFIRM);
+    const struct nfs4_result *result = reply_next(reply, V4_OPEN_CONFIRM);
 
     request->open.unconfirmed = false;
     if (!result) {
         state_drop(request->nfs, request->state);
         return false;
     }
-    request->stateid = result->nfs_resop4_u.opopen_confirm.OPEN_CONFIRM4res_u.resok4.open_stateid;
+    request->stateid = result->stateid;
     request->state->owner.confirmed = true;
     return true;
 }
@@ -117,7 +104,7 @@ static void accept_open(struct nfs4_request *request)
                                                       .sequenced = true};
     const struct backend_handle *found = &request->open.found;
 
-    if (handle_equals(&request->state->handle, found->bytes, found->length)) {
+    if (nfs_handle_is(&request->state->handle, found->bytes, found->length)) {
         open_record(request);
         request->open.then(request);
     } else {
@@ -144,7 +131,7 @@ static void read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 
 static void add_check(struct nfs4_compound *compound)
 {
-    compound_add(compound, V4_ACCESS, opaccess)->access = nfs_access_mask(S_IFREG);
+    xdr_put_u32(compound_add(compound, V4_ACCESS), nfs_access_mask(S_IFREG));
     compound_getattr(compound, FILE_ATTRIBUTES);
 }
 
@@ -156,20 +143,20 @@ static bool is_for_open(const struct nfs4_request *request)
 static bool build_open(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     struct nfs4_open_state *state = request->state;
-    open_claim4 claim;
 
     request->open.found = state->handle;
-    request->open.by_name = !client_claim_by_handle(request->nfs, &claim);
+    request->open.by_name = !client_has_sessions(request->nfs);
     if (request->open.by_name && !state->name) {
         request->open.then(request);
         return false;
     }
-    if (request->open.by_name)
-        claim = (open_claim4){CLAIM_NULL, {.file = compound_string(state->name)}};
     compound_put_handle(compound, request->open.by_name ? &state->directory : &state->handle);
-    open_add(request, compound, request->open.access)->claim = claim;
-    if (request->open.by_name)
-        compound_add_op(compound, V4_GETFH);
+    xdr_put_u32(open_add(request, compound), OPEN4_NOCREATE);
+    xdr_put_u32(compound->writer, request->open.by_name ? CLAIM_NULL : CLAIM_FH);
+    if (request->open.by_name) {
+        xdr_put_string(compound->writer, state->name);
+        compound_add(compound, V4_GETFH);
+    }
     if (is_for_open(request))
         add_check(compound);
     return true;
@@ -183,9 +170,10 @@ static void read_open(struct nfs4_request *request, struct nfs4_reply *reply)
                                                   .sequenced = true};
     struct nfs4_open_state *state = request->state;
     struct backend_handle *found = &request->open.found;
+    const struct nfs4_opened *opened = open_read(request, reply);
 
-    if (!open_read(request, reply)) {
-        if (state_recover(request, reply, &state->stateid, &open_step))
+    if (!opened) {
+        if (state_recover(request, reply, &open_step))
             return;
         request->open.refusal = reply_error(reply);
         if (reply->status == NFS4ERR_SHARE_DENIED)
@@ -199,7 +187,8 @@ static void read_open(struct nfs4_request *request, struct nfs4_reply *reply)
         request->open.then(request);
         return;
     }
-    if (is_for_open(request) && handle_equals(&state->handle, found->bytes, found->length))
+    close_return_delegation(request, opened, found);
+    if (is_for_open(request) && nfs_handle_is(&state->handle, found->bytes, found->length))
         request->open.checked = read_rights(request, reply);
     if (request->open.unconfirmed)
         request_run(request, &confirm_step);
@@ -234,7 +223,7 @@ static void grant_or_refuse(struct nfs4_request *request)
         request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
         return;
     }
-    op->file = (struct backend_file *)file_new(request->state, &op->attr);
+    file_new(request);
     request_end(request, 0);
 }
 
@@ -269,7 +258,7 @@ static struct nfs4_open_state *find_or_make_state(struct nfs4 *nfs, const struct
     struct nfs4_open_state *state = NULL;
 
     while ((state = state_next_of(nfs, target->handle, target->handle_length, state))) {
-        if (!state->lost && !state->closing && state->credentials->uid == op->credentials->uid)
+        if (!state->closing && state->credentials->uid == op->credentials->uid)
             return state_ref(state);
     }
     state = state_new(nfs, op->credentials);

@@ -262,7 +262,7 @@ static struct nfs4_mapping *find_mapping(struct nfs4_owners *owners, enum nfs4_o
     return NULL;
 }
 
-static bool parse_number(struct nfs4_bytes text, uint32_t *id)
+static bool parse_number(struct rpc_bytes text, uint32_t *id)
 {
     uint64_t value = 0;
 
@@ -277,7 +277,7 @@ static bool parse_number(struct nfs4_bytes text, uint32_t *id)
     return true;
 }
 
-bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct nfs4_bytes owner,
+bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct rpc_bytes owner,
                     uint32_t *id)
 {
     char name[OWNER_LENGTH_MAX + 1];

@@ -21,7 +21,7 @@ void owners_free(struct nfs4_owners *owners);
  * Neither waits. False means that the user database is being asked, and gives a stand-in for the
  * meantime: ID_NOBODY, or the id in digits. Those are the answers for an unknown owner, too.
  */
-bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct nfs4_bytes owner,
+bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct rpc_bytes owner,
                     uint32_t *id);
 bool owners_find_name(struct nfs4_owners *owners, enum nfs4_owner_kind kind, uint32_t id,
                       char name[OWNER_LENGTH_MAX + 1]);

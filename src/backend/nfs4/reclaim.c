@@ -24,8 +24,7 @@ static void reclaim_next_lock(struct nfs4_request *request)
     while (!request->holder || request->open.next_range >= request->holder->ranges.count) {
         struct list *next = request->holder ? request->holder->link.next : head->next;
 
-        if (request->holder)
-            request->holder->requests--;
+        holder_leave(request);
         request->holder = list_item_or_null(next, head, struct nfs4_lock_holder, link);
         request->open.next_range = 0;
         if (!request->holder) {
@@ -57,11 +56,15 @@ static void fail(struct nfs4_request *request, const struct nfs4_reply *reply)
 
 static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    if (!lock_read(request, reply)) {
+    if (lock_read(request, reply)) {
+        request->open.next_range++;
+    } else if (reply->status == NFS4ERR_RECLAIM_BAD || reply->status == NFS4ERR_RECLAIM_CONFLICT ||
+               reply->status == NFS4ERR_DENIED || reply->status == NFS4ERR_NO_GRACE) {
+        holder_abandon(request->nfs, request->holder);
+    } else {
         fail(request, reply);
         return;
     }
-    request->open.next_range++;
     reclaim_next_lock(request);
 }
 
@@ -96,7 +99,9 @@ static void read_confirm(struct nfs4_request *request, struct nfs4_reply *reply)
 static bool build_open(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     compound_put_handle(compound, &request->state->handle);
-    open_add(request, compound, request->open.access)->claim.claim = CLAIM_PREVIOUS;
+    xdr_put_u32(open_add(request, compound), OPEN4_NOCREATE);
+    xdr_put_u32(compound->writer, CLAIM_PREVIOUS);
+    xdr_put_u32(compound->writer, OPEN_DELEGATE_NONE);
     return true;
 }
 
@@ -106,15 +111,13 @@ static void read_open(struct nfs4_request *request, struct nfs4_reply *reply)
                                                   .reply = read_confirm,
                                                   .change = V4_OPEN_CONFIRM,
                                                   .sequenced = true};
+    const struct nfs4_opened *opened = open_read(request, reply);
 
-    if (!open_read(request, reply)) {
+    if (!opened) {
         fail(request, reply);
         return;
     }
-    /* Linux adds one to a reclaim although it cannot recall it, and other clients then wait. */
-    if (request->open.delegated)
-        close_send_delegation(state_request_new(request->nfs, request->state),
-                              &request->open.delegation);
+    close_return_delegation(request, opened, &request->state->handle);
     if (request->open.unconfirmed)
         request_run(request, &confirm_step);
     else
@@ -133,8 +136,7 @@ static void reclaim_ended(struct nfs4_request *request, int error)
     struct nfs4 *nfs = request->nfs;
     struct nfs4_open_state *state = request->state;
 
-    if (request->holder)
-        request->holder->requests--;
+    holder_leave(request);
     if (error == -EAGAIN) {
         reset_owners(nfs, state);
         list_append(&nfs->to_reclaim, &state->reclaim_link);

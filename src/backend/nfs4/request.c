@@ -4,8 +4,6 @@
  */
 #include "state.h"
 
-#include "rpc/common.h"
-
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,7 +57,7 @@ void request_answer(struct nfs4_request *request, int error)
     request->op = NULL;
     op->error = error;
     op->resent = request->resent;
-    nfs_drop_doubtful_stamps(op);
+    resend_drop_doubtful_stamps(op);
     op->done(op);
 }
 
@@ -75,7 +73,7 @@ static void answer_and_free(struct nfs4_request *request)
 static void map_owners_and_answer(struct nfs4_request *request)
 {
     list_for_each (owner, &request->unmapped, struct nfs4_unmapped_owner, link) {
-        struct nfs4_bytes text = {owner->text, owner->length};
+        struct rpc_bytes text = {owner->text, owner->length};
 
         if (owners_find_id(request->nfs->owners, owner->kind, text, owner->id)) {
             list_remove(&owner->link);
@@ -232,21 +230,18 @@ static void send_copy(struct rpc_call *call)
         request_wait(request, &client->waiting, request_submit);
         return;
     }
-    compound.count = compound.scratch_used = 0;
+    compound_begin(&compound, rpc_begin(call, NFS4_COMPOUND), client->minor_version,
+                   request->nfs->sessions.max_operations);
     if (!session_begin(request, &compound))
         return;
     request->open_seqid = request->lock_seqid = NULL;
     if (!request->step->build(request, &compound))
         return;
     request->generation = client->generation;
+    request->state_tests = client->state_tests;
     request->slot_in_doubt = true;
-
-    COMPOUND4args arguments = {
-        .minorversion = client->minor_version,
-        .argarray = {compound.count, compound.ops},
-    };
-
-    rpc_send(call, NFSPROC4_COMPOUND, &arguments);
+    compound_end(&compound);
+    rpc_send(call);
 }
 
 /* RFC 7530, section 9.1.7. */
@@ -259,7 +254,7 @@ static bool uses_up_seqid(const struct nfs4_reply *reply, enum nfs4_opcode opcod
     case NFS4ERR_STALE_STATEID:
     case NFS4ERR_BAD_STATEID:
     case NFS4ERR_BAD_SEQID:
-    case NFS4ERR_BADZDR:
+    case NFS4ERR_BADXDR:
     case NFS4ERR_RESOURCE:
     case NFS4ERR_NOFILEHANDLE:
     case NFS4ERR_MOVED:
@@ -289,13 +284,15 @@ static bool try_again(struct nfs4_request *request, const struct nfs4_reply *rep
 {
     struct nfs4 *nfs = request->nfs;
 
-    if (request->step->change && reply_succeeded_in(reply, request->step->change))
+    if (request->step->optional ||
+        (request->step->change && reply_succeeded_in(reply, request->step->change)))
         return false;
     switch (reply->status) {
     case NFS4ERR_RESOURCE: /* may pass, or may mean that the call is too much for this server */
         if (request->delays >= SHORT_WAIT_DELAYS)
             return false;
         /* fall through */
+    case NFS4ERR_CB_PATH_DOWN: /* until a delegation has been returned */
     case NFS4ERR_DELAY:
     case NFS4ERR_GRACE:
         if (++request->delays > SHORT_WAIT_DELAYS && !nfs->mounted)
@@ -331,7 +328,7 @@ static void fail_to_send(struct nfs4_request *request, int error)
     request_end(request, error);
 }
 
-static void receive(struct rpc_call *call, int error, void *result)
+static void receive(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct nfs4_request *request = container_of(call, struct nfs4_request, call);
     struct nfs4_reply reply;
@@ -339,7 +336,7 @@ static void receive(struct rpc_call *call, int error, void *result)
     if (request->nfs->stopping)
         return;
     note_lost_copy(request);
-    if (!error && !reply_init(&reply, result))
+    if (!error && !reply_decode(&reply, results))
         error = -EIO;
     if (error) {
         fail_to_send(request, error);
@@ -380,7 +377,7 @@ struct nfs4_request *request_new(struct nfs4 *nfs, struct backend_op *op)
 }
 
 static void take_owner(struct nfs4_request *request, enum nfs4_owner_kind kind,
-                       struct nfs4_bytes text, uint32_t *id)
+                       struct rpc_bytes text, uint32_t *id)
 {
     if (owners_find_id(request->nfs->owners, kind, text, id))
         return;
@@ -414,7 +411,7 @@ bool request_read_attr(struct nfs4_request *request, struct nfs4_reply *reply,
 }
 
 void request_read_directory(struct nfs4_request *request, struct nfs4_reply *reply,
-                            const change_info4 *change, struct backend_stamp *before,
+                            const struct nfs4_change *change, struct backend_stamp *before,
                             struct backend_attr *after)
 {
     if (request_read_attr(request, reply, after))

@@ -1,8 +1,6 @@
 /* Keeps the open states, their turns and their owners, and deals with rejected stateids. */
 #include "state.h"
 
-#include "rpc/common.h"
-
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,7 +81,7 @@ struct nfs4_open_state *state_next_of(const struct nfs4 *nfs, const uint8_t *han
     for (; link; link = table_find_next(link)) {
         struct nfs4_open_state *state = container_of(link, struct nfs4_open_state, by_handle);
 
-        if (handle_equals(&state->handle, handle, length))
+        if (nfs_handle_is(&state->handle, handle, length))
             return state;
     }
     return NULL;
@@ -168,15 +166,10 @@ void state_leave(struct nfs4_request *request)
 void state_drop(struct nfs4 *nfs, struct nfs4_open_state *state)
 {
     state->access = 0;
-    state->stateid = (stateid4){0};
+    state->stateid = (struct nfs4_stateid){0};
     state_replace_owner(nfs, state);
-    if (!holders_forget(nfs, state))
-        return;
-    state->lost = true;
-    if (!nfs->client.leaving)
-        log_error("a lock on \"%s\" is lost, because the server no longer has it; "
-                  "reads and writes fail until the file is opened again",
-                  state->name ? state->name : "a file");
+    list_for_each (holder, &state->holders, struct nfs4_lock_holder, link)
+        holder_lose(nfs, holder);
 }
 
 void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state)
@@ -201,15 +194,16 @@ void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state)
     state_drop(nfs, state);
 }
 
-struct nfs4_file *file_new(struct nfs4_open_state *state, const struct backend_attr *attr)
+void file_new(struct nfs4_request *request)
 {
     struct nfs4_file *file = xzalloc(sizeof(*file));
 
-    file->state = state_ref(state);
-    file->when_opened = (struct backend_expectation){.size = attr->size, .mtime = attr->mtime};
+    file->state = state_ref(request->state);
+    file->access = request->open.access;
+    file->when_opened = resend_expect(NULL, &request->op->attr);
     file->untouched = true;
-    list_append(&state->files, &file->link);
-    return file;
+    list_append(&file->state->files, &file->link);
+    request->op->file = (struct backend_file *)file;
 }
 
 void file_free(struct nfs4 *nfs, struct nfs4_file *file)
@@ -235,20 +229,54 @@ void states_free(struct nfs4 *nfs)
     table_trim(&nfs->states);
 }
 
-static bool rejects_stateid(uint32_t status)
+bool status_says_revoked(uint32_t status)
 {
-    return status == NFS4ERR_BAD_STATEID || status == NFS4ERR_STALE_STATEID ||
-           status == NFS4ERR_OLD_STATEID || status == NFS4ERR_EXPIRED ||
-           status == NFS4ERR_ADMIN_REVOKED || status == NFS4ERR_BAD_SEQID;
+    return status == NFS4ERR_BAD_STATEID || status == NFS4ERR_EXPIRED ||
+           status == NFS4ERR_ADMIN_REVOKED;
 }
 
-bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
-                   const stateid4 *current, const struct nfs4_step *step)
+bool status_rejects_stateid(uint32_t status)
+{
+    return status_says_revoked(status) || status == NFS4ERR_STALE_STATEID ||
+           status == NFS4ERR_OLD_STATEID || status == NFS4ERR_BAD_SEQID;
+}
+
+static struct nfs4_lock_holder *holder_of_stateid(const struct nfs4_request *request)
+{
+    list_for_each (holder, &request->state->holders, struct nfs4_lock_holder, link)
+        if (holder->known &&
+            memcmp(&holder->stateid, &request->stateid, sizeof(holder->stateid)) == 0)
+            return holder;
+    return NULL;
+}
+
+static void deal_with_rejection(struct nfs4_request *request, uint32_t status)
 {
     struct nfs4 *nfs = request->nfs;
     struct nfs4_open_state *state = request->state;
+    struct nfs4_lock_holder *holder = holder_of_stateid(request);
 
-    if (!state || !rejects_stateid(reply->status))
+    /* If it has been replaced meanwhile, the next copy simply takes the new one. */
+    if (!holder && memcmp(&state->stateid, &request->stateid, sizeof(state->stateid)) != 0)
+        return;
+    /* It takes another call to learn how much is gone: on 4.0, perhaps the whole lease. */
+    if (request->checked_generation != request->generation) {
+        request->checked_generation = request->generation;
+        (client_has_sessions(nfs) ? client_test_state : client_recover)(nfs);
+    } else if (holder && status_says_revoked(status)) {
+        holder_abandon(nfs, holder);
+    } else {
+        state_abandon(nfs, state);
+    }
+}
+
+bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
+                   const struct nfs4_step *step)
+{
+    struct nfs4_client *client = &request->nfs->client;
+    struct nfs4_open_state *state = request->state;
+
+    if (!state || !status_rejects_stateid(reply->status))
         return false;
     if (reply->status == NFS4ERR_OLD_STATEID && state->turn && state->turn != request) {
         request_run_later(request); /* the reply with the newer one is on its way */
@@ -256,24 +284,8 @@ bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
     }
     if (++request->rejected_stateids > REJECTED_STATEIDS_MAX)
         return false;
-    if (request->generation == nfs->client.generation && nfs->client.ready &&
-        memcmp(&request->stateid, current, sizeof(*current)) == 0) {
-        /* Without a session, it takes another call to learn whether the whole lease is gone. */
-        if (!client_has_sessions(nfs) && request->checked_generation != request->generation) {
-            request->checked_generation = request->generation;
-            client_recover(nfs);
-        } else {
-            state_abandon(nfs, state);
-        }
-    }
+    if (request->generation == client->generation && client->ready)
+        deal_with_rejection(request, reply->status);
     request_run(request, step);
     return true;
-}
-
-stateid4 state_for_io(struct nfs4_request *request, uint32_t access)
-{
-    const struct nfs4_open_state *state = request->state;
-
-    request->stateid = state && (state->access & access) ? state->stateid : (stateid4){0};
-    return request->stateid;
 }

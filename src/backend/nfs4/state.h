@@ -20,8 +20,7 @@ struct nfs4_open_state {
     struct nfs4_open_owner owner;
     bool owner_in_doubt; /* its seqid may not be the server's, so it is not used again */
     uint32_t access;     /* what the server has it open for; with 0, I/O goes without state */
-    stateid4 stateid;
-    bool lost;    /* a lock went with it, so its I/O fails */
+    struct nfs4_stateid stateid;
     bool closing; /* no longer to be shared */
 
     struct nfs4_request *turn;
@@ -34,6 +33,8 @@ struct nfs4_open_state {
 struct nfs4_file {
     struct list link;
     struct nfs4_open_state *state;
+    uint32_t access;
+    bool lost; /* a lock that may have guarded it is gone, so its I/O fails */
     struct backend_expectation when_opened; /* size and mtime */
     bool untouched;                         /* not written or truncated through this file since */
 };
@@ -47,7 +48,7 @@ static inline struct nfs4_file *nfs4_file_of(const struct backend_op *op)
 struct nfs4_lock_holder {
     struct list link;
     struct nfs4_open_state *state;
-    const struct nfs4_file *file; /* the last to lock; its close drops the locks */
+    struct nfs4_file *file; /* the last to lock; its close drops the locks */
     uint64_t owner;
     bool is_flock;
     unsigned requests;
@@ -55,7 +56,7 @@ struct nfs4_lock_holder {
     uint64_t name;
     uint32_t seqid;
     bool known; /* to the server, by `stateid` */
-    stateid4 stateid;
+    struct nfs4_stateid stateid;
     struct ranges ranges;
 };
 
@@ -81,27 +82,41 @@ void state_leave(struct nfs4_request *request);
 void state_replace_owner(struct nfs4 *nfs, struct nfs4_open_state *state);
 /* Stops relying on the server's state, and closes it in case it is still there. */
 void state_abandon(struct nfs4 *nfs, struct nfs4_open_state *state);
-/* The server no longer has it open. If it had locks, it is lost. */
+/* The server no longer has it open. Its locks are lost. */
 void state_drop(struct nfs4 *nfs, struct nfs4_open_state *state);
-struct nfs4_file *file_new(struct nfs4_open_state *state, const struct backend_attr *attr);
+/* Makes it the result of the request's operation, which has its `attr`. */
+void file_new(struct nfs4_request *request);
 void file_free(struct nfs4 *nfs, struct nfs4_file *file);
 void states_free(struct nfs4 *nfs);
 
+bool status_says_revoked(uint32_t status);
+/* That, or that the stateid or its owner's sequence number is out of date. */
+bool status_rejects_stateid(uint32_t status);
 /*
  * If the server rejected `request->stateid`, finds out why, runs `step` when that is dealt with,
- * and returns true. `current` is what the stateid has become meanwhile.
+ * and returns true.
  */
 bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
-                   const stateid4 *current, const struct nfs4_step *step);
-/* For READ, WRITE and SETATTR. Notes it in the request. */
-stateid4 state_for_io(struct nfs4_request *request, uint32_t access);
+                   const struct nfs4_step *step);
+
+/* io.c */
+/*
+ * The stateid for I/O through a file, which may be NULL: that of its lock, so that the server
+ * refuses I/O once the lock is gone; else that of the open; else the anonymous one.
+ */
+struct nfs4_stateid io_stateid(const struct nfs4_file *file, uint32_t access);
+/* Adds what comes before I/O through the operation's file, and notes its stateid. Else ends it. */
+bool io_begin(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access);
+void io_start(struct nfs4_request *request, const struct nfs4_step *step);
+/* Runs the step again if its stateid can be mended, and otherwise ends with the reply's error. */
+void io_fail(struct nfs4_request *request, const struct nfs4_reply *reply);
 
 /* open.c */
 uint32_t share_access_of(int flags);
-/* Adds an OPEN by the state's owner, with no claim yet. */
-OPEN4args *open_add(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access);
+/* Adds an OPEN by the state's owner, and gives the place for how it creates and what it claims. */
+struct rpc_writer *open_add(struct nfs4_request *request, struct nfs4_compound *compound);
 /* Notes the next OPEN's stateid in the request, and whether it is `unconfirmed`. Or NULL. */
-const OPEN4resok *open_read(struct nfs4_request *request, struct nfs4_reply *reply);
+const struct nfs4_opened *open_read(struct nfs4_request *request, struct nfs4_reply *reply);
 void open_add_confirm(struct nfs4_request *request, struct nfs4_compound *compound);
 bool open_read_confirm(struct nfs4_request *request, struct nfs4_reply *reply);
 /* Makes the request's confirmed stateid the state's. */
@@ -115,7 +130,9 @@ void close_add(struct nfs4_request *request, struct nfs4_compound *compound,
                const struct backend_handle *handle);
 /* Releases all that a holder of an abandoned state may still have. */
 void close_send_unlock(struct nfs4_request *request, const struct nfs4_lock_holder *holder);
-void close_send_delegation(struct nfs4_request *request, const stateid4 *delegation);
+/* We take no callbacks, so other clients would wait for a delegation that we kept. */
+void close_return_delegation(const struct nfs4_request *opening, const struct nfs4_opened *opened,
+                             const struct backend_handle *handle);
 /* With the last reference. */
 void close_send(struct nfs4_request *request);
 
@@ -123,6 +140,8 @@ void close_send(struct nfs4_request *request);
 /* Adds a LOCK by the request's holder. */
 void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
               const struct ranges_item *range, bool reclaim);
+void lock_add_unlock(struct nfs4_compound *compound, uint32_t seqid,
+                     const struct nfs4_stateid *stateid, uint64_t first, uint64_t last);
 bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply);
 
 /* holder.c */
@@ -132,15 +151,20 @@ struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct backend_op *o
 /* The request works on the holder and its state, and keeps it alive until holder_leave(). */
 void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder);
 void holder_leave(struct nfs4_request *request);
-/* The result points at `name`. */
-lock_owner4 holder_wire_owner(const struct nfs4 *nfs, const uint64_t *name);
 /* Makes it a lock-owner that the server has never heard of. */
 void holder_rename(struct nfs4 *nfs, struct nfs4_lock_holder *holder);
-/* Forgets the state's locks, without a word to the server. True if it had any. */
-bool holders_forget(struct nfs4 *nfs, struct nfs4_open_state *state);
+/* Forgets its locks without a word to the server, and fails the files that they may have guarded.
+ */
+void holder_lose(struct nfs4 *nfs, struct nfs4_lock_holder *holder);
+/* The same, and unlocks in case the server still has some. */
+void holder_abandon(struct nfs4 *nfs, struct nfs4_lock_holder *holder);
 
 /* reclaim.c */
 /* For a new client id. `possible` is false if we gave the state up ourselves. */
 void reclaim_prepare(struct nfs4 *nfs, bool possible);
 /* Calls client_reclaimed() in the end. */
 void reclaim_run(struct nfs4 *nfs);
+
+/* revoke.c */
+/* Calls client_state_tested() in the end. */
+void revocation_test(struct nfs4 *nfs);

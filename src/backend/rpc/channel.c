@@ -1,11 +1,15 @@
 /*
  * When calls are sent, sent again and given up. Each call of a channel is on exactly one of its
- * lists, and is in flight exactly while it has a ticket.
+ * lists, and can be found by its id exactly while it is in flight.
  *
  * TCP loses nothing, and a second copy of a call is a risk, so being slow is never reason enough
  * for one. A call is sent again only if its connection broke, if the connection stayed silent for
  * the whole of `timeo` times `retrans` + 1, or if the server answers much later calls and not it.
+ *
+ * A server's duplicate-request cache knows a call by its id, its bytes and its source port. So a
+ * copy that asks just what a lost one did keeps its id, and a new connection takes the old port.
  */
+#include "rpc/codecs.h"
 #include "rpc/internal.h"
 
 #include <errno.h>
@@ -24,6 +28,8 @@
 #define GATHER_FROM_LOAD 32
 #define GATHER_CALLS 16
 #define GATHER_TIME MILLISECOND
+/* Beyond this much of its arguments, one call's copies differ in nothing but length. */
+#define DIGESTED_MAX 1024
 
 static uint64_t timeout_of(const struct rpc_channel *channel)
 {
@@ -54,11 +60,12 @@ static void release(struct rpc_channel *channel, struct rpc_call *call)
     channel->load--;
 }
 
-static void finish(struct rpc_channel *channel, struct rpc_call *call, int error, void *reply)
+static void finish(struct rpc_channel *channel, struct rpc_call *call, int error,
+                   struct rpc_reader *results)
 {
     release(channel, call);
     call->timeouts = call->garbled = 0;
-    call->done(call, error, reply);
+    call->done(call, error, results);
 }
 
 /* `calls` is the caller's own list, so that what a `done` submits is not on it. */
@@ -77,11 +84,19 @@ static void fail_waiting(struct rpc_channel *channel, int error)
     fail_all(channel, &calls, error);
 }
 
-/* Puts a call whose reply will not come at the head of its queue. */
-static void requeue(struct rpc_channel *channel, struct rpc_call *call)
+/* Takes a call out of flight, and off its list, with no reply. */
+static void lose(struct rpc_channel *channel, struct rpc_call *call)
 {
     call->resent = true;
+    if (!call->unanswered.digest)
+        call->unanswered = call->latest;
+    table_remove(&channel->by_xid, &call->by_xid);
     list_remove(&call->link);
+}
+
+static void requeue(struct rpc_channel *channel, struct rpc_call *call)
+{
+    lose(channel, call);
     list_insert_after(&channel->waiting, &call->link);
 }
 
@@ -130,12 +145,13 @@ void channel_submit(struct rpc_channel *channel, struct rpc_call *call)
 
 static void send_probe(struct rpc_call *probe)
 {
-    rpc_send(probe, 0, NULL);
+    rpc_begin(probe, 0);
+    rpc_send(probe);
 }
 
-static void probe_done(struct rpc_call *probe, int error, void *reply)
+static void probe_done(struct rpc_call *probe, int error, struct rpc_reader *results)
 {
-    (void)probe, (void)error, (void)reply;
+    (void)probe, (void)error, (void)results;
 }
 
 static void submit_probe(struct rpc_channel *channel)
@@ -174,7 +190,7 @@ static void clear_troubled(struct rpc_channel *channel)
 }
 
 static void channel_answered(struct rpc_channel *channel, struct rpc_call *call, int error,
-                             void *reply)
+                             struct rpc_reader *results)
 {
     uint64_t now = loop_now(channel->client->loop);
 
@@ -184,7 +200,11 @@ static void channel_answered(struct rpc_channel *channel, struct rpc_call *call,
         channel->misdirected = true;
         return;
     }
-    channel->client->answered = true;
+    table_remove(&channel->by_xid, &call->by_xid);
+    if (call->latest.xid == call->unanswered.xid)
+        call->unanswered = (struct rpc_copy){0};
+    channel->client->host->has_answered = true;
+    channel->former_port = 0;
     channel->heard_at = now;
     channel->newest_answered = max_u64(channel->newest_answered, call->sent_at);
     if (now - call->sent_at >= timeout_of(channel) / 2)
@@ -193,7 +213,25 @@ static void channel_answered(struct rpc_channel *channel, struct rpc_call *call,
         channel->failures = channel->stalls = 0;
     channel->client->port_in_doubt = false;
     clear_troubled(channel);
-    finish(channel, call, error, reply);
+    finish(channel, call, error, results);
+}
+
+static bool channel_received(struct rpc_channel *channel, struct rpc_bytes record)
+{
+    struct rpc_reader reader = xdr_reader_of(record);
+    struct table_link *link = table_find(&channel->by_xid, xdr_get_u32(&reader));
+    uint32_t direction = xdr_get_u32(&reader);
+
+    if (reader.broken || direction > REPLY)
+        return false;
+    /* Nobody wants the reply to a copy that was given up, and we offer no callbacks. */
+    if (link && direction == REPLY) {
+        int error = message_get_outcome(&reader);
+
+        channel_answered(channel, container_of(link, struct rpc_call, by_xid), error,
+                         error ? NULL : &reader);
+    }
+    return true;
 }
 
 static void channel_connected(struct rpc_channel *channel)
@@ -201,18 +239,19 @@ static void channel_connected(struct rpc_channel *channel)
     struct rpc_client *client = channel->client;
 
     channel->connected_at = loop_now(client->loop);
-    if (!channel->lost_one)
-        return;
+    client->reconnects += channel->lost_one;
+    if (client->hooks.connected)
+        client->hooks.connected(client->hooks.owner, channel->lost_one);
     channel->lost_one = false;
-    client->reconnects++;
-    if (client->hooks.reconnected)
-        client->hooks.reconnected(client->hooks.owner);
 }
 
 static void disconnect(struct rpc_channel *channel)
 {
-    if (channel->connection && channel->connection->established)
+    if (channel->connection && channel->connection->established) {
         channel->lost_one = true;
+        if (!list_is_empty(&channel->in_flight) && !channel->former_port)
+            channel->former_port = channel->connection->source_port;
+    }
     connection_free(channel->connection);
     channel->connection = NULL;
     channel->misdirected = false;
@@ -228,8 +267,7 @@ static void blame_for_garbage(struct rpc_channel *channel, struct list *culprits
 {
     list_for_each (call, &channel->in_flight, struct rpc_call, link) {
         if (call->garbled++ > 0) {
-            call->resent = true;
-            list_remove(&call->link);
+            lose(channel, call);
             list_append(culprits, &call->link);
         }
     }
@@ -239,8 +277,7 @@ static void fail_at_start_up(struct rpc_channel *channel, int failure)
 {
     struct rpc_client *client = channel->client;
 
-    if (!client->answered && client->address_index + 1 < client->address_count) {
-        client->address_index++;
+    if (host_try_next_address(client->host)) {
         channel_wake(channel);
     } else if (failure == FAILURE_NOT_REGISTERED) {
         fail_waiting(channel, -EPROTONOSUPPORT);
@@ -265,6 +302,8 @@ static void channel_failed(struct rpc_channel *channel, int failure)
         blame_for_garbage(channel, &culprits);
     disconnect(channel);
     client->failure = failure;
+    /* A firewall may remember the old connection, and drop all that comes from its port. */
+    channel->spares_former_port = failure == -ETIMEDOUT && !channel->spares_former_port;
 
     /* Servers close idle connections, and that is no trouble. */
     if (channel->load == 0)
@@ -274,6 +313,8 @@ static void channel_failed(struct rpc_channel *channel, int failure)
         loop_start_timer(client->loop, &channel->backoff,
                          min_u64(BACKOFF_FIRST << min_u64(channel->failures++, 16), limit));
         set_troubled(channel, failure);
+        if (channel->failures > 1)
+            host_look_up_again(client->host, client->loop, client->config);
     } else {
         fail_at_start_up(channel, failure);
     }
@@ -292,12 +333,15 @@ static void open_connection(struct rpc_channel *channel)
 {
     static const struct rpc_connection_events events = {
         .connected = channel_connected,
-        .answered = channel_answered,
+        .received = channel_received,
         .served = channel_served,
         .failed = channel_failed,
     };
-    int error = connection_new(channel, &events, &channel->connection);
+    int error =
+        connection_new(channel, &events, channel->spares_former_port ? 0 : channel->former_port,
+                       &channel->connection);
 
+    channel->host_moves = channel->client->host->moves;
     channel->connected_at = loop_now(channel->client->loop);
     if (error)
         channel_failed(channel, error);
@@ -322,45 +366,72 @@ static struct rpc_call *next_to_send(struct rpc_channel *channel)
     return call;
 }
 
-void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments)
+struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure)
 {
-    struct rpc_channel *channel = call->client->sending_on;
+    struct rpc_client *client = call->client;
+    struct rpc_writer *writer = connection_begin_record(client->sending.channel->connection);
+
+    client->sending.xid_at = xdr_reserve_u32(writer);
+    message_put_header(writer, call, procedure);
+    client->sending.arguments_at = writer->used;
+    client->sending.procedure = procedure;
+    return writer;
+}
+
+/* Never 0. */
+static uint64_t digest_of(const struct rpc_client *client, const struct rpc_writer *writer)
+{
+    size_t length = writer->used - client->sending.arguments_at;
+    uint64_t hash =
+        stable_hash(writer->bytes + client->sending.arguments_at, min_u64(length, DIGESTED_MAX));
+
+    return (hash + ((uint64_t)client->sending.procedure << 32) + 2 * length) | 1;
+}
+
+void rpc_send(struct rpc_call *call)
+{
+    struct rpc_client *client = call->client;
+    struct rpc_channel *channel = client->sending.channel;
+    struct rpc_writer *writer = &channel->connection->output;
+    uint64_t digest = digest_of(client, writer);
+
+    call->latest = digest == call->unanswered.digest
+                       ? call->unanswered
+                       : (struct rpc_copy){++client->last_xid, digest};
+    xdr_set_u32(writer, client->sending.xid_at, call->latest.xid);
+    connection_end_record(channel->connection);
 
     call->channel = channel;
+    call->sent_at = loop_now(client->loop);
     channel->load++;
-    if (!connection_queue(channel->connection, call, procedure, arguments)) {
-        list_append(&channel->unsendable, &call->link);
-        return;
-    }
-    call->sent_at = loop_now(call->client->loop);
-    call->client->calls++;
+    client->calls++;
     list_append(&channel->in_flight, &call->link);
+    table_insert(&channel->by_xid, &call->by_xid, call->latest.xid);
 }
 
 static void send_waiting(struct rpc_channel *channel)
 {
     struct rpc_connection *connection = channel->connection;
-    bool has_room = !connection_is_backlogged(connection);
-    bool corked =
-        has_room && channel->waiting.next != channel->waiting.prev && next_to_send(channel) != NULL;
 
-    if (corked)
-        connection_cork(connection, true);
-    channel->client->sending_on = channel;
-    for (struct rpc_call *call; has_room && (call = next_to_send(channel));) {
+    channel->client->sending.channel = channel;
+    for (struct rpc_call *call;
+         connection_has_room(connection) && (call = next_to_send(channel));) {
         /* Its owner may free it rather than send it. */
         release(channel, call);
         call->send(call);
     }
 
     int error = connection_write(connection);
-    if (corked)
-        connection_cork(connection, false);
     if (error)
         channel_failed(channel, error);
-    else if (!connection_is_backlogged(connection) && next_to_send(channel))
+    else if (connection_has_room(connection) && next_to_send(channel))
         channel_wake(channel);
-    fail_all(channel, &channel->unsendable, -EMSGSIZE);
+}
+
+/* Once the server has moved, a connection to where it was must carry nothing more. */
+static bool is_left_behind(const struct rpc_channel *channel)
+{
+    return channel->connection && channel->host_moves != channel->client->host->moves;
 }
 
 static void flush(struct loop_task *task)
@@ -370,6 +441,10 @@ static void flush(struct loop_task *task)
 
     channel->gathered = 0;
     loop_stop_timer(client->loop, &channel->gathering);
+    if (is_left_behind(channel)) {
+        disconnect(channel);
+        client->port_in_doubt = client->asks_portmapper;
+    }
     if (channel->misdirected) {
         channel_failed(channel, FAILURE_NOT_REGISTERED);
     } else if (channel->connection) {
@@ -416,7 +491,6 @@ static void resend_overtaken(struct rpc_channel *channel, uint64_t now)
         if (!is_overtaken(channel, call, now))
             continue;
         any = true;
-        connection_abandon(channel->connection, call);
         requeue(channel, call);
         if (++call->timeouts > config->retransmissions && is_soft(call)) {
             list_remove(&call->link);
@@ -426,7 +500,7 @@ static void resend_overtaken(struct rpc_channel *channel, uint64_t now)
     if (!any)
         return;
     /* NFSv4 allows a second copy only on a new connection. */
-    if (channel->client->version == NFS_V4)
+    if (channel->client->version == 4 && channel->client->program == NFS_PROGRAM)
         disconnect(channel);
     channel_wake(channel);
     fail_all(channel, &expired, config->soft_error);
@@ -467,33 +541,33 @@ static void watch_connection(struct rpc_channel *channel, uint64_t now)
     resend_overtaken(channel, now);
 }
 
-static void collect_expired(struct rpc_channel *channel, struct list *calls, struct list *expired,
-                            uint64_t now)
+static bool has_expired(const struct rpc_channel *channel, const struct rpc_call *call,
+                        uint64_t now)
 {
-    list_for_each (call, calls, struct rpc_call, link) {
-        uint64_t since = max_u64(call->submitted_at, channel->heard_at);
-        if (is_soft(call) && now - since >= major_timeout_of(channel)) {
-            list_remove(&call->link);
-            list_append(expired, &call->link);
-        }
-    }
+    return is_soft(call) &&
+           now - max_u64(call->submitted_at, channel->heard_at) >= major_timeout_of(channel);
 }
 
 /* On a soft mount, ends the calls that have waited out their time while the server was down. */
 static void expire_soft_calls(struct rpc_channel *channel, uint64_t now)
 {
     struct list expired;
+    bool any_in_flight = false;
 
-    list_init(&expired);
-    collect_expired(channel, &channel->in_flight, &expired, now);
-    /* libnfs may still be reading their data, and the server should not get them late. */
-    if (!list_is_empty(&expired)) {
-        list_for_each (call, &expired, struct rpc_call, link)
-            call->resent = true;
+    list_for_each (call, &channel->in_flight, struct rpc_call, link)
+        any_in_flight |= has_expired(channel, call, now);
+    /* The server should not get them late. */
+    if (any_in_flight) {
         disconnect(channel);
         channel_wake(channel);
     }
-    collect_expired(channel, &channel->waiting, &expired, now);
+    list_init(&expired);
+    list_for_each (call, &channel->waiting, struct rpc_call, link) {
+        if (has_expired(channel, call, now)) {
+            list_remove(&call->link);
+            list_append(&expired, &call->link);
+        }
+    }
     fail_all(channel, &expired, channel->client->config->soft_error);
 }
 
@@ -503,7 +577,9 @@ static void watchdog_tick(struct loop_timer *timer)
     struct rpc_client *client = channel->client;
     uint64_t now = loop_now(client->loop);
 
-    if (channel->connection && channel->load > 0)
+    if (is_left_behind(channel))
+        channel_wake(channel);
+    else if (channel->connection && channel->load > 0)
         watch_connection(channel, now);
     if (client->config->soft && channel->troubled)
         expire_soft_calls(channel, now);
@@ -512,6 +588,8 @@ static void watchdog_tick(struct loop_timer *timer)
         submit_probe(channel);
     if (channel->load > 0)
         start_watchdog(channel);
+    else if (channel->connection)
+        connection_trim(channel->connection);
 }
 
 void channel_init(struct rpc_channel *channel, struct rpc_client *client)
@@ -519,7 +597,6 @@ void channel_init(struct rpc_channel *channel, struct rpc_client *client)
     channel->client = client;
     list_init(&channel->waiting);
     list_init(&channel->in_flight);
-    list_init(&channel->unsendable);
     channel->flush.run = flush;
     channel->watchdog.expired = watchdog_tick;
     channel->gathering.expired = gathering_over;
@@ -536,4 +613,5 @@ void channel_shut_down(struct rpc_channel *channel)
     loop_stop_timer(channel->client->loop, &channel->backoff);
     loop_stop_timer(channel->client->loop, &channel->gathering);
     list_remove(&channel->flush.link);
+    table_trim(&channel->by_xid);
 }

@@ -1,77 +1,57 @@
-/* A client's life, the server's addresses, and the choice of a channel for each call. */
+/* A client's life, and the choice of a channel for each call. */
+#include "rpc/codecs.h"
 #include "rpc/internal.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
+#include <sodium.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define BUSY_DELAY_FIRST (50 * MILLISECOND)
 #define BUSY_DELAY_MAX (3 * SECOND)
 
 static struct rpc_client *client_new(struct loop *loop, const struct nfs_config *config,
-                                     uint32_t program, uint32_t version, uint16_t port)
+                                     struct rpc_host *host, uint32_t program, uint32_t version,
+                                     uint16_t port)
 {
     struct rpc_client *client = xzalloc(sizeof(*client));
 
+    host->references++;
+    client->host = host;
     client->loop = loop;
     client->config = config;
     client->program = program;
     client->version = version;
     client->port = port;
     client->asks_portmapper = client->port_in_doubt = port == 0;
-    client->needs_reserved_port = config->source_port == PORT_RESERVED && program != PMAP_PROGRAM;
+    client->source_port = program == PMAP_PROGRAM ? PORT_ANY : config->source_port;
+    /* A server's cache of replies may still hold those of an earlier daemon on the same port. */
+    client->last_xid = randombytes_random();
     client->own_credentials = credentials_of_process();
     list_init(&client->delayed);
     client->channel_count = LANE_DATA + min_u64(max_u64(config->nconnect, 1), DATA_CHANNELS_MAX);
+    if (config->single_connection)
+        client->channel_count = 1;
     for (unsigned i = 0; i < client->channel_count; i++)
         channel_init(&client->channels[i], client);
     return client;
-}
-
-static void add_address(struct rpc_client *client, const struct addrinfo *found)
-{
-    struct rpc_address *address = &client->addresses[client->address_count++];
-    const struct sockaddr_in *four = (const void *)found->ai_addr;
-    const struct sockaddr_in6 *six = (const void *)found->ai_addr;
-
-    address->family = found->ai_family;
-    if (address->family == AF_INET6) {
-        inet_ntop(AF_INET6, &six->sin6_addr, address->text, sizeof(address->text));
-        address->interface = six->sin6_scope_id;
-    } else {
-        inet_ntop(AF_INET, &four->sin_addr, address->text, sizeof(address->text));
-    }
 }
 
 int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
                    uint32_t version, uint16_t port, struct rpc_client **result,
                    struct log_complaint *complaint)
 {
-    struct addrinfo hints = {.ai_family = config->family, .ai_socktype = SOCK_STREAM}, *found;
-    int error = getaddrinfo(config->host, NULL, &hints, &found);
+    struct rpc_host *host;
+    int error = host_new(config, &host, complaint);
 
-    if (error)
-        return complain(complaint, error == EAI_AGAIN ? -EAGAIN : -EHOSTUNREACH,
-                        "cannot resolve host %s: %s; check the name, or give an address",
-                        config->host, gai_strerror(error));
-
-    struct rpc_client *client = client_new(loop, config, program, version, port);
-    for (struct addrinfo *each = found; each && client->address_count < ADDRESSES_MAX;
-         each = each->ai_next)
-        add_address(client, each);
-    freeaddrinfo(found);
-    *result = client;
-    return 0;
+    if (!error)
+        *result = client_new(loop, config, host, program, version, port);
+    return error;
 }
 
 struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32_t program,
                                          uint32_t version, uint16_t port)
 {
-    struct rpc_client *other = client_new(client->loop, client->config, program, version, port);
-
-    other->addresses[other->address_count++] = *client_address(client);
-    return other;
+    return client_new(client->loop, client->config, client->host, program, version, port);
 }
 
 void rpc_client_free(struct rpc_client *client)
@@ -87,6 +67,7 @@ void rpc_client_free(struct rpc_client *client)
         loop_stop_timer(client->loop, &call->delay);
         call->done(call, -ESHUTDOWN, NULL);
     }
+    host_unref(client->host);
     credentials_unref(client->own_credentials);
     free(client);
 }
@@ -99,10 +80,14 @@ void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hoo
 void rpc_client_mounted(struct rpc_client *client)
 {
     client->mounted = true;
-    /* libnfs falls back to a high port, from which the server may refuse data that we have taken.
-     */
-    client->needs_reserved_port =
-        client->used_reserved_port && client->config->source_port != PORT_ANY;
+    /* From a high port, the server may refuse data that we have taken. */
+    if (client->used_reserved_port)
+        client->source_port = PORT_RESERVED;
+}
+
+void rpc_server_address(const struct rpc_client *client, char text[RPC_ADDRESS_TEXT_MAX])
+{
+    host_spell_address(client->host, text);
 }
 
 void rpc_client_status(const struct rpc_client *client, struct backend_status *status)
@@ -114,7 +99,7 @@ void rpc_client_status(const struct rpc_client *client, struct backend_status *s
 
 static struct rpc_channel *choose_channel(struct rpc_client *client, enum rpc_lane lane)
 {
-    struct rpc_channel *best = &client->channels[lane];
+    struct rpc_channel *best = &client->channels[min_u64(lane, client->channel_count - 1)];
 
     if (lane == LANE_DATA)
         for (unsigned i = LANE_DATA + 1; i < client->channel_count; i++)

@@ -1,10 +1,14 @@
 /* Translations between the protocols and backend.h. Both versions number these things alike. */
 #include "rpc/common.h"
 
-#include "rpc/libnfs.h"
+#include "nfs4/protocol.h"
+#include "rpc/codecs.h"
+#include "rpc/rpc.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -46,9 +50,10 @@ int nfs_status_to_error(uint32_t status)
         {NFS4ERR_LOCKED, EACCES},
         {NFS4ERR_FHEXPIRED, ESTALE},
         {NFS4ERR_SHARE_DENIED, EACCES},
-        {NFS4ERR_WRONGSEC, EACCES},
+        {NFS4ERR_WRONGSEC, EPERM},
         {NFS4ERR_MOVED, EREMOTE},
-        {NFS4ERR_SYMLINK, ELOOP},
+        {NFS4ERR_MINOR_VERS_MISMATCH, EPROTONOSUPPORT},
+        {NFS4ERR_SYMLINK, ENOTDIR},
         {NFS4ERR_ATTRNOTSUPP, EOPNOTSUPP},
         {NFS4ERR_OPENMODE, EACCES},
         {NFS4ERR_BADOWNER, EINVAL},
@@ -93,6 +98,11 @@ bool nfs_handle_set(struct backend_handle *handle, const void *bytes, size_t len
     return true;
 }
 
+bool nfs_handle_is(const struct backend_handle *handle, const void *bytes, size_t length)
+{
+    return bytes && handle->length == length && memcmp(handle->bytes, bytes, length) == 0;
+}
+
 uint32_t nfs_access_mask(uint32_t mode)
 {
     return ACCESS3_READ | ACCESS3_MODIFY | ACCESS3_EXTEND |
@@ -124,20 +134,43 @@ bool nfs_rights_allow_open(unsigned rights, int flags)
     return (rights & needed) == needed;
 }
 
-bool nfs_expectation_holds(const struct backend_expectation *expected,
-                           const struct backend_handle *handle, const struct backend_attr *attr)
+struct backend_file_lock nfs_lock_in_the_way(bool exclusive, uint64_t offset, uint64_t length)
 {
-    if (!expected->handle || expected->handle_length != handle->length ||
-        memcmp(expected->handle, handle->bytes, handle->length) != 0)
-        return false;
-    return S_ISDIR(attr->mode) ||
-           (expected->size == attr->size && file_time_compare(expected->mtime, attr->mtime) == 0);
+    uint64_t first = min_u64(offset, INT64_MAX);
+
+    return (struct backend_file_lock){.type = exclusive ? F_WRLCK : F_RDLCK,
+                                      .first = first,
+                                      .last = first + min_u64(length - 1, INT64_MAX - first)};
 }
 
-void nfs_drop_doubtful_stamps(struct backend_op *op)
+int nfs_take_link_text(struct backend_op *op, struct rpc_bytes text)
 {
-    if (op->error || op->resent)
-        op->dir_before = op->other_dir_before = (struct backend_stamp){0};
+    if (text.length >= PATH_MAX)
+        return -ENAMETOOLONG;
+    if (text.length == 0 || memchr(text.data, '\0', text.length))
+        return -EIO;
+    op->data = memcpy(xmalloc(text.length), text.data, text.length);
+    op->count = text.length;
+    return 0;
+}
+
+bool nfs_is_refusal(int error)
+{
+    return error == -EPERM || error == -EACCES || error == -EOPNOTSUPP || error == -EINVAL;
+}
+
+uint64_t nfs_create_verifier(void)
+{
+    uint64_t verifier;
+
+    randombytes_buf(&verifier, sizeof(verifier));
+    /* Servers keep each half as a time, which some file systems hold in 31 bits. */
+    return verifier & UINT64_C(0x7f7f7f7f7f7f7f7f);
+}
+
+size_t nfs_listing_size(size_t rsize)
+{
+    return max_u64(nfs_transfer_size(rsize, 0), TRANSFER_UNIT);
 }
 
 size_t nfs_transfer_size(size_t option, uint64_t server_limit)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "briskfs/backend.h"
+#include "rpc/xdr.h"
 
 /* 0 or a negative errno, for an nfsstat3 or an nfsstat4. Whatever has no errno gives -EIO. */
 int nfs_status_to_error(uint32_t status);
@@ -11,6 +12,7 @@ uint32_t nfs_type_to_mode(uint32_t type);
 uint32_t nfs_type_from_mode(uint32_t mode);
 /* False if the handle is empty or too long. */
 bool nfs_handle_set(struct backend_handle *handle, const void *bytes, size_t length);
+bool nfs_handle_is(const struct backend_handle *handle, const void *bytes, size_t length);
 
 /* The ACCESS bits to ask for, and the enum backend_right that the granted ones amount to. */
 uint32_t nfs_access_mask(uint32_t mode);
@@ -18,12 +20,16 @@ unsigned nfs_access_to_rights(uint32_t granted, uint32_t mode);
 /* Whether `rights` allow an open(2) with these flags. */
 bool nfs_rights_allow_open(unsigned rights, int flags);
 
-/* Whether the file found under a name is the one that was expected there. */
-bool nfs_expectation_holds(const struct backend_expectation *expected,
-                           const struct backend_handle *handle, const struct backend_attr *attr);
-/* For an operation that is over. After a re-send, the reply may not be that of the copy that ran.
- */
-void nfs_drop_doubtful_stamps(struct backend_op *op);
+/* A lock that a server describes. A length of 0, or one past the largest offset, is to the end. */
+struct backend_file_lock nfs_lock_in_the_way(bool exclusive, uint64_t offset, uint64_t length);
+/* Makes it the result of an OP_READLINK, or gives an error if no link can have that text. */
+int nfs_take_link_text(struct backend_op *op, struct rpc_bytes text);
+/* Whether the server will not set these attributes, as one may where ACLs rule. */
+bool nfs_is_refusal(int error);
+/* The mark by which a file shows that an exclusive create has made it. */
+uint64_t nfs_create_verifier(void);
+/* The most to ask for in one page of a listing. Servers give far more than they advertise. */
+size_t nfs_listing_size(size_t rsize);
 /* The size for reads or writes, from the option and the server's limit; either may be 0. */
 size_t nfs_transfer_size(size_t option, uint64_t server_limit);
 

@@ -1,6 +1,7 @@
 /* Who a call is from. AUTH_SYS has room for 16 groups, so those that decide the call go first. */
 #include "rpc/internal.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -11,6 +12,15 @@ struct backend_credentials *credentials_of_process(void)
 
     count = count > 0 ? getgroups(count, groups) : 0;
     return credentials_new(geteuid(), getegid(), groups, count > 0 ? count : 0);
+}
+
+const char *rpc_machine_name(void)
+{
+    static char name[HOST_NAME_MAX + 1];
+
+    if (!name[0])
+        gethostname(name, sizeof(name) - 1);
+    return name;
 }
 
 static void add_group(struct rpc_identity *identity, gid_t gid)
@@ -27,13 +37,22 @@ void identity_for_call(struct rpc_identity *identity, const struct backend_crede
                        const struct rpc_call *call)
 {
     *identity = (struct rpc_identity){.uid = credentials->uid, .gid = credentials->gid};
-    if (credentials->group_count > AUTH_GROUPS_MAX)
+    if (credentials->group_count > RPC_GROUPS_MAX)
         for (unsigned i = 0; i < call->relevant_gid_count; i++)
             if (credentials_in_group(credentials, call->relevant_gids[i]))
                 add_group(identity, call->relevant_gids[i]);
-    for (unsigned i = 0; i < credentials->group_count && identity->group_count < AUTH_GROUPS_MAX;
+    for (unsigned i = 0; i < credentials->group_count && identity->group_count < RPC_GROUPS_MAX;
          i++)
         add_group(identity, credentials->groups[i]);
+}
+
+void identity_put(struct rpc_writer *writer, const struct rpc_identity *identity)
+{
+    xdr_put_u32(writer, identity->uid);
+    xdr_put_u32(writer, identity->gid);
+    xdr_put_u32(writer, identity->group_count);
+    for (unsigned i = 0; i < identity->group_count; i++)
+        xdr_put_u32(writer, identity->groups[i]);
 }
 
 void rpc_call_prepare(struct rpc_call *call, const struct backend_op *op)

@@ -4,57 +4,70 @@
  */
 #pragma once
 
+#include "rpc/record.h"
 #include "rpc/rpc.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 
 #define ADDRESSES_MAX 4
 #define DATA_CHANNELS_MAX 16
-#define AUTH_GROUPS_MAX 16
 
-struct rpc_address {
-    int family;
-    char text[INET6_ADDRSTRLEN];
-    unsigned interface; /* the scope of a link-local address, or 0 */
+union rpc_address {
+    struct sockaddr_in6 six;
+    struct sockaddr_in four;
+    struct sockaddr any;
 };
 
-/* What AUTH_SYS says of a caller. Unused groups are 0, so that two can be compared as bytes. */
-struct rpc_identity {
-    uint32_t uid, gid, group_count;
-    uint32_t groups[AUTH_GROUPS_MAX];
+/* The server, shared by the clients of its programs. */
+struct rpc_host {
+    unsigned references;
+    union rpc_address addresses[ADDRESSES_MAX];
+    unsigned count, index;
+    bool has_answered; /* so the address is the right one */
+    unsigned moves;    /* how often its name has since led elsewhere */
+    struct rpc_lookup *lookup;
+    uint64_t looked_up_at;
 };
 
 /* What a connection tells the channel that it carries. None comes from inside connection_new(). */
 struct rpc_connection_events {
     void (*connected)(struct rpc_channel *channel);
-    /* The reply to a call. This one comes from inside libnfs, and must not free the connection. */
-    void (*answered)(struct rpc_channel *channel, struct rpc_call *call, int error, void *reply);
+    /* False if the record is no RPC message. This one must not free the connection. */
+    bool (*received)(struct rpc_channel *channel, struct rpc_bytes record);
     /* The socket has been served. `events` is what it was ready for, `heard` if it was read. */
     void (*served)(struct rpc_channel *channel, uint32_t events, bool heard);
     void (*failed)(struct rpc_channel *channel, int failure);
 };
 
+struct rpc_progress {
+    uint64_t acknowledged; /* bytes */
+    bool has_unsent;
+};
+
 struct rpc_connection {
+    struct loop *loop;
     struct rpc_channel *channel;
     const struct rpc_connection_events *events;
-    struct rpc_context *context;
     struct loop_watch watch;
     bool established;
-    struct list tickets;
-    unsigned abandoned; /* tickets whose reply nobody wants */
-    struct rpc_identity identity;
-    bool has_identity;
-    bool was_backlogged; /* these two are as connection_is_draining() last saw them */
-    uint64_t bytes_acknowledged;
+    uint16_t source_port; /* once it is established */
+    struct rpc_records input;
+    struct rpc_writer output;
+    size_t written, complete;     /* of the output: what the socket has, and the whole records */
+    struct rpc_progress progress; /* as connection_is_draining() last saw it */
 };
 
 struct rpc_channel {
     struct rpc_client *client;
     struct rpc_connection *connection;
     struct list waiting;
-    struct list in_flight;  /* oldest first */
-    unsigned load;          /* calls on those two lists */
-    struct list unsendable; /* empty between flushes */
+    struct list in_flight;   /* oldest first */
+    unsigned load;           /* calls on those two lists */
+    struct table by_xid;     /* the calls in flight */
+    unsigned host_moves;     /* when the connection was made */
+    uint16_t former_port;    /* of the connection that lost calls, or 0 */
+    bool spares_former_port; /* the last attempt from there got no answer */
     bool wants_port;
     bool misdirected; /* something else answers at this port */
 
@@ -83,8 +96,7 @@ struct rpc_client {
     struct rpc_hooks hooks;
     struct backend_credentials *own_credentials;
 
-    struct rpc_address addresses[ADDRESSES_MAX];
-    unsigned address_count, address_index;
+    struct rpc_host *host;
     uint16_t port; /* the last one known */
     bool asks_portmapper, port_in_doubt;
     struct rpc_port_query *port_query;
@@ -92,12 +104,17 @@ struct rpc_client {
     struct rpc_channel channels[LANE_DATA + DATA_CHANNELS_MAX];
     unsigned channel_count, troubled_count;
     struct list delayed;
-    struct rpc_channel *sending_on; /* during a call's `send` */
+    uint32_t last_xid;
+    /* During a call's `send`: its channel, and where its id, procedure and arguments stand. */
+    struct {
+        struct rpc_channel *channel;
+        size_t xid_at, arguments_at;
+        uint32_t procedure;
+    } sending;
 
     bool mounted, closing;
-    bool answered;           /* so the address is the right one */
+    enum nfs_port_choice source_port;
     bool used_reserved_port; /* on the latest connection */
-    bool needs_reserved_port;
     uint64_t down_since;
     uint64_t calls, reconnects;
 
@@ -112,27 +129,51 @@ struct rpc_client {
 #define FAILURE_NOT_REGISTERED (-EPROTONOSUPPORT)
 #define FAILURE_NO_RESERVED_PORT (-ENOTUNIQ)
 
-static inline const struct rpc_address *client_address(const struct rpc_client *client)
+static inline const union rpc_address *host_address(const struct rpc_host *host)
 {
-    return &client->addresses[client->address_index];
+    return &host->addresses[host->index];
 }
+
+static inline socklen_t address_size(const union rpc_address *address)
+{
+    return address->any.sa_family == AF_INET6 ? sizeof(address->six) : sizeof(address->four);
+}
+
+/* host.c. Resolving blocks. A new host has no references yet. */
+int host_new(const struct nfs_config *config, struct rpc_host **host,
+             struct log_complaint *complaint);
+void host_unref(struct rpc_host *host);
+/* False if there is none, or this one has answered. */
+bool host_try_next_address(struct rpc_host *host);
+/* In the background, and not too often. It moves the host if the name has lost its address. */
+void host_look_up_again(struct rpc_host *host, struct loop *loop, const struct nfs_config *config);
+void host_spell_address(const struct rpc_host *host, char text[RPC_ADDRESS_TEXT_MAX]);
+
+/* socket.c. A socket that is connecting, from `former_port` if that is given and free. */
+int socket_open(struct rpc_client *client, uint16_t former_port);
+uint16_t socket_source_port(int fd);
+int socket_error(int fd);
+struct rpc_progress socket_progress(int fd);
 
 /* connection.c. The outcome is `connected` or `failed`, unless this fails. */
 int connection_new(struct rpc_channel *channel, const struct rpc_connection_events *events,
-                   struct rpc_connection **connection);
-/* Calls that are in flight lose their tickets, and hear nothing. */
+                   uint16_t former_port, struct rpc_connection **connection);
 void connection_free(struct rpc_connection *connection);
-/* Gives the call a ticket. False if its arguments cannot be encoded. */
-bool connection_queue(struct rpc_connection *connection, struct rpc_call *call, uint32_t procedure,
-                      void *arguments);
-void connection_abandon(struct rpc_connection *connection, struct rpc_call *call);
-/* Whether the socket has yet to take some of what was queued. */
-bool connection_is_backlogged(const struct rpc_connection *connection);
-/* While corked, small calls share packets. */
-void connection_cork(struct rpc_connection *connection, bool corked);
+/* A record that is begun and not ended is never sent. */
+struct rpc_writer *connection_begin_record(struct rpc_connection *connection);
+void connection_end_record(struct rpc_connection *connection);
+/* Whether more should be queued before the socket has taken what is. */
+bool connection_has_room(const struct rpc_connection *connection);
 int connection_write(struct rpc_connection *connection);
 /* Whether the server has taken more of a backlog since this was last asked. */
 bool connection_is_draining(struct rpc_connection *connection);
+/* Gives back the memory of buffers that are empty. */
+void connection_trim(struct rpc_connection *connection);
+
+/* message.c. What follows a call's id, up to its arguments. */
+void message_put_header(struct rpc_writer *writer, const struct rpc_call *call, uint32_t procedure);
+/* Reads what follows a reply's id and direction, up to its results. Gives the error for `done`. */
+int message_get_outcome(struct rpc_reader *reader);
 
 /* channel.c */
 void channel_init(struct rpc_channel *channel, struct rpc_client *client);
@@ -143,6 +184,8 @@ void channel_port_known(struct rpc_channel *channel, int failure);
 /* portmap.c. Ends in channel_port_known() for each channel that `wants_port`. */
 void port_query_start(struct rpc_client *client);
 void port_query_free(struct rpc_port_query *query);
+/* From a reply of that version of the portmapper; 0 if the program has none. */
+uint16_t portmap_get_port(struct rpc_reader *results, uint32_t version);
 
 /* report.c */
 void report_down(struct rpc_client *client, int failure);
@@ -150,5 +193,3 @@ void report_up(struct rpc_client *client);
 
 /* identity.c */
 struct backend_credentials *credentials_of_process(void);
-void identity_for_call(struct rpc_identity *identity, const struct backend_credentials *credentials,
-                       const struct rpc_call *call);

@@ -2,6 +2,7 @@
  * Asks the portmapper where a program listens: at first, and when connections fail, because
  * a server that restarts may move. A client has one query at a time, for all of its channels.
  */
+#include "rpc/codecs.h"
 #include "rpc/internal.h"
 
 #include <errno.h>
@@ -20,7 +21,7 @@ struct rpc_port_query {
 /* Version 2 knows only IPv4, and some servers have no other. */
 static uint32_t portmapper_version(const struct rpc_client *client)
 {
-    return client_address(client)->family == AF_INET6 ? PMAP_V3 : PMAP_V2;
+    return host_address(client->host)->any.sa_family == AF_INET6 ? PMAP_V3 : PMAP_V2;
 }
 
 static void send_query(struct rpc_call *call)
@@ -30,22 +31,32 @@ static void send_query(struct rpc_call *call)
     pmap3_mapping new = {
         .prog = client->program, .vers = client->version, .netid = "tcp6", .addr = "", .owner = ""};
 
-    if (portmapper_version(client) == PMAP_V2)
-        rpc_send(call, PMAP2_GETPORT, &old);
+    if (call->client->version == PMAP_V2)
+        xdr_put_as(rpc_begin(call, PMAP2_GETPORT), pmap2_mapping, &old);
     else
-        rpc_send(call, PMAP3_GETADDR, &new);
+        xdr_put_as(rpc_begin(call, PMAP3_GETADDR), pmap3_mapping, &new);
+    rpc_send(call);
 }
 
-/* A universal address ends in the port's two bytes, as in "::1.8.1". */
-static unsigned long port_of_address(const char *address)
+uint16_t portmap_get_port(struct rpc_reader *results, uint32_t version)
 {
-    const char *low = strrchr(address, '.');
-    const char *high = low ? memrchr(address, '.', low - address) : NULL;
+    unsigned long port;
 
-    return high ? strtoul(high + 1, NULL, 10) * 256 + strtoul(low + 1, NULL, 10) : 0;
+    if (version == PMAP_V2) {
+        port = xdr_get_u32(results);
+    } else {
+        /* A universal address ends in the port's two bytes, as in "::1.8.1". */
+        struct rpc_bytes bytes = xdr_get_bytes(results);
+        AUTO_FREE char *address = xasprintf("%.*s", (int)bytes.length, bytes.data);
+        const char *low = strrchr(address, '.');
+        const char *high = low ? memrchr(address, '.', low - address) : NULL;
+
+        port = high ? strtoul(high + 1, NULL, 10) * 256 + strtoul(low + 1, NULL, 10) : 0;
+    }
+    return port <= UINT16_MAX ? port : 0;
 }
 
-static void query_done(struct rpc_call *call, int error, void *reply)
+static void query_done(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct rpc_port_query *query = container_of(call, struct rpc_port_query, call);
 
@@ -54,11 +65,8 @@ static void query_done(struct rpc_call *call, int error, void *reply)
     if (error) {
         query->failure = error == -EAGAIN ? query->portmapper->failure : -EPROTO;
     } else {
-        unsigned long port = portmapper_version(query->client) == PMAP_V2
-                                 ? *(uint32_t *)reply
-                                 : port_of_address(((pmap3_string_result *)reply)->addr);
-        query->port = (uint16_t)port;
-        query->failure = port == 0 || port > UINT16_MAX ? FAILURE_NOT_REGISTERED : 0;
+        query->port = portmap_get_port(results, call->client->version);
+        query->failure = results->broken ? -EPROTO : query->port ? 0 : FAILURE_NOT_REGISTERED;
     }
     loop_defer(query->client->loop, &query->conclude);
 }

@@ -1,4 +1,5 @@
 /* What the user is told about the server: at start-up, and when it goes and comes back. */
+#include "rpc/codecs.h"
 #include "rpc/internal.h"
 
 #include <errno.h>
@@ -23,17 +24,29 @@ static const char *describe(int failure)
     }
 }
 
+static const char *subject_of(const struct rpc_client *client)
+{
+    return client->program == NLM_PROGRAM ? "the lock service of server" : "server";
+}
+
 void report_down(struct rpc_client *client, int failure)
 {
     client->down_since = loop_now(client->loop);
-    log_warning("server %s is not responding (%s); %s", client->config->host, describe(failure),
+    log_warning("%s %s is not responding (%s); %s", subject_of(client), client->config->host,
+                describe(failure),
                 client->config->soft ? "calls fail when they time out" : "still trying");
 }
 
 void report_up(struct rpc_client *client)
 {
-    log_notice("server %s is responding again, after %" PRIu64 " s", client->config->host,
+    log_notice("%s %s is responding again, after %" PRIu64 " s", subject_of(client),
+               client->config->host,
                (loop_now(client->loop) - client->down_since + SECOND / 2) / SECOND);
+}
+
+const char *rpc_describe(const struct rpc_client *client, int error)
+{
+    return describe(error == -EAGAIN ? client->failure : error);
 }
 
 int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)

@@ -7,13 +7,31 @@
 #pragma once
 
 #include "briskfs/nfs.h"
-#include "rpc/libnfs.h"
+#include "briskfs/table.h"
+#include "rpc/xdr.h"
+
+/* The most file data or directory entries in one call or reply, and the most in all. */
+#define RPC_PAYLOAD_MAX 0x100000
+#define RPC_MESSAGE_MAX (RPC_PAYLOAD_MAX + 4096)
+#define RPC_ADDRESS_TEXT_MAX 64
+#define RPC_GROUPS_MAX 16
 
 struct rpc_channel;
 struct rpc_client;
-struct rpc_ticket;
 
-/* Each lane has connections of its own, opened on first use. */
+/* What AUTH_SYS says of a caller. Unused groups are 0, so that two can be compared as bytes. */
+struct rpc_identity {
+    uint32_t uid, gid, group_count;
+    uint32_t groups[RPC_GROUPS_MAX];
+};
+
+/* One copy of a call: its transaction id, and a hash of what it asked. */
+struct rpc_copy {
+    uint32_t xid;
+    uint64_t digest;
+};
+
+/* Each lane has connections of its own, opened on first use, unless `single_connection` is set. */
 enum rpc_lane {
     LANE_METADATA,
     LANE_BACKGROUND, /* small calls that nobody waits for yet */
@@ -25,24 +43,24 @@ enum rpc_lane {
 /* Embedded in its owner, and zeroed at first. Once `done` is called it may be submitted again. */
 struct rpc_call {
     /*
-     * Called when a connection is ready, and again for each re-send. It calls rpc_send() once.
-     * If it does not, the call is withdrawn: it is the owner's again, and gets no `done`.
+     * Called when a connection is ready, and again for each re-send. It calls rpc_begin() and
+     * rpc_send(). If it does not send, the call is withdrawn: it is the owner's again, and gets no
+     * `done`.
      */
     void (*send)(struct rpc_call *call);
     /*
-     * `reply` is the decoded result (a COMPOUND4res, a LOOKUP3res, ...), aligned and with its
-     * lengths checked. It dies when `done` returns, and is NULL if `error` is set:
+     * `results` is at the procedure's results, and may be cut short or make no sense. It dies when
+     * `done` returns, and is NULL if `error` is set:
      *   soft_error        a soft mount ran out of time
      *   -EIO              the reply made no sense
      *   -EACCES           the server rejected the credentials, or the port
      *   -EPROTONOSUPPORT  before rpc_client_mounted() only: no such program or version
      *   -EOPNOTSUPP       it does not have this procedure
-     *   -EMSGSIZE         libnfs could not encode the arguments
      *   -ESHUTDOWN        the client is being freed; submit nothing more
      *   -EAGAIN           before rpc_client_mounted() only: not reached; see rpc_complain()
      * It may submit calls, this one too, and must not free the client.
      */
-    void (*done)(struct rpc_call *call, int error, void *reply);
+    void (*done)(struct rpc_call *call, int error, struct rpc_reader *results);
 
     struct backend_credentials *credentials; /* NULL for the daemon's own */
     gid_t relevant_gids[3];                  /* these come first among the 16 groups that fit */
@@ -56,8 +74,9 @@ struct rpc_call {
     /* The client's own. */
     struct rpc_client *client;
     struct rpc_channel *channel;
-    struct rpc_ticket *ticket;
     struct list link;
+    struct table_link by_xid;
+    struct rpc_copy latest, unanswered; /* the second has a digest of 0 when there is none */
     struct loop_timer delay;
     uint64_t submitted_at, sent_at;
     unsigned timeouts, garbled, backoffs;
@@ -65,10 +84,10 @@ struct rpc_call {
 
 struct rpc_hooks {
     /*
-     * Optional. A connection has come up after one was lost, and nothing has been sent on it yet.
-     * The server may have restarted.
+     * Optional. A connection has come up, and nothing has been sent on it yet. The server may have
+     * restarted since the last one did.
      */
-    void (*reconnected)(void *owner);
+    void (*connected)(void *owner, bool after_loss);
     void *owner;
 };
 
@@ -79,7 +98,7 @@ struct rpc_hooks {
 int rpc_client_new(struct loop *loop, const struct nfs_config *config, uint32_t program,
                    uint32_t version, uint16_t port, struct rpc_client **client,
                    struct log_complaint *complaint);
-/* For another program at the address where `client` has found the server. */
+/* For another program of the same server, wherever that moves. It may outlive `client`. */
 struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32_t program,
                                          uint32_t version, uint16_t port);
 /* Ends every call with -ESHUTDOWN. */
@@ -97,15 +116,21 @@ void rpc_submit(struct rpc_client *client, struct rpc_call *call);
 /* For JUKEBOX, DELAY and GRACE: submits after a delay that grows with each use on this call. */
 void rpc_submit_later(struct rpc_client *client, struct rpc_call *call);
 
-/*
- * From `send` only. `arguments` is the procedure's libnfs structure, such as COMPOUND4args for
- * NFSPROC4_COMPOUND, and is encoded at once; the data of a WRITE must last until `done`. READ and
- * WRITE look the same on every libnfs: the data is in the structures.
- */
-void rpc_send(struct rpc_call *call, uint32_t procedure, void *arguments);
+/* From `send` only. The first gives the place for the arguments, and the second sends them. */
+struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure);
+void rpc_send(struct rpc_call *call);
+
+/* This machine, as calls name it. */
+const char *rpc_machine_name(void);
+void rpc_server_address(const struct rpc_client *client, char text[RPC_ADDRESS_TEXT_MAX]);
+void identity_for_call(struct rpc_identity *identity, const struct backend_credentials *credentials,
+                       const struct rpc_call *call);
+void identity_put(struct rpc_writer *writer, const struct rpc_identity *identity);
 
 /* Start-up. Runs the loop until `*finished` is set. */
 void rpc_wait(struct rpc_client *client, const bool *finished);
+/* The cause of the error that a `done` got, in a few words. */
+const char *rpc_describe(const struct rpc_client *client, int error);
 /* Words the error that a `done` got, with the remedy, and returns it. */
 int rpc_complain(const struct rpc_client *client, int error, struct log_complaint *complaint);
 /* The same for a server that answered EPERM or EACCES to the export; it knows of the port. */

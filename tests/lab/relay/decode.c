@@ -8,7 +8,8 @@
 enum {
     PORTMAP_PROGRAM = 100000,
     NFS_PROGRAM = 100003,
-    MOUNT_PROGRAM = 100005
+    MOUNT_PROGRAM = 100005,
+    NLM_PROGRAM = 100021
 };
 
 /*
@@ -25,6 +26,10 @@ static const struct operation portmap[] = {
 
 static const struct operation mount[] = {{"NULL", ""}, {"MNT", ""},     {"DUMP", ""},
                                          {"UMNT", ""}, {"UMNTALL", ""}, {"EXPORT", ""}};
+
+/* TEST and UNLOCK go by NFSv4's names, so that one selector serves every version. */
+static const struct operation nlm[] = {
+    {"NULL", ""}, {"LOCKT", ""}, {"LOCK", ""}, {"CANCEL", ""}, {"LOCKU", ""}};
 
 static const struct operation nfs3[] = {
     {"NULL", ""},      {"GETATTR", ""}, {"SETATTR", ""},     {"LOOKUP", "on"}, {"ACCESS", ""},
@@ -80,6 +85,11 @@ static const struct operation nfs4[] = {
     [55] = {"TEST_STATEID", NULL},
     [57] = {"DESTROY_CLIENTID", "2"},
     [58] = {"RECLAIM_COMPLETE", "1"},
+    [59] = {"ALLOCATE", "8"},
+    [60] = {"COPY", "863"},
+    [62] = {"DEALLOCATE", "8"},
+    [69] = {"SEEK", "7"},
+    [71] = {"CLONE", "86"},
 };
 
 struct reader {
@@ -193,6 +203,8 @@ static void decode_compound(struct reader *reader)
     for (uint32_t i = 0; i < count && !reader->ended; i++) {
         if (i > 0)
             append(reader->call, ",");
+        if (i < COUNT(reader->call->operations) && reader->left >= 4)
+            reader->call->operations[reader->call->operation_count++] = reader->next;
         decode_operation(reader, nfs4, COUNT(nfs4), take_word(reader));
     }
 }
@@ -208,6 +220,7 @@ void decode_call(const uint8_t *message, size_t size, struct call *call)
     skip(&reader, "1o1o");
 
     call->signature[0] = '\0';
+    call->operation_count = 0;
     memcpy(call->name, "-", 2);
     if (program == PORTMAP_PROGRAM) {
         append(call, "portmap:");
@@ -215,6 +228,9 @@ void decode_call(const uint8_t *message, size_t size, struct call *call)
     } else if (program == MOUNT_PROGRAM) {
         append(call, "mount:");
         decode_operation(&reader, mount, COUNT(mount), procedure);
+    } else if (program == NLM_PROGRAM) {
+        append(call, "nfs3-nlm:");
+        decode_operation(&reader, nlm, COUNT(nlm), procedure);
     } else if (program == NFS_PROGRAM && version == 3) {
         append(call, "nfs3:");
         decode_operation(&reader, nfs3, COUNT(nfs3), procedure);

@@ -24,8 +24,10 @@ struct record {
 };
 
 struct call {
-    char signature[512]; /* "nfs3:REMOVE", "nfs4:PUTFH,VERIFY,REMOVE", "mount:MNT" */
-    char name[511];      /* the last file name in the arguments, in hexadecimal; or "-" */
+    char signature[512];           /* "nfs3:REMOVE", "nfs4:PUTFH,VERIFY,REMOVE", "mount:MNT" */
+    char name[511];                /* the last file name in the arguments, in hexadecimal; or "-" */
+    const uint8_t *operations[16]; /* where those of a COMPOUND begin in the message */
+    size_t operation_count;
 };
 
 struct link_settings {

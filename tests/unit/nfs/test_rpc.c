@@ -1,4 +1,5 @@
 /* The parts of the RPC layer that need no server: decoding, identities and translations. */
+#include "rpc/codecs.h"
 #include "rpc/common.h"
 #include "rpc/internal.h"
 
@@ -12,63 +13,86 @@
 
 #include <cmocka.h>
 
-static void start_decoding(ZDR *stream, uint32_t *words, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        words[i] = htonl(words[i]);
-    zdrmem_create(stream, (char *)words, 4 * count, ZDR_DECODE);
-}
-
-static void libnfs_uses_the_checked_primitives(void **state)
-{
-    (void)state;
-    assert_true(libnfs_decoders_are_checked());
-}
-
 static void lengths_past_the_end_are_refused(void **state)
 {
     static const uint32_t lengths[] = {5, 0x7fffffff, 0x80000000, 0xfffffffc, 0xffffffff};
 
     (void)state;
     for (size_t i = 0; i < ARRAY_SIZE(lengths); i++) {
-        uint32_t words[] = {lengths[i], 0x61616161};
-        char *text = NULL;
-        bitmap4 bitmap = {0};
-        ZDR stream;
+        uint32_t words[] = {htonl(lengths[i]), 0x61616161};
+        struct rpc_reader reader = {(const char *)words, sizeof(words), false};
 
-        start_decoding(&stream, words, ARRAY_SIZE(words));
-        assert_false(zdr_filename3(&stream, &text));
-        zdr_setpos(&stream, 0);
-        assert_false(zdr_bitmap4(&stream, &bitmap));
-        zdr_destroy(&stream);
+        assert_int_equal(xdr_get_bytes(&reader).length, 0);
+        assert_true(reader.broken);
+        assert_int_equal(xdr_get_u32(&reader), 0);
     }
 }
 
-static void a_long_list_is_decoded_whole_and_aligned(void **state)
+/* It ends in a verifier, which libnfs 4 copies without looking at what is left. */
+static void a_codec_of_libnfs_cannot_leave_the_reply(void **state)
 {
-    const size_t entries = 300000, entry_words = 7;
-    uint32_t *words = xzalloc(4 * (entries * entry_words + 2));
-    dirlist3 list = {0};
-    size_t count = 0;
-    ZDR stream;
+    const size_t whole = 20;
 
     (void)state;
-    for (uint32_t i = 0; i < entries; i++)
-        memcpy(words + i * entry_words, (uint32_t[]){1, 0, i, 4, 0x6e616d65, 0, i},
-               4 * entry_words);
-    words[entries * entry_words + 1] = TRUE;
-    start_decoding(&stream, words, entries * entry_words + 2);
+    for (size_t length = 1; length <= whole; length++) {
+        AUTO_FREE char *bytes = xzalloc(length);
+        struct rpc_reader reader = {bytes, length, false};
+        COMMIT3res result;
 
-    assert_true(zdr_dirlist3(&stream, &list));
-    assert_true(list.eof);
-    for (const entry3 *entry = list.entries; entry; entry = entry->nextentry) {
-        assert_int_equal((uintptr_t)entry % _Alignof(entry3), 0);
-        assert_int_equal(entry->cookie, count++);
-        assert_string_equal(entry->name, "name");
+        xdr_get_as(&reader, COMMIT3res, &result);
+        assert_int_equal(reader.broken, length < whole);
     }
-    assert_int_equal(count, entries);
-    zdr_destroy(&stream);
-    free(words);
+}
+
+static void what_is_written_is_padded_with_zeros(void **state)
+{
+    struct rpc_writer writer = {0};
+
+    (void)state;
+    xdr_put_fixed(&writer, "left over, left over", 20);
+    writer.used = 0;
+    xdr_put_string(&writer, "a");
+    xdr_put_as(&writer, filename3, &(char *){"bc"});
+    assert_int_equal(writer.used, 16);
+    assert_memory_equal(writer.bytes, "\0\0\0\1a\0\0\0\0\0\0\2bc\0\0", 16);
+    free(writer.bytes);
+}
+
+static enum rpc_record_status feed_fragment(struct rpc_records *records, uint32_t mark,
+                                            struct rpc_bytes *record)
+{
+    size_t size, length = mark & ~RECORD_LAST_FRAGMENT;
+    uint32_t word = htonl(mark);
+
+    memcpy(records_room(records, &size), &word, sizeof(word));
+    records_add(records, sizeof(word));
+
+    enum rpc_record_status status = records_take(records, record);
+    if (status != RECORD_INCOMPLETE || length == 0)
+        return status;
+    memset(records_room(records, &size), 'x', length);
+    assert_true(size >= length);
+    records_add(records, length);
+    return records_take(records, record);
+}
+
+static void a_record_is_bounded_however_it_is_cut_up(void **state)
+{
+    struct rpc_records records = {0};
+    struct rpc_bytes record;
+
+    (void)state;
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < RPC_MESSAGE_MAX / 4; i++) {
+            assert_int_equal(feed_fragment(&records, 4, &record), RECORD_INCOMPLETE);
+            assert_int_equal(feed_fragment(&records, 0, &record), RECORD_INCOMPLETE);
+        }
+        assert_true(records.capacity < (size_t)RPC_MESSAGE_MAX * 5 / 4);
+        assert_int_equal(feed_fragment(&records, RECORD_LAST_FRAGMENT | round, &record),
+                         round == 0 ? RECORD_READY : RECORD_TOO_LARGE);
+        assert_int_equal(record.length, RPC_MESSAGE_MAX);
+    }
+    free(records.bytes);
 }
 
 static void only_groups_that_the_caller_has_are_put_first(void **state)
@@ -86,9 +110,9 @@ static void only_groups_that_the_caller_has_are_put_first(void **state)
     rpc_call_prepare(&call, &op);
     identity_for_call(&identity, op.credentials, &call);
 
-    assert_int_equal(identity.group_count, AUTH_GROUPS_MAX);
+    assert_int_equal(identity.group_count, RPC_GROUPS_MAX);
     assert_int_equal(identity.groups[0], 139);
-    for (unsigned i = 1; i < AUTH_GROUPS_MAX; i++)
+    for (unsigned i = 1; i < RPC_GROUPS_MAX; i++)
         assert_int_equal(identity.groups[i], 100 + i);
     credentials_unref(op.credentials);
 }
@@ -147,9 +171,9 @@ static void count_flush(struct loop_task *task)
     flushes++;
 }
 
-static void ignore_outcome(struct rpc_call *call, int error, void *reply)
+static void ignore_outcome(struct rpc_call *call, int error, struct rpc_reader *results)
 {
-    (void)call, (void)error, (void)reply;
+    (void)call, (void)error, (void)results;
 }
 
 /* How often 60 calls that come back to back are sent off: at once, and within a millisecond. */
@@ -186,9 +210,10 @@ static void only_background_calls_behind_many_others_are_gathered(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(libnfs_uses_the_checked_primitives),
         cmocka_unit_test(lengths_past_the_end_are_refused),
-        cmocka_unit_test(a_long_list_is_decoded_whole_and_aligned),
+        cmocka_unit_test(a_codec_of_libnfs_cannot_leave_the_reply),
+        cmocka_unit_test(what_is_written_is_padded_with_zeros),
+        cmocka_unit_test(a_record_is_bounded_however_it_is_cut_up),
         cmocka_unit_test(only_groups_that_the_caller_has_are_put_first),
         cmocka_unit_test(the_right_to_execute_opens_for_execve_only),
         cmocka_unit_test(a_page_skips_dots_and_refuses_impossible_names),
