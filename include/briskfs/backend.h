@@ -114,6 +114,15 @@ enum backend_op_kind {
     OP_CLOSE, /* flushes, drops the file's locks and frees it; nothing else is outstanding on it */
     OP_LOCK,  /* lock; never waits, and gives -EAGAIN on a conflict; located like OP_OPEN */
     OP_TEST_LOCK, /* lock -> lock: the one in the way, or type F_UNLCK */
+    OP_ALLOCATE,  /* offset, size, flags (fallocate(2)'s mode); -EOPNOTSUPP for a mode it lacks */
+    /* -ENXIO past the end, and -EOPNOTSUPP if the backend cannot tell. */
+    OP_SEEK, /* offset, flags (SEEK_DATA or SEEK_HOLE) -> found_offset */
+    /*
+     * From `source_file`, which `other` describes and which has the same opener. Below the write
+     * buffer, the data is stable when it completes. -EOPNOTSUPP and -EXDEV mean that nothing was
+     * changed, and make the kernel read and write instead.
+     */
+    OP_COPY, /* source_offset, offset, size -> count; may be short, and is 0 at the source's end */
 
     OP_KIND_COUNT
 };
@@ -140,8 +149,8 @@ enum backend_set_attr {
 /*
  * The file that a removal or a rename's source is believed to be. Before it sends a removal
  * again, and at first too if `always` is set and it can do so in the same call, a backend checks
- * the name against handle, size and mtime (a directory: the handle alone). On a mismatch it
- * removes nothing and gives -ECANCELED, with what it found in `handle` and `attr`. A name that
+ * the name against handle, size, mtime and change (a directory: the handle alone). On a mismatch
+ * it removes nothing and gives -ECANCELED, with what it found in `handle` and `attr`. A name that
  * is missing after a re-send is success.
  */
 struct backend_expectation {
@@ -150,6 +159,7 @@ struct backend_expectation {
     bool always;
     uint64_t size;
     struct backend_file_time mtime;
+    uint64_t change; /* 0: do not compare. Only OP_UNLINK has one */
 };
 
 struct backend_page_entry {
@@ -200,9 +210,12 @@ struct backend_op {
     uint64_t offset;
     size_t size;
     const void *source;
+    struct backend_file *source_file;
+    uint64_t source_offset;
     struct backend_expectation expected;
     struct backend_page page;
     struct backend_file_lock lock;
+    bool will_retry; /* a blocking lock, which may be given -EAGAIN in a server's grace period */
     struct statvfs *statfs;
 
     /* Results. The submitter zeroes them. Attributes may come with an error too. */
@@ -218,12 +231,13 @@ struct backend_op {
     unsigned rights; /* enum backend_right */
     void *data;      /* from malloc(); the submitter frees it */
     size_t count;
+    uint64_t found_offset;
 
     /*
      * Only below the write buffer (buffer.h), where OP_READ and OP_WRITE may be short, OP_WRITE
-     * is stable only if asked with O_SYNC or it says so, and OP_FSYNC commits. An OP_LOCK that
-     * takes a lock must return `attr` from under it, so that an append lands after the last
-     * holder's.
+     * is stable only if asked with O_SYNC or it says so, and OP_FSYNC commits. If an OP_LOCK
+     * that takes a lock returns `attr`, it must be from under the lock. Without it, the buffer
+     * asks for the size before the next append.
      */
     bool end_of_file, stable;
     uint64_t write_verifier; /* from OP_WRITE and OP_FSYNC; a new one means that writes were lost */
@@ -256,9 +270,9 @@ struct backend {
     bool cheap_attrs;    /* a page with attributes costs about as much as one without */
     bool keeps_unlinked; /* an open file outlives its last name, and leaves no trace meanwhile */
     bool ignores_case;
-    bool can_lock;
-    unsigned rename_flags;      /* the RENAME_* flags that it honours */
-    size_t max_read, max_write; /* for one operation below the write buffer */
+    bool can_allocate, can_seek, can_copy; /* if not, it is never sent that operation */
+    unsigned rename_flags;                 /* the RENAME_* flags that it honours */
+    size_t max_read, max_write;            /* for one operation below the write buffer */
 };
 
 /* `groups` need not be sorted. */
@@ -274,4 +288,10 @@ bool name_is_valid(const char *name, size_t length);
 int file_time_compare(struct backend_file_time a, struct backend_file_time b);
 /* Whether nothing that moves with a file's contents or permissions differs. */
 bool attr_same_version(const struct backend_attr *a, const struct backend_attr *b);
+/* A truncation, an allocation or a copy: it changes a file's data, and no write may cross it. */
+bool op_changes_range(const struct backend_op *op);
+/* Whether such an operation was turned down as a whole. Any other failure may be partial. */
+bool op_was_declined(const struct backend_op *op);
+/* The size that a file has at least, after an OP_ALLOCATE or an OP_COPY that succeeded. */
+uint64_t op_size_reached(const struct backend_op *op);
 const char *op_kind_name(enum backend_op_kind kind);

@@ -35,6 +35,7 @@ struct core_config {
     bool pipelined_deletes;
     bool prefetch; /* anything may be read before it is asked for */
     bool read_only;
+    bool sync_writes; /* the mount is `sync` */
     /* permissions=server: the mount has no `default_permissions`, so the kernel checks nothing. */
     bool server_permissions;
     bool serves_one_user;
@@ -106,8 +107,11 @@ enum core_request_kind {
     REQUEST_FLUSH,     /* file, lock.owner */
     REQUEST_FSYNC,     /* file, flags (O_DSYNC) */
     REQUEST_RELEASE,   /* file */
-    REQUEST_LOCK,      /* file, lock, wait */
-    REQUEST_TEST_LOCK, /* file, lock -> lock */
+    REQUEST_LOCK,      /* file, lock, lock_pid, wait */
+    REQUEST_TEST_LOCK, /* file, lock -> lock, lock_pid */
+    REQUEST_ALLOCATE,  /* file, offset, size, flags (fallocate(2)'s mode) */
+    REQUEST_SEEK,      /* file, offset, flags (SEEK_DATA or SEEK_HOLE) -> found_offset */
+    REQUEST_COPY,      /* from source_file, source_offset to file, offset; size -> count */
 
     REQUEST_OPENDIR,    /* -> dir */
     REQUEST_READDIR,    /* dir, offset -> add_entry(); none at the end */
@@ -152,6 +156,11 @@ struct core_requester {
     void (*identify)(struct core_request *request, struct core_caller *caller);
     /* False, having added nothing, when the reply is full. */
     bool (*add_entry)(struct core_request *request, const struct core_listed_name *entry);
+    /*
+     * Whether a request that waits for a range is known to wait for its process (F_SETLKW), and not
+     * for an open file (F_OFD_SETLKW).
+     */
+    bool (*waits_as_process)(struct core_request *request);
     void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
 };
 
@@ -164,23 +173,25 @@ struct core_request {
 
     uint64_t node, other;
     const char *name, *other_name, *text;
-    struct core_open_file *file;
+    struct core_open_file *file, *source_file;
     struct core_open_dir *dir;
     int flags;
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
     unsigned set;          /* enum backend_set_attr, without SET_THROUGH_FILE */
     struct backend_attr new_attr;
-    uint64_t offset;
+    uint64_t offset, source_offset;
     size_t size;
     const void *source;
     struct backend_file_lock lock;
+    pid_t lock_pid; /* the process that asks for the lock, or holds it; 0 if it cannot be named */
     bool wait;
 
     struct core_found found;
     struct statvfs statfs;
     void *data;
     size_t count;
+    uint64_t found_offset;
     bool keep_pages; /* the kernel's cached pages are still good */
 
     struct core_job *job; /* the core's own, until finish() */

@@ -17,4 +17,7 @@ struct ranges {
 /* The lock replaces what it overlaps, and joins neighbours of its type. F_UNLCK only removes. */
 void ranges_apply(struct ranges *ranges, const struct backend_file_lock *lock);
 bool ranges_overlap(const struct ranges *ranges, const struct backend_file_lock *lock);
+/* A range that keeps another owner from taking this lock, or NULL. */
+const struct ranges_item *ranges_conflict(const struct ranges *ranges,
+                                          const struct backend_file_lock *lock);
 void ranges_clear(struct ranges *ranges);

@@ -1,6 +1,8 @@
 /* The value types of backend.h. */
 #include "briskfs/backend.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -76,6 +78,24 @@ bool attr_same_version(const struct backend_attr *a, const struct backend_attr *
            file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0;
 }
 
+bool op_changes_range(const struct backend_op *op)
+{
+    return op->kind == OP_ALLOCATE || op->kind == OP_COPY ||
+           (op->kind == OP_SETATTR && (op->set & SET_SIZE));
+}
+
+bool op_was_declined(const struct backend_op *op)
+{
+    return op->error == -EOPNOTSUPP || op->error == -EXDEV;
+}
+
+uint64_t op_size_reached(const struct backend_op *op)
+{
+    if (op->kind == OP_COPY)
+        return op->count > 0 ? op->offset + op->count : 0;
+    return op->flags & FALLOC_FL_KEEP_SIZE ? 0 : op->offset + op->size;
+}
+
 const char *op_kind_name(enum backend_op_kind kind)
 {
     static const char *const names[OP_KIND_COUNT] = {
@@ -93,6 +113,8 @@ const char *op_kind_name(enum backend_op_kind kind)
         [OP_WRITE] = "write",       [OP_FLUSH] = "flush",
         [OP_FSYNC] = "fsync",       [OP_CLOSE] = "close",
         [OP_LOCK] = "lock",         [OP_TEST_LOCK] = "test_lock",
+        [OP_ALLOCATE] = "allocate", [OP_SEEK] = "seek",
+        [OP_COPY] = "copy",
     };
 
     return names[kind];

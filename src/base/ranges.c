@@ -16,6 +16,16 @@ bool ranges_overlap(const struct ranges *ranges, const struct backend_file_lock 
     return false;
 }
 
+const struct ranges_item *ranges_conflict(const struct ranges *ranges,
+                                          const struct backend_file_lock *lock)
+{
+    for (size_t i = 0; i < ranges->count; i++)
+        if (overlaps(&ranges->items[i], lock) &&
+            (lock->type == F_WRLCK || ranges->items[i].type == F_WRLCK))
+            return &ranges->items[i];
+    return NULL;
+}
+
 void ranges_apply(struct ranges *ranges, const struct backend_file_lock *lock)
 {
     /* At most one range is split in two, and one is added. */

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/mount.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -192,6 +193,7 @@ static void make_frontend_and_core(struct daemon *daemon)
 
     frontend.server_permissions = core.server_permissions = daemon->server_permissions;
     core.serves_one_user = mount_serves_one_user(options->allow_other);
+    core.sync_writes = options->mount_flags & MS_SYNCHRONOUS;
     core.protected_hardlinks = process_has_protected_hardlinks();
     daemon->frontend = frontend_new(daemon->loop, &frontend);
     daemon->core = core_new(daemon->loop, daemon->backend, frontend_host(daemon->frontend), &core);

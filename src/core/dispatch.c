@@ -48,6 +48,9 @@ static const struct {
     [REQUEST_RELEASE] = {"release", step_release, ANONYMOUS},
     [REQUEST_LOCK] = {"lock", step_lock, ENDS_BULK | ANONYMOUS},
     [REQUEST_TEST_LOCK] = {"test_lock", step_test_lock, ANONYMOUS},
+    [REQUEST_ALLOCATE] = {"allocate", step_allocate, ENDS_BULK | ANONYMOUS},
+    [REQUEST_SEEK] = {"seek", step_seek, ANONYMOUS},
+    [REQUEST_COPY] = {"copy", step_copy, ENDS_BULK | ANONYMOUS},
     [REQUEST_OPENDIR] = {"opendir", step_opendir, 0},
     [REQUEST_READDIR] = {"readdir", step_readdir, 0},
     [REQUEST_FSYNCDIR] = {"fsyncdir", step_fsyncdir, ENDS_BULK},
@@ -102,6 +105,7 @@ static void finish(struct core_job *job, int error)
     if (error == 0 && job->claims_subject)
         change_note_removal(job);
     settle_results(job, error);
+    open_file_unref(core, request->source_file);
     job_drop_call(job);
     stand_in_unpin(job);
     change_release(job);
@@ -175,6 +179,8 @@ void core_submit(struct core *core, struct core_request *request)
     list_append(&core->jobs, &job->all_link);
     if (job->file)
         job->file->references++;
+    if (request->source_file)
+        request->source_file->references++;
     /* Naming the caller costs a read of /proc, which a write should not pay for nothing. */
     if ((kinds[request->kind].traits & ENDS_BULK) && request->thread != 0 &&
         processes_may_be_removing(core, job->began))

@@ -278,3 +278,16 @@ enum frontend_fate callers_fate(struct frontend_callers *callers, pid_t thread)
         survived = ~SIGNAL_BIT(SIGKILL);
     return pending & ~survived ? FATE_KILLED : FATE_LIVES;
 }
+
+/* FUSE sends both commands alike. The file has the call's number, and then its arguments in hex. */
+bool callers_waits_as_process(struct frontend_callers *callers, pid_t thread)
+{
+    char text[256];
+
+    if (thread == 0 || !proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", thread))
+        return false;
+
+    const char *descriptor = strchr(text, ' ');
+    const char *command = descriptor ? strchr(descriptor + 1, ' ') : NULL;
+    return command && (uint32_t)strtoull(command, NULL, 16) != F_OFD_SETLKW;
+}

@@ -107,12 +107,13 @@ static int reply_open(struct frontend_exchange *exchange)
                            backing_id);
 }
 
-static int reply_lock(fuse_req_t req, const struct backend_file_lock *lock)
+static int reply_lock(fuse_req_t req, const struct backend_file_lock *lock, pid_t pid)
 {
     struct flock conflict = {
         .l_type = (short)lock->type,
         .l_start = (off_t)lock->first,
         .l_len = lock->last >= INT64_MAX ? 0 : (off_t)(lock->last - lock->first + 1),
+        .l_pid = pid,
     };
 
     return fuse_reply_lock(req, &conflict);
@@ -156,9 +157,12 @@ static int reply_result(struct frontend_exchange *exchange)
     case REQUEST_READ:
         return fuse_reply_buf(req, request->data, request->count);
     case REQUEST_WRITE:
+    case REQUEST_COPY:
         return fuse_reply_write(req, request->count);
     case REQUEST_TEST_LOCK:
-        return reply_lock(req, &request->lock);
+        return reply_lock(req, &request->lock, request->lock_pid);
+    case REQUEST_SEEK:
+        return fuse_reply_lseek(req, (off_t)request->found_offset);
     default:
         return fuse_reply_err(req, 0);
     }
@@ -276,10 +280,18 @@ static void identify(struct core_request *request, struct core_caller *caller)
         callers_identify(frontend->callers, &sender, caller);
 }
 
+static bool waits_as_process(struct core_request *request)
+{
+    struct frontend_exchange *exchange = exchange_of(request);
+
+    return exchange->req && callers_waits_as_process(exchange->frontend->callers, request->thread);
+}
+
 static const struct core_requester kernel_requester = {
     .finish = finish,
     .identify = identify,
     .add_entry = add_entry,
+    .waits_as_process = waits_as_process,
 };
 
 static struct frontend_exchange *allocate(struct frontend *frontend, enum core_request_kind kind,

@@ -10,6 +10,8 @@
 
 /* A write of this size keeps the message's buffer. A smaller one is cheaper to copy. */
 #define LARGE_WRITE ((size_t)32 << 10)
+/* The count in the reply has 32 bits. A power of two leaves the rest aligned for cloning. */
+#define COPY_MAX ((size_t)1 << 30)
 
 static size_t text_size(const char *text)
 {
@@ -305,6 +307,7 @@ static struct frontend_exchange *on_range_lock(fuse_req_t req, enum core_request
         .first = lock->l_start,
         .last = lock->l_len ? (uint64_t)lock->l_start + lock->l_len - 1 : INT64_MAX,
     };
+    exchange->request.lock_pid = lock->l_pid;
     return exchange;
 }
 
@@ -333,6 +336,42 @@ static void handle_flock(fuse_req_t req, fuse_ino_t node, struct fuse_file_info 
     exchange->request.lock.is_flock = true;
     exchange->request.wait = !(how & LOCK_NB);
     exchange_submit(exchange);
+}
+
+static void handle_fallocate(fuse_req_t req, fuse_ino_t node, int mode, off_t offset, off_t length,
+                             struct fuse_file_info *info)
+{
+    /* Where size_t has 32 bits. */
+    if ((off_t)(size_t)length != length) {
+        fuse_reply_err(req, EOPNOTSUPP);
+        return;
+    }
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_ALLOCATE, node, info);
+    exchange->request.flags = mode;
+    submit_range(exchange, offset, length);
+}
+
+static void handle_lseek(fuse_req_t req, fuse_ino_t node, off_t offset, int whence,
+                         struct fuse_file_info *info)
+{
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_SEEK, node, info);
+
+    exchange->request.offset = offset;
+    submit_with_flags(exchange, whence);
+}
+
+static void handle_copy_file_range(fuse_req_t req, fuse_ino_t source, off_t source_offset,
+                                   struct fuse_file_info *source_info, fuse_ino_t node,
+                                   off_t offset, struct fuse_file_info *info, size_t size,
+                                   int flags)
+{
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_COPY, node, info);
+
+    (void)flags;
+    exchange->request.other = source;
+    exchange->request.source_file = pointer_of_id(source_info->fh);
+    exchange->request.source_offset = source_offset;
+    submit_range(exchange, offset, min_u64(size, COPY_MAX));
 }
 
 static void handle_opendir(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
@@ -386,6 +425,9 @@ struct fuse_lowlevel_ops handlers_for(const struct frontend_config *config)
         .getlk = handle_getlk,
         .setlk = handle_setlk,
         .flock = handle_flock,
+        .fallocate = handle_fallocate,
+        .lseek = handle_lseek,
+        .copy_file_range = handle_copy_file_range,
         .opendir = handle_opendir,
         .readdirplus = handle_readdirplus,
         .fsyncdir = handle_fsyncdir,

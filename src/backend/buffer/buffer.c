@@ -25,9 +25,9 @@ static void errand_finish(struct buffer_errand *errand, int error)
     free(errand);
 }
 
-static bool truncates(const struct backend_op *op)
+static struct buffer_opener *source_of(const struct backend_op *op)
 {
-    return op->kind == OP_SETATTR && (op->set & SET_SIZE);
+    return (struct buffer_opener *)op->source_file;
 }
 
 static void merge_attr(struct buffer_errand *errand, const uint8_t *handle, size_t length,
@@ -55,19 +55,35 @@ static void merge_reply(struct buffer_errand *errand)
     }
 }
 
-static void note_truncation(struct buffer_errand *errand)
+static void note_range_change(struct buffer_errand *errand)
 {
     struct buffer_file *file = errand->file;
+    const struct backend_op *op = errand->op;
 
-    file->truncations--;
+    file->range_changes--;
     reads_forget(file);
     file_wake(file);
-    if (errand->op->error)
+    if (op_was_declined(op))
         return;
-    file->size = errand->op->new_attr.size;
+    if (op->error) {
+        file_doubt_size(file);
+    } else if (op->kind == OP_SETATTR) {
+        file->size = op->new_attr.size;
+        file->size_is_unsure = false;
+    } else {
+        file->size = max_u64(file->size, op_size_reached(op));
+    }
     file->attr_covers_writes = false;
-    file->changed_at = file->truncated_at = tick(errand->buffer);
+    file->changed_at = file->resized_at = tick(errand->buffer);
     errand->since = tick(errand->buffer);
+}
+
+/* Whoever held the lock may have written. */
+static void note_lock(struct buffer_errand *errand)
+{
+    reads_forget(errand->file);
+    if (errand->op->attr.mode == 0)
+        file_doubt_size(errand->file);
 }
 
 static void note_open(struct buffer_errand *errand)
@@ -89,13 +105,16 @@ static void relay_done(struct backend_op *relayed)
     struct buffer_errand *errand = container_of(relayed, struct buffer_errand, relayed);
     struct backend_op *op = errand->op;
     void (*done)(struct backend_op *) = op->done;
-    struct backend_file *own_file = op->file;
+    struct backend_file *own_file = op->file, *own_source = op->source_file;
 
     *op = *relayed;
     op->done = done;
     op->file = own_file;
-    if (truncates(op) && errand->file)
-        note_truncation(errand);
+    op->source_file = own_source;
+    if (op->kind == OP_COPY && op->error == 0 && op->count > op->size)
+        op->error = -EIO;
+    if (op_changes_range(op) && errand->file)
+        note_range_change(errand);
     if ((op->kind == OP_OPEN || op->kind == OP_CREATE) && op->error == 0)
         note_open(errand);
     merge_reply(errand);
@@ -104,7 +123,7 @@ static void relay_done(struct backend_op *relayed)
             op->error = errand->opener->error;
         opener_free(errand->opener);
     } else if (op->kind == OP_LOCK && op->error == 0 && op->lock.type != F_UNLCK) {
-        reads_forget(errand->file);
+        note_lock(errand);
     }
     errand_finish(errand, op->error);
 }
@@ -116,8 +135,10 @@ static void relay(struct buffer_errand *errand)
     errand->relayed = *errand->op;
     errand->relayed.done = relay_done;
     errand->relayed.file = errand->opener ? errand->opener->remote_file : NULL;
-    if (truncates(errand->op) && errand->file)
-        errand->file->truncations++;
+    if (errand->op->kind == OP_COPY)
+        errand->relayed.source_file = source_of(errand->op)->remote_file;
+    if (op_changes_range(errand->op) && errand->file)
+        errand->file->range_changes++;
     errand->since = tick(buffer);
     list_remove(&errand->link);
     list_append(&buffer->relays, &errand->link);
@@ -126,7 +147,7 @@ static void relay(struct buffer_errand *errand)
 
 static void report_attr(const struct buffer_file *file, struct backend_op *op)
 {
-    if (!file->attr_covers_writes)
+    if (!file->attr_covers_writes || file->size_is_unsure)
         return;
     op->attr = file->attr;
     op->attr.size = file->size;
@@ -142,6 +163,28 @@ static bool writes_through(const struct buffer_errand *errand)
            ((op->target.mode | errand->file->attr.mode) & (S_ISUID | S_ISGID));
 }
 
+static void size_learnt(struct backend_op *op)
+{
+    struct buffer_errand *errand = container_of(op, struct buffer_errand, relayed);
+
+    errand->asks_size = false;
+    file_wake(errand->file);
+    if (op->error || op->attr.mode == 0)
+        errand_finish(errand, op->error ? op->error : -EIO);
+    else
+        file_merge_attr(errand->file, &op->attr, errand->since);
+}
+
+static void ask_size(struct buffer_errand *errand)
+{
+    struct buffer *buffer = errand->buffer;
+
+    errand->asks_size = true;
+    errand->since = tick(buffer);
+    errand->relayed = opener_op(errand->opener, OP_GETATTR, size_learnt);
+    buffer->remote->submit(buffer->remote, &errand->relayed);
+}
+
 /* False while the data has not been taken, so that later writes keep their order. */
 static bool advance_write(struct buffer_errand *errand)
 {
@@ -151,6 +194,13 @@ static bool advance_write(struct buffer_errand *errand)
 
     if (!errand->taken_on) {
         uint64_t offset = op->offset;
+
+        if (file->range_changes > 0 || errand->asks_size)
+            return false;
+        if ((op->flags & O_APPEND) && file->size_is_unsure) {
+            ask_size(errand);
+            return false;
+        }
         /* With `nocto` the kernel may be the only one to know the size. */
         if (op->flags & O_APPEND)
             offset = file->attr.mode ? file->size : max_u64(file->size, offset);
@@ -158,7 +208,7 @@ static bool advance_write(struct buffer_errand *errand)
             errand_finish(errand, op->size == 0 ? 0 : -EFBIG);
             return true;
         }
-        if (file->truncations > 0 || !writes_accept(opener, offset, op->source, op->size))
+        if (!writes_accept(opener, offset, op->source, op->size))
             return false;
         op->count = op->size;
         if (!writes_through(errand)) {
@@ -223,6 +273,18 @@ static void advance_close(struct buffer_errand *errand)
         relay(errand);
 }
 
+/* False while it waits. No later write is taken meanwhile, so all that is held came before it. */
+static bool advance_range_change(struct buffer_errand *errand)
+{
+    const struct backend_op *op = errand->op;
+
+    if (!writes_settle(errand->file, errand->buffer->clock) || errand->file->range_changes > 0 ||
+        (op->kind == OP_COPY && !writes_settle(source_of(op)->file, errand->since)))
+        return false;
+    relay(errand);
+    return true;
+}
+
 static void advance_errands(struct buffer_file *file)
 {
     bool writes_blocked = false;
@@ -244,7 +306,9 @@ static void advance_errands(struct buffer_file *file)
             advance_close(errand);
             break;
         default:
-            if (writes_settle(file, errand->since))
+            if (op_changes_range(errand->op))
+                writes_blocked = writes_blocked || !advance_range_change(errand);
+            else if (writes_settle(file, errand->since))
                 relay(errand);
         }
     }
@@ -303,6 +367,9 @@ static struct buffer_file *file_to_settle(struct buffer *buffer, const struct ba
     case OP_FSYNC:
     case OP_CLOSE:
     case OP_LOCK:
+    case OP_ALLOCATE:
+    case OP_SEEK:
+    case OP_COPY:
         return ((struct buffer_opener *)op->file)->file;
     default:
         return NULL;
@@ -331,6 +398,9 @@ static void submit(struct backend *backend, struct backend_op *op)
         return;
     }
     errand->since = tick(buffer);
+    /* The source may have its turn before the destination. */
+    if (op->kind == OP_COPY)
+        writes_settle(source_of(op)->file, errand->since);
     file_hold(errand->file);
     list_append(&errand->file->errands, &errand->link);
     file_wake(errand->file);

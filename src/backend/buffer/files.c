@@ -99,10 +99,11 @@ void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64
     if (attr->mode == 0)
         return;
     bool raced = since < file->changed_at || !list_is_empty(&file->extents);
-    bool before_truncation = since < file->truncated_at;
+    bool before_resize = since < file->resized_at;
+    bool ends_doubt = file->size_is_unsure && since > file->resized_at;
 
-    if (file->attr.mode != 0 &&
-        (before_truncation || (since < file->attr_at && is_older(attr, &file->attr)))) {
+    if (file->attr.mode != 0 && !ends_doubt &&
+        (before_resize || (since < file->attr_at && is_older(attr, &file->attr)))) {
         *attr = file->attr;
     } else {
         if (!attr_same_version(attr, &file->attr))
@@ -110,10 +111,19 @@ void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64
         file->attr = *attr;
         file->attr_at = tick(file->buffer);
         file->attr_covers_writes |= !raced;
-        if (!before_truncation)
+        file->size_is_unsure &= !ends_doubt;
+        if (!before_resize && !file->size_is_unsure)
             file->size = raced ? max_u64(file->size, attr->size) : attr->size;
     }
-    attr->size = file->size;
+    attr->size = file->size_is_unsure ? max_u64(file->size, attr->size) : file->size;
+}
+
+void file_doubt_size(struct buffer_file *file)
+{
+    file->size = writes_end(file);
+    file->size_is_unsure = true;
+    file->attr_covers_writes = false;
+    file->resized_at = tick(file->buffer);
 }
 
 struct buffer_opener *opener_new(struct buffer *buffer, const struct backend_op *op,

@@ -46,9 +46,10 @@ struct buffer_file {
 
     struct backend_attr attr; /* the newest from the server */
     bool attr_covers_writes;
-    uint64_t size; /* counts what is held here */
-    uint64_t attr_at, changed_at, truncated_at;
-    unsigned truncations; /* in flight */
+    uint64_t size;       /* counts what is held here */
+    bool size_is_unsure; /* it is a lower bound, until a call sent after `resized_at` tells */
+    uint64_t attr_at, changed_at, resized_at;
+    unsigned range_changes; /* in flight; see op_changes_range() */
 
     struct list extents;   /* written and not yet stable: disjoint, by offset */
     size_t unsent;         /* bytes of those that the server has not acknowledged */
@@ -89,6 +90,7 @@ struct buffer_errand {
     struct buffer_opener *opener; /* if the operation has a `file` */
     uint64_t since;               /* when it arrived, was taken on, or went to the remote */
     bool taken_on;                /* a write's data is held, or a read's blocks are chosen */
+    bool asks_size;               /* an append's GETATTR is in flight, in `relayed` */
 
     struct buffer_block **blocks;
     size_t block_count;
@@ -111,6 +113,8 @@ void files_sweep(struct buffer *buffer);
 void files_free(struct buffer *buffer);
 /* Learns from the reply to a call that was sent at `since`, and corrects what it is too old for. */
 void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64_t since);
+/* The size may be anything by now. */
+void file_doubt_size(struct buffer_file *file);
 struct buffer_opener *opener_new(struct buffer *buffer, const struct backend_op *op,
                                  const struct backend_handle *handle);
 void opener_free(struct buffer_opener *opener);
@@ -126,6 +130,8 @@ bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *so
 bool writes_settle(struct buffer_file *file, uint64_t moment);
 void writes_send(struct buffer_file *file);
 bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size);
+/* Where the data that is held here ends, or 0. */
+uint64_t writes_end(const struct buffer_file *file);
 /* Answers a read if all of its data is held here. */
 bool writes_answer_read(const struct buffer_file *file, struct backend_op *op);
 void writes_discard(struct buffer_file *file);

@@ -156,7 +156,7 @@ bool reads_fetch_ahead(struct buffer_opener *opener)
     struct buffer *buffer = file->buffer;
     struct buffer_window *window = &buffer->read_window;
 
-    if (!opener->reads_ahead || !list_is_empty(&file->extents) || file->truncations > 0)
+    if (!opener->reads_ahead || !list_is_empty(&file->extents) || file->range_changes > 0)
         return false;
     /* In step with what the reader has taken, so that one who stops early wastes little. */
     uint64_t distance = min_u64(4 * opener->read_run, 2 * window_size(window));

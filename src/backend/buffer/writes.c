@@ -290,7 +290,7 @@ static void write_done(struct backend_op *op)
     extent->in_flight = false;
     extent->opener->calls_in_flight--;
     /* Writes run in any order, so this one counts as sent before any attributes that are known. */
-    file_merge_attr(file, &op->attr, file->truncated_at);
+    file_merge_attr(file, &op->attr, file->resized_at);
     file->attr_covers_writes = op->attr.mode != 0;
     if (error)
         lose(extent, error);
@@ -326,7 +326,7 @@ static void commit_done(struct backend_op *op)
 
     file->committing = false;
     call->opener->calls_in_flight--;
-    file_merge_attr(file, &op->attr, file->truncated_at);
+    file_merge_attr(file, &op->attr, file->resized_at);
     list_for_each (extent, &file->extents, struct buffer_extent, link) {
         if (!extent->in_commit)
             continue;
@@ -419,9 +419,17 @@ bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size
     return extent && extent->offset < offset + size;
 }
 
+uint64_t writes_end(const struct buffer_file *file)
+{
+    const struct buffer_extent *last = extent_at(file, file->extents.prev);
+
+    return last ? end_of(last) : 0;
+}
+
 bool writes_answer_read(const struct buffer_file *file, struct backend_op *op)
 {
-    const uint64_t end = min_u64(op->offset + op->size, file->size);
+    const uint64_t end =
+        min_u64(op->offset + op->size, file->size_is_unsure ? UINT64_MAX : file->size);
     struct buffer_extent *first = extent_at(file, seek(file, op->offset));
     uint64_t at = op->offset;
 

@@ -84,6 +84,7 @@ void local_call_complete(struct local_call *call)
     op->rights = results->rights;
     op->data = results->data;
     op->count = results->count;
+    op->found_offset = results->found_offset;
     op->page = results->page;
     op->lock = results->lock;
     if (op->kind == OP_STATFS && op->error == 0)

@@ -177,8 +177,9 @@ handler local_list;                                                       /* lis
 handler local_getattr, local_setattr, local_access, local_readlink, local_statfs, local_syncdir,
     local_read_xattr, local_change_xattr; /* attributes.c */
 handler local_create, local_open, local_read, local_write, local_flush, local_fsync,
-    local_close;    /* files.c */
-handler local_lock; /* locks.c */
+    local_close;                                /* files.c */
+handler local_allocate, local_seek, local_copy; /* ranges.c */
+handler local_lock;                             /* locks.c */
 
 /* names.c */
 mode_t creation_mode(const struct backend_op *op, const struct local_place *dir);

@@ -64,6 +64,9 @@ static const struct local_route {
     [OP_CLOSE] = {.run = local_close, .lane = LANE_SMALL_DATA, .on_file = true},
     [OP_LOCK] = {.run = local_lock, .lane = LANE_LOCKS, .on_file = true},
     [OP_TEST_LOCK] = {.run = local_lock, .lane = LANE_LOCKS, .on_file = true},
+    [OP_ALLOCATE] = {.run = local_allocate, .lane = LANE_SMALL_DATA, .on_file = true},
+    [OP_SEEK] = {.run = local_seek, .lane = LANE_SMALL_DATA, .on_file = true},
+    [OP_COPY] = {.run = local_copy, .lane = LANE_SMALL_DATA, .on_file = true},
 };
 
 static int check_name(const char *name)
@@ -130,7 +133,7 @@ static void finish_call(struct local_job *job)
         op->error = -ESHUTDOWN;
     if ((op->kind == OP_OPEN || op->kind == OP_CREATE) && op->error == 0) {
         list_append(&call->local->open_files, &file->link);
-    } else if (op->kind == OP_WRITE && op->error == 0) {
+    } else if ((op->kind == OP_WRITE || op->kind == OP_COPY) && op->error == 0) {
         file->bytes_written += op->count;
         write_out_note(file, op->offset, op->count);
     } else if (op->kind == OP_FLUSH || op->kind == OP_FSYNC || op->kind == OP_CLOSE) {
@@ -351,7 +354,9 @@ int local_backend_open(struct loop *loop, const struct local_config *config,
         .needs_paths = true,
         .keeps_unlinked = !volume->is_remote,
         .ignores_case = volume->ignores_case || (!volume->is_remote && folds_case(local->root.fd)),
-        .can_lock = true,
+        .can_allocate = true,
+        .can_seek = true,
+        .can_copy = true,
         .rename_flags = RENAME_NOREPLACE | RENAME_EXCHANGE,
         .max_read = MAX_TRANSFER,
         .max_write = MAX_TRANSFER,

@@ -12,6 +12,7 @@ local_backend = declare_dependency(
       'locks.c',
       'names.c',
       'pool.c',
+      'ranges.c',
       'resolve.c',
       'writeout.c',
     ),

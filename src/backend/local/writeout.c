@@ -85,10 +85,11 @@ bool write_out_holds(struct local_call *call)
     enum backend_op_kind kind = call->op.kind;
     /* These report the error that a running step may take, and one of them ends the file. */
     bool takes_over = kind == OP_FSYNC || kind == OP_CLOSE;
+    bool writes = kind == OP_WRITE || kind == OP_COPY;
 
     if (takes_over)
         run->start = run->end;
-    if (!run->running || !(takes_over || (kind == OP_WRITE && run->end - run->start > BACKLOG_MAX)))
+    if (!run->running || !(takes_over || (writes && run->end - run->start > BACKLOG_MAX)))
         return false;
     list_append(&run->held_calls, &call->job.link);
     return true;

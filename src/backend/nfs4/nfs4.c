@@ -264,7 +264,6 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         .submit = submit,
         .status = status,
         .destroy = destroy,
-        .can_lock = true,
         .cheap_attrs = !config->no_rdirplus,
     };
     nfs->loop = loop;

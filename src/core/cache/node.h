@@ -56,7 +56,9 @@ struct core_grants {
 /* What a file has only while it is in use, or has more than one name. */
 struct core_file_use {
     struct list files;
-    unsigned opening, closing, passthrough_writers, truncations;
+    unsigned opening, closing, passthrough_writers;
+    unsigned changes; /* calls in flight that move its change attribute, but for writes and names */
+    unsigned range_changes;   /* those of them that no write may cross; see op_changes_range() */
     unsigned removals;        /* of its names, in flight */
     unsigned lockers_leaving; /* files that the kernel has let go of, and that may hold locks */
     unsigned held;            /* open files that the kernel has under this node's id */
@@ -95,7 +97,8 @@ struct core_node {
     uint32_t lookups; /* the kernel's count; it stays at UINT32_MAX if it ever gets there */
     uint32_t references;
     uint16_t flags;
-    uint8_t quiet_checks; /* how often in a row the attributes were found unchanged */
+    uint8_t quiet_checks : 7;   /* how often in a row the attributes were found unchanged */
+    bool was_open_to_write : 1; /* when `attr` was learned, or since */
     uint8_t handle_length;
     uint8_t handle[];
 };

@@ -51,7 +51,6 @@ struct core {
     unsigned dirs_being_read_ahead;
 
     struct list open_files, stand_ins;
-    uint64_t last_lock_complaint;
     uint64_t stand_ins_made;
 
     struct list early_changes; /* oldest first */

@@ -58,6 +58,25 @@ void call_set_file(struct core_call *call, struct core_open_file *file)
     call->op.file = file->backend_file;
 }
 
+void call_set_source_file(struct core_call *call, struct core_open_file *file)
+{
+    call_set_other(call, file->node, NULL);
+    file->references++;
+    call->source_file = file;
+    call->op.source_file = file->backend_file;
+}
+
+/*
+ * Whether only another client can have moved the file's change attribute since it was learned. The
+ * removal of each name moves it, and buffered writes land at any time until the file is closed.
+ */
+static bool is_left_alone(const struct core_node *node)
+{
+    return !node_is_dir(node) && !(node->flags & (NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE)) &&
+           !node_has_several_names(node) && !node->was_open_to_write &&
+           !(node->use && node->use->changes);
+}
+
 void call_expect(struct core_call *call, const struct core_node *node)
 {
     if (!node)
@@ -67,6 +86,7 @@ void call_expect(struct core_call *call, const struct core_node *node)
         .handle_length = node->handle_length,
         .size = node->attr.size,
         .mtime = node->attr.mtime,
+        .change = call->op.kind == OP_UNLINK && is_left_alone(node) ? node->attr.change : 0,
     };
 }
 
@@ -75,6 +95,7 @@ void call_free(struct core_call *call)
     if (!call)
         return;
     open_file_unref(call->core, call->file);
+    open_file_unref(call->core, call->source_file);
     node_unref(call->core, call->target);
     node_unref(call->core, call->other);
     credentials_unref(call->op.credentials);
@@ -110,15 +131,25 @@ static void count_dir_change(struct core_call *call, struct core_node *node, int
     dir->changes_in_flight += step;
 }
 
+static void count_file_change(struct core_call *call, struct core_node *node, int step)
+{
+    if (node_is_dir(node))
+        return;
+    node_use(node)->changes += step;
+    if (op_changes_range(&call->op))
+        node->use->range_changes += step;
+    if (step < 0)
+        file_use_ended(call->core, node);
+}
+
 static void count_change(struct core_call *call, int step)
 {
     struct core *core = call->core;
 
-    if (call->op.kind == OP_SETATTR && (call->op.set & SET_SIZE) && !node_is_dir(call->target)) {
-        node_use(call->target)->truncations += step;
-        if (step < 0)
-            file_use_ended(core, call->target);
-    }
+    if (op_changes_target(call->op.kind) && call->op.kind != OP_WRITE)
+        count_file_change(call, call->target, step);
+    else if (call->op.kind == OP_LINK)
+        count_file_change(call, call->other, step);
     if (!op_changes_dir(call->op.kind))
         return;
     core->changes_in_flight += step;

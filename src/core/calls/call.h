@@ -7,7 +7,7 @@ struct core_call {
     struct backend_op op;
     struct core *core;
     struct core_node *target, *other;
-    struct core_open_file *file;
+    struct core_open_file *file, *source_file;
     uint64_t sent;
     const char *asked_by; /* the kind of request that waits for it, if any */
     bool has_stray_file;  /* the backend has opened one, in a reply that is refused */
@@ -30,12 +30,19 @@ static inline bool op_changes_dir(enum backend_op_kind kind)
     return kind >= OP_CREATE && kind <= OP_RENAME;
 }
 
+static inline bool op_changes_target(enum backend_op_kind kind)
+{
+    return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR ||
+           kind == OP_REMOVEXATTR || kind == OP_ALLOCATE || kind == OP_COPY;
+}
+
 struct core_call *call_new(struct core *core, enum backend_op_kind kind, struct core_node *target,
                            const char *name, struct backend_credentials *credentials);
 void call_set_other(struct core_call *call, struct core_node *other, const char *name);
 /* Tells the backend where the target was last seen, since NFSv4.0 can only open by name. */
 void call_locate_target(struct core_call *call);
 void call_set_file(struct core_call *call, struct core_open_file *file);
+void call_set_source_file(struct core_call *call, struct core_open_file *file);
 /* Says which file a removal or a rename is meant for. */
 void call_expect(struct core_call *call, const struct core_node *node);
 /* `why` is for the debug log. */

@@ -7,6 +7,7 @@
 #include "cache/attr.h"
 #include "cache/path.h"
 #include "cache/waiters.h"
+#include "calls/holders.h"
 #include "calls/ledger.h"
 #include "calls/stand_in.h"
 
@@ -23,6 +24,8 @@ struct core_open_file *open_file_new(struct core *core, struct core_node *node,
     file->backend_file = backend_file;
     file->credentials = credentials_ref(credentials);
     file->flags = flags;
+    list_init(&file->holders);
+    node->was_open_to_write |= (flags & O_ACCMODE) != O_RDONLY;
     list_append(&core->open_files, &file->all_link);
     list_append(&node_use(node)->files, &file->node_link);
     core->stats.open_files++;
@@ -75,7 +78,7 @@ static void closed(struct core_call *call)
     core->stats.open_files--;
     list_remove(&file->all_link);
     credentials_unref(file->credentials);
-    free(file->lock_owners);
+    holders_free(file);
     free(file);
 }
 

@@ -65,14 +65,11 @@ static int fault_in(struct core_call *call)
     /* A new file cannot be the directory that it is in, or one above. */
     if (made && call_found_own_dir(call))
         return -EIO;
-    bool is_sized = op->kind == OP_READ || op->kind == OP_WRITE ||
+    if (op->kind == OP_SEEK && (op->found_offset < op->offset || op->found_offset > INT64_MAX))
+        return -EIO;
+    bool is_sized = op->kind == OP_READ || op->kind == OP_COPY || op->kind == OP_WRITE ||
                     ((op->kind == OP_GETXATTR || op->kind == OP_LISTXATTR) && op->size > 0);
     return is_sized && op->count > op->size ? -EIO : 0;
-}
-
-static bool changes_target(enum backend_op_kind kind)
-{
-    return kind == OP_SETATTR || kind == OP_WRITE || kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
 }
 
 static void take_attributes(struct core_call *call)
@@ -97,7 +94,7 @@ static void take_attributes(struct core_call *call)
     } else if (op->kind == OP_WRITE && op->error == 0 && op->attr.mode == 0 &&
                !(op->flags & O_APPEND) && core->backend->cheap_attrs) {
         node_extended(core, call->target, op->offset + op->count);
-    } else if (changes_target(op->kind)) {
+    } else if (op_changes_target(op->kind) && !(op_changes_range(op) && op_was_declined(op))) {
         node_changed(core, call->target, &op->attr, call->sent);
     } else {
         node_learn_attr(core, call->target, &op->attr, call->sent);

@@ -1,6 +1,7 @@
 /*
  * Requests about one node that need no open file: attributes, rights, link text, statfs and xattrs.
- * They own nothing. A change waits for its user's early changes, and for any truncation in flight.
+ * They own nothing. A change waits for its user's early changes, and for those to a range that
+ * are in flight.
  */
 #include "cache/describe.h"
 #include "cache/freshness.h"
@@ -117,12 +118,15 @@ static int may_change(struct core_job *job)
 {
     if (job->core->config.read_only)
         return -EROFS;
+    /* An early removal would take this change for another client's, and keep the file. */
+    if (job_wait_for_removals(job, node_of(job)) == WAIT)
+        return WAIT;
     /* Its handle may be another file's by now. */
     if ((node_of(job)->flags & NODE_GONE) && !file_of(node_of(job)))
         return -ESTALE;
     int result = job->file ? 0 : rights_check_above(job, node_of(job));
     if (result == 0)
-        result = file_wait_for_truncations(job, node_of(job));
+        result = file_wait_for_range_changes(job, node_of(job));
     return result != 0 ? result : job_wait_for_user(job);
 }
 

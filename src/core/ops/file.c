@@ -1,6 +1,7 @@
 /*
  * Reads, writes and closes, which the backend buffers if it must. They own nothing, and all run
- * with the opener's credentials. A write never overtakes a truncation, or its user's early changes.
+ * with the opener's credentials. A write never overtakes a change to a range, or its user's early
+ * changes.
  */
 #include "file.h"
 
@@ -9,9 +10,9 @@
 
 #include <fcntl.h>
 
-int file_wait_for_truncations(struct core_job *job, struct core_node *node)
+int file_wait_for_range_changes(struct core_job *job, struct core_node *node)
 {
-    if (node_is_dir(node) || !node->use || node->use->truncations == 0)
+    if (node_is_dir(node) || !node->use || node->use->range_changes == 0)
         return 0;
     return job_park(job, &node->use->waiters);
 }
@@ -47,7 +48,7 @@ int step_read(struct core_job *job)
     return job_send(job, file_new_call(job, OP_READ), ASKED_FOR);
 }
 
-static void written(struct core_call *call)
+void file_note_write(struct core_call *call, uint64_t end)
 {
     struct core_file_use *use = call->file->known_as->use;
 
@@ -58,11 +59,16 @@ static void written(struct core_call *call)
     if (use->is_read_since_write)
         use->crossed_at = call->file->written_at;
     use->is_read_since_write = false;
-    if (call->op.error == 0)
-        use->own_size = max_u64(use->own_size, call->job->request->offset + call->op.count);
+    use->own_size = max_u64(use->own_size, end);
     /* Written as another node's successor, so the kernel's inode for this one has not seen it. */
     if (call->file->known_as != call->target && call->target->lookups > 0)
         call->core->host->expire_attr(call->core->host, call->target->id);
+}
+
+static void written(struct core_call *call)
+{
+    file_note_write(call, call->op.error ? 0 : call->job->request->offset + call->op.count);
+    waiters_wake(call->core, &call->target->use->waiters);
 }
 
 int step_write(struct core_job *job)
@@ -73,7 +79,7 @@ int step_write(struct core_job *job)
         job->request->count = op->count;
         return op->error;
     }
-    if (job_wait_for_user(job) == WAIT || file_wait_for_truncations(job, job->file->node) == WAIT)
+    if (job_wait_for_user(job) == WAIT || file_wait_for_range_changes(job, job->file->node) == WAIT)
         return WAIT;
     struct core_call *call = file_new_call(job, OP_WRITE);
     call->done = written;

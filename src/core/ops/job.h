@@ -33,9 +33,13 @@ struct core_job {
     struct loop_task task;
     const char *needs_backend; /* LOOKUP: why the cache may not answer, or NULL */
     uint64_t began;
-    union {                              /* by kind */
-        uint64_t since;                  /* OPENDIR, READDIR: how new what is known must be */
-        uint64_t retry_delay;            /* LOCK */
+    union {             /* by kind */
+        uint64_t since; /* OPENDIR, READDIR: how new what is known must be */
+        struct {        /* LOCK */
+            uint64_t retry_delay;
+            struct list search_link; /* see deadlock.c */
+            bool waits_as_process;
+        };
         struct core_page_wait page_wait; /* LOOKUP, GETATTR, SETATTR */
         unsigned orphans_reaped;         /* RMDIR: when its sweep began */
     };

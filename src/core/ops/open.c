@@ -28,7 +28,7 @@ static void opened(struct core_call *call)
 
 static int send_open(struct core_job *job, struct core_node *node)
 {
-    if (job_wait_for_removals(job, node) == WAIT || file_wait_for_truncations(job, node) == WAIT)
+    if (job_wait_for_removals(job, node) == WAIT || file_wait_for_range_changes(job, node) == WAIT)
         return WAIT;
     if ((node->flags & NODE_GONE) && (!file_of(node) || node->use->successor))
         return -ESTALE;
@@ -54,7 +54,7 @@ int open_truncate(struct core_job *job)
         job->file->known_as->use->own_size = 0;
     if (op || !(job->request->flags & O_TRUNC))
         return op ? op->error : 0;
-    if (job_wait_for_user(job) == WAIT || file_wait_for_truncations(job, job->subject) == WAIT)
+    if (job_wait_for_user(job) == WAIT || file_wait_for_range_changes(job, job->subject) == WAIT)
         return WAIT;
     struct core_call *call = file_new_call(job, OP_SETATTR);
     call->op.set = SET_SIZE | SET_MTIME_NOW;

@@ -54,7 +54,7 @@ static bool is_in_use(const struct core_node *file)
 {
     const struct core_file_use *use = file->use;
 
-    return use && (node_is_open(file) || use->closing || use->truncations || use->stand_in);
+    return use && (node_is_open(file) || use->closing || use->range_changes || use->stand_in);
 }
 
 static bool may_answer_early(struct core_job *job, struct core_dir *dir,

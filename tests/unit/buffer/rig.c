@@ -31,6 +31,15 @@ void image_write(struct image *image, uint64_t offset, const void *source, size_
     memcpy(image->bytes + offset, source, size);
 }
 
+void image_change_range(struct image *image, const struct backend_op *op)
+{
+    image_resize(image, max_u64(image->size, op_size_reached(op)));
+    if (op->kind == OP_COPY && op->count > 0)
+        memmove(image->bytes + op->offset, image->bytes + op->source_offset, op->count);
+    else if ((op->flags & FALLOC_FL_PUNCH_HOLE) && op->offset < image->size)
+        memset(image->bytes + op->offset, 0, min_u64(op->size, image->size - op->offset));
+}
+
 static void image_copy(struct image *to, const struct image *from)
 {
     image_resize(to, from->size);
@@ -85,6 +94,20 @@ static void run_read(struct rig *rig, struct backend_op *op)
         memcpy(op->data, rig->cached.bytes + op->offset, op->count);
 }
 
+/* A copy is within the one file. */
+static void run_range_change(struct rig *rig, struct backend_op *op)
+{
+    struct image *images[] = {&rig->cached, &rig->durable};
+    size_t size = rig->cached.size;
+
+    if (op->kind == OP_COPY)
+        op->count = min_u64(op->size, size - min_u64(size, op->source_offset));
+    for (size_t i = 0; i < ARRAY_SIZE(images); i++)
+        image_change_range(images[i], op);
+    op->error = rig->range_error;
+    rig->change++;
+}
+
 static void run_list(struct rig *rig, struct backend_op *op)
 {
     op->data = op->page.entries = xmalloc(sizeof(*op->page.entries));
@@ -118,11 +141,19 @@ void run_call(struct rig *rig, struct remote_call *call)
         image_resize(&rig->cached, op->new_attr.size);
         image_resize(&rig->durable, op->new_attr.size);
         rig->change++;
+    } else if (op->kind == OP_ALLOCATE || op->kind == OP_COPY) {
+        run_range_change(rig, op);
+    } else if (op->kind == OP_GETATTR) {
+        op->error = rig->getattr_error;
     } else if (op->kind == OP_LOOKUP) {
         op->handle.length = sizeof(file_handle);
         memcpy(op->handle.bytes, file_handle, sizeof(file_handle));
     }
-    bool is_data = op->kind == OP_WRITE || op->kind == OP_READ || op->kind == OP_FSYNC;
+    bool is_data = op->kind == OP_WRITE || op->kind == OP_READ || op->kind == OP_FSYNC ||
+                   op->kind == OP_ALLOCATE || op->kind == OP_COPY;
+    if ((op->error && (op->kind == OP_GETATTR || op_changes_range(op))) ||
+        (op->kind == OP_LOCK && rig->locks_omit_attrs))
+        return;
     if (op->kind != OP_LIST && op->kind != OP_CLOSE && !(is_data && rig->omits_attrs))
         op->attr = current_attr(rig);
 }
@@ -164,6 +195,8 @@ static void remote_submit(struct backend *backend, struct backend_op *op)
     assert_int_not_equal(op->kind, OP_FLUSH);
     if (op->kind == OP_READ || op->kind == OP_WRITE)
         assert_in_range(op->size, 1, op->kind == OP_READ ? backend->max_read : backend->max_write);
+    if (op->kind == OP_COPY)
+        assert_int_equal(op->credentials->uid, op->source_file->opener);
     if (op->file) {
         assert_int_equal(op->credentials->uid, op->file->opener);
         if (op->kind == OP_CLOSE)

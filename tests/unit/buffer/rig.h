@@ -42,8 +42,9 @@ struct rig {
     uint64_t verifier, change;
     uint32_t mode;
     size_t transfer_max; /* shortens reads and writes, if set */
-    int write_error, commit_error, read_error;
-    bool omits_attrs;
+    int write_error, commit_error, read_error, getattr_error;
+    int range_error; /* comes after the change has been made */
+    bool omits_attrs, locks_omit_attrs;
 
     unsigned counts[OP_KIND_COUNT], stable_writes, open_files;
     uint64_t bytes_read, bytes_written;
@@ -67,6 +68,8 @@ void rig_configure(struct rig *rig, struct buffer_config config);
 
 void image_resize(struct image *image, size_t size);
 void image_write(struct image *image, uint64_t offset, const void *source, size_t size);
+/* Does what an OP_ALLOCATE or an OP_COPY has done. */
+void image_change_range(struct image *image, const struct backend_op *op);
 /* Different for every offset and salt. */
 void fill_pattern(char *bytes, uint64_t offset, size_t size, unsigned salt);
 

@@ -56,7 +56,7 @@ static struct backend_op *finish(struct run *run, const struct user_file *file,
         assert_int_not_equal(count_calls(run->rig), 0);
         stir(run);
     }
-    assert_int_equal(request->op.error, 0);
+    assert_int_equal(request->op.error, op_changes_range(&op) ? run->rig->range_error : 0);
     return &request->op;
 }
 
@@ -104,6 +104,39 @@ static void random_reads(struct run *run, size_t who)
     }
 }
 
+static void random_range_change(struct run *run, const struct user_file *file)
+{
+    struct backend_op op = {
+        .kind = OP_ALLOCATE, .offset = below(run, run->span), .size = random_size(run)};
+
+    if (below(run, 2) == 0) {
+        op.kind = OP_COPY;
+        op.source_file = file->file;
+        op.source_offset = below(run, run->span);
+    } else if (below(run, 2) == 0) {
+        op.flags = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    }
+    run->rig->range_error = below(run, 4) == 0 ? -EIO : 0;
+    image_change_range(&run->model, finish(run, file, op));
+    run->rig->range_error = 0;
+    assert_all_durable(run);
+}
+
+/* Another client resizes the file, and then this one gets the lock. */
+static void hand_over_lock(struct run *run, const struct user_file *file)
+{
+    struct rig *rig = run->rig;
+    size_t size = below(run, run->span);
+
+    finish(run, file, (struct backend_op){.kind = OP_LOCK, .lock.type = F_UNLCK});
+    image_resize(&run->model, size);
+    image_resize(&rig->cached, size);
+    image_resize(&rig->durable, size);
+    rig->change++;
+    rig->locks_omit_attrs = below(run, 3) > 0;
+    finish(run, file, (struct backend_op){.kind = OP_LOCK, .lock.type = F_WRLCK});
+}
+
 static void reopen(struct run *run, struct user_file *file)
 {
     finish(run, file, (struct backend_op){.kind = OP_CLOSE});
@@ -114,7 +147,7 @@ static void reopen(struct run *run, struct user_file *file)
 
 static void random_step(struct run *run)
 {
-    size_t who = below(run, OPENERS), choice = below(run, 100);
+    size_t who = below(run, OPENERS), choice = below(run, 110);
     struct user_file *file = &run->files[who];
 
     if (choice < 50) {
@@ -135,6 +168,10 @@ static void random_step(struct run *run)
     } else if (choice < 97) {
         finish(run, file, (struct backend_op){.kind = choice % 2 ? OP_FLUSH : OP_FSYNC});
         assert_all_durable(run);
+    } else if (choice < 103) {
+        random_range_change(run, file);
+    } else if (choice < 107) {
+        hand_over_lock(run, file);
     } else {
         reopen(run, file);
     }

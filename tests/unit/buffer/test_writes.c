@@ -200,6 +200,94 @@ static void append_goes_to_the_end_that_a_lock_finds(void **state)
     assert_durable(rig, "a++b+", 5);
 }
 
+static struct backend_op append_op(void)
+{
+    return (struct backend_op){.kind = OP_WRITE, .source = "+", .size = 1, .flags = O_APPEND};
+}
+
+/* The file is "old" when it is opened, and `contents` when the lock comes. */
+static struct user_file lock_without_attrs(struct rig *rig, const char *contents)
+{
+    write_as_other_client(rig, 0, "old", 3);
+    struct user_file file = open_as(rig, 1, O_RDWR);
+    start(rig, NULL, (struct backend_op){.kind = OP_LOOKUP});
+    run_call(rig, oldest_call(rig, OP_LOOKUP));
+    image_resize(&rig->cached, 0);
+    image_resize(&rig->durable, 0);
+    write_as_other_client(rig, 0, contents, strlen(contents));
+    rig->locks_omit_attrs = true;
+    start(rig, &file, (struct backend_op){.kind = OP_LOCK, .lock.type = F_WRLCK});
+    deliver(rig, oldest_call(rig, OP_LOCK));
+    /* A reply from before the grant tells nothing. */
+    deliver(rig, oldest_call(rig, OP_LOOKUP));
+    return file;
+}
+
+static void append_asks_once_for_the_size_that_a_lock_left_out(void **state)
+{
+    struct rig *rig = *state;
+    struct user_file file = lock_without_attrs(rig, "longer");
+
+    perform(rig, &file, append_op());
+    perform(rig, &file, append_op());
+    perform(rig, &file, FLUSH);
+    assert_durable(rig, "longer++", 8);
+    assert_int_equal(rig->counts[OP_GETATTR], 1);
+}
+
+static void append_takes_the_size_from_any_call_after_the_lock(void **state)
+{
+    struct rig *rig = *state;
+    struct user_file file = lock_without_attrs(rig, "longer");
+
+    perform(rig, NULL, (struct backend_op){.kind = OP_LOOKUP});
+    assert_true(start(rig, &file, append_op())->done);
+    perform(rig, &file, FLUSH);
+    assert_durable(rig, "longer+", 7);
+}
+
+static void append_fails_while_the_size_cannot_be_learned(void **state)
+{
+    struct rig *rig = *state;
+    struct user_file file = lock_without_attrs(rig, "longer");
+
+    rig->getattr_error = -ETIMEDOUT;
+    assert_int_equal(perform(rig, &file, append_op())->error, -ETIMEDOUT);
+    rig->getattr_error = 0;
+    perform(rig, &file, append_op());
+    perform(rig, &file, FLUSH);
+    assert_durable(rig, "longer+", 7);
+}
+
+static void nothing_rests_on_the_size_from_before_a_lock(void **state)
+{
+    struct rig *rig = *state;
+    struct user_file file = lock_without_attrs(rig, "s");
+
+    rig->omits_attrs = true;
+    write_text(rig, &file, 0, "S");
+    assert_int_equal(perform(rig, &file, read_op(1, 10))->count, 0);
+    perform(rig, &file, append_op());
+    perform(rig, &file, FLUSH);
+    assert_durable(rig, "S+", 2);
+}
+
+static void write_does_not_overtake_a_punch_that_waits(void **state)
+{
+    struct rig *rig = *state;
+    struct user_file file = open_as(rig, 1, O_WRONLY);
+
+    write_text(rig, &file, 0, "aa");
+    start(rig, &file,
+          (struct backend_op){
+              .kind = OP_ALLOCATE, .size = 9, .flags = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE});
+    struct core_request *later = start(rig, &file, write_op(2, "b", 1));
+    assert_false(later->done);
+    await(rig, later);
+    perform(rig, &file, FLUSH);
+    assert_durable(rig, "\0\0b", 3);
+}
+
 static void some_writes_go_straight_through(void **state)
 {
     struct rig *rig = *state;
@@ -303,6 +391,11 @@ int run_write_tests(void)
         RIG_TEST(failed_commit_is_not_taken_for_success),
         RIG_TEST(writers_wait_when_memory_is_full),
         RIG_TEST(append_goes_to_the_end_that_a_lock_finds),
+        RIG_TEST(append_asks_once_for_the_size_that_a_lock_left_out),
+        RIG_TEST(append_takes_the_size_from_any_call_after_the_lock),
+        RIG_TEST(append_fails_while_the_size_cannot_be_learned),
+        RIG_TEST(nothing_rests_on_the_size_from_before_a_lock),
+        RIG_TEST(write_does_not_overtake_a_punch_that_waits),
         RIG_TEST(some_writes_go_straight_through),
         RIG_TEST(changes_wait_for_the_data),
         RIG_TEST(replies_never_shrink_a_written_file),

@@ -33,6 +33,8 @@ foreach topic : [
   'freshness',
   'open_files',
   'passes',
+  'ranges',
+  'removal_guard',
   'rights',
   'sharing',
   'stale_names',

@@ -420,11 +420,49 @@ static void a_lock_wait_that_was_given_up_takes_no_lock(void)
     }
 }
 
-static void a_backend_without_locks_gives_enolck_and_a_log_line(void)
+static void unlocking_what_is_not_held_costs_no_call(void)
 {
-    mount_and_open(&(struct personality){.no_locks = true}, 1);
+    mount_and_open(NULL, 1);
+    refuse_calls(OP_LOCK, NULL, -ENOLCK);
     assert_fails(sys_lock(&file, F_WRLCK, false), ENOLCK);
-    assert_int_equal(logged("nolock", ""), 1);
+    assert_ok(sys_lock(&file, F_UNLCK, false));
+    assert_ok(sys_close(&file));
+    assert_int_equal(server.sent[OP_LOCK], 1);
+}
+
+static void a_lock_that_timed_out_is_unlocked_all_the_same(void)
+{
+    mount_and_open(NULL, 1);
+
+    struct rule *held = hold_calls(OP_LOCK, NULL);
+    struct core_job *waiter = job_start(file.process, wait_for_lock, "");
+    await_rpc(OP_LOCK, NULL)->timeout = -EIO;
+    lift(held);
+    assert_fails(job_wait(waiter), EIO);
+    assert_int_not_equal(store_resolve("d/f0")->lock_owner, 0);
+    assert_ok(sys_lock(&file, F_UNLCK, false));
+    assert_int_equal(store_resolve("d/f0")->lock_owner, 0);
+    assert_ok(sys_close(&file));
+}
+
+static int try_to_lock(struct process *unused, const char *path)
+{
+    (void)unused;
+    (void)path;
+    return sys_lock(&file, F_WRLCK, false);
+}
+
+static void the_backend_is_told_which_locks_will_be_tried_again(void)
+{
+    mount_and_open(NULL, 1);
+    for (int waits = 0; waits < 2; waits++) {
+        struct rule *held = hold_calls(OP_LOCK, NULL);
+        struct core_job *job = job_start(file.process, waits ? wait_for_lock : try_to_lock, "");
+
+        assert_int_equal(await_rpc(OP_LOCK, NULL)->op->will_retry, waits);
+        lift(held);
+        assert_ok(job_wait(job));
+    }
     assert_ok(sys_close(&file));
 }
 
@@ -455,7 +493,9 @@ int main(int argc, char **argv)
         TEST(write_errors_reach_close_and_fsync),
         TEST(a_lock_wait_polls_gently_and_refreshes_the_data),
         TEST(a_lock_wait_that_was_given_up_takes_no_lock),
-        TEST(a_backend_without_locks_gives_enolck_and_a_log_line),
+        TEST(unlocking_what_is_not_held_costs_no_call),
+        TEST(a_lock_that_timed_out_is_unlocked_all_the_same),
+        TEST(the_backend_is_told_which_locks_will_be_tried_again),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);

@@ -213,6 +213,48 @@ int sys_lock(struct descriptor *descriptor, int type, bool wait)
     return message_call(message);
 }
 
+static int change_range(struct message *message, struct inode *inode, size_t size)
+{
+    message->request.size = size;
+    inode_lock(inode, true);
+    int error = message_call(message);
+    if (!error) {
+        inode_expire_attr(inode);
+        inode->cached_contents = 0;
+    }
+    inode_unlock(inode);
+    return error;
+}
+
+int sys_fallocate(struct descriptor *descriptor, int mode, uint64_t offset, size_t size)
+{
+    AUTO_MESSAGE *message = file_message(descriptor, REQUEST_ALLOCATE);
+
+    message->request.flags = mode;
+    message->request.offset = offset;
+    return change_range(message, descriptor->inode, size);
+}
+
+int sys_lseek(struct descriptor *descriptor, uint64_t offset, int whence)
+{
+    AUTO_MESSAGE *message = file_message(descriptor, REQUEST_SEEK);
+
+    message->request.flags = whence;
+    message->request.offset = offset;
+    int error = message_call(message);
+    return error ? error : (int)message->request.found_offset;
+}
+
+int sys_copy_file_range(struct descriptor *from, struct descriptor *to, size_t size)
+{
+    AUTO_MESSAGE *message = file_message(to, REQUEST_COPY);
+
+    message->request.other = from->inode->node;
+    message->request.source_file = from->file;
+    int error = change_range(message, to->inode, size);
+    return error ? error : (int)message->request.count;
+}
+
 int sys_close(struct descriptor *descriptor)
 {
     AUTO_MESSAGE *flush = file_message(descriptor, REQUEST_FLUSH);

@@ -279,10 +279,18 @@ static void report_failure(struct core_request *request, const struct core_late_
     snprintf(message->data, sizeof(message->data), "%s", failure->path);
 }
 
+/* The model has no locks of open files. */
+static bool waits_as_process(struct core_request *request)
+{
+    (void)request;
+    return true;
+}
+
 struct message *message_new(struct process *process, enum core_request_kind kind,
                             struct inode *inode, const char *name)
 {
     static const struct core_requester requester = {.finish = finish,
+                                                    .waits_as_process = waits_as_process,
                                                     .identify = identify,
                                                     .add_entry = add_entry,
                                                     .report_failure = report_failure};

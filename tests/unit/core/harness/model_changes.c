@@ -180,10 +180,13 @@ void model_request_answered(struct message *message)
 static struct message *request_behind(const struct rpc *rpc)
 {
     static const enum core_request_kind kinds[OP_KIND_COUNT] = {
-        [OP_CREATE] = REQUEST_CREATE,   [OP_MKDIR] = REQUEST_MKDIR,   [OP_MKNOD] = REQUEST_MKNOD,
-        [OP_SYMLINK] = REQUEST_SYMLINK, [OP_LINK] = REQUEST_LINK,     [OP_RENAME] = REQUEST_RENAME,
-        [OP_SETATTR] = REQUEST_SETATTR, [OP_UNLINK] = REQUEST_UNLINK, [OP_RMDIR] = REQUEST_RMDIR,
-        [OP_WRITE] = REQUEST_WRITE,     [OP_LOCK] = REQUEST_LOCK};
+        [OP_CREATE] = REQUEST_CREATE,   [OP_MKDIR] = REQUEST_MKDIR,
+        [OP_MKNOD] = REQUEST_MKNOD,     [OP_SYMLINK] = REQUEST_SYMLINK,
+        [OP_LINK] = REQUEST_LINK,       [OP_RENAME] = REQUEST_RENAME,
+        [OP_SETATTR] = REQUEST_SETATTR, [OP_UNLINK] = REQUEST_UNLINK,
+        [OP_RMDIR] = REQUEST_RMDIR,     [OP_WRITE] = REQUEST_WRITE,
+        [OP_LOCK] = REQUEST_LOCK,       [OP_ALLOCATE] = REQUEST_ALLOCATE,
+        [OP_COPY] = REQUEST_COPY};
     const struct backend_op *op = rpc->op;
 
     /* The buffer's writes are for requests that were answered long ago. */

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 struct backend_file {
     struct list link;
@@ -116,8 +117,10 @@ static bool is_expected(const struct backend_expectation *expected, const struct
     if (expected->handle_length != sizeof(file->id) ||
         memcmp(expected->handle, &file->id, sizeof(file->id)) != 0)
         return false;
-    return S_ISDIR(file->attr.mode) || (expected->size == file->attr.size &&
-                                        file_time_compare(expected->mtime, file->attr.mtime) == 0);
+    return S_ISDIR(file->attr.mode) ||
+           (expected->size == file->attr.size &&
+            (!expected->change || expected->change == file->attr.change) &&
+            file_time_compare(expected->mtime, file->attr.mtime) == 0);
 }
 
 static int serve_removal(struct backend_op *op, struct stored_file *dir)
@@ -224,6 +227,41 @@ static size_t transfer_count(size_t size)
                : size;
 }
 
+static int serve_allocate(struct backend_op *op, struct stored_file *file)
+{
+    resize(file, max_u64(file->attr.size, op_size_reached(op)));
+    if (op->flags & FALLOC_FL_PUNCH_HOLE)
+        memset(file->contents + op->offset, 0, op->size);
+    file->replaced_at = file->written_at;
+    store_touch(file, true);
+    return 0;
+}
+
+/* Every zero is a hole. */
+static int serve_seek(struct backend_op *op, const struct stored_file *file)
+{
+    uint64_t at = op->offset;
+
+    while (at < file->attr.size && (file->contents[at] == 0) == (op->flags == SEEK_DATA))
+        at++;
+    op->found_offset = at;
+    return (op->flags == SEEK_DATA ? at : op->offset) < file->attr.size ? 0 : -ENXIO;
+}
+
+static int serve_copy(struct backend_op *op, struct stored_file *file)
+{
+    const struct stored_file *source = op->source_file->file;
+    uint64_t from = min_u64(op->source_offset, source->attr.size);
+
+    require(op->source_file->opener == op->credentials->uid, "P8: a copy reads as another user");
+    op->count = transfer_count(min_u64(op->size, source->attr.size - from));
+    resize(file, max_u64(file->attr.size, op_size_reached(op)));
+    memmove(file->contents + op->offset, source->contents + from, op->count);
+    file->replaced_at = file->written_at;
+    store_touch(file, true);
+    return 0;
+}
+
 static int serve_open_file(struct backend_op *op, struct stored_file *file)
 {
     uint64_t offset = op->flags & O_APPEND ? file->attr.size : op->offset;
@@ -252,6 +290,12 @@ static int serve_open_file(struct backend_op *op, struct stored_file *file)
     case OP_LOCK:
     case OP_TEST_LOCK:
         return serve_lock(op, file);
+    case OP_ALLOCATE:
+        return serve_allocate(op, file);
+    case OP_SEEK:
+        return serve_seek(op, file);
+    case OP_COPY:
+        return serve_copy(op, file);
     default:
         return 0;
     }

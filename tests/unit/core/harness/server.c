@@ -149,9 +149,11 @@ static void submit(struct backend *backend, struct backend_op *op)
     server.most_in_flight = max_u64(server.most_in_flight, ++server.in_flight);
     require(!op->file || serve_has_open(op->file), "%s of a file that is closed",
             op_kind_name(op->kind));
+    require(op->kind != OP_COPY || serve_has_open(op->source_file), "a copy's source is closed");
     if (op->kind == OP_CLOSE)
         list_for_each (other, &server.rpcs, struct rpc, link)
-            require(other->op->file != op->file || (other->op->kind == OP_CLOSE && other->runs),
+            require((other->op->file != op->file && other->op->source_file != op->file) ||
+                        (other->op->kind == OP_CLOSE && other->runs),
                     "a file is closed under %s", describe(other));
     model_rpc_sent(rpc);
     list_append(&server.rpcs, &rpc->link);
@@ -195,7 +197,9 @@ void server_start(const struct personality *personality)
                     .cheap_attrs = !personality->costly_attrs,
                     .keeps_unlinked = personality->keeps_unlinked,
                     .ignores_case = personality->store.ignores_case,
-                    .can_lock = !personality->no_locks,
+                    .can_allocate = personality->has_ranges,
+                    .can_seek = personality->has_ranges,
+                    .can_copy = personality->has_ranges,
                     .max_read = transfer_size,
                     .max_write = transfer_size},
     };

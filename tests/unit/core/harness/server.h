@@ -28,7 +28,8 @@ struct personality {
     bool names_only;    /* pages never carry handles or attributes */
     bool costly_attrs;  /* they do only when asked */
     bool no_dir_attrs;  /* replies leave out the directory's attributes */
-    bool needs_paths, keeps_unlinked, no_locks;
+    bool needs_paths, keeps_unlinked;
+    bool has_ranges;        /* it can allocate, seek and copy */
     bool verifies_removals; /* honours expectation.always */
     bool gives_dir_before;  /* a change tells its directories' stamps from just before it */
     bool buffered;          /* the real write buffer stands between the core and the server */

@@ -59,6 +59,10 @@ int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t off
 int sys_fstat(struct descriptor *descriptor, struct backend_attr *attr);
 int sys_fsync(struct descriptor *descriptor);
 int sys_lock(struct descriptor *descriptor, int type, bool wait);
+int sys_fallocate(struct descriptor *descriptor, int mode, uint64_t offset, size_t size);
+/* These two return an offset and a count. A copy is from the start to the start. */
+int sys_lseek(struct descriptor *descriptor, uint64_t offset, int whence);
+int sys_copy_file_range(struct descriptor *from, struct descriptor *to, size_t size);
 int sys_close(struct descriptor *descriptor);
 
 int sys_opendir(struct process *process, const char *path, struct stream *out);
