@@ -21,6 +21,8 @@ add_project_arguments(
   ),
   language: 'c',
 )
+# musl gives each thread this much stack, and 128 KiB without it. glibc goes by ulimit -s.
+add_project_link_arguments('-Wl,-z,stack-size=2097152', language: 'c')
 
 includes = include_directories('include')
 threads = dependency('threads')

@@ -14,6 +14,8 @@
 
 #define HANDLE_MAX 128
 #define NAME_LENGTH_MAX 255
+/* All of a mode but the type. */
+#define PERMISSION_BITS 07777
 /* The kernel's mark among the flags of the open that execve(2) makes. */
 #define OPEN_FOR_EXEC 040
 

@@ -22,6 +22,7 @@
 
 #include <json.h>
 #include <sys/socket.h>
+#include <sys/types.h>
 #include <sys/un.h>
 
 #define PROTOCOL_VERSION 1

@@ -8,6 +8,7 @@
  * The kernel fails an open whose mode or backing file differs from the inode's other opens. It lets
  * go of a file before it sends RELEASE, so the counts here are never below its own.
  */
+#include "briskfs/syscall.h"
 #include "internal.h"
 
 #include <errno.h>
@@ -46,9 +47,9 @@ static bool is_plain_file_system(int fd)
 /* The verdict is remembered, because fstatfs(2) can cost a round trip. */
 static bool qualifies(struct frontend_passthrough *passthrough, int fd)
 {
-    struct statx status;
+    struct syscall_statx status;
 
-    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_MNT_ID, &status) < 0)
+    if (syscall_statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_WANT_MOUNT_ID, &status) < 0)
         return false;
 
     dev_t device = makedev(status.stx_dev_major, status.stx_dev_minor);

@@ -64,17 +64,18 @@ quietly() {
     return 1
 }
 
-# build DIRECTORY [MESON_OPTION...]
+# [TARGETS=...] build DIRECTORY [MESON_OPTION...]
 build() {
-    local directory=$1 again=()
+    local directory=$1 again=() targets
     shift
+    read -ra targets <<<"${TARGETS-}"
     echo "Building in $directory"
     # Set up afresh each time, since a library may have been installed meanwhile.
     [[ -f $directory/build.ninja ]] && again=(--reconfigure)
     mkdir -p "$directory"
     # Stages of CI share a build, and meson gives up if another is at work there.
     quietly flock "$directory" meson setup "${again[@]}" "$@" "$directory" "$CHECKOUT" &&
-        quietly flock "$directory" ninja -C "$directory"
+        quietly flock "$directory" ninja -C "$directory" -k 0 "${targets[@]}"
 }
 
 # Prints "PASSED FAILED SKIPPED" for a command, given its exit status and the file of its output,

@@ -46,6 +46,7 @@ PUBLIC_HEADERS = {
     "mount.h": "src/fuse",
     "nfs.h": BACKEND,
     "ranges.h": BASE,
+    "syscall.h": BASE,
     "table.h": BASE,
     "thread.h": BASE,
     "util.h": BASE,

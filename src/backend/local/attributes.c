@@ -48,7 +48,7 @@ static int set_mode(const struct backend_op *op, const struct local_place *targe
 
     if (S_ISLNK(target->attr.mode))
         return -EOPNOTSUPP;
-    return result_of(chmod(path.text, op->new_attr.mode & ALLPERMS));
+    return result_of(chmod(path.text, op->new_attr.mode & PERMISSION_BITS));
 }
 
 static int set_size(const struct backend_op *op, const struct local_place *target)

@@ -1,8 +1,8 @@
 /* Open files. Each has one descriptor, from the budget in descriptors.c. */
 #include "internal.h"
 
+#include <linux/fs.h>
 #include <stdlib.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 /* Copying this much from the page cache takes about as long as waking a thread. */
@@ -41,7 +41,7 @@ int local_create(struct local_worker *worker, struct backend_op *op, struct loca
     if (error)
         return error;
     int fd = openat(target->fd, op->name, (op->flags & O_ACCMODE) | O_CREAT | O_EXCL | O_CLOEXEC,
-                    creation_mode(op, target) & ALLPERMS);
+                    creation_mode(op, target) & PERMISSION_BITS);
     return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
 }
 
@@ -70,8 +70,8 @@ static int read_rest(struct backend_op *op, int flags)
         op->data = xmalloc(op->size);
     while (op->count < op->size) {
         struct iovec rest = {(char *)op->data + op->count, op->size - op->count};
-        ssize_t count =
-            preadv2(local_file_of(op)->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
+        ssize_t count = syscall_transfer(SYS_preadv2, local_file_of(op)->fd, rest,
+                                         op->offset + op->count, flags);
         if (count < 0)
             return -errno;
         if (count == 0)
@@ -97,8 +97,8 @@ int local_write(struct local_worker *worker, struct backend_op *op, struct local
     (void)target;
     while (op->count < op->size) {
         struct iovec rest = {(char *)op->source + op->count, op->size - op->count};
-        ssize_t count =
-            pwritev2(local_file_of(op)->fd, &rest, 1, (off_t)(op->offset + op->count), flags);
+        ssize_t count = syscall_transfer(SYS_pwritev2, local_file_of(op)->fd, rest,
+                                         op->offset + op->count, flags);
         if (count <= 0)
             return op->count > 0 ? 0 : count < 0 ? -errno : -EIO;
         op->count += count;

@@ -3,6 +3,7 @@
 
 #include "briskfs/backend.h"
 #include "briskfs/log.h"
+#include "briskfs/syscall.h"
 #include "briskfs/table.h"
 #include "pool.h"
 
@@ -59,7 +60,7 @@ struct local {
     char *mount_point;
     int covered_fd; /* -1 unless it lies below the source */
     uint64_t covered_device;
-    struct statx covered_parent;
+    struct syscall_statx covered_parent;
     _Atomic uint64_t own_device; /* 0 until it is known */
 
     atomic_long spare_descriptors; /* for open files and lock holders */
@@ -121,7 +122,7 @@ static inline int result_of(long status)
     return status < 0 ? -errno : 0;
 }
 
-static inline struct backend_file_time file_time_of(struct statx_timestamp time)
+static inline struct backend_file_time file_time_of(struct syscall_timestamp time)
 {
     return (struct backend_file_time){.seconds = time.tv_sec, .nanoseconds = time.tv_nsec};
 }

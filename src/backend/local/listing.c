@@ -9,6 +9,8 @@
 /* About a thousand short names. */
 #define PAGE_BYTES ((size_t)32 * 1024)
 
+_Static_assert(offsetof(struct dirent, d_name) == 19, "the records of getdents64(2) are dirents");
+
 /* Fills the buffer, or finds the end, which saves the core a call for an empty last page. */
 static ssize_t read_records(int fd, uint64_t cookie, char *records, bool *end)
 {
@@ -16,8 +18,8 @@ static ssize_t read_records(int fd, uint64_t cookie, char *records, bool *end)
 
     if (cookie != 0 && lseek(fd, (off_t)cookie, SEEK_SET) == -1)
         return errno == EINVAL ? -ESPIPE : -errno;
-    while (!*end && PAGE_BYTES - length >= sizeof(struct dirent64)) {
-        ssize_t count = getdents64(fd, records + length, PAGE_BYTES - length);
+    while (!*end && PAGE_BYTES - length >= sizeof(struct dirent)) {
+        ssize_t count = syscall(SYS_getdents64, fd, records + length, PAGE_BYTES - length);
         if (count < 0)
             return errno == ENOENT ? -ESTALE : -errno;
         *end = count == 0;
@@ -27,10 +29,10 @@ static ssize_t read_records(int fd, uint64_t cookie, char *records, bool *end)
 }
 
 /* The next record that is not "." or "..". */
-static const struct dirent64 *next_record(const char *records, size_t length, size_t *offset)
+static const struct dirent *next_record(const char *records, size_t length, size_t *offset)
 {
     while (*offset < length) {
-        const struct dirent64 *record = (const void *)(records + *offset);
+        const struct dirent *record = (const void *)(records + *offset);
         *offset += record->d_reclen;
         if (name_is_valid(record->d_name, strlen(record->d_name)))
             return record;
@@ -96,7 +98,7 @@ int local_list(struct local_worker *worker, struct backend_op *op, struct local_
 
     size_t offset = 0;
     for (size_t i = 0; i < page->count; i++) {
-        const struct dirent64 *record = next_record(records, length, &offset);
+        const struct dirent *record = next_record(records, length, &offset);
         page->entries[i] = (struct backend_page_entry){
             .name = names,
             .cookie = record->d_off,

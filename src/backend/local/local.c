@@ -291,7 +291,8 @@ static int note_mount_point(struct local *local, const char *path, struct log_co
     int error =
         local->covered_fd < 0 ? -errno : read_attr(local->covered_fd, ATTR_AS_CACHED, &covered);
     if (error == 0)
-        error = result_of(statx(AT_FDCWD, dirname(parent), 0, STATX_INO, &local->covered_parent));
+        error = result_of(
+            syscall_statx(AT_FDCWD, dirname(parent), 0, STATX_WANT_BASIC, &local->covered_parent));
     if (error)
         return complain(complaint, error,
                         "cannot use %s as the mount point: %s; give an existing directory", path,

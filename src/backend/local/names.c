@@ -1,7 +1,6 @@
 /* Operations on one name in a directory. None follows a symlink. */
 #include "internal.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -25,7 +24,7 @@ int local_make(struct local_worker *worker, struct backend_op *op, struct local_
     int status;
 
     if (op->kind == OP_MKDIR)
-        status = mkdirat(target->fd, op->name, creation_mode(op, target) & ALLPERMS);
+        status = mkdirat(target->fd, op->name, creation_mode(op, target) & PERMISSION_BITS);
     else if (op->kind == OP_SYMLINK)
         status = symlinkat(op->text, target->fd, op->name);
     else
@@ -88,7 +87,7 @@ int local_rename(struct local_worker *worker, struct backend_op *op, struct loca
         error = check_expectation(worker, op, target);
     if (error)
         return error;
-    if (renameat2(target->fd, op->name, destination.fd, op->other_name, op->flags) < 0)
+    if (syscall(SYS_renameat2, target->fd, op->name, destination.fd, op->other_name, op->flags) < 0)
         return -errno;
     read_attr(destination.fd, ATTR_AS_STAT, &op->other_dir_attr);
     return 0;

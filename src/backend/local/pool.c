@@ -276,6 +276,16 @@ uint64_t pool_silence(const struct local_pool *pool)
     return pool->outstanding > 0 ? loop_now(pool->loop) - pool->last_progress : 0;
 }
 
+static void init_monotonic(pthread_cond_t *condition)
+{
+    pthread_condattr_t settings;
+
+    pthread_condattr_init(&settings);
+    pthread_condattr_setclock(&settings, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &settings);
+    pthread_condattr_destroy(&settings);
+}
+
 struct local_pool *pool_new(struct loop *loop, const struct local_pool_config *config)
 {
     int fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -296,7 +306,7 @@ struct local_pool *pool_new(struct loop *loop, const struct local_pool_config *c
     list_init(&pool->finished);
     list_init(&pool->sleepers);
     pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->job_over, NULL);
+    init_monotonic(&pool->job_over);
 
     /* One thread from the start, so that every job is sure to run. */
     int error = loop_watch(loop, &pool->doorbell, fd, EPOLLIN);
@@ -316,8 +326,7 @@ static void abandon_if_stuck(struct local_thread *thread, const struct timespec 
 {
     struct local_pool *pool = thread->pool;
 
-    while (thread->job &&
-           pthread_cond_clockwait(&pool->job_over, &pool->lock, CLOCK_MONOTONIC, deadline) == 0)
+    while (thread->job && pthread_cond_timedwait(&pool->job_over, &pool->lock, deadline) == 0)
         continue;
     if (!thread->job || !thread->job->may_be_abandoned)
         return;

@@ -67,18 +67,18 @@ int reopen(int fd, int flags)
     return opened < 0 ? -errno : opened;
 }
 
-static int look(int fd, const char *name, int flags, struct statx *found)
+static int look(int fd, const char *name, int flags, struct syscall_statx *found)
 {
-    return result_of(
-        statx(fd, name, flags | AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, found));
+    return result_of(syscall_statx(fd, name, flags | AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW,
+                                   STATX_WANT_BASIC, found));
 }
 
-static uint64_t device_of(const struct statx *found)
+static uint64_t device_of(const struct syscall_statx *found)
 {
     return makedev(found->stx_dev_major, found->stx_dev_minor);
 }
 
-static struct backend_attr attr_of(const struct statx *found)
+static struct backend_attr attr_of(const struct syscall_statx *found)
 {
     return (struct backend_attr){
         .volume = device_of(found),
@@ -98,7 +98,7 @@ static struct backend_attr attr_of(const struct statx *found)
 
 int read_attr(int fd, enum local_freshness freshness, struct backend_attr *attr)
 {
-    struct statx found;
+    struct syscall_statx found;
     int error = look(fd, "", sync_flags[freshness], &found);
 
     if (error == 0)
@@ -173,7 +173,7 @@ static int identify_volume(struct local_worker *worker, int fd, uint64_t device,
 int place_describe(struct local_worker *worker, struct local_place *place,
                    enum local_freshness freshness)
 {
-    struct statx found;
+    struct syscall_statx found;
     int error = look(place->fd, "", sync_flags[freshness], &found);
 
     if (error == 0)
@@ -181,7 +181,7 @@ int place_describe(struct local_worker *worker, struct local_place *place,
     if (error)
         return error;
     place->attr = attr_of(&found);
-    place->append_only = found.stx_attributes & STATX_ATTR_APPEND;
+    place->append_only = found.stx_attributes & STATX_IS_APPEND_ONLY;
     make_handle(&place->attr, place->volume.has_generations ? generation_of(place->fd, "") : 0,
                 &place->handle);
     return 0;
@@ -197,9 +197,10 @@ void place_leave(struct local_place *place)
 /* Asks for no fields, which FUSE answers for anybody and without a request. */
 static uint64_t peek_device(int fd, const char *path)
 {
-    struct statx found;
+    struct syscall_statx found;
 
-    if (statx(fd, path, AT_EMPTY_PATH | AT_NO_AUTOMOUNT | AT_STATX_DONT_SYNC, 0, &found) < 0)
+    if (syscall_statx(fd, path, AT_EMPTY_PATH | AT_NO_AUTOMOUNT | AT_STATX_DONT_SYNC, 0, &found) <
+        0)
         return 0;
     return device_of(&found);
 }
@@ -221,7 +222,7 @@ static bool is_own_mount(struct local_worker *worker, int fd)
 
 static bool is_mount_point(const struct local *local, int dir_fd, const char *name)
 {
-    struct statx dir;
+    struct syscall_statx dir;
 
     return local->covered_fd >= 0 && strcmp(name, strrchr(local->mount_point, '/') + 1) == 0 &&
            look(dir_fd, "", AT_STATX_DONT_SYNC, &dir) == 0 &&
@@ -362,14 +363,14 @@ int describe_name(struct local_worker *worker, const struct local_place *dir, co
     /* First, so that a file replaced meanwhile gets a stale handle, not its forerunner's size. */
     uint64_t generation = dir->volume.has_generations ? generation_of(dir->fd, name) : 0;
     int flags = may_mount ? 0 : AT_NO_AUTOMOUNT;
-    struct statx found;
+    struct syscall_statx found;
     int error = look(dir->fd, name, flags | AT_STATX_DONT_SYNC, &found);
 
     if (error == 0 && dir->volume.is_remote && device_of(&found) == dir->volume.device)
         error = look(dir->fd, name, flags, &found);
     if (error)
         return error;
-    if (!may_mount && (found.stx_attributes & STATX_ATTR_AUTOMOUNT))
+    if (!may_mount && (found.stx_attributes & STATX_IS_AUTOMOUNT))
         return -EREMOTE;
     if (device_of(&found) != dir->volume.device)
         return describe_mounted(worker, dir->fd, name, handle, attr);

@@ -38,7 +38,10 @@ void cache_charge(struct core *core, size_t bytes)
 static void trim(struct loop_timer *timer)
 {
     (void)timer;
+    /* Only glibc keeps freed pages in the middle of its heap until it is told otherwise. */
+#ifdef __GLIBC__
     malloc_trim(0);
+#endif
 }
 
 void cache_trim_now(struct core *core)

@@ -11,7 +11,7 @@
 #include "ops/change.h"
 #include "ops/steps.h"
 
-#include <stdio.h>
+#include <linux/fs.h>
 
 #define RENAME_ATTEMPTS 16
 
