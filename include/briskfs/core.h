@@ -48,6 +48,13 @@ struct core_config {
 /* The defaults of nfs(5), and briskfs's own. */
 struct core_config core_default_config(void);
 
+/* Why a name is expired. An old kernel can only drop one, which detaches what is mounted below. */
+enum core_name_news {
+    NAME_TAKEN,        /* it no longer leads to its file, so its next lookup would drop it too */
+    NAME_IN_DOUBT,     /* it may well be right */
+    NAME_CHANGED_HERE, /* the kernel knows; all that matters is that the change has returned */
+};
+
 /* What the core asks of the kernel and of this host. None of these may call back at once. */
 struct core_host {
     /* The kernel's copy of the attributes is out of date. Takes effect before it returns. */
@@ -57,7 +64,7 @@ struct core_host {
      * returned. Then runs `done`, if given, on the loop.
      */
     void (*expire_name)(struct core_host *host, uint64_t dir, const char *name,
-                        struct loop_task *done);
+                        enum core_name_news news, struct loop_task *done);
     /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
     void (*drop_data)(struct core_host *host, uint64_t node, struct loop_task *done);
     /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */

@@ -4,6 +4,9 @@
  * lane, and one that is stuck holds up no other. The threads see node ids, never nodes: an id that
  * has been forgotten or reused meanwhile costs at most a needless invalidation.
  *
+ * An old kernel cannot expire a name, only drop it, which detaches what is mounted below and breaks
+ * getcwd(3) there. So it is left a name that is merely in doubt and may be in such use.
+ *
  * Threads that may wait for a caller are isolated (wire.h), so they can neither log nor post to
  * the loop. They ring `sent_fd` instead.
  */
@@ -21,6 +24,8 @@
 #define LANE_THREADS_MAX 4
 #define QUEUE_LIMIT (1 << 18)
 #define BATCH_MAX 1024
+/* No entry has this name. An old kernel finds that out only once it has the directory's lock. */
+#define NO_NAME "/"
 
 struct queued_notice {
     struct list link;
@@ -46,6 +51,7 @@ struct lane {
 };
 
 enum {
+    LANE_DOUBTED_NAMES, /* only on an old kernel; feeds the next */
     LANE_NAMES,
     LANE_DATA,
     LANE_GIVE_BACK,
@@ -78,6 +84,21 @@ static void send_names(struct frontend_notices *notices, struct list *batch)
 {
     list_for_each (notice, batch, struct queued_notice, link)
         wire_expire_name(&notices->frontend->wire, notice->dir, notice->name);
+}
+
+/* Scans for each batch, since a mount may be as new as the request that led here. */
+static void sift_doubted_names(struct frontend_notices *notices, struct list *batch)
+{
+    AUTO_FREE struct frontend_busy_names *busy = xmalloc(sizeof(*busy));
+    bool is_known = busy_names_scan(busy, notices->frontend->proc_fd);
+
+    list_for_each (notice, batch, struct queued_notice, link) {
+        bool is_spared = !is_known || busy_names_contain(busy, notice->name);
+
+        if (enqueue(notices, &notices->lanes[LANE_NAMES], notice,
+                    is_spared ? NO_NAME : notice->name))
+            notice->done = NULL;
+    }
 }
 
 static void send_data(struct frontend_notices *notices, struct list *batch)
@@ -254,12 +275,15 @@ static void expire_attr(struct core_host *host, uint64_t node)
 }
 
 static void expire_name(struct core_host *host, uint64_t dir, const char *name,
-                        struct loop_task *done)
+                        enum core_name_news news, struct loop_task *done)
 {
     struct frontend *frontend = frontend_of_host(host);
+    bool is_old = !frontend->wire.can_expire_names;
+    int lane = is_old && news == NAME_IN_DOUBT ? LANE_DOUBTED_NAMES : LANE_NAMES;
 
-    if (!post(frontend, LANE_NAMES, &(struct queued_notice){.dir = dir, .done = done}, name) &&
-        done)
+    if (is_old && news == NAME_CHANGED_HERE)
+        name = NO_NAME;
+    if (!post(frontend, lane, &(struct queued_notice){.dir = dir, .done = done}, name) && done)
         loop_defer(frontend->loop, done);
 }
 
@@ -292,6 +316,7 @@ static void give_back(struct core_host *host, uint64_t dir, const char *name, ui
 struct frontend_notices *notices_new(struct frontend *frontend)
 {
     static const struct lane kinds[LANE_COUNT] = {
+        [LANE_DOUBTED_NAMES] = {.send = sift_doubted_names, BATCH_MAX, 1},
         [LANE_NAMES] = {.send = send_names, 1, LANE_THREADS_MAX, .waits_for_callers = true},
         [LANE_DATA] = {.send = send_data, 1, LANE_THREADS_MAX, .waits_for_callers = true},
         [LANE_GIVE_BACK] = {.send = send_give_backs, BATCH_MAX, 1},

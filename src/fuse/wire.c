@@ -23,6 +23,7 @@
 
 /* Parts of the protocol that are newer than the oldest supported <linux/fuse.h>. */
 #define INIT_EXTENDED (UINT64_C(1) << 30)
+#define INIT_HAS_EXPIRE_ONLY (UINT64_C(1) << 35)
 #define INIT_DIRECT_IO_ALLOW_MMAP (UINT64_C(1) << 36)
 #define INIT_PASSTHROUGH (UINT64_C(1) << 37)
 #define INIT_NO_EXPORT_SUPPORT (UINT64_C(1) << 38)
@@ -143,6 +144,7 @@ static void amend_init_reply(struct wire *wire, struct caught_reply *caught)
     reply.congestion_threshold = BACKGROUND_MAX / 4 * 3;
     reply.max_write = WIRE_DATA_MAX;
     reply.max_pages = WIRE_DATA_MAX / getpagesize();
+    wire->can_expire_names = wire->offered & INIT_HAS_EXPIRE_ONLY;
     wire->can_pass_through = flags & INIT_PASSTHROUGH;
     /* A depth of 1 leaves room for overlayfs on top of the mount. */
     reply.max_stack_depth = wire->can_pass_through;

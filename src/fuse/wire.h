@@ -16,7 +16,7 @@ struct wire {
     int catcher[2];           /* a pipe, for those of libfuse's replies that need amending */
     uint64_t wanted, offered; /* INIT flags */
     bool ready;
-    bool can_pass_through;
+    bool can_pass_through, can_expire_names;
 };
 
 /* The wire is every request's user data. It owns `fd`, even after a failure. */
@@ -39,7 +39,7 @@ void wire_isolate_thread(const struct wire *wire, int kept_fd);
 /* Any thread may send these. They give -ENOENT for what the kernel does not know. */
 int wire_expire_attr(const struct wire *wire, fuse_ino_t node);
 int wire_drop_data(const struct wire *wire, fuse_ino_t node);
-/* Before Linux 6.2 this is wire_drop_name(). */
+/* Unless it `can_expire_names`, this may be wire_drop_name(). */
 int wire_expire_name(const struct wire *wire, fuse_ino_t dir, const char *name);
 int wire_drop_name(const struct wire *wire, fuse_ino_t dir, const char *name);
 /* Evicts those of the nodes that nobody uses. -EINVAL before Linux 6.18. */

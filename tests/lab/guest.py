@@ -25,7 +25,7 @@ ip address add {GUEST_ADDRESS}/{PREFIX_LENGTH} dev eth0
 ip link set eth0 up
 """
 
-HOST_ROOT_MODULES = ["virtio_net", "9pnet_virtio", "9p", "overlay"]
+HOST_ROOT_MODULES = ["virtio_pci", "fuse", "virtio_net", "9pnet_virtio", "9p", "overlay"]
 HOST_ROOT_SCRIPT = f"""{NETWORK_SCRIPT}
 mkdir /host /changes
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
@@ -64,13 +64,24 @@ def add_tap():
 class Machine:
     """One run of qemu. `console` is the file that takes what the guest writes to ttyS0."""
 
-    def __init__(self, initramfs, console, *, timeout, memory="1G", cpus=1, append="", qemu=()):
+    def __init__(
+        self,
+        initramfs,
+        console,
+        *,
+        timeout,
+        memory="1G",
+        cpus=1,
+        append="",
+        qemu=(),
+        kernel=guest_kernel.KERNEL_PACKAGE,
+    ):
         add_tap()
         self.console = Path(console)
         command = ["timeout", "--foreground", "--kill-after=5", str(timeout), "qemu-system-x86_64"]
         command += ["-accel", "tcg", "-m", memory, "-smp", str(cpus)]
         command += ["-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"]
-        command += ["-kernel", guest_kernel.kernel().image, "-initrd", initramfs]
+        command += ["-kernel", guest_kernel.kernel(kernel).image, "-initrd", initramfs]
         command += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off {append}"]
         command += ["-netdev", f"tap,id=net,ifname={TAP},script=no,downscript=no"]
         command += ["-device", "virtio-net-pci,netdev=net,romfile=", *qemu]
@@ -116,9 +127,18 @@ class Guest(Machine):
     What it writes stays in its own memory. It may not notice the host changing a file.
     """
 
-    def __init__(self, directory, *, timeout, modules=(), memory="2G", cpus=1):
+    def __init__(
+        self,
+        directory,
+        *,
+        timeout,
+        modules=(),
+        memory="2G",
+        cpus=1,
+        kernel=guest_kernel.KERNEL_PACKAGE,
+    ):
         directory = Path(directory)
-        initramfs = guest_kernel.kernel().write_initramfs(
+        initramfs = guest_kernel.kernel(kernel).write_initramfs(
             directory / "initramfs", [*HOST_ROOT_MODULES, *modules], HOST_ROOT_SCRIPT
         )
         share = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
@@ -129,6 +149,7 @@ class Guest(Machine):
             memory=memory,
             cpus=cpus,
             qemu=["-virtfs", share],
+            kernel=kernel,
         )
         try:
             self.wait_for("the shell is listening")

@@ -1,4 +1,4 @@
-"""Debian's 6.12 kernel for the guest, and the initramfs that it starts from.
+"""Debian's kernels for the guest, and the initramfs that it starts from.
 
 Packages are downloaded and unpacked into a cache directory, never installed. A directory there
 is either complete or absent. Only `unpacked` uses the network, so call `kernel()` once before
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 KERNEL_PACKAGE = "linux-image-6.12-amd64"
+STOCK_KERNEL_PACKAGE = "linux-image-amd64"  # 6.1 on Debian 12
 BUSYBOX_PACKAGE = "busybox-static"
 
 # What every init does before the caller's part.
@@ -81,7 +82,9 @@ class Kernel:
                 continue
             if name not in self.module_files:
                 raise LookupError(f"{self.image.name} has no module {name}")
-            contents = lzma.decompress(self.module_files[name].read_bytes())
+            contents = self.module_files[name].read_bytes()
+            if self.module_files[name].suffix == ".xz":
+                contents = lzma.decompress(contents)
             needs = re.search(rb"\0depends=([^\0]*)", contents)[1].decode()
             self._load_order(filter(None, needs.split(",")), ordered)
             ordered[name] = contents
@@ -115,10 +118,10 @@ class Kernel:
         return Path(path)
 
 
-def kernel():
-    root = unpacked(KERNEL_PACKAGE, _image_behind)
+def kernel(package=KERNEL_PACKAGE):
+    root = unpacked(package, _image_behind)
     (image,) = root.glob("boot/vmlinuz-*")
-    files = {_module_name(path): path for path in root.rglob("*.ko.xz")}
+    files = {_module_name(path): path for path in root.rglob("*.ko*")}
     built_in = set(map(_module_name, next(root.rglob("modules.builtin")).read_text().split()))
     return Kernel(image, files, built_in, next(unpacked(BUSYBOX_PACKAGE).rglob("bin/busybox")))
 

@@ -1,8 +1,9 @@
-"""What needs a kernel other than the host's: a Linux that cannot prune inodes."""
+"""What needs a kernel other than the host's: one that cannot prune inodes, or expire names."""
 
 import pytest
 
 from lab.guest import HOST_ADDRESS, Guest
+from lab.guest_kernel import STOCK_KERNEL_PACKAGE
 
 pytestmark = [pytest.mark.slow, pytest.mark.guest]
 
@@ -11,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.guest]
 def guest(session_lab):
     directory = session_lab.root / "in-guest"
     directory.mkdir()
-    with Guest(directory, timeout=600, memory="512M") as booted:
+    with Guest(directory, timeout=600, memory="512M", kernel=STOCK_KERNEL_PACKAGE) as booted:
         booted.run(
             f"""
             cp {session_lab.briskfs} {session_lab.briskctl} /usr/local/bin
@@ -36,6 +37,70 @@ def test_giving_inodes_back_spares_working_directories_and_mounts(guest):
         grep -c ' /run/m/disk/' /proc/mounts
         """
     assert guest.run(script).stdout.split() == ["/run/m/home/work", "2"]
+
+
+def test_names_in_doubt_keep_their_working_directories_and_mounts(guest):
+    """A refresh doubts them all. Nothing shows when the last notice is in, hence the sleep."""
+    script = """
+        mkdir -p /run/doubt/home/work /run/doubt/disk/point /run/r
+        touch /run/doubt/disk/file
+        /usr/local/bin/briskfs /run/doubt /run/r
+        mount -t tmpfs none /run/r/disk/point
+        mount --bind /etc/passwd /run/r/disk/file
+        cd /run/r/home/work
+        /usr/local/bin/briskctl refresh /run/r
+        sleep 1
+        readlink /proc/self/cwd
+        grep -c ' /run/r/disk/' /proc/mounts
+        """
+    assert guest.run(script, check=False).stdout.split() == ["/run/r/home/work", "2"]
+
+
+def test_counting_a_removed_link_spares_what_has_its_name_now(guest):
+    script = """
+        mkdir -p /run/links /run/l
+        /usr/local/bin/briskfs /run/links /run/l
+        cd /run/l
+        touch kept
+        ln kept name
+        exec 3<kept
+        unlink name
+        mkdir name
+        mount -t tmpfs none name
+        stat -c %h kept
+        sleep 1
+        grep -c ' /run/l/name ' /proc/mounts
+        """
+    assert guest.run(script, check=False).stdout.split() == ["1", "1"]
+
+
+@pytest.mark.parametrize("how", ["listing", "refresh"])
+def test_a_replaced_directory_is_noticed(lab, guest, how):
+    """A listing shows that its name is taken, and then even a working directory must give way."""
+    share = lab.share("nfs3")
+    for name in ("replaced", "new"):
+        (share / name / f"in-{name}").mkdir(parents=True)
+    source = share.source_through(share.new_link(address=HOST_ADDRESS))
+    guest.run(
+        f"""
+        mkdir -p /run/{how}
+        /usr/local/bin/briskfs {source} /run/{how} -o vers=3,actimeo=3000
+        test -d /run/{how}/replaced/in-replaced
+        """
+    )
+    (share / "replaced").rename(share / "old")
+    (share / "new").rename(share / "replaced")
+    notice = {"listing": "cd replaced; ls ..", "refresh": "/usr/local/bin/briskctl refresh ."}[how]
+    guest.run(
+        f"""
+        cd /run/{how}
+        {notice}
+        until test -d /run/{how}/replaced/in-new; do sleep 0.1; done
+        cd /
+        umount /run/{how}
+        """,
+        timeout=30,
+    )
 
 
 def test_a_killed_daemon_ends_while_an_invalidation_waits_for_a_caller(lab, guest):

@@ -49,7 +49,7 @@ static bool may_await_subtraction(struct core *core, struct core_node *node)
     if (!last || !last->removed_at)
         return false;
     if (!last->is_being_counted)
-        notice_send(core, last->dir, last->name, node, removal_counted);
+        notice_send(core, last->dir, last->name, NAME_CHANGED_HERE, node, removal_counted);
     last->is_being_counted = true;
     return true;
 }

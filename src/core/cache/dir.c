@@ -182,7 +182,7 @@ static void doubt_in_kernel(struct core *core, struct core_dir *dir, struct core
 {
     entry->flags |= ENTRY_SUSPECT;
     if (entry->lease_end)
-        core->host->expire_name(core->host, dir->node->id, entry->name, NULL);
+        core->host->expire_name(core->host, dir->node->id, entry->name, NAME_IN_DOUBT, NULL);
 }
 
 static void learn_name_only(struct core *core, struct core_dir *dir, struct core_entry *entry,

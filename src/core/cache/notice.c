@@ -24,7 +24,7 @@ static void arrived(struct loop_task *task)
 }
 
 void notice_send(struct core *core, const struct core_node *dir, const char *name,
-                 struct core_node *node, notice_heard *heard)
+                 enum core_name_news news, struct core_node *node, notice_heard *heard)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 
@@ -37,7 +37,7 @@ void notice_send(struct core *core, const struct core_node *dir, const char *nam
     };
     list_append(&core->notices, &notice->link);
     if (!core->freeing)
-        core->host->expire_name(core->host, dir->id, name, &notice->task);
+        core->host->expire_name(core->host, dir->id, name, news, &notice->task);
 }
 
 void notices_give_up(struct core *core)

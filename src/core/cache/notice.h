@@ -7,6 +7,6 @@
 typedef void notice_heard(struct core *core, struct core_node *node, uint64_t sent);
 
 void notice_send(struct core *core, const struct core_node *dir, const char *name,
-                 struct core_node *node, notice_heard *heard);
+                 enum core_name_news news, struct core_node *node, notice_heard *heard);
 /* The kernel has gone, so all count as heard. */
 void notices_give_up(struct core *core);

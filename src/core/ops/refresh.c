@@ -19,7 +19,8 @@ static void forget(struct core *core, struct core_node *node)
     /* With its attributes expired, the kernel cannot use a name without asking about the file. */
     core->host->expire_attr(core->host, node->id);
     if (node->entry)
-        core->host->expire_name(core->host, node->parent->id, node->entry->name, NULL);
+        core->host->expire_name(core->host, node->parent->id, node->entry->name, NAME_IN_DOUBT,
+                                NULL);
     if (node_is_open(node))
         core->host->drop_data(core->host, node->id, NULL);
 }

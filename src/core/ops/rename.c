@@ -50,7 +50,7 @@ static void place(struct core *core, struct core_dir *dir, const char *name,
     entry->flags |= ENTRY_SUSPECT;
     /* The kernel may have moved a name from under the notice that withdraws it. */
     if (core->withdrawals > 0)
-        core->host->expire_name(core->host, dir->node->id, name, NULL);
+        core->host->expire_name(core->host, dir->node->id, name, NAME_IN_DOUBT, NULL);
     if (!node)
         return;
     node_move_name(core, dir->node, entry, source.was_first, source.lease_end);

@@ -446,9 +446,10 @@ static void give_back(struct core_host *host, uint64_t dir, const char *name, ui
 }
 
 static void expire_name(struct core_host *host, uint64_t dir, const char *name,
-                        struct loop_task *done)
+                        enum core_name_news news, struct loop_task *done)
 {
     (void)host;
+    (void)news;
     post_notice(dir, name, 0, done);
 }
 
