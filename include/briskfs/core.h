@@ -35,6 +35,7 @@ struct core_config {
     bool pipelined_deletes;
     bool prefetch; /* anything may be read before it is asked for */
     bool read_only;
+    bool sync_writes; /* the mount is `sync` */
     /* permissions=server: the mount has no `default_permissions`, so the kernel checks nothing. */
     bool server_permissions;
     bool serves_one_user;
@@ -47,6 +48,13 @@ struct core_config {
 /* The defaults of nfs(5), and briskfs's own. */
 struct core_config core_default_config(void);
 
+/* Why a name is expired. An old kernel can only drop one, which detaches what is mounted below. */
+enum core_name_news {
+    NAME_TAKEN,        /* it no longer leads to its file, so its next lookup would drop it too */
+    NAME_IN_DOUBT,     /* it may well be right */
+    NAME_CHANGED_HERE, /* the kernel knows; all that matters is that the change has returned */
+};
+
 /* What the core asks of the kernel and of this host. None of these may call back at once. */
 struct core_host {
     /* The kernel's copy of the attributes is out of date. Takes effect before it returns. */
@@ -56,7 +64,7 @@ struct core_host {
      * returned. Then runs `done`, if given, on the loop.
      */
     void (*expire_name)(struct core_host *host, uint64_t dir, const char *name,
-                        struct loop_task *done);
+                        enum core_name_news news, struct loop_task *done);
     /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
     void (*drop_data)(struct core_host *host, uint64_t node, struct loop_task *done);
     /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */
@@ -106,8 +114,11 @@ enum core_request_kind {
     REQUEST_FLUSH,     /* file, lock.owner */
     REQUEST_FSYNC,     /* file, flags (O_DSYNC) */
     REQUEST_RELEASE,   /* file */
-    REQUEST_LOCK,      /* file, lock, wait */
-    REQUEST_TEST_LOCK, /* file, lock -> lock */
+    REQUEST_LOCK,      /* file, lock, lock_pid, wait */
+    REQUEST_TEST_LOCK, /* file, lock -> lock, lock_pid */
+    REQUEST_ALLOCATE,  /* file, offset, size, flags (fallocate(2)'s mode) */
+    REQUEST_SEEK,      /* file, offset, flags (SEEK_DATA or SEEK_HOLE) -> found_offset */
+    REQUEST_COPY,      /* from source_file, source_offset to file, offset; size -> count */
 
     REQUEST_OPENDIR,    /* -> dir */
     REQUEST_READDIR,    /* dir, offset -> add_entry(); none at the end */
@@ -152,6 +163,11 @@ struct core_requester {
     void (*identify)(struct core_request *request, struct core_caller *caller);
     /* False, having added nothing, when the reply is full. */
     bool (*add_entry)(struct core_request *request, const struct core_listed_name *entry);
+    /*
+     * Whether a request that waits for a range is known to wait for its process (F_SETLKW), and not
+     * for an open file (F_OFD_SETLKW).
+     */
+    bool (*waits_as_process)(struct core_request *request);
     void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
 };
 
@@ -164,23 +180,25 @@ struct core_request {
 
     uint64_t node, other;
     const char *name, *other_name, *text;
-    struct core_open_file *file;
+    struct core_open_file *file, *source_file;
     struct core_open_dir *dir;
     int flags;
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
     unsigned set;          /* enum backend_set_attr, without SET_THROUGH_FILE */
     struct backend_attr new_attr;
-    uint64_t offset;
+    uint64_t offset, source_offset;
     size_t size;
     const void *source;
     struct backend_file_lock lock;
+    pid_t lock_pid; /* the process that asks for the lock, or holds it; 0 if it cannot be named */
     bool wait;
 
     struct core_found found;
     struct statvfs statfs;
     void *data;
     size_t count;
+    uint64_t found_offset;
     bool keep_pages; /* the kernel's cached pages are still good */
 
     struct core_job *job; /* the core's own, until finish() */

@@ -47,6 +47,7 @@ PUBLIC_HEADERS = {
     "nfs.h": BACKEND,
     "offload.h": BASE,
     "ranges.h": BASE,
+    "syscall.h": BASE,
     "table.h": BASE,
     "thread.h": BASE,
     "util.h": BASE,

@@ -279,10 +279,18 @@ static void report_failure(struct core_request *request, const struct core_late_
     snprintf(message->data, sizeof(message->data), "%s", failure->path);
 }
 
+/* The model has no locks of open files. */
+static bool waits_as_process(struct core_request *request)
+{
+    (void)request;
+    return true;
+}
+
 struct message *message_new(struct process *process, enum core_request_kind kind,
                             struct inode *inode, const char *name)
 {
     static const struct core_requester requester = {.finish = finish,
+                                                    .waits_as_process = waits_as_process,
                                                     .identify = identify,
                                                     .add_entry = add_entry,
                                                     .report_failure = report_failure};
@@ -438,9 +446,10 @@ static void give_back(struct core_host *host, uint64_t dir, const char *name, ui
 }
 
 static void expire_name(struct core_host *host, uint64_t dir, const char *name,
-                        struct loop_task *done)
+                        enum core_name_news news, struct loop_task *done)
 {
     (void)host;
+    (void)news;
     post_notice(dir, name, 0, done);
 }
 
