@@ -7,9 +7,10 @@ nfs_internals = declare_dependency(
 )
 
 subdir('nfs4')
+subdir('nlm')
 
 # All but the transport, which the fuzzer of replies replaces.
-nfs_protocol_sources = nfs4_sources + files(
+nfs_protocol_sources = nfs4_sources + nlm_sources + files(
   'nfs3/attributes.c',
   'nfs3/backend.c',
   'nfs3/create.c',

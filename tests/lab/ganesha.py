@@ -1,4 +1,4 @@
-"""nfs-ganesha and its rpcbind, on the standard ports of a network namespace of their own."""
+"""nfs-ganesha with its rpcbind and rpc.statd, in a network namespace of their own."""
 
 import os
 import re
@@ -7,13 +7,13 @@ from pathlib import Path
 
 from . import namespaces
 from .processes import ANONYMOUS, User, run, wait_until
-from .server import EXPORTS, MOUNT_PORT, NFS_PORT, Server
+from .server import EXPORTS, LOCK_PORT, MOUNT_PORT, NFS_PORT, STATUS_PORT, Server
 from .server import make_export_directories, mount_ext4, mount_tmpfs
 
 CONFIGURATION = """
 NFS_CORE_PARAM {{
     NFS_Port = {nfs_port}; MNT_Port = {mount_port}; Protocols = 3, 4;
-    Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false;
+    Enable_NLM = true; NLM_Port = {lock_port}; Enable_RQUOTA = false; Enable_UDP = false;
     # Version 4 ignores these. Version 6 would not start in a container, and lists 32 KiB a call.
     Allow_Set_Io_Flusher_Fail = true; Readdir_Res_Size = 1048576;
 }}
@@ -52,6 +52,9 @@ def _isolate():
     namespaces.mount("none", "/", flags=namespaces.MS_REC | namespaces.MS_SLAVE)
     namespaces.mount_tmpfs("/run")
     os.mkdir("/run/rpcbind")
+    namespaces.mount_tmpfs("/var/lib/nfs")
+    for name in ("sm", "sm.bak"):
+        os.mkdir(f"/var/lib/nfs/{name}")
     namespaces.bring_up_loopback()
 
 
@@ -63,7 +66,7 @@ class Ganesha(Server):
 
     def __init__(self, directory, lease=60, grace=0, cache=False, domain=None, extra=""):
         super().__init__(directory)
-        self.process = self._rpcbind = None
+        self.process = self._rpcbind = self._statd = None
         version = _major_version()
         self.lists_without_search_on_v4 = version < 6
         # A tmpfs is the quickest, but later versions of the server do not export one.
@@ -73,6 +76,7 @@ class Ganesha(Server):
         text = CONFIGURATION.format(
             nfs_port=NFS_PORT,
             mount_port=MOUNT_PORT,
+            lock_port=LOCK_PORT,
             graceless=str(not grace).lower(),
             grace=grace or lease,
             lease=lease,
@@ -108,13 +112,23 @@ class Ganesha(Server):
                 **arguments,
             )
 
+    def _start_helpers(self):
+        self._rpcbind = self._spawn(["rpcbind", "-f"], preexec_fn=_isolate)
+        process = Path(f"/proc/{self._rpcbind.pid}")
+        self.network_namespace = str(process / "ns/net")
+        wait_until((process / "root/run/rpcbind.sock").exists, "rpcbind")
+        self._inside = ["nsenter", f"--target={self._rpcbind.pid}", "--net", "--mount"]
+        self._statd = self._spawn(
+            [*self._inside, "rpc.statd", "--foreground", "--no-notify", f"--port={STATUS_PORT}"]
+        )
+        # IPv4 over TCP is registered after UDP, which the server uses.
+        wait_until(lambda: f":{STATUS_PORT:04X} " in (process / "net/tcp").read_text(), "statd")
+
     def start(self):
         if not self._rpcbind:
-            self._rpcbind = self._spawn(["rpcbind", "-f"], preexec_fn=_isolate)
-            self.network_namespace = f"/proc/{self._rpcbind.pid}/ns/net"
-            wait_until(Path(f"/proc/{self._rpcbind.pid}/root/run/rpcbind.sock").exists, "rpcbind")
+            self._start_helpers()
         (self.directory / "log").write_bytes(b"")
-        inside = ["nsenter", f"--target={self._rpcbind.pid}", "--net", "--mount"]
+        inside = self._inside
         # Version 3 examines every mount that it sees, and its own clients would wait for it.
         run(*inside, "umount", "--all", "--types=fuse.briskfs", "--lazy", "-i", "-c", "-n")
         self.process = self._spawn(
@@ -138,9 +152,9 @@ class Ganesha(Server):
 
     def close(self):
         self.stop()
-        if self._rpcbind:
-            self._rpcbind.kill()
-            self._rpcbind.wait()
+        for helper in filter(None, [self._statd, self._rpcbind]):
+            helper.kill()
+            helper.wait()
 
     def log(self):
         return (self.directory / "log").read_text(errors="replace")

@@ -127,6 +127,11 @@ class Lab:
         self.sanitizer = sanitizer_of(build)
         os.environ["PATH"] += ":/usr/sbin:/sbin"
         make_export_directories(self.root / "local")
+        # Where daemons keep their journals of locks.
+        self.state = self.root / "state"
+        self.state.mkdir()
+        self.state.chmod(0o1777)
+        os.environ["BRISKFS_STATE_DIR"] = str(self.state)
         self._add_users()
         self._collect_sanitizer_reports()
 
@@ -259,6 +264,7 @@ class Lab:
         if problems:
             namespaces.destroy_fuse_mounts()
         self._undo.close()
+        _empty(self.state)
         for report in self._reports.iterdir():
             problems.append(report.read_text(errors="replace"))
             report.unlink()

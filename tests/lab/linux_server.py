@@ -15,7 +15,7 @@ import pytest
 from . import guest_kernel, namespaces
 from .guest import GUEST_ADDRESS, Guest
 from .processes import ANONYMOUS
-from .server import EXPORTS, MOUNT_PORT, Server
+from .server import EXPORTS, LOCK_PORT, MOUNT_PORT, STATUS_PORT, Server
 
 SERVER_PACKAGE = "nfs-kernel-server"
 GUEST_LIFETIME = 4 * 3600  # each test has a far shorter limit of its own
@@ -32,6 +32,7 @@ touch /etc/exports /etc/nfs.conf
 rm -rf /etc/exports.d /etc/nfs.conf.d
 echo 1 >/proc/sys/net/ipv4/ip_forward
 echo {SHORTEST_PERIOD} >/proc/sys/fs/nfs/nlm_grace_period  # NFSv4 locks wait for it too
+echo {LOCK_PORT} >/proc/sys/fs/nfs/nlm_tcpport
 mkfifo /run/window
 setsid {{window}} serve {STORE} {WINDOW_PORT} >/run/window 2>/dev/console &
 read -r ready </run/window
@@ -75,7 +76,9 @@ ip link set eth0 up
 ip route add default via {{gateway}}
 touch /var/lib/nfs/etab /var/lib/nfs/rmtab
 PATH=$PATH:{{programs}}
+mkdir /var/lib/nfs/sm /var/lib/nfs/sm.bak
 rpcbind
+rpc.statd --no-notify --port {STATUS_PORT}
 exportfs -r
 rpc.mountd --port {MOUNT_PORT}
 setsid nfsdcld --foreground --debug >/run/nfsdcld.log 2>&1 &

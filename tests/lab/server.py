@@ -6,7 +6,7 @@ from pathlib import Path
 from . import namespaces
 from .processes import run
 
-NFS_PORT, MOUNT_PORT, PORTMAP_PORT = 2049, 20048, 111
+NFS_PORT, MOUNT_PORT, PORTMAP_PORT, LOCK_PORT, STATUS_PORT = 2049, 20048, 111, 4045, 4046
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Server:
 
     address = "127.0.0.1"
     network_namespace = ""  # the file of the one in which `address` is found, if not ours
-    ports = (PORTMAP_PORT, MOUNT_PORT, NFS_PORT)
+    ports = (PORTMAP_PORT, MOUNT_PORT, NFS_PORT, LOCK_PORT, STATUS_PORT)
     lists_without_search_on_v4 = True  # a directory that the caller may read but not search
 
     def __init__(self, directory):

@@ -14,7 +14,7 @@ from lab import Background, wait_until
 from lab.files import error_of
 from lab.locks import FLOCK, open_file, set_lock
 
-pytestmark = pytest.mark.backends("local", "nfs4")
+pytestmark = pytest.mark.backends("local", "nfs")
 
 
 @pytest.fixture

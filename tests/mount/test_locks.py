@@ -15,7 +15,6 @@ import pytest
 from lab import ALICE, Background, run, run_as, wait_until
 from lab.locks import FLOCK, is_free, open_file, set_lock
 
-locking = pytest.mark.backends("local", "nfs4")
 both_kinds = pytest.mark.parametrize("take", [fcntl.lockf, fcntl.flock], ids=["fcntl", "flock"])
 
 
@@ -38,7 +37,6 @@ def waiting_for(function, *arguments):
     return waiter
 
 
-@locking
 @both_kinds
 def test_a_lock_keeps_out_other_processes_on_both_mounts(paths, take):
     with open_file(paths[0]) as file:
@@ -51,14 +49,12 @@ def test_a_lock_keeps_out_other_processes_on_both_mounts(paths, take):
         assert [is_free(path, take, LOCK_EX) for path in paths] == [True, True]
 
 
-@locking
 @both_kinds
 def test_closing_releases_the_lock(paths, take):
     lock_and_read(paths[0], take)
     wait_until(lambda: is_free(paths[1], take))
 
 
-@locking
 @both_kinds
 def test_a_killed_process_leaves_no_lock(paths, take):
     def hold():
@@ -72,7 +68,6 @@ def test_a_killed_process_leaves_no_lock(paths, take):
     wait_until(lambda: is_free(paths[1], take))
 
 
-@locking
 def test_a_process_owns_its_ranges_through_all_its_descriptors(paths):
     with open_file(paths[0], "rb") as reader, open_file(paths[0]) as writer:
         fcntl.lockf(reader, LOCK_SH | LOCK_NB)
@@ -82,7 +77,6 @@ def test_a_process_owns_its_ranges_through_all_its_descriptors(paths):
         assert is_free(paths[1])
 
 
-@locking
 def test_flock_belongs_to_the_open_file(paths):
     with open_file(paths[0]) as first, open_file(paths[0]) as second:
         fcntl.flock(first, LOCK_EX)
@@ -93,7 +87,6 @@ def test_flock_belongs_to_the_open_file(paths):
         assert not is_free(paths[1], fcntl.flock)
 
 
-@locking
 @pytest.mark.parametrize("mode, how", [("rb", LOCK_EX), ("ab", LOCK_SH)])
 def test_flock_takes_either_kind_on_any_descriptor(paths, mode, how):
     with open_file(paths[0], mode) as file:
@@ -101,7 +94,6 @@ def test_flock_takes_either_kind_on_any_descriptor(paths, mode, how):
         assert not is_free(paths[1], fcntl.flock)
 
 
-@locking
 def test_an_open_file_description_lock_ends_with_its_file(paths):
     with open_file(paths[0]) as first, open_file(paths[0]) as second:
         assert set_lock(first, F_WRLCK, 0, 0, fcntl.F_OFD_SETLK)
@@ -111,7 +103,6 @@ def test_an_open_file_description_lock_ends_with_its_file(paths):
     wait_until(lambda: is_free(paths[1]))
 
 
-@locking
 @pytest.mark.parametrize("length", [5, 0])
 def test_getlk_describes_the_lock_in_the_way(paths, length):
     def ask(file, start):
@@ -126,7 +117,6 @@ def test_getlk_describes_the_lock_in_the_way(paths, length):
         assert ask(mine, (1 << 40) + 2) is None
 
 
-@locking
 @pytest.mark.parametrize("seed", range(2))
 def test_random_ranges_conflict_as_on_a_plain_file(lab, paths, seed):
     generator = random.Random(seed)
@@ -146,7 +136,6 @@ def test_random_ranges_conflict_as_on_a_plain_file(lab, paths, seed):
             assert set_lock(mounted, *lock) == set_lock(expected, *lock), (step, lock)
 
 
-@locking
 @both_kinds
 def test_a_waiter_gets_the_lock_and_what_was_written_under_it(paths, take):
     with open_file(paths[0]) as file:
@@ -157,7 +146,6 @@ def test_a_waiter_gets_the_lock_and_what_was_written_under_it(paths, take):
         assert waiter.result() == b"written"
 
 
-@locking
 @both_kinds
 def test_locking_drops_what_was_cached(paths, take):
     with open_file(paths[0]) as file:
@@ -169,7 +157,6 @@ def test_locking_drops_what_was_cached(paths, take):
             take(file, LOCK_UN)
 
 
-@locking
 @both_kinds
 def test_a_signal_ends_a_wait_and_leaves_no_lock(paths, take):
     def interrupt(*_):
@@ -194,7 +181,6 @@ def test_a_signal_ends_a_wait_and_leaves_no_lock(paths, take):
         waiter.result()
 
 
-@locking
 @both_kinds
 def test_a_waiter_can_be_killed(paths, take):
     with open_file(paths[0]) as file:
@@ -204,7 +190,6 @@ def test_a_waiter_can_be_killed(paths, take):
         assert is_free(paths[0], take)
 
 
-@locking
 @both_kinds
 def test_a_lock_shows_what_the_last_holder_added_after_a_write_here(paths, take):
     with open_file(paths[0]) as here, open_file(paths[1]) as there:
@@ -216,7 +201,6 @@ def test_a_lock_shows_what_the_last_holder_added_after_a_write_here(paths, take)
             take(file, LOCK_UN)
 
 
-@locking
 @both_kinds
 def test_two_mounts_count_without_losing_an_update(share, paths, take):
     def count(path):
@@ -232,7 +216,6 @@ def test_two_mounts_count_without_losing_an_update(share, paths, take):
     assert (share / "f").read_text() == "100"
 
 
-@locking
 def test_two_mounts_write_one_sqlite_database(share):
     def connect(top):
         return contextlib.closing(sqlite3.connect(top / "db", timeout=50, isolation_level=None))
@@ -254,7 +237,6 @@ def test_two_mounts_write_one_sqlite_database(share):
         assert [number for number, in database.execute("SELECT number FROM t")] == [*range(30)]
 
 
-@locking
 def test_a_user_can_lock_a_file_that_they_may_only_read(paths):
     def lock():
         with open_file(paths[0], "rb") as file:
@@ -265,7 +247,6 @@ def test_a_user_can_lock_a_file_that_they_may_only_read(paths):
         run_as(ALICE, lock)
 
 
-@locking
 @both_kinds
 def test_a_file_can_be_locked_after_a_rename_or_an_unlink(mount, take):
     (mount / "f").touch()
@@ -277,7 +258,6 @@ def test_a_file_can_be_locked_after_a_rename_or_an_unlink(mount, take):
         assert not is_free(mount / "h", take)
 
 
-@locking
 def test_a_renamed_file_takes_an_exclusive_flock_on_a_read_only_descriptor(mount):
     (mount / "f").touch()
     wait_until(lambda: not mount.link or mount.link.counts()["close"])
@@ -287,7 +267,6 @@ def test_a_renamed_file_takes_an_exclusive_flock_on_a_read_only_descriptor(mount
         assert not is_free(mount / "g", fcntl.flock)
 
 
-@locking
 def test_the_flock_command_works(mount):
     inner = run("flock", mount / "f", "flock", "-n", "-E", "7", mount / "f", "true", check=False)
     assert inner.returncode == 7
@@ -300,16 +279,6 @@ def test_locks_are_taken_on_the_source_file(share, paths, take):
         with open_file(held) as file:
             take(file, LOCK_EX)
             assert not is_free(tried, take)
-
-
-@pytest.mark.backends("nfs3")
-@both_kinds
-def test_nfs3_refuses_a_lock_and_logs_the_remedy(mount, take):
-    (mount / "f").touch()
-    with pytest.raises(OSError) as refusal:
-        lock_and_read(mount / "f", take)
-    assert refusal.value.errno == errno.ENOLCK
-    mount.wait_for_log("nolock")
 
 
 @pytest.mark.backends("nfs")
@@ -333,14 +302,14 @@ def test_local_locks_hold_within_the_mount_alone(share, link, option, kinds):
     assert link.counts()["lock"] == 0
 
 
-@pytest.mark.backends("nfs4")
+@pytest.mark.backends("nfs")
 def test_closing_an_unlocked_file_sends_no_unlock(mount, link):
     (mount / "f").write_text("x")
     assert (mount / "f").read_text() == "x"
     assert link.counts()["lock"] == 0
 
 
-@pytest.mark.backends("nfs4")
+@pytest.mark.backends("nfs")
 @pytest.mark.parametrize("fault", ["drop_call", "drop_reply"])
 def test_locks_survive_lost_calls_and_replies(paths, link, fault):
     with open_file(paths[0]) as file:
@@ -353,7 +322,7 @@ def test_locks_survive_lost_calls_and_replies(paths, link, fault):
         file.write(b"still usable")
 
 
-@pytest.mark.backends("nfs4")
+@pytest.mark.backends("nfs")
 def test_a_lock_that_timed_out_on_a_soft_mount_is_not_kept(share, link):
     (share / "f").touch()
     mine, theirs = share.mount("soft,timeo=5,retrans=1"), share.second_mount()

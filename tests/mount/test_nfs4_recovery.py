@@ -377,7 +377,7 @@ def test_a_lock_granted_on_an_open_that_was_given_up_is_asked_for_again(
 
 
 @pytest.mark.parametrize("status", [DELAY, IO])
-def test_a_lock_is_not_granted_without_the_files_size(share, forger, forged, status):
+def test_an_append_under_a_lock_never_goes_by_the_old_size(share, forger, forged, status):
     def withhold_the_size(reply):
         before, found, after = reply.partition(words(PUTFH, 0, LOCK, 0))
         if not found:
@@ -394,11 +394,10 @@ def test_a_lock_is_not_granted_without_the_files_size(share, forger, forged, sta
         with open_file(theirs, "ab") as other:
             other.write(b"second ")
         forger.edit_reply = withhold_the_size
+        fcntl.lockf(file, LOCK_EX)
         if status == IO:
             with fails_with(errno.EIO):
-                fcntl.lockf(file, LOCK_EX)
-            wait_until(lambda: is_free(theirs))
-        fcntl.lockf(file, LOCK_EX)
+                file.write(b"misplaced")
         file.write(b"third")
     assert (share / "f").read_text() == "first second third"
 

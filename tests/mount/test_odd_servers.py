@@ -159,7 +159,7 @@ def test_entries_without_attributes_are_listed_and_can_be_examined(server, mount
 def test_listings_are_large_unless_the_server_refuses_that(server, mount):
     names = fill(server, 5)
     server.script("READDIRPLUS", lambda c: c.fail(INVAL) if c.arguments.count > 16384 else None)
-    assert sorted(listing(mount("rsize=8192") / "d")) == names
+    assert sorted(listing(mount() / "d")) == names
     assert [call.arguments.count for call in server.seen("READDIRPLUS")] == [1 << 20, 16384]
 
 
@@ -341,7 +341,7 @@ def test_the_group_that_matters_is_among_the_sixteen(server, mount):
 )
 def test_the_source_port_is_as_asked(server, mount, option, reserved):
     (mount(option) / "f").write_bytes(DATA)
-    assert {call.port < 1024 for call in server.calls} == {reserved}
+    assert {call.port < 1024 for call in server.calls if call.procedure != "GETPORT"} == {reserved}
 
 
 def test_file_data_is_spread_over_its_own_connections(server, mount):

@@ -8,7 +8,7 @@ PATH=$PATH:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libnfs-dev libsodium-dev
     libjson-c-dev)
-LAB_PACKAGES=("${BUILD_PACKAGES[@]}" python3 nfs-ganesha nfs-ganesha-vfs rpcbind netbase
+LAB_PACKAGES=("${BUILD_PACKAGES[@]}" python3 nfs-ganesha nfs-ganesha-vfs nfs-common rpcbind netbase
     e2fsprogs)
 # shellcheck disable=SC2034 # for the scripts that source this one
 TEST_PACKAGES=("${LAB_PACKAGES[@]}" libcmocka-dev python3-pytest python3-pytest-xdist libnfs-utils

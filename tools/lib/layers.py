@@ -65,6 +65,7 @@ PREFIXES = {
     f"{BACKEND}/local": ["local"],
     f"{BACKEND}/nfs3": ["nfs3"],
     f"{BACKEND}/nfs4": ["nfs4"],
+    f"{BACKEND}/nlm": ["nlm"],
     f"{BACKEND}/rpc": ["rpc"],
 }
 

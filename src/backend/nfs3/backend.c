@@ -33,12 +33,12 @@ static void submit(struct backend *backend, struct backend_op *op)
         [OP_FSYNC] = begin_commit,
     };
     struct nfs3 *nfs = container_of(backend, struct nfs3, backend);
+    struct nfs3_file *file = nfs3_file_of(op);
 
-    if (op->kind == OP_CLOSE) {
-        free(op->file);
-        answer(nfs, op, 0);
-    } else if (nfs->closing) {
-        answer(nfs, op, -ESHUTDOWN);
+    if (nfs->closing) {
+        answer(nfs, op, op->kind == OP_CLOSE ? 0 : -ESHUTDOWN);
+    } else if (op->kind == OP_CLOSE || op->kind == OP_LOCK || op->kind == OP_TEST_LOCK) {
+        nlm_submit(nfs->locks, file->locks, op);
     } else if (op->kind == OP_RENAME && op->flags) {
         answer(nfs, op, -EINVAL);
     } else if (beginnings[op->kind]) {
@@ -47,8 +47,10 @@ static void submit(struct backend *backend, struct backend_op *op)
         /* A server makes a change to a directory stable before it answers. */
         answer(nfs, op, 0);
     } else {
-        answer(nfs, op, op->kind == OP_LOCK || op->kind == OP_TEST_LOCK ? -ENOLCK : -EOPNOTSUPP);
+        answer(nfs, op, -EOPNOTSUPP);
     }
+    if (op->kind == OP_CLOSE)
+        free(file);
 }
 
 static void status(struct backend *backend, struct backend_status *result)

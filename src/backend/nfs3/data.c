@@ -13,6 +13,7 @@ struct nfs3_file *nfs3_file_new(const struct nfs3_request *request)
 
     handle_from_wire(&file->handle, &handle);
     file->gid = request->op->attr.gid;
+    file->locks = nlm_open(request->nfs->locks, &file->handle, request->op->credentials->uid);
     file->opened_as = request->op->attr;
     file->opened_at = loop_now(request->nfs->loop);
     return file;

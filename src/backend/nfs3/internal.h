@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "nlm/nlm.h"
 #include "rpc/codecs.h"
 #include "rpc/common.h"
 #include "rpc/resend.h"
@@ -16,6 +17,7 @@ struct nfs3 {
     struct loop *loop;
     const struct nfs_config *config;
     struct rpc_client *client;
+    struct nlm *locks;
     bool closing;
     unsigned requests;
     bool is_listed; /* among the server's mounts */
@@ -31,6 +33,7 @@ struct nfs3 {
 struct nfs3_file {
     struct backend_handle handle;
     uint32_t gid;
+    struct nlm_file *locks;
     /* How the file looked at its open. `opened_at` is 0 once that may be out of date. */
     struct backend_attr opened_as;
     uint64_t opened_at;
@@ -79,6 +82,7 @@ struct nfs3_request {
     struct nfs3 *nfs;
     struct backend_op *op;
     const struct nfs3_step *step;
+    struct nlm_waiter waiter;
     uint32_t procedure; /* of the latest copy */
     unsigned attempts;  /* copies that were lost, or that lost a race */
 

@@ -216,9 +216,11 @@ static void destroy(struct backend *backend)
     nfs->closing = true;
     rpc_client_status(nfs->client, &status);
     /* Running the loop would complete operations whose owner expects to hear only of the end. */
-    if (nfs->is_listed && status.reachable && nfs->requests == 0 && list_is_empty(&nfs->answered))
+    if (nfs->is_listed && status.reachable && nfs->requests == 0 && list_is_empty(&nfs->answered) &&
+        nlm_is_idle(nfs->locks))
         leave_list(nfs);
     rpc_client_free(nfs->client);
+    nlm_free(nfs->locks);
     nfs3_deliver(&nfs->deliver);
     list_remove(&nfs->deliver.link);
     free(nfs);
@@ -239,6 +241,7 @@ int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend
     nfs->loop = loop;
     nfs->config = config;
     nfs->client = client;
+    nfs->locks = nlm_new(loop, config, client);
     nfs->name_max = NAME_LENGTH_MAX;
     nfs->deliver.run = nfs3_deliver;
     list_init(&nfs->answered);
@@ -248,6 +251,7 @@ int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend
         destroy(&nfs->backend);
         return error;
     }
+    nlm_release_leftovers(config, client);
     rpc_client_mounted(client);
     *backend = &nfs->backend;
     return 0;

@@ -36,10 +36,37 @@ void nfs3_send(struct nfs3_request *request, uint32_t procedure, const void *arg
     rpc_send(&request->call);
 }
 
+static void locks_checked(struct nlm_waiter *waiter, int error)
+{
+    struct nfs3_request *request = container_of(waiter, struct nfs3_request, waiter);
+
+    list_remove(&waiter->link);
+    loop_stop_timer(request->nfs->loop, &waiter->patience);
+    if (error)
+        nfs3_finish(request, error);
+    else
+        rpc_submit(request->nfs->client, &request->call);
+}
+
+static bool relies_on_locks(const struct backend_op *op)
+{
+    return op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_FSYNC ||
+           (op->kind == OP_SETATTR && op->file && (op->set & SET_THROUGH_FILE));
+}
+
 static void send_step(struct rpc_call *call)
 {
     struct nfs3_request *request = container_of(call, struct nfs3_request, call);
+    const struct backend_op *op = request->op;
+    int error = relies_on_locks(op)
+                    ? nlm_admit(request->nfs->locks, nfs3_file_of(op)->locks, &request->waiter)
+                    : 0;
 
+    if (error) {
+        if (error != -EINPROGRESS)
+            nfs3_finish(request, error);
+        return;
+    }
     if (call->resent && request->step->instead_of_resend) {
         request->step = request->step->instead_of_resend;
         request->attempts++;
@@ -83,6 +110,7 @@ void nfs3_start(struct nfs3 *nfs, struct backend_op *op,
     nfs->requests++;
     request->nfs = nfs;
     request->op = op;
+    request->waiter.resume = locks_checked;
     request->call.send = send_step;
     request->call.done = step_done;
     rpc_call_prepare(&request->call, op);

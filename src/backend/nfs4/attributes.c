@@ -231,9 +231,12 @@ void put_attributes_expected(struct rpc_writer *writer, const struct backend_exp
     uint64_t present = inode ? ATTRIBUTE(FILEID) : expected->handle ? ATTRIBUTE(FILEHANDLE) : 0;
 
     if (!identity_only)
-        present |= ATTRIBUTE(SIZE) | ATTRIBUTE(TIME_MODIFY);
+        present |=
+            ATTRIBUTE(SIZE) | ATTRIBUTE(TIME_MODIFY) | (expected->change ? ATTRIBUTE(CHANGE) : 0);
 
     size_t length = begin_values(writer, present);
+    if (present & ATTRIBUTE(CHANGE))
+        xdr_put_u64(writer, expected->change);
     if (present & ATTRIBUTE(SIZE))
         xdr_put_u64(writer, expected->size);
     if (present & ATTRIBUTE(FILEHANDLE))

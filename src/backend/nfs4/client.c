@@ -341,7 +341,7 @@ void client_init(struct nfs4 *nfs, const struct nfs4_client_hooks *hooks)
     client->renewal.expired = renewal_due;
     client->retry.expired = retry_identifying;
     list_init(&client->waiting);
-    rpc_client_set_hooks(nfs->rpc, &(struct rpc_hooks){connected, nfs});
+    rpc_client_set_hooks(nfs->rpc, &(struct rpc_hooks){.connected = connected, .owner = nfs});
 }
 
 void client_start(struct nfs4 *nfs, unsigned minor_version)

@@ -96,9 +96,7 @@ void holder_lose(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
         if (holder->file)
             holder->file->lost = true;
         if (!nfs->client.leaving)
-            log_error("a lock on \"%s\" is lost, because the server no longer has it; "
-                      "reads and writes fail until the file is opened again",
-                      state->name ? state->name : "a file");
+            nfs_log_lost_lock(state->name ? state->name : "a file");
     }
     holder_rename(nfs, holder);
     free_if_unused(nfs, holder);

@@ -75,6 +75,7 @@ struct nfs4_request {
             unsigned attempts;
         } close;
         bool bare_entries;
+        unsigned copies_lost;
         struct {
             unsigned set;
             bool by_name;      /* owners go as names */
@@ -172,7 +173,7 @@ struct nfs4 {
     struct rpc_client *rpc;
     bool mounted, stopping;
     size_t max_listing;
-    bool lacks_verify; /* the server has said so */
+    bool lacks_verify, lacks_seek, lacks_clone, lacks_copy; /* the server has said so */
     struct list requests;
 
     struct nfs4_client client;
@@ -265,7 +266,8 @@ void sessions_free(struct nfs4 *nfs);
 /* objects.c: reads ACCESS and GETATTR into the operation. */
 bool read_rights(struct nfs4_request *request, struct nfs4_reply *reply);
 
-/* The operations, in names.c, objects.c, list.c, create.c, open.c, io.c and lock.c. */
+/* The operations, in names.c, objects.c, list.c, create.c, open.c, io.c, sparse.c, copy.c and
+ * lock.c. */
 void start_lookup(struct nfs4_request *request);
 void start_make(struct nfs4_request *request);
 void start_link(struct nfs4_request *request);
@@ -283,5 +285,8 @@ void start_close(struct nfs4_request *request);
 void start_read(struct nfs4_request *request);
 void start_write(struct nfs4_request *request);
 void start_commit(struct nfs4_request *request);
+void start_allocate(struct nfs4_request *request);
+void start_seek(struct nfs4_request *request);
+void start_copy(struct nfs4_request *request);
 void start_lock(struct nfs4_request *request);
 void start_test_lock(struct nfs4_request *request);

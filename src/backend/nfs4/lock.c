@@ -76,6 +76,7 @@ static int lock_error(const struct nfs4_request *request, const struct nfs4_repl
 {
     switch (reply->status) {
     case NFS4ERR_DENIED:
+    case NFS4ERR_GRACE:
         return -EAGAIN;
     case NFS4ERR_DEADLOCK:
         return -EDEADLK;
@@ -166,28 +167,8 @@ static void undo_lock(struct nfs4_request *request)
     }
 }
 
-static bool build_size(struct nfs4_request *request, struct nfs4_compound *compound)
-{
-    compound_put_handle(compound, &request->state->handle);
-    compound_getattr(compound, FILE_ATTRIBUTES);
-    return true;
-}
-
-/* With the size from before the lock, an append would overwrite what the last holder wrote. */
-static void read_size(struct nfs4_request *request, struct nfs4_reply *reply)
-{
-    if (request->op && request_read_attr(request, reply, &request->op->attr)) {
-        request_end(request, 0);
-        return;
-    }
-    request_answer(request, reply_error(reply));
-    undo_lock(request);
-}
-
 static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct nfs4_step size_step = {
-        .build = build_size, .reply = read_size, .persistent = true};
     struct nfs4_lock_holder *holder = request->holder;
 
     if (holder->name != request->open.lock_owner) {
@@ -201,12 +182,12 @@ static void read_lock(struct nfs4_request *request, struct nfs4_reply *reply)
         return;
     }
     ranges_apply(&holder->ranges, &request->open.lock);
-    if (!request->op)
+    if (!request->op) {
         undo_lock(request);
-    else if (request_read_attr(request, reply, &request->op->attr))
-        request_end(request, 0);
-    else
-        request_run(request, &size_step);
+        return;
+    }
+    request_read_attr(request, reply, &request->op->attr);
+    request_end(request, 0);
 }
 
 static const struct nfs4_step lock_step = {.build = build_lock,

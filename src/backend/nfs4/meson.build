@@ -3,6 +3,7 @@ nfs4_sources = files(
   'client.c',
   'close.c',
   'compound.c',
+  'copy.c',
   'create.c',
   'holder.c',
   'io.c',
@@ -18,5 +19,6 @@ nfs4_sources = files(
   'request.c',
   'revoke.c',
   'session.c',
+  'sparse.c',
   'state.c',
 )

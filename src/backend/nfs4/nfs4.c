@@ -1,6 +1,7 @@
 /* Mounts an NFSv4 export, hands each operation to its first step, and takes it all down again. */
 #include "nfs4.h"
 
+#include "nlm/nlm.h"
 #include "state.h"
 
 #include <errno.h>
@@ -28,18 +29,20 @@ static void succeed(struct nfs4_request *request)
 static void submit(struct backend *backend, struct backend_op *op)
 {
     static void (*const starts[OP_KIND_COUNT])(struct nfs4_request * request) = {
-        [OP_LOOKUP] = start_lookup,   [OP_CREATE] = start_create,
-        [OP_MKDIR] = start_make,      [OP_MKNOD] = start_make,
-        [OP_SYMLINK] = start_make,    [OP_LINK] = start_link,
-        [OP_UNLINK] = start_remove,   [OP_RMDIR] = start_remove,
-        [OP_RENAME] = start_rename,   [OP_LIST] = start_list,
-        [OP_GETATTR] = start_getattr, [OP_SETATTR] = start_setattr,
-        [OP_ACCESS] = start_access,   [OP_READLINK] = start_readlink,
-        [OP_STATFS] = start_statfs,   [OP_SYNCDIR] = succeed,
-        [OP_OPEN] = start_open,       [OP_READ] = start_read,
-        [OP_WRITE] = start_write,     [OP_FLUSH] = succeed,
-        [OP_FSYNC] = start_commit,    [OP_CLOSE] = start_close,
-        [OP_LOCK] = start_lock,       [OP_TEST_LOCK] = start_test_lock,
+        [OP_LOOKUP] = start_lookup,     [OP_CREATE] = start_create,
+        [OP_MKDIR] = start_make,        [OP_MKNOD] = start_make,
+        [OP_SYMLINK] = start_make,      [OP_LINK] = start_link,
+        [OP_UNLINK] = start_remove,     [OP_RMDIR] = start_remove,
+        [OP_RENAME] = start_rename,     [OP_LIST] = start_list,
+        [OP_GETATTR] = start_getattr,   [OP_SETATTR] = start_setattr,
+        [OP_ACCESS] = start_access,     [OP_READLINK] = start_readlink,
+        [OP_STATFS] = start_statfs,     [OP_SYNCDIR] = succeed,
+        [OP_OPEN] = start_open,         [OP_READ] = start_read,
+        [OP_WRITE] = start_write,       [OP_FLUSH] = succeed,
+        [OP_FSYNC] = start_commit,      [OP_CLOSE] = start_close,
+        [OP_LOCK] = start_lock,         [OP_TEST_LOCK] = start_test_lock,
+        [OP_ALLOCATE] = start_allocate, [OP_SEEK] = start_seek,
+        [OP_COPY] = start_copy,
     };
     struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
     struct nfs4_request *request = request_new(nfs, op);
@@ -262,6 +265,10 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         destroy(&nfs->backend);
         return error;
     }
+    nfs->backend.can_allocate = nfs->backend.can_seek = nfs->backend.can_copy =
+        nfs->client.minor_version >= 2;
+    /* The daemon that left them may have had NFSv3. */
+    nlm_release_leftovers(config, rpc);
     nfs->mounted = true;
     rpc_client_mounted(rpc);
     *backend = &nfs->backend;

@@ -130,8 +130,7 @@ void request_wait(struct nfs4_request *request, struct list *queue,
     list_append(queue, &request->queue);
     request->patience.expired = lose_patience;
     if (config->soft && request->op)
-        loop_start_timer(request->nfs->loop, &request->patience,
-                         config->timeout * (config->retransmissions + 1));
+        loop_start_timer(request->nfs->loop, &request->patience, nfs_soft_time_limit(config));
 }
 
 static void stop_waiting_for_owners(struct loop_timer *timer)
@@ -286,6 +285,10 @@ static bool try_again(struct nfs4_request *request, const struct nfs4_reply *rep
 
     if (request->step->optional ||
         (request->step->change && reply_succeeded_in(reply, request->step->change)))
+        return false;
+    /* The core asks again, and lets a signal end the wait meanwhile. */
+    if (reply->status == NFS4ERR_GRACE && reply->failed == V4_LOCK && request->op &&
+        request->op->will_retry)
         return false;
     switch (reply->status) {
     case NFS4ERR_RESOURCE: /* may pass, or may mean that the call is too much for this server */

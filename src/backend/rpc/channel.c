@@ -247,10 +247,14 @@ static void channel_connected(struct rpc_channel *channel)
 
 static void disconnect(struct rpc_channel *channel)
 {
+    const struct rpc_hooks *hooks = &channel->client->hooks;
+
     if (channel->connection && channel->connection->established) {
         channel->lost_one = true;
         if (!list_is_empty(&channel->in_flight) && !channel->former_port)
             channel->former_port = channel->connection->source_port;
+        if (hooks->disconnected && !channel->client->closing)
+            hooks->disconnected(hooks->owner);
     }
     connection_free(channel->connection);
     channel->connection = NULL;

@@ -23,7 +23,8 @@ static struct rpc_client *client_new(struct loop *loop, const struct nfs_config 
     client->version = version;
     client->port = port;
     client->asks_portmapper = client->port_in_doubt = port == 0;
-    client->source_port = program == PMAP_PROGRAM ? PORT_ANY : config->source_port;
+    client->source_port =
+        program == PMAP_PROGRAM || program == NSM_PROGRAM ? PORT_ANY : config->source_port;
     /* A server's cache of replies may still hold those of an earlier daemon on the same port. */
     client->last_xid = randombytes_random();
     client->own_credentials = credentials_of_process();

@@ -143,6 +143,13 @@ struct backend_file_lock nfs_lock_in_the_way(bool exclusive, uint64_t offset, ui
                                       .last = first + min_u64(length - 1, INT64_MAX - first)};
 }
 
+void nfs_log_lost_lock(const char *name)
+{
+    log_error("a lock on \"%s\" is lost, because the server no longer has it; "
+              "reads and writes fail until the file is opened again",
+              name);
+}
+
 int nfs_take_link_text(struct backend_op *op, struct rpc_bytes text)
 {
     if (text.length >= PATH_MAX)
@@ -171,6 +178,11 @@ uint64_t nfs_create_verifier(void)
 size_t nfs_listing_size(size_t rsize)
 {
     return max_u64(nfs_transfer_size(rsize, 0), TRANSFER_UNIT);
+}
+
+uint64_t nfs_soft_time_limit(const struct nfs_config *config)
+{
+    return config->timeout * (config->retransmissions + 1);
 }
 
 size_t nfs_transfer_size(size_t option, uint64_t server_limit)

@@ -1,7 +1,7 @@
 /* What NFSv3 and NFSv4 have in common above the transport. */
 #pragma once
 
-#include "briskfs/backend.h"
+#include "briskfs/nfs.h"
 #include "rpc/xdr.h"
 
 /* 0 or a negative errno, for an nfsstat3 or an nfsstat4. Whatever has no errno gives -EIO. */
@@ -22,6 +22,7 @@ bool nfs_rights_allow_open(unsigned rights, int flags);
 
 /* A lock that a server describes. A length of 0, or one past the largest offset, is to the end. */
 struct backend_file_lock nfs_lock_in_the_way(bool exclusive, uint64_t offset, uint64_t length);
+void nfs_log_lost_lock(const char *name);
 /* Makes it the result of an OP_READLINK, or gives an error if no link can have that text. */
 int nfs_take_link_text(struct backend_op *op, struct rpc_bytes text);
 /* Whether the server will not set these attributes, as one may where ACLs rule. */
@@ -30,6 +31,8 @@ bool nfs_is_refusal(int error);
 uint64_t nfs_create_verifier(void);
 /* The most to ask for in one page of a listing. Servers give far more than they advertise. */
 size_t nfs_listing_size(size_t rsize);
+/* How long an operation on a soft mount waits for something other than its own reply. */
+uint64_t nfs_soft_time_limit(const struct nfs_config *config);
 /* The size for reads or writes, from the option and the server's limit; either may be 0. */
 size_t nfs_transfer_size(size_t option, uint64_t server_limit);
 

@@ -60,12 +60,13 @@ void rpc_call_prepare(struct rpc_call *call, const struct backend_op *op)
     call->credentials = op->credentials;
     call->relevant_gid_count = 0;
     call->relevant_gids[call->relevant_gid_count++] = op->target.gid;
-    if (op->kind == OP_LINK || op->kind == OP_RENAME)
+    if (op->kind == OP_LINK || op->kind == OP_RENAME || op->kind == OP_COPY)
         call->relevant_gids[call->relevant_gid_count++] = op->other.gid;
     if (op->kind == OP_SETATTR && (op->set & SET_GID))
         call->relevant_gids[call->relevant_gid_count++] = op->new_attr.gid;
 
-    if (op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_FSYNC)
+    if (op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_FSYNC ||
+        op->kind == OP_ALLOCATE || op->kind == OP_COPY)
         call->lane = LANE_DATA;
     else if (op->kind == OP_LIST)
         call->lane = op->background ? LANE_PREFETCH : LANE_LISTING;

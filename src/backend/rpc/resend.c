@@ -19,7 +19,8 @@ struct backend_expectation resend_expect(const struct backend_handle *handle,
 
 static bool is_unwritten(const struct backend_expectation *before, const struct backend_attr *now)
 {
-    return before->size == now->size && file_time_compare(before->mtime, now->mtime) == 0;
+    return before->size == now->size && file_time_compare(before->mtime, now->mtime) == 0 &&
+           (before->change == 0 || now->change == 0 || before->change == now->change);
 }
 
 bool resend_may_change_name(enum backend_op_kind kind, const struct backend_expectation *expected,

@@ -88,6 +88,8 @@ struct rpc_hooks {
      * restarted since the last one did.
      */
     void (*connected)(void *owner, bool after_loss);
+    /* Optional. A connection has been lost or given up. It must not submit. */
+    void (*disconnected)(void *owner);
     void *owner;
 };
 
