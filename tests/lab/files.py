@@ -1,5 +1,6 @@
 """Making trees of files, and reading directories one system call at a time."""
 
+import contextlib
 import ctypes
 import os
 import stat
@@ -61,6 +62,16 @@ def snapshot(directory):
         if stat.S_ISDIR(mode):
             found.update({f"{entry.name}/{path}": it for path, it in snapshot(entry).items()})
     return found
+
+
+@contextlib.contextmanager
+def fails_with(number):
+    try:
+        yield
+    except OSError as error:
+        assert error.errno == number, error
+    else:
+        raise AssertionError(f"it did not fail with errno {number}")
 
 
 def error_of(function, *arguments):

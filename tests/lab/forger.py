@@ -9,6 +9,7 @@ import threading
 from .server import NFS_PORT
 
 LAST_FRAGMENT = 1 << 31
+OPEN_CONFIRM, RENEW = 20, 30
 GETATTR, LOOKUP, NVERIFY, PUTFH, SAVEFH, VERIFY, SEQUENCE = 9, 15, 17, 22, 32, 37, 53
 
 
@@ -33,6 +34,10 @@ def operations_start(call):
     return after_opaque(call, after_opaque(call, after_opaque(call, 28) + 4)) + 8
 
 
+def with_word(message, at, value):
+    return message[:at] + words(value) + message[at + 4 :]
+
+
 def cut_before(call, marker):
     """The call up to its last operation that starts with `marker`, counting that one; or None.
 
@@ -48,6 +53,8 @@ def cut_before(call, marker):
         PUTFH: lambda at: after_opaque(call, at),
         LOOKUP: lambda at: after_opaque(call, at),
         SAVEFH: lambda at: at,
+        RENEW: lambda at: at + 8,
+        OPEN_CONFIRM: lambda at: at + 20,
         GETATTR: after_bitmap,
         VERIFY: lambda at: after_opaque(call, after_bitmap(at)),
         NVERIFY: lambda at: after_opaque(call, after_bitmap(at)),
@@ -81,7 +88,8 @@ class Forger:
 
     def __init__(self, server_address):
         self.address = f"127.2.0.{next(self._numbers) % 250 + 1}"
-        self.edit_call = self.edit_reply = lambda message: message
+        self.calls = []  # as the client sent them
+        self.behave()
         self._server = server_address, NFS_PORT
         self._sockets = [socket.create_server((self.address, NFS_PORT))]
         self._start(self._accept)
@@ -92,36 +100,41 @@ class Forger:
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
 
-    def fail(self, marker, status, count=1):
-        """The next calls that hold `marker` do nothing, and fail with `status`.
+    def fail(self, marker, status, count=1, skip=0):
+        """After `skip` of them, `count` calls that hold `marker` do nothing, and fail with `status`.
 
-        The marker is the start of an operation: its number, and perhaps arguments. The server is
-        given an illegal operation in its place, so sessions stay in step. Returns a list that
-        grows by one for each.
+        The marker is the start of an operation, its number and perhaps arguments, or a tuple of
+        such. The server is given an illegal operation in its place, so sessions stay in step.
+        Returns a dictionary that gains each such call.
         """
-        spoiled = []
+        spoiled, met = {}, itertools.count()
         illegal = 10044
 
         def edit_call(call):
-            if not (before := cut_before(call, marker)) or len(spoiled) == count:
+            before = cut_before(call, marker)
+            if not before or next(met) < skip or len(spoiled) == count:
                 return call
-            spoiled.append(call[:4])
+            spoiled[call[:4]] = call[len(before) :]
             return before + words(illegal)
 
         def edit_reply(reply):
             if reply[:4] not in spoiled or not reply.endswith(words(illegal, illegal)):
                 return reply
-            return reply[:24] + words(status) + reply[28:-8] + marker[:4] + words(status)
+            operation = spoiled[reply[:4]][:4]
+            return reply[:24] + words(status) + reply[28:-8] + operation + words(status)
 
         self.edit_call, self.edit_reply = edit_call, edit_reply
         return spoiled
+
+    def behave(self):
+        self.edit_call = self.edit_reply = lambda message: message
 
     def speak_up_to(self, minor):
         """The server seems to have no later minor version."""
 
         def edit_call(call):
             at = operations_start(call) - 8
-            return call if word_at(call, at) <= minor else call[:at] + words(99) + call[at + 4 :]
+            return call if word_at(call, at) <= minor else with_word(call, at, 99)
 
         self.edit_call = edit_call
 
@@ -144,6 +157,8 @@ class Forger:
     def _carry(self, source, target, hook):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for record in _records(source):
+            if hook == "edit_call":
+                self.calls.append(record)
             record = getattr(self, hook)(record)
             target.sendall(words(LAST_FRAGMENT | len(record)) + record)
         target.shutdown(socket.SHUT_RDWR)

@@ -1,7 +1,9 @@
 """nfs-ganesha with its rpcbind and rpc.statd, in a network namespace of their own."""
 
+import itertools
 import os
 import re
+import struct
 import subprocess
 from pathlib import Path
 
@@ -67,6 +69,7 @@ class Ganesha(Server):
     def __init__(self, directory, lease=60, grace=0, cache=False, domain=None, extra=""):
         super().__init__(directory)
         self.process = self._rpcbind = self._statd = None
+        self._boots = itertools.count(3, 2)
         version = _major_version()
         self.lists_without_search_on_v4 = version < 6
         # A tmpfs is the quickest, but later versions of the server do not export one.
@@ -112,21 +115,34 @@ class Ganesha(Server):
                 **arguments,
             )
 
-    def _start_helpers(self):
+    def _start_rpcbind(self):
         self._rpcbind = self._spawn(["rpcbind", "-f"], preexec_fn=_isolate)
         process = Path(f"/proc/{self._rpcbind.pid}")
         self.network_namespace = str(process / "ns/net")
         wait_until((process / "root/run/rpcbind.sock").exists, "rpcbind")
         self._inside = ["nsenter", f"--target={self._rpcbind.pid}", "--net", "--mount"]
+
+    def _start_statd(self):
+        process = Path(f"/proc/{self._rpcbind.pid}")
+        (process / "root/var/lib/nfs/state").write_bytes(struct.pack("i", next(self._boots)))
         self._statd = self._spawn(
             [*self._inside, "rpc.statd", "--foreground", "--no-notify", f"--port={STATUS_PORT}"]
         )
-        # IPv4 over TCP is registered after UDP, which the server uses.
-        wait_until(lambda: f":{STATUS_PORT:04X} " in (process / "net/tcp").read_text(), "statd")
+        listener = f":{STATUS_PORT:04X} 00000000:0000 0A"
+        wait_until(lambda: listener in (process / "net/tcp").read_text(), "statd")
+
+    def reboot(self):
+        """A restart after which rpc.statd, too, says that the machine is a new one."""
+        self.stop()
+        self._statd.terminate()
+        self._statd.wait()
+        self._start_statd()
+        self.start()
 
     def start(self):
         if not self._rpcbind:
-            self._start_helpers()
+            self._start_rpcbind()
+            self._start_statd()
         (self.directory / "log").write_bytes(b"")
         inside = self._inside
         # Version 3 examines every mount that it sees, and its own clients would wait for it.

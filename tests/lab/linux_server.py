@@ -203,6 +203,9 @@ class LinuxServer(Server):
     def stop(self):
         self._run_inside("echo 0 >/proc/fs/nfsd/threads")
 
+    def reboot(self):
+        pytest.skip("the guest is shared, so Linux's server cannot be rebooted")
+
     def close(self):
         self.stop()
         self._run(DESTROY.format(holder=self._holder))

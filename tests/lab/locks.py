@@ -1,8 +1,12 @@
 """Taking locks, and seeing whether another process could."""
 
+import contextlib
+import errno
 import fcntl
+import os
 import struct
 
+from .files import fails_with
 from .processes import Background
 
 FLOCK = "hhqqi4x"  # struct flock
@@ -34,3 +38,17 @@ def is_free(path, take=fcntl.lockf, how=fcntl.LOCK_EX, *byte_range):
             return True
 
     return Background(attempt).result()
+
+
+def assert_lock_is_lost(mount, file):
+    with fails_with(errno.EIO):
+        file.write(b"late")
+        os.fsync(file.fileno())
+    mount.wait_for_log("lock.*lost")
+    with fails_with(errno.EIO):
+        file.truncate(1)
+    with fails_with(errno.EIO):
+        fcntl.lockf(file, fcntl.LOCK_EX)
+    fcntl.lockf(file, fcntl.LOCK_UN)
+    with contextlib.suppress(OSError):
+        file.close()

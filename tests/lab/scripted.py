@@ -13,9 +13,18 @@ import itertools
 import socket
 import threading
 
-from .scripted_files import PROCEDURES, Files, Reader, opaque, words
+from .scripted_files import PROCEDURES, Files, Procedure, Reader, opaque, words
 
-PORTMAP, NFS, MOUNT = 100000, 100003, 100005
+PORTMAP, NFS, MOUNT, NLM = 100000, 100003, 100005, 100021
+_LOCK = "caller:opaque handle:opaque owner:opaque svid:word offset:hyper length:hyper"
+LOCK_PROCEDURES = {
+    0: Procedure("PING", "", 0),
+    1: Procedure("TEST", f"cookie:opaque exclusive:word {_LOCK}", 0),
+    2: Procedure(
+        "LOCK", f"cookie:opaque block:word exclusive:word {_LOCK} reclaim:word state:word", 0
+    ),
+    4: Procedure("UNLOCK", f"cookie:opaque {_LOCK}", 0),
+}
 AUTH_SYS = 1
 ACCEPTED = words(0, 0, 0)  # and an empty verifier
 SILENCE = object()
@@ -33,7 +42,7 @@ class Unframed(bytes):
 class Call:
     """`arguments` has the decoded fields, which a script may change before it calls answer()."""
 
-    def __init__(self, server, record, port):
+    def __init__(self, server, record, connection):
         reader = Reader(record)
         self.xid, _, _, self.program, self.version, number = reader.words(6)
         flavor, credentials = reader.word(), Reader(reader.opaque())
@@ -42,10 +51,12 @@ class Call:
             self.uid, self.gid, count = credentials.words(3)
             self.groups = credentials.words(count)
         reader.word(), reader.opaque()
-        self.port, self._server = port, server
-        if self.program == NFS and self.version == 3:
-            self.procedure = PROCEDURES[number].name
-            self.arguments = PROCEDURES[number].decode(reader)
+        self.port, self._server, self._connection = connection.getpeername()[1], server, connection
+        if known := {(NFS, 3): PROCEDURES, (NLM, 4): LOCK_PROCEDURES}.get(
+            (self.program, self.version)
+        ):
+            self.procedure = known[number].name
+            self.arguments = known[number].decode(reader)
         else:
             self.procedure = {PORTMAP: "GETPORT", MOUNT: "MNT"}.get(self.program, "COMPOUND")
             self.arguments = reader
@@ -53,6 +64,9 @@ class Call:
     def answer(self):
         """Does what was asked, and returns the honest result."""
         return self._server.answer(self)
+
+    def hang_up(self):
+        self._connection.shutdown(socket.SHUT_RDWR)
 
     def fail(self, status):
         """A result with this status, and no attributes."""
@@ -69,6 +83,7 @@ class ScriptedServer(Files):
         self.source = f"{self.address}:/export"
         self.calls = []
         self.auth_flavors = [AUTH_SYS]
+        self.programs = {(NFS, 3), (MOUNT, 3)}  # what its portmapper knows
         self._scripts = []
         self._lock = threading.RLock()
         self._sockets = []
@@ -96,12 +111,17 @@ class ScriptedServer(Files):
     def behave(self):
         self._scripts = []
 
+    def stop_script(self, procedure):
+        self._scripts = [script for script in self._scripts if script[0] != procedure]
+
     def seen(self, procedure):
         return [call for call in self.calls if call.procedure == procedure]
 
     def answer(self, call):
         if call.program == PORTMAP:
-            return words(self.port if call.arguments.words(2)[1] == 3 else 0)
+            return words(self.port if call.arguments.words(2) in self.programs else 0)
+        if call.program == NLM:
+            return opaque(b"") + words(0)
         if call.program == MOUNT:
             if call.arguments.opaque() != b"/export":
                 return words(2)
@@ -131,12 +151,11 @@ class ScriptedServer(Files):
 
     def _serve(self, connection):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        port = connection.getpeername()[1]
         with connection.makefile("rb") as stream:
             while len(mark := stream.read(4)) == 4:
                 length = int.from_bytes(mark, "big") & 0x7FFFFFFF
                 if len(record := stream.read(length)) == length:
-                    connection.sendall(self._reply_to(Call(self, record, port)))
+                    connection.sendall(self._reply_to(Call(self, record, connection)))
 
     def _reply_to(self, call):
         with self._lock:

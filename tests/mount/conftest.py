@@ -3,6 +3,7 @@
 pytest starts itself again in private namespaces, and with -n each worker has its own.
 """
 
+import contextlib
 import errno
 import importlib
 import os
@@ -16,6 +17,7 @@ import pytest
 
 from lab import BACKENDS, BOB, Lab, namespaces, run
 from lab.files import error_of
+from lab.forger import Forger
 from lab.lab import MODES, Mode
 from lab.rights import make_file, set_acl
 from lab.scripted import ScriptedServer
@@ -228,3 +230,19 @@ def scripted():
     server = ScriptedServer()
     yield server
     server.close()
+
+
+@pytest.fixture
+def forger(lab, share):
+    """A Forger in front of the share's link."""
+    with contextlib.closing(Forger(share.link.address)) as forger:
+        yield forger
+        for mount in lab.mounts:
+            if mount.is_mounted():
+                assert mount.unmount() == 0
+
+
+@pytest.fixture
+def forged(lab, share, forger):
+    """The share, mounted through the forger."""
+    return lab.mount(share.source_through(forger), share.options)

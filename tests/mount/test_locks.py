@@ -258,9 +258,9 @@ def test_a_file_can_be_locked_after_a_rename_or_an_unlink(mount, take):
         assert not is_free(mount / "h", take)
 
 
-def test_a_renamed_file_takes_an_exclusive_flock_on_a_read_only_descriptor(mount):
+def test_a_renamed_file_takes_an_exclusive_flock_on_a_read_only_descriptor(mount, backend):
     (mount / "f").touch()
-    wait_until(lambda: not mount.link or mount.link.counts()["close"])
+    wait_until(lambda: "nfs4" not in backend or mount.link.counts()["close"])
     with open_file(mount / "f", "rb") as file:
         os.rename(mount / "f", mount / "g")
         fcntl.flock(file, LOCK_EX)

@@ -4,16 +4,16 @@ import contextlib
 import errno
 import fcntl
 import os
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH, LOCK_UN
+from fcntl import F_WRLCK, LOCK_EX
 
 import pytest
 
-from lab import ALICE, BOB, Background, MountError, listing, make_files, wait_until
-from lab.forger import GETATTR, PUTFH, SEQUENCE, Forger, cut_before, opaque, words
-from lab.locks import is_free, open_file, set_lock
+from lab import ALICE, BOB, Background, listing, make_files, wait_until
+from lab.files import fails_with
+from lab.forger import GETATTR, PUTFH, SEQUENCE, cut_before, opaque, words
+from lab.locks import assert_lock_is_lost, is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 
@@ -22,27 +22,6 @@ READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 READ_DELEGATION, WRITE_DELEGATION = 1, 2
 IO, DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 10003, 10008, 10013, 10025
-
-
-@contextlib.contextmanager
-def fails_with(number):
-    with pytest.raises(OSError) as failure:
-        yield
-    assert failure.value.errno == number
-
-
-def assert_lock_is_lost(mount, file):
-    with fails_with(errno.EIO):
-        file.write(b"late")
-        os.fsync(file.fileno())
-    mount.wait_for_log("lock.*lost")
-    with fails_with(errno.EIO):
-        file.truncate(1)
-    with fails_with(errno.EIO):
-        fcntl.lockf(file, LOCK_EX)
-    fcntl.lockf(file, LOCK_UN)
-    with contextlib.suppress(OSError):
-        file.close()
 
 
 @pytest.mark.slow
@@ -57,35 +36,6 @@ def test_an_idle_mount_keeps_its_lease(share, mount, link):
         assert not is_free(share.second_mount() / "f")
         file.write(b"kept")
     assert (share / "f").read_text() == "kept"
-
-
-@pytest.mark.slow
-@pytest.mark.own_server(lease=5, grace=5)
-def test_open_files_and_locks_are_reclaimed_after_a_restart(share, mount, link):
-    other = share.second_mount()
-    with open_file(mount / "f", "w+b") as file, open_file(mount / "g", "wb") as whole:
-        for lock in [(F_WRLCK, 0, 30), (F_UNLCK, 10, 10), (F_RDLCK, 25, 0)]:
-            assert set_lock(file, *lock)
-        fcntl.flock(whole, LOCK_EX)
-        file.write(b"before ")
-        os.fsync(file.fileno())  # or starting the server, which closes a copy, would wait for it
-        link.reset()
-        share.server.restart()
-        # Nothing is asked of the mount, which has to notice by itself.
-        wait_until(lambda: link.counts()["LOCK"] >= 4, "the reclaim")
-        (mount / "new").write_text("made after the grace period")
-
-        def allowed(start):
-            return [is_free(other / "f", fcntl.lockf, how, 1, start) for how in (LOCK_SH, LOCK_EX)]
-
-        assert allowed(9) == allowed(20) == [False, False]
-        assert allowed(10) == allowed(19) == [True, True]
-        assert allowed(25) == allowed(1 << 50) == [True, False]
-        assert not is_free(other / "g", fcntl.flock)
-        file.write(b"after")
-    assert (share / "f").read_text() == "before after"
-    assert is_free(other / "f")
-    assert "lost" not in mount.log()
 
 
 @pytest.mark.backends("nfs4.0")
@@ -139,42 +89,6 @@ def test_a_lock_lost_with_the_lease_makes_writes_fail(share, mount, link):
         fcntl.lockf(file, LOCK_EX)
         file.write(b"anew")
     assert (share / "f").read_text() == "anew"
-
-
-@pytest.mark.slow
-@pytest.mark.own_server()
-def test_a_lock_that_cannot_be_reclaimed_is_not_taken_anew(share, mount):
-    (share / "f").write_text("mine")
-    with open_file(mount / "f") as file:
-        fcntl.lockf(file, LOCK_EX)
-        share.server.restart()  # with no grace period
-        assert_lock_is_lost(mount, file)
-    assert (share / "f").read_text() == "mine"
-
-
-def test_a_daemon_that_is_told_to_end_gives_up_its_locks(share, mount):
-    other = share.second_mount()
-    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
-        descriptor = os.open(mount / "f", os.O_CREAT | os.O_RDWR)
-        stack.callback(lambda: os.closerange(descriptor, descriptor + 1))
-        fcntl.lockf(descriptor, LOCK_EX)
-        mount.kill(signal.SIGTERM)
-    assert is_free(other / "f")
-
-
-@pytest.fixture
-def forger(lab, share):
-    with contextlib.closing(Forger(share.link.address)) as forger:
-        yield forger
-        for mount in lab.mounts:
-            if mount.is_mounted():
-                assert mount.unmount() == 0
-
-
-@pytest.fixture
-def forged(lab, share, forger):
-    """The share, mounted through the forger."""
-    return lab.mount(share.source_through(forger), share.options)
 
 
 @pytest.mark.slow
@@ -232,15 +146,6 @@ def test_a_delegation_that_comes_with_a_reclaim_is_returned(share, forger, forge
         forger.edit_call = lambda call: calls.append(call) or call
         share.server.restart()
         wait_until(lambda: any(map(returns_one, calls)), "its return")
-
-
-@pytest.mark.backends("nfs4.1")
-def test_a_server_without_sessions_is_spoken_to_in_4_0(lab, share, forger):
-    forger.speak_up_to(0)
-    lab.mount(share.source_through(forger), "vers=4").wait_for_log(r"\(nfs4\.0\)")
-    with pytest.raises(MountError) as refusal:
-        lab.mount(share.source_through(forger), "vers=4.1")
-    assert "does not speak NFSv4.1" in refusal.value.log
 
 
 @pytest.mark.backends("nfs4.1", "nfs4.2")

@@ -328,6 +328,15 @@ def test_an_exclusive_create_works_where_the_server_has_no_verifiers(server, mou
     assert server.find("f").mode == 0o600
 
 
+@pytest.mark.parametrize("refusals", [1, 2])
+def test_an_exclusive_create_succeeds_where_attributes_cannot_be_set(server, mount, refusals):
+    server.script("SETATTR", lambda call: call.fail(PERM), times=refusals)
+    with open(mount() / "f", "xb") as file:
+        file.write(b"data")
+    assert server.find("f").data == b"data"
+    assert ["mode" in call.arguments.settings for call in server.seen("SETATTR")] == [True, False]
+
+
 def test_the_group_that_matters_is_among_the_sixteen(server, mount):
     server.add("d/f")
     server.find("d").set({"gid": 5039, "mode": 0o770})
