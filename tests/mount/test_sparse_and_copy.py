@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import random
+import struct
 
 import pytest
 
@@ -32,6 +33,13 @@ def seek(file, offset, whence):
 
 def read_all(file):
     return os.pread(file.fileno(), 64 * MIB, 0)
+
+
+def cached_mode(file):
+    """Asks statx() for the mode alone, which the kernel answers from its cache if it can."""
+    found, empty_path, mode_only = ctypes.create_string_buffer(256), 0x1000, 2
+    assert libc.statx(file.fileno(), b"", empty_path, mode_only, found) == 0
+    return struct.unpack_from("H", found, 28)[0] & 0o7777
 
 
 def copy(source, target, length, source_offset=0, offset=0):
@@ -159,20 +167,20 @@ def test_a_copy_between_two_users_files_runs_as_each_opener(share, mount):
 
 
 @pytest.mark.parametrize("how", ["copy", "punch"])
-def test_changing_a_range_clears_the_setuid_bit(request, share, mount, how):
+def test_changing_a_range_clears_the_setuid_bit(request, share, how):
     if how == "punch":
         request.getfixturevalue("holes")
     (share / "f").write_bytes(b"program")
     os.chown(share / "f", ALICE.uid, ALICE.gid)
     (share / "f").chmod(0o4755)
+    mount = share.mount("nopassthrough" if share.backend == "local" else "")
 
     def change():
         with open_file(mount / "f") as file:
             copy(file, file, 2, 0, 4) if how == "copy" else fallocate(file, PUNCH, 0, 2)
-        # This asks for the mode alone, which the kernel answers from its cache if it can.
-        return run("stat", "-c", "%a", mount / "f").stdout
+            return cached_mode(file)
 
-    assert run_as(ALICE, change) == "755\n"
+    assert run_as(ALICE, change) == 0o755
     assert (share / "f").stat().st_mode & 0o7777 == 0o755
 
 

@@ -52,10 +52,6 @@ int change_check(struct core_job *job)
     if ((result = wait_for_fetch(job, job->node)) ||
         (result = wait_for_fetch(job, second_dir(job))))
         return result;
-    /* An early removal would take the new link for another client's change, and keep the file. */
-    if (job->request->kind == REQUEST_LINK && !node_has_several_names(job->other) &&
-        job_wait_for_removals(job, job->other) == WAIT)
-        return WAIT;
     result = rights_check_dir(job, job->node);
     if (result == 0 && job->request->kind == REQUEST_RENAME)
         result = rights_check_dir(job, job->other);

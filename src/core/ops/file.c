@@ -60,6 +60,9 @@ void file_note_write(struct core_call *call, uint64_t end)
         use->crossed_at = call->file->written_at;
     use->is_read_since_write = false;
     use->own_size = max_u64(use->own_size, end);
+    /* The kernel would keep set-id bits that the backend has cleared. */
+    if (call->op.target.mode & (S_ISUID | S_ISGID))
+        call->core->host->expire_attr(call->core->host, call->file->known_as->id);
     /* Written as another node's successor, so the kernel's inode for this one has not seen it. */
     if (call->file->known_as != call->target && call->target->lookups > 0)
         call->core->host->expire_attr(call->core->host, call->target->id);

@@ -23,11 +23,8 @@ static int wait_for_data(struct core_job *job, struct core_node *node)
 
 static void range_changed(struct core_call *call)
 {
-    if (op_was_declined(&call->op))
-        return;
-    file_note_write(call, call->op.error ? 0 : op_size_reached(&call->op));
-    /* The kernel would keep set-id bits that have gone. */
-    call->core->host->expire_attr(call->core->host, call->file->known_as->id);
+    if (!op_was_declined(&call->op))
+        file_note_write(call, call->op.error ? 0 : op_size_reached(&call->op));
 }
 
 static int send_change(struct core_job *job, enum backend_op_kind kind)

@@ -98,36 +98,34 @@ static void a_killed_callers_chmod_does_not_spoil_the_removal(void)
     assert_removed_by(FILES);
 }
 
-static int link_elsewhere(struct process *process, const char *path)
-{
-    return sys_link(process, path, "link");
-}
+static struct inode *followed;
 
-static uint64_t a_long_stall(void)
+/* What the kernel sends for a caller that was past the name when it was removed. */
+static int change_late(struct process *process, const char *link_name)
 {
-    return 5 * ROUND_TRIP;
+    AUTO_MESSAGE *message = *link_name ? message_new(process, REQUEST_LINK, kernel.root, link_name)
+                                       : message_new(process, REQUEST_SETATTR, followed, NULL);
+
+    if (*link_name)
+        message->request.other = followed->node;
+    else
+        message->request.set = SET_MODE;
+    return message_call(message);
 }
 
 static void a_change_that_was_past_the_name_does_not_overtake_the_removal(void)
 {
     for (int links = 0; links < 2; links++) {
         mount_and_list(FILES);
-        unlink_range(deleter, "d", 0, FILES - 1);
-        pass_time(2 * ROUND_TRIP);
+        assert_ok(walk_to_inode(&(struct walk){.process = root(), .path = LAST}, &followed));
 
         struct rule *held = hold_calls(OP_UNLINK, "f29");
-        struct inode *top = kernel.root;
-        if (links)
-            inode_lock(top, true);
-        kernel.preemption = a_long_stall;
-        struct core_job *job = job_start(root(), links ? link_elsewhere : change_mode, LAST);
-        pass_time(ROUND_TRIP);
-        assert_ok(sys_unlink(deleter, LAST));
-        if (links)
-            inode_unlock(top);
-        pass_time(20 * ROUND_TRIP);
+        unlink_range(deleter, "d", 0, FILES);
+        struct core_job *job = job_start(root(), change_late, links ? "link" : "");
+        assert_waits(job);
         lift(held);
-        job_wait(job);
+        assert_true(job_wait(job) < 0);
+        inode_unref(&followed);
         assert_removed_by(FILES);
         world_stop();
     }
