@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 KERNEL_PACKAGE = "linux-image-6.12-amd64"
-STOCK_KERNEL_PACKAGE = "linux-image-amd64"  # 6.1 on Debian 12
+# Debian 11's 5.10. Debian 12's 6.1 has been given FUSE's expire-only invalidation.
+OLD_KERNEL_PACKAGE = "linux-image-amd64/bullseye"
 BUSYBOX_PACKAGE = "busybox-static"
 
 # What every init does before the caller's part.
@@ -42,14 +43,34 @@ def _output(*command, cwd=None):
     return done.stdout
 
 
-def unpacked(package, real_name=lambda package: package):
-    """The directory that holds the files of a Debian package."""
-    target = cache_directory() / package
+def _options_for(suite, scratch):
+    """Makes apt see another release of Debian, without touching this system's lists."""
+    Path(scratch, "lists", "partial").mkdir(parents=True)
+    keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+    line = f"deb [signed-by={keyring}] http://deb.debian.org/debian {suite} main\n"
+    Path(scratch, "sources.list").write_text(line)
+    settings = {
+        "Etc::SourceList": f"{scratch}/sources.list",
+        "Etc::SourceParts": "-",
+        "State::Lists": f"{scratch}/lists",
+        "State::status": "/dev/null",
+        "Cache": scratch,
+    }
+    options = [f"-oDir::{name}={value}" for name, value in settings.items()]
+    _output("apt-get", *options, "update")
+    return options
+
+
+def unpacked(package, real_name=lambda name, options: name):
+    """The directory that holds the files of a Debian package: NAME, or NAME/SUITE."""
+    name, _, suite = package.partition("/")
+    target = cache_directory() / package.replace("/", "-")
     if target.is_dir():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        _output("apt-get", "download", real_name(package), cwd=scratch)
+        options = _options_for(suite, scratch) if suite else []
+        _output("apt-get", *options, "download", real_name(name, options), cwd=scratch)
         (archive,) = Path(scratch).glob("*.deb")
         _output("dpkg-deb", "-x", archive.name, "files", cwd=scratch)
         try:
@@ -60,8 +81,9 @@ def unpacked(package, real_name=lambda package: package):
     return target
 
 
-def _image_behind(metapackage):
-    return re.search(r"Depends: (linux-image-\S+)", _output("apt-cache", "depends", metapackage))[1]
+def _image_behind(metapackage, options):
+    needs = _output("apt-cache", *options, "depends", metapackage)
+    return re.search(r"Depends: (linux-image-\S+)", needs)[1]
 
 
 def _module_name(path):

@@ -3,7 +3,7 @@
 import pytest
 
 from lab.guest import HOST_ADDRESS, Guest
-from lab.guest_kernel import STOCK_KERNEL_PACKAGE
+from lab.guest_kernel import OLD_KERNEL_PACKAGE
 
 pytestmark = [pytest.mark.slow, pytest.mark.guest]
 
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.guest]
 def guest(session_lab):
     directory = session_lab.root / "in-guest"
     directory.mkdir()
-    with Guest(directory, timeout=600, memory="512M", kernel=STOCK_KERNEL_PACKAGE) as booted:
+    with Guest(directory, timeout=600, memory="512M", kernel=OLD_KERNEL_PACKAGE) as booted:
         booted.run(
             f"""
             cp {session_lab.briskfs} {session_lab.briskctl} /usr/local/bin
