@@ -20,6 +20,7 @@ from .server import EXPORTS, LOCK_PORT, MOUNT_PORT, STATUS_PORT, Server
 SERVER_PACKAGE = "nfs-kernel-server"
 GUEST_LIFETIME = 4 * 3600  # each test has a far shorter limit of its own
 SHORTEST_PERIOD = 10  # seconds, of a lease or of grace
+MODULES = "nfsd nfsv3 nfsv4 veth loop crc32c_generic xfs".split()
 NETWORK = "10.78"
 WINDOW_PORT = 7001
 STORE = Path("/srv/nfs")  # in the guest
@@ -118,7 +119,7 @@ def shared_guest():
     """Boots on first use, and ends with the namespaces."""
     window = namespaces.root() / "build/tests/lab/window"
     directory = tempfile.mkdtemp(dir=namespaces.root())
-    guest = Guest(directory, timeout=GUEST_LIFETIME, modules=["nfsd", "nfsv4", "veth"], memory="3G")
+    guest = Guest(directory, timeout=GUEST_LIFETIME, modules=MODULES, memory="3G")
     guest.run(PREPARE.format(window=window))
     route = ["ip", "route", "add", f"{NETWORK}.0.0/16", "via", GUEST_ADDRESS]
     subprocess.run(route, check=True, timeout=60)
@@ -195,6 +196,20 @@ class LinuxServer(Server):
 
     def remote_path_of(self, export, version):
         return f"/exports/{export}"
+
+    def export_xfs(self):
+        """Adds an export whose files can share blocks, and gives its path."""
+        self._run_inside(
+            f"""
+            cd {self.home}
+            mkdir exports/xfs
+            truncate -s 300M xfs.image
+            /sbin/mkfs.xfs -q xfs.image
+            /bin/mount -o loop xfs.image exports/xfs
+            {download()}/exportfs -i -o rw,fsid=99,no_root_squash,no_subtree_check *:/exports/xfs
+            """
+        )
+        return "/exports/xfs"
 
     def start(self):
         script = START.format(lease=self._lease, grace=max(self._grace, SHORTEST_PERIOD))

@@ -1,8 +1,8 @@
 """A pytest plugin that chooses the mount tests which tools/test-linux runs.
 
-Emulation is slow, so --quick runs a fixed part of them: none that is marked slow or is in
-LEFT_OUT, and one in SAMPLE of the others, each on one NFS version only. Those in ALWAYS all run
-against the server, unless their daemon is contained.
+Emulation is slow, so --quick runs a fixed part of them, each on one NFS version only: none that is
+in LEFT_OUT, those in ALWAYS unless their daemon is contained, and one in SAMPLE of the others. Of
+the slow ones, only those in RECOVERY run.
 """
 
 import importlib
@@ -12,7 +12,11 @@ import pytest
 
 SAMPLE = 6
 # These need what only Linux's server has, such as ACLs.
-ALWAYS = "test_users.py test_server_permissions.py test_nfs4.py".split()
+ALWAYS = """
+    test_beside_the_kernel.py test_lock_recovery.py test_locks.py test_nfs4.py test_nlm.py
+    test_server_permissions.py test_sparse_and_copy.py test_users.py test_versions.py
+""".split()
+RECOVERY = "test_lock_recovery.py"
 # Which server is behind the mount makes little difference to these.
 LEFT_OUT = """
     test_bounds.py test_briskctl.py test_command_line.py test_control_socket.py test_lab.py
@@ -45,7 +49,9 @@ def _part_of(items):
             versions.setdefault(_identity(item), []).append(_backend(item))
 
     def is_chosen(item):
-        if item.get_closest_marker("slow") or item.path.name in LEFT_OUT:
+        if item.path.name in LEFT_OUT or (
+            item.get_closest_marker("slow") and item.path.name != RECOVERY
+        ):
             return False
         number = zlib.crc32(_identity(item).encode())
         if _backend(item) == "local":
@@ -53,6 +59,8 @@ def _part_of(items):
         if "contained" in item.name or (item.path.name not in ALWAYS and number // 2 % SAMPLE):
             return False
         choices = versions[_identity(item)]
+        if item.path.name == RECOVERY and _backend(item) == "nfs3":
+            return True  # it shares no code with the others
         return _backend(item) == choices[number % len(choices)]
 
     return list(filter(is_chosen, items))

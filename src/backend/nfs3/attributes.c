@@ -35,7 +35,7 @@ bool attr_from_wire(struct backend_attr *attr, const fattr3 *wire)
         .atime = time_from_wire(wire->atime),
         .mtime = time_from_wire(wire->mtime),
         .ctime = time_from_wire(wire->ctime),
-        .mode = type | (wire->mode & ALLPERMS),
+        .mode = type | (wire->mode & PERMISSION_BITS),
         .nlink = wire->nlink,
         .uid = wire->uid,
         .gid = wire->gid,
@@ -76,7 +76,7 @@ static void send_setattr(struct nfs3_request *request)
     SETATTR3args arguments = {.object = nfs3_subject(request)};
 
     arguments.new_attributes = (sattr3){
-        .mode = {(set & SET_MODE) != 0, {attr->mode & ALLPERMS}},
+        .mode = {(set & SET_MODE) != 0, {attr->mode & PERMISSION_BITS}},
         .uid = {(set & SET_UID) != 0, {attr->uid}},
         .gid = {(set & SET_GID) != 0, {attr->gid}},
         .size = {(set & SET_SIZE) && !request->truncated, {attr->size}},

@@ -14,7 +14,7 @@
 
 static sattr3 initial_attributes(const struct backend_op *op)
 {
-    return (sattr3){.mode = {true, {op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode & ALLPERMS}}};
+    return (sattr3){.mode = {true, {op->kind == OP_SYMLINK ? 0777 : op->mode & PERMISSION_BITS}}};
 }
 
 static void take_created(struct backend_op *op, int error, const CREATE3res *result)
@@ -109,7 +109,7 @@ static void existing_file_found(struct nfs3_request *request, int error,
     struct backend_attr attr;
 
     if (take_lookup(error, &reply->lookup, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
-        attr.mode != (S_IFREG | (op->mode & ALLPERMS)) || attr.uid != op->credentials->uid) {
+        attr.mode != (S_IFREG | (op->mode & PERMISSION_BITS)) || attr.uid != op->credentials->uid) {
         nfs3_finish(request, -EEXIST);
         return;
     }

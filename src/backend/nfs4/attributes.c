@@ -51,8 +51,9 @@ static uint64_t read_volume(struct rpc_reader *reader)
 static uint32_t read_device(struct rpc_reader *reader)
 {
     uint32_t major_number = xdr_get_u32(reader);
+    uint32_t minor_number = xdr_get_u32(reader);
 
-    return (uint32_t)makedev(major_number, xdr_get_u32(reader));
+    return (uint32_t)makedev(major_number, minor_number);
 }
 
 static void read_value(struct rpc_reader *reader, int attribute, struct nfs4_attributes *decoded)
@@ -111,7 +112,7 @@ static void read_value(struct rpc_reader *reader, int attribute, struct nfs4_att
         decoded->max_write = xdr_get_u64(reader);
         break;
     case FATTR4_MODE:
-        attr->mode = xdr_get_u32(reader) & ALLPERMS;
+        attr->mode = xdr_get_u32(reader) & PERMISSION_BITS;
         break;
     case FATTR4_NUMLINKS:
         attr->nlink = xdr_get_u32(reader);
@@ -205,7 +206,7 @@ void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct
     if (set & SET_SIZE)
         xdr_put_u64(writer, attr->size);
     if (set & SET_MODE)
-        xdr_put_u32(writer, attr->mode & ALLPERMS);
+        xdr_put_u32(writer, attr->mode & PERMISSION_BITS);
     if (set & SET_UID)
         xdr_put_string(writer, owner);
     if (set & SET_GID)

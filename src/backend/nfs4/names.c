@@ -46,7 +46,7 @@ void start_lookup(struct nfs4_request *request)
 static bool build_make(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
-    struct backend_attr attr = {.mode = op->kind == OP_SYMLINK ? ACCESSPERMS : op->mode};
+    struct backend_attr attr = {.mode = op->kind == OP_SYMLINK ? 0777 : op->mode};
 
     compound_put_object(compound, &op->target);
 
