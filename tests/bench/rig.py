@@ -184,9 +184,6 @@ class Trial:
         """How many files a client that works on one at a time gets through in about that time."""
         return round(seconds * 1000 / (max(self.round_trip_ms, 0.5) * round_trips_each))
 
-    def speaks(self, version):
-        return f"nfs{version}" in backends_of(self.lab.build)
-
     @contextlib.contextmanager
     def briskfs(self, options="", version="3"):
         server = self.lab.server if self.is_nfs else None

@@ -91,7 +91,7 @@ def churn_under_rm(trial):
 
 
 def share_of_link(label):
-    return Comparison(f"{label}, % of the link", lambda f: 100 * f[label] / DATA_MEGABITS, 85)
+    return Comparison(f"{label}, % of the link", lambda f: 100 * f[label] / DATA_MEGABITS, 90)
 
 
 @row(

@@ -95,7 +95,10 @@ echo 8 >threads
 """
 
 # The write is refused when there was nobody to wait for, and grace has ended by itself.
-END_GRACE = "until grep -q Y v4_end_grace; do echo Y >v4_end_grace || true; done\n"
+END_GRACE = """
+echo Y >/proc/fs/lockd/nlm_end_grace
+until grep -q Y v4_end_grace; do echo Y >v4_end_grace || true; done
+"""
 
 # Ends every process in the server's network namespace.
 DESTROY = """
@@ -217,9 +220,6 @@ class LinuxServer(Server):
 
     def stop(self):
         self._run_inside("echo 0 >/proc/fs/nfsd/threads")
-
-    def reboot(self):
-        pytest.skip("the guest is shared, so Linux's server cannot be rebooted")
 
     def close(self):
         self.stop()

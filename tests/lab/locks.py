@@ -3,11 +3,12 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import struct
 
 from .files import fails_with
-from .processes import Background
+from .processes import Background, wait_until
 
 FLOCK = "hhqqi4x"  # struct flock
 
@@ -52,3 +53,10 @@ def assert_lock_is_lost(mount, file):
     fcntl.lockf(file, fcntl.LOCK_UN)
     with contextlib.suppress(OSError):
         file.close()
+
+
+def wait_for_boot_number(link):
+    """On NFSv3 the first lock does not wait for the server's rpc.statd, but a shared one relies on it."""
+    wait_until(
+        lambda: any(call.answered < math.inf for call in link.calls("STAT")), "statd's reply"
+    )

@@ -5,20 +5,23 @@ pytest starts itself again in private namespaces, and with -n each worker has it
 
 import contextlib
 import errno
+import fcntl
 import importlib
 import os
 import shlex
 import signal
+import struct
 import sys
 import zlib
 from pathlib import Path
 
 import pytest
 
-from lab import BACKENDS, BOB, Lab, namespaces, run
+from lab import BACKENDS, BOB, Ganesha, Lab, namespaces, run
 from lab.files import error_of
 from lab.forger import Forger
 from lab.lab import MODES, Mode
+from lab.locks import FLOCK, open_file, set_lock
 from lab.rights import make_file, set_acl
 from lab.scripted import ScriptedServer
 
@@ -222,6 +225,22 @@ def fresh_listings(share):
         if str(size) not in run("nfs-ls", f"nfs://{share.link.address}{share.served_as}").stdout:
             pytest.skip("this server's NFSv3 listings carry old attributes")
     (share / "probe").unlink()
+
+
+@pytest.fixture
+def tests_see_shared_locks(share):
+    """Skips the test if the server denies a lock and yet says that nothing is in its way."""
+    if share.backend != "nfs3":
+        return
+    (share / "probe").touch()
+    holder, rival = share.second_mount(), share.second_mount()
+    with open_file(holder / "probe") as held, open_file(rival / "probe") as tried:
+        fcntl.lockf(held, fcntl.LOCK_SH)
+        assert not set_lock(tried, fcntl.F_WRLCK, 0, 0)
+        found = fcntl.fcntl(tried, fcntl.F_GETLK, struct.pack(FLOCK, fcntl.F_WRLCK, 0, 0, 0, 0))
+    (share / "probe").unlink()
+    if struct.unpack(FLOCK, found)[0] == fcntl.F_UNLCK and not isinstance(share.server, Ganesha):
+        pytest.skip("this server's NLM TEST overlooks shared locks")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from fcntl import F_RDLCK, F_UNLCK, F_WRLCK, LOCK_EX, LOCK_SH
 import pytest
 
 from lab import Background, wait_until
-from lab.locks import assert_lock_is_lost, is_free, open_file, set_lock
+from lab.locks import assert_lock_is_lost, is_free, open_file, set_lock, wait_for_boot_number
 
 pytestmark = pytest.mark.backends("nfs")
 
@@ -45,11 +45,16 @@ def test_open_files_and_locks_are_reclaimed_after_a_restart(share, mount, link):
 
 @pytest.mark.slow
 @pytest.mark.own_server()
-def test_a_lock_that_cannot_be_reclaimed_is_not_taken_anew(share, mount):
+@pytest.mark.parametrize("how", [LOCK_EX, LOCK_SH])
+def test_a_lock_that_cannot_be_reclaimed_is_not_taken_anew(request, share, mount, link, how):
     (share / "f").write_text("mine")
+    if how == LOCK_SH and share.backend == "nfs3":
+        request.getfixturevalue("tests_see_shared_locks")
     with open_file(mount / "f") as file:
-        fcntl.lockf(file, LOCK_EX)
+        fcntl.lockf(file, how)
+        link.refuse()
         share.server.restart()  # with no grace period
+        link.accept()
         assert_lock_is_lost(mount, file)
     assert (share / "f").read_text() == "mine"
 
@@ -75,6 +80,8 @@ def test_a_cut_link_costs_no_lock(share, mount, link, how, shared_with_another):
             fcntl.lockf(theirs, LOCK_SH, 2, 0 if how == LOCK_SH else 2)
         file.write(b"a")
         os.fsync(file.fileno())
+        if share.backend == "nfs3":
+            wait_for_boot_number(link)
         link.cut()
         file.write(b"b")
         os.fsync(file.fileno())

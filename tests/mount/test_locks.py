@@ -104,7 +104,7 @@ def test_an_open_file_description_lock_ends_with_its_file(paths):
 
 
 @pytest.mark.parametrize("length", [5, 0])
-def test_getlk_describes_the_lock_in_the_way(paths, length):
+def test_getlk_describes_the_lock_in_the_way(tests_see_shared_locks, paths, length):
     def ask(file, start):
         answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(FLOCK, F_WRLCK, 0, start, 1, 0))
         kind, _, start, length, _ = struct.unpack(FLOCK, answer)

@@ -12,7 +12,7 @@ import pytest
 
 from lab import ALICE, Background, make_files, wait_until
 from lab.files import error_of, fails_with
-from lab.locks import assert_lock_is_lost, is_free, open_file
+from lab.locks import assert_lock_is_lost, is_free, open_file, wait_for_boot_number
 from lab.scripted import NLM, SILENCE
 from lab.scripted_files import opaque, words
 from lab.server import MOUNT_PORT, NFS_PORT, PORTMAP_PORT
@@ -158,12 +158,12 @@ def test_locks_work_where_no_journal_can_be_kept(lab, share):
 @pytest.mark.slow
 @pytest.mark.own_server()
 def test_a_shared_lock_is_not_mistaken_for_anothers_after_a_reboot(share, mount, link):
+    if not hasattr(share.server, "reboot"):
+        pytest.skip("this server shares its machine with others")
     (share / "f").write_text("mine")
     with open_file(mount / "f") as file, link.counting() as calls:
         fcntl.lockf(file, LOCK_SH)
-        wait_until(
-            lambda: link.counts().signatures["other:UNKNOWN"], "a look at the server's statd"
-        )
+        wait_for_boot_number(link)
         link.refuse()
         link.cut()
         share.server.reboot()

@@ -57,6 +57,8 @@ def holes(share):
     """Skips the test unless the backend can make and find holes."""
     if share.backend not in WITH_HOLES:
         pytest.skip("this protocol has no holes")
+    if share.is_nfs:
+        return
     with open_file(share / "probe", "wb") as probe:
         if error_of(fallocate, probe, PUNCH, 0, 1) == errno.EOPNOTSUPP:
             pytest.skip("the share's file system has no holes")
@@ -200,10 +202,8 @@ def test_a_local_copy_goes_in_pieces(share, mount):
         assert os.copy_file_range(source.fileno(), target.fileno(), 20 * MIB) == 8 * MIB
 
 
-@pytest.mark.backends("nfs")
+@pytest.mark.backends("nfs3", "nfs4.0", "nfs4.1")
 def test_what_the_protocol_lacks_costs_no_call(share, mount, link):
-    if share.backend in WITH_HOLES:
-        pytest.skip("this protocol has it all")
     (share / "f").write_bytes(b"data")
     with open_file(mount / "f") as file:
         os.fstat(file.fileno())

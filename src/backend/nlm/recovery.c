@@ -23,6 +23,7 @@ enum check_step {
     ANYBODY_ELSE,  /* TEST as the holder */
     RECLAIM,
     CONFIRM, /* LOCK what the server has shown no sign of losing */
+    VISIBLE, /* TEST as a stranger again */
 };
 
 /* The check of one range. */
@@ -32,7 +33,13 @@ struct nlm_check {
     struct nlm_holder *holder;
     struct ranges_item range;
     enum check_step step;
+    bool seemed_free;
 };
+
+static bool is_test(const struct nlm_check *check)
+{
+    return check->step != RECLAIM && check->step != CONFIRM;
+}
 
 static bool is_sure(const struct nlm_recovery *recovery)
 {
@@ -107,8 +114,8 @@ static void end_one(struct nlm *nlm)
 static void send_check(struct rpc_call *call)
 {
     struct nlm_check *check = container_of(call, struct nlm_check, call);
-    bool tests = check->step == ANYBODY_THERE || check->step == ANYBODY_ELSE;
-    unsigned index = check->step == ANYBODY_THERE ? OWNER_STRANGER : check->holder->index;
+    bool tests = is_test(check);
+    unsigned index = tests && check->step != ANYBODY_ELSE ? OWNER_STRANGER : check->holder->index;
 
     nlm_send(call, &(struct nlm_question){
                        .procedure = tests ? NLM4_TEST : NLM4_LOCK,
@@ -142,34 +149,47 @@ static void take_step(struct nlm_check *check, enum check_step step)
     rpc_submit(check->nlm->client, &check->call);
 }
 
+/*
+ * A test cannot always find a shared lock. It hides among others, its user may have no right to
+ * test for a write, and some releases of Linux answer every test as if it were for a read. So where
+ * the server's machine has not restarted, it counts as held, unless a test that missed it proves
+ * able to see it.
+ */
+static void doubt(struct nlm_check *check)
+{
+    const struct nlm_recovery *recovery = &check->nlm->recovery;
+
+    if (check->range.type == F_RDLCK && recovery->boot.known && recovery->boot_now.known &&
+        recovery->boot.number == recovery->boot_now.number)
+        take_step(check, CONFIRM);
+    else
+        end_check(check, false);
+}
+
 /* If a stranger meets a lock there and its holder meets none, that lock is the holder's. */
 static void check_answered(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct nlm_check *check = container_of(call, struct nlm_check, call);
     const struct nlm_recovery *recovery = &check->nlm->recovery;
-    bool tested = check->step == ANYBODY_THERE || check->step == ANYBODY_ELSE;
-    uint32_t status = nlm_read(tested ? NLM4_TEST : NLM4_LOCK, error, results).status;
-    bool is_same_boot = recovery->boot.known && recovery->boot_now.known &&
-                        recovery->boot.number == recovery->boot_now.number;
+    uint32_t status = nlm_read(is_test(check) ? NLM4_TEST : NLM4_LOCK, error, results).status;
 
     if (check->nlm->closing) {
         free(check);
     } else if (recovery->breaks != recovery->breaks_at_ping) {
         /* Its answers may come from two lives of the server. The next round starts afresh. */
-        end_check(check, true);
-    } else if (!tested) {
-        end_check(check, status == NLM4_GRANTED);
-    } else if (status == NLM4_DENIED_GRACE_PERIOD) {
+        end_check(check, !check->seemed_free);
+    } else if (is_test(check) && status == NLM4_DENIED_GRACE_PERIOD && !check->seemed_free) {
         take_step(check, RECLAIM);
-    } else if (status == NLM4_GRANTED) {
-        end_check(check, check->step == ANYBODY_ELSE);
-    } else if (status == NLM4_DENIED && check->step == ANYBODY_THERE) {
+    } else if (check->step == ANYBODY_THERE && status == NLM4_DENIED) {
         take_step(check, ANYBODY_ELSE);
-    } else if (check->range.type == F_RDLCK && is_same_boot) {
-        /* A shared lock hides among others, and its user may have no right to test for a write. */
-        take_step(check, CONFIRM);
+    } else if (check->step == ANYBODY_THERE ||
+               (check->step == ANYBODY_ELSE && status != NLM4_GRANTED)) {
+        check->seemed_free = status == NLM4_GRANTED;
+        doubt(check);
+    } else if (check->step == CONFIRM && status == NLM4_GRANTED && check->seemed_free) {
+        take_step(check, VISIBLE);
     } else {
-        end_check(check, false);
+        end_check(check, status == NLM4_GRANTED);
     }
 }
 

@@ -9,7 +9,8 @@ enum {
     PORTMAP_PROGRAM = 100000,
     NFS_PROGRAM = 100003,
     MOUNT_PROGRAM = 100005,
-    NLM_PROGRAM = 100021
+    NLM_PROGRAM = 100021,
+    NSM_PROGRAM = 100024
 };
 
 /*
@@ -30,6 +31,8 @@ static const struct operation mount[] = {{"NULL", ""}, {"MNT", ""},     {"DUMP",
 /* TEST and UNLOCK go by NFSv4's names, so that one selector serves every version. */
 static const struct operation nlm[] = {
     {"NULL", ""}, {"LOCKT", ""}, {"LOCK", ""}, {"CANCEL", ""}, {"LOCKU", ""}};
+
+static const struct operation nsm[] = {{"NULL", ""}, {"STAT", ""}};
 
 static const struct operation nfs3[] = {
     {"NULL", ""},      {"GETATTR", ""}, {"SETATTR", ""},     {"LOOKUP", "on"}, {"ACCESS", ""},
@@ -228,6 +231,9 @@ void decode_call(const uint8_t *message, size_t size, struct call *call)
     } else if (program == MOUNT_PROGRAM) {
         append(call, "mount:");
         decode_operation(&reader, mount, COUNT(mount), procedure);
+    } else if (program == NSM_PROGRAM) {
+        append(call, "nsm:");
+        decode_operation(&reader, nsm, COUNT(nsm), procedure);
     } else if (program == NLM_PROGRAM) {
         append(call, "nfs3-nlm:");
         decode_operation(&reader, nlm, COUNT(nlm), procedure);
