@@ -9,7 +9,7 @@ nfs_internals = declare_dependency(
 subdir('nfs4')
 subdir('nlm')
 
-# All but the transport, which the fuzzer of replies replaces.
+# All but the transport and the lock journal, which the fuzzer of replies replaces.
 nfs_protocol_sources = nfs4_sources + nlm_sources + files(
   'nfs3/attributes.c',
   'nfs3/backend.c',
@@ -30,6 +30,7 @@ nfs_protocol_sources = nfs4_sources + nlm_sources + files(
 nfs_library = static_library(
   'nfs_backend',
   nfs_protocol_sources,
+  nlm_journal_sources,
   files(
     'nfs.c',
     'rpc/channel.c',

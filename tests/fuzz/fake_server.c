@@ -111,6 +111,8 @@ static void answer_calls(struct loop_task *task)
         enum damage damage = damage_wire(&client->wire);
         if (damage == LOST) {
             call->resent = true;
+            if (client->hooks.disconnected)
+                client->hooks.disconnected(client->hooks.owner);
             rpc_submit(client, call);
             if (client->hooks.connected)
                 client->hooks.connected(client->hooks.owner, true);
@@ -186,6 +188,8 @@ struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32
 
 void rpc_client_free(struct rpc_client *client)
 {
+    if (!client)
+        return;
     for (struct list *link; (link = list_pop(&client->calls));) {
         struct rpc_call *call = container_of(link, struct rpc_call, link);
         call->done(call, -ESHUTDOWN, NULL);
@@ -215,6 +219,18 @@ void rpc_wait(struct rpc_client *client, const bool *finished)
 {
     while (!*finished)
         loop_run_once(client->loop, LOOP_FOREVER);
+}
+
+void rpc_server_address(const struct rpc_client *client, char text[RPC_ADDRESS_TEXT_MAX])
+{
+    (void)client;
+    text[0] = '\0';
+}
+
+const char *rpc_describe(const struct rpc_client *client, int error)
+{
+    (void)client;
+    return strerror(-error);
 }
 
 const char *rpc_port_advice(const struct rpc_client *client)

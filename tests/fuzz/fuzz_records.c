@@ -1,8 +1,10 @@
 /*
  * What comes before a protocol's own decoders: any stream, cut into reads in any way, gives the
- * same records, and each is read as a reply's header and as the portmapper's result.
+ * same records, and each is read as a reply's header and as the portmapper's result. The input is
+ * also read as the header and as a slot of a lock journal.
  */
 #include "fuzz.h"
+#include "nlm/journal.h"
 #include "rpc/codecs.h"
 #include "rpc/internal.h"
 
@@ -48,8 +50,24 @@ static uint64_t read_stream(const uint8_t *data, size_t size, size_t step)
     return hash;
 }
 
+static void read_as_journal(const uint8_t *data, size_t size)
+{
+    AUTO_FREE char *block = xzalloc(JOURNAL_HEADER_SIZE);
+    struct rpc_reader reader = {block, JOURNAL_HEADER_SIZE, false};
+    struct nlm_journal_header header;
+    struct nlm_record record;
+
+    memcpy(block, data, min_u64(size, JOURNAL_HEADER_SIZE));
+    if (journal_get_header(&reader, &header))
+        require(header.host.length + header.address.length < JOURNAL_HEADER_SIZE);
+    reader = (struct rpc_reader){block, JOURNAL_HEADER_SIZE, false};
+    while (journal_get_record(&reader, &record))
+        require(record.handle.length > 0 && record.identity.group_count <= RPC_GROUPS_MAX);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
+    read_as_journal(data, size);
     if (size > 0)
         require(read_stream(data + 1, size - 1, data[0] + 1) ==
                 read_stream(data + 1, size - 1, size));

@@ -13,6 +13,7 @@
 
 #define DATA_SIZE 16
 #define TURNS_MAX 100000
+#define PAUSE (10 * SECOND)
 
 struct session {
     struct loop *loop;
@@ -44,12 +45,30 @@ static void check_results(const struct backend_op *op)
         require(op->handle.length > 0 && op->attr.mode);
     if (op->kind == OP_GETATTR)
         require(op->attr.mode);
-    if (op->kind == OP_READ || op->kind == OP_WRITE)
+    if (op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_COPY)
         require(op->count <= op->size);
+    if (op->kind == OP_SEEK)
+        require(op->found_offset >= op->offset && op->found_offset <= INT64_MAX);
+    if (op->kind == OP_TEST_LOCK)
+        require(op->lock.first <= op->lock.last);
     for (size_t i = 0; i < op->page.count; i++) {
         const struct backend_page_entry *entry = &op->page.entries[i];
         require(name_is_valid(entry->name, strlen(entry->name)));
         require(entry->handle_length <= HANDLE_MAX);
+    }
+}
+
+static int flags_for(enum backend_op_kind kind, bool variant)
+{
+    switch (kind) {
+    case OP_RENAME:
+        return 0;
+    case OP_ALLOCATE:
+        return variant ? FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE : 0;
+    case OP_SEEK:
+        return variant ? SEEK_HOLE : SEEK_DATA;
+    default:
+        return O_RDWR | (variant ? O_EXCL : 0);
     }
 }
 
@@ -69,14 +88,20 @@ static void run(struct session *session, enum backend_op_kind kind, uint8_t vari
         .other_name = "new",
         .text = "text",
         .file = kind > OP_OPEN ? session->file : NULL,
-        .flags = kind == OP_RENAME ? 0 : O_RDWR | (variant & 1 ? O_EXCL : 0),
+        .flags = flags_for(kind, variant & 1),
+        .source_file = kind == OP_COPY ? session->file : NULL,
+        .source_offset = DATA_SIZE,
         .mode = (kind == OP_MKNOD ? S_IFIFO : 0) | 0644,
         .set = variant & 1 ? SET_SIZE : SET_MODE | SET_MTIME,
         .size = DATA_SIZE,
         .source = (char[DATA_SIZE]){0},
         .expected = {variant & 2 ? handle->bytes : NULL, handle->length, .always = variant & 4},
         .page.want_attrs = variant & 1,
-        .lock = {.owner = variant & 2, .type = variant & 1 ? F_UNLCK : F_WRLCK, .last = 9},
+        .lock = {.owner = variant & 2,
+                 .type = variant & 1   ? F_UNLCK
+                         : variant & 4 ? F_RDLCK
+                                       : F_WRLCK,
+                 .last = 9},
         .statfs = &statfs,
     };
 
@@ -95,6 +120,10 @@ static void run(struct session *session, enum backend_op_kind kind, uint8_t vari
         session->file = NULL;
     }
     free(op.data);
+    /* Time for heartbeats and the renewal of leases. */
+    for (uint64_t end = loop_now(session->loop) + (variant & 8 ? PAUSE : 0);
+         loop_now(session->loop) < end;)
+        loop_run_once(session->loop, SECOND);
 }
 
 static void run_operations(struct session *session)

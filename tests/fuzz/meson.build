@@ -3,7 +3,7 @@ fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
 
 fuzzers = {
   'replies': {
-    'sources': files('fake_server.c', 'plausible.c', '../lab/relay/decode.c'),
+    'sources': files('fake_journal.c', 'fake_server.c', 'plausible.c', '../lab/relay/decode.c'),
     'objects': nfs_library.extract_objects(nfs_protocol_sources),
     'dependencies': nfs_internals,
   },

@@ -165,6 +165,10 @@ void plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint
 
     if (program == MOUNT_PROGRAM)
         put_all(wire, "0 s 11", 0);
+    else if (program == NLM_PROGRAM)
+        put_all(wire, "s 0 1 7 s 00 09", 0); /* only a test that is denied reads past the status */
+    else if (program == NSM_PROGRAM)
+        put_all(wire, "0 1", 0);
     else if (version == 4)
         put_compound(wire, message);
     else
