@@ -15,6 +15,7 @@ from .ganesha import Ganesha
 from .link import Link
 from .mount import Mount
 from .processes import ALICE, BOB, Background, run, wait_until
+from .scripted import ScriptedServer
 from .server import EXPORTS, make_export_directories
 
 BACKENDS = ("local", "nfs3", "nfs4.0", "nfs4.1", "nfs4.2")
@@ -189,6 +190,12 @@ class Lab:
         server = self._server_class(self.directory(), **{**self._settings, **settings})
         self._undo.callback(server.close)
         server.start()
+        return server
+
+    def scripted_server(self):
+        """It outlives the mounts, whose last closes and unlocks nobody waits for."""
+        server = ScriptedServer()
+        self._undo.callback(server.close)
         return server
 
     def link(self, server, address=None, ports=None):

@@ -1,6 +1,6 @@
 """An NFSv3 server in memory, for what real ones will not do.
 
-    server = ScriptedServer()
+    server = lab.scripted_server()
     server.add("d/f", b"contents")
     server.script("REMOVE", lambda call: call.fail(JUKEBOX), times=3)
     mount = lab.mount(server.source, "vers=3")

@@ -23,7 +23,6 @@ from lab.forger import Forger
 from lab.lab import MODES, Mode
 from lab.locks import FLOCK, open_file, set_lock
 from lab.rights import make_file, set_acl
-from lab.scripted import ScriptedServer
 
 TIMEOUT, SLOW_TIMEOUT = 60, 300
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -244,11 +243,9 @@ def tests_see_shared_locks(share):
 
 
 @pytest.fixture
-def scripted():
+def scripted(lab):
     """A ScriptedServer, not yet mounted."""
-    server = ScriptedServer()
-    yield server
-    server.close()
+    return lab.scripted_server()
 
 
 @pytest.fixture

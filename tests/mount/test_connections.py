@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lab import listing, make_files, namespaces, run, wait_until
-from lab.scripted import NFS, ScriptedServer, Unframed
+from lab.scripted import NFS, Unframed
 from lab.scripted_files import EXIST
 
 pytestmark = pytest.mark.backends("nfs")
@@ -94,14 +94,13 @@ def test_a_server_that_fails_over_is_followed_by_its_name(lab, share, link, host
 
 @pytest.mark.backends("nfs3")
 def test_another_address_of_the_same_name_is_not_taken_for_the_server(lab, backend, hosts):
-    server, stranger = ScriptedServer(), ScriptedServer()
+    server, stranger = lab.scripted_server(), lab.scripted_server()
     hosts.write_text(f"{server.address} filer.test\n")
     mount = lab.mount("filer.test:/export", "vers=3,soft,timeo=10,retrans=0")
     hosts.write_text(f"{stranger.address} filer.test\n{server.address} filer.test\n")
     server.close()
     with pytest.raises(OSError):
         os.mkdir(mount / "d")
-    stranger.close()
     assert stranger.calls == []
 
 
