@@ -72,8 +72,8 @@ VERSIONS = ("3", "4.0", "4.1", "4.2")
 
 @row("data-calls", "NFSv4", "write 32 MiB, and read it", *map(most_calls, VERSIONS), repeats=2)
 def calls_for_data(trial):
-    tree = trial.flat(0)
+    trees = {version: trial.flat(0) for version in VERSIONS}
     yield
-    for version in VERSIONS:
+    for version, tree in trees.items():
         mount = functools.partial(trial.briskfs, version=version)
         work.copy_in_and_out(trial, mount, tree, mebibytes=32, prefix=f"v{version} ")

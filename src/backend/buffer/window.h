@@ -11,6 +11,7 @@ struct buffer_window {
     uint64_t in_flight, delivered;
     uint64_t base_latency, base_taken; /* the quickest recent transfer, and since when */
     uint64_t rates[2], rates_turned;   /* bytes a second: this period's best, and the last one's */
+    bool has_met_queue;
 };
 
 struct buffer_transfer {

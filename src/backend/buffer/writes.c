@@ -389,6 +389,29 @@ static bool is_ripe(const struct buffer_file *file, const struct buffer_extent *
            (file->streaming && !may_grow);
 }
 
+static bool is_unsent(const struct buffer_extent *extent)
+{
+    return unsent_of(extent) == extent->length && !extent->in_flight && !extent->unstable &&
+           extent->losses == 0;
+}
+
+/* Extents that were cut while the window was smaller go out as one. */
+static void absorb_followers(struct buffer_file *file, struct buffer_extent *extent)
+{
+    size_t piece = window_piece(&file->buffer->write_window, file->buffer->remote->max_write);
+
+    for (struct buffer_extent *next; (next = extent_at(file, extent->link.next));) {
+        if (next->offset != end_of(extent) || extent->length + next->length > piece ||
+            next->opener != extent->opener || !is_unsent(extent) || !is_unsent(next) ||
+            !is_ripe(file, next))
+            return;
+        extent->begun_at = min_u64(extent->begun_at, next->begun_at);
+        extent->limit = max_u64(extent->limit, piece);
+        extent_store(extent, extent->length, next->data, next->length);
+        extent_free(next);
+    }
+}
+
 void writes_send(struct buffer_file *file)
 {
     struct buffer *buffer = file->buffer;
@@ -397,7 +420,8 @@ void writes_send(struct buffer_file *file)
 
     /* Urgent ones first: a writer lower in the file must not keep them from their turn. */
     for (int urgent = 1; urgent >= 0 && file->unsent > 0; urgent--) {
-        list_for_each (extent, &file->extents, struct buffer_extent, link) {
+        for (struct buffer_extent *extent = extent_at(file, file->extents.next); extent;
+             extent = extent_at(file, extent->link.next)) {
             if (unsent_of(extent) == 0 || extent->in_flight || is_urgent(extent) != urgent ||
                 !is_ripe(file, extent))
                 continue;
@@ -405,6 +429,7 @@ void writes_send(struct buffer_file *file)
             if (file->streaming && extent->opener->error == 0 &&
                 !window_is_open(&buffer->write_window, now))
                 break;
+            absorb_followers(file, extent);
             send_extent(extent, stable || extent->losses > 0);
         }
     }

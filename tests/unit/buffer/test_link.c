@@ -38,25 +38,31 @@ static void cross(struct rig *rig, struct link *link, struct core_request *reque
     request_free(request);
 }
 
-static void stream(struct rig *rig, enum backend_op_kind kind, unsigned megabits,
-                   unsigned milliseconds)
+static void transfer(struct rig *rig, struct link *link, enum backend_op_kind kind, uint64_t size)
 {
     static const char zeros[STEP];
-    struct link link = {.bytes_per_second = megabits * UINT64_C(125000),
-                        .round_trip = milliseconds * MILLISECOND};
-    /* Long enough for the least latency to be measured again, twice. */
-    const uint64_t size = 12 * link.bytes_per_second / STEP * STEP;
 
     rig_configure(rig, (struct buffer_config){0});
     rig->keeps_no_data = true;
     rig->cached.size = kind == OP_READ ? size : 0;
     struct user_file file = open_as(rig, 1, O_RDWR);
-    uint64_t began = loop_now(rig->loop);
-    link.settled_at = began + SECOND / 2;
     for (uint64_t at = 0; at < size; at += STEP)
-        cross(rig, &link,
+        cross(rig, link,
               start(rig, &file, kind == OP_READ ? read_op(at, STEP) : write_op(at, zeros, STEP)));
-    cross(rig, &link, start(rig, &file, (struct backend_op){.kind = OP_CLOSE}));
+    cross(rig, link, start(rig, &file, (struct backend_op){.kind = OP_CLOSE}));
+}
+
+static void stream(struct rig *rig, enum backend_op_kind kind, unsigned megabits,
+                   unsigned milliseconds)
+{
+    uint64_t began = loop_now(rig->loop);
+    struct link link = {.bytes_per_second = megabits * UINT64_C(125000),
+                        .round_trip = milliseconds * MILLISECOND,
+                        .settled_at = began + SECOND / 2};
+    /* Long enough for the least latency to be measured again, twice. */
+    const uint64_t size = 12 * link.bytes_per_second / STEP * STEP;
+
+    transfer(rig, &link, kind, size);
 
     uint64_t ideal = size * SECOND / link.bytes_per_second;
     assert_in_range(100 * ideal / (loop_now(rig->loop) - began), 93, 100);
@@ -73,9 +79,21 @@ static void streams_fit_their_links(void **state)
     }
 }
 
+static void a_fast_link_soon_gets_large_calls(void **state)
+{
+    struct rig *rig = *state;
+    struct link link = {.bytes_per_second = 1000 * MIB, .round_trip = 10 * MILLISECOND};
+
+    transfer(rig, &link, OP_WRITE, 32 * MIB);
+    assert_in_range(rig->counts[OP_WRITE], 32, 80);
+    transfer(rig, &link, OP_READ, 32 * MIB);
+    assert_in_range(rig->counts[OP_READ], 32, 80);
+}
+
 int run_link_tests(void)
 {
-    const struct CMUnitTest tests[] = {RIG_TEST(streams_fit_their_links)};
+    const struct CMUnitTest tests[] = {RIG_TEST(streams_fit_their_links),
+                                       RIG_TEST(a_fast_link_soon_gets_large_calls)};
 
     return cmocka_run_group_tests_name("link", tests, NULL, NULL);
 }

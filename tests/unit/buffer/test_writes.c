@@ -50,6 +50,7 @@ static void big_file_is_pipelined_and_committed_once(void **state)
 
     assert_true(start(rig, &file, write_op(0, pattern, 128 * KIB))->done);
     assert_true(start(rig, &file, write_op(128 * KIB, pattern + 128 * KIB, 896 * KIB))->done);
+    pass_time(rig, 10 * MILLISECOND);
     deliver(rig, oldest_call(rig, OP_WRITE));
     assert_true(count_calls(rig) > 1);
     assert_int_equal(perform(rig, &file, FLUSH)->error, 0);
