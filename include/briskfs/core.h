@@ -67,6 +67,11 @@ struct core_host {
                         enum core_name_news news, struct loop_task *done);
     /* Drops cached attributes and pages, then runs `done`, if given, on the loop. */
     void (*drop_data)(struct core_host *host, uint64_t node, struct loop_task *done);
+    /*
+     * Raises the kernel's size of a file at once, and spoils its cached last page. So it is only
+     * for an open that keeps no pages, of a file that nobody else has open.
+     */
+    void (*raise_size)(struct core_host *host, uint64_t node, uint64_t size);
     /* Asks the kernel to forget a node, if that disturbs no working directory or mount. */
     void (*give_back)(struct core_host *host, uint64_t dir, const char *name, uint64_t node,
                       bool is_dir);

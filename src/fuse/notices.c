@@ -274,6 +274,11 @@ static void expire_attr(struct core_host *host, uint64_t node)
         wire_expire_attr(&frontend->wire, node);
 }
 
+static void raise_size(struct core_host *host, uint64_t node, uint64_t size)
+{
+    wire_store_last_byte(&frontend_of_host(host)->wire, node, size);
+}
+
 static void expire_name(struct core_host *host, uint64_t dir, const char *name,
                         enum core_name_news news, struct loop_task *done)
 {
@@ -338,6 +343,7 @@ struct frontend_notices *notices_new(struct frontend *frontend)
         pthread_cond_init(&lane->wakeup, NULL);
     }
     frontend->host.expire_attr = expire_attr;
+    frontend->host.raise_size = raise_size;
     frontend->host.expire_name = expire_name;
     frontend->host.drop_data = drop_data;
     frontend->host.give_back = give_back;

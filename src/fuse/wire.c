@@ -319,6 +319,13 @@ int wire_drop_data(const struct wire *wire, fuse_ino_t node)
     return notify_inode(wire, node, 0);
 }
 
+int wire_store_last_byte(const struct wire *wire, fuse_ino_t node, uint64_t size)
+{
+    struct fuse_notify_store_out notice = {.nodeid = node, .offset = size - 1, .size = 1};
+
+    return notify(wire, FUSE_NOTIFY_STORE, &notice, sizeof(notice), "", 1);
+}
+
 static int notify_entry(const struct wire *wire, fuse_ino_t dir, const char *name, uint32_t flags)
 {
     struct entry_notice notice = {.dir = dir, .name_length = strlen(name), .flags = flags};

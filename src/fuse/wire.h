@@ -39,6 +39,8 @@ void wire_isolate_thread(const struct wire *wire, int kept_fd);
 /* Any thread may send these. They give -ENOENT for what the kernel does not know. */
 int wire_expire_attr(const struct wire *wire, fuse_ino_t node);
 int wire_drop_data(const struct wire *wire, fuse_ino_t node);
+/* Puts a zero in the kernel's cache, which is the one way to tell it a size unasked. */
+int wire_store_last_byte(const struct wire *wire, fuse_ino_t node, uint64_t size);
 /* Unless it `can_expire_names`, this may be wire_drop_name(). */
 int wire_expire_name(const struct wire *wire, fuse_ino_t dir, const char *name);
 int wire_drop_name(const struct wire *wire, fuse_ino_t dir, const char *name);

@@ -211,3 +211,22 @@ def test_what_the_protocol_lacks_costs_no_call(share, mount, link):
             assert error_of(fallocate, file, 0, 0, MIB) == errno.EOPNOTSUPP
             assert seek(file, 0, os.SEEK_HOLE) == 4
         assert calls.total == 0, calls
+
+
+@pytest.mark.backends("nfs")
+@pytest.mark.parametrize("size", [10, 4097, 3 * 4096])
+@pytest.mark.parametrize("call", ["copy_file_range", "sendfile"])
+def test_a_copy_gets_all_that_another_client_has_appended(share, mount, call, size):
+    """These calls go by the kernel's size of the source, and an open does not make it ask again."""
+    (share / "f").write_bytes(b"x" * 5)
+    assert (mount / "f").read_bytes() == b"x" * 5
+    with open(share.second_mount() / "f", "ab") as theirs:
+        theirs.write(b"x" * (size - 5))
+    source = os.open(mount / "f", os.O_RDONLY)
+    with open_file(mount / "copy", "wb") as copy:
+        if call == "sendfile":
+            assert os.sendfile(copy.fileno(), source, None, MIB) == size
+        else:
+            assert os.copy_file_range(source, copy.fileno(), MIB) == size
+    assert os.pread(source, MIB, 0) == (share / "copy").read_bytes() == b"x" * size
+    os.close(source)

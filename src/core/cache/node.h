@@ -97,8 +97,9 @@ struct core_node {
     uint32_t lookups; /* the kernel's count; it stays at UINT32_MAX if it ever gets there */
     uint32_t references;
     uint16_t flags;
-    uint8_t quiet_checks : 7;   /* how often in a row the attributes were found unchanged */
+    uint8_t quiet_checks : 6;   /* how often in a row the attributes were found unchanged */
     bool was_open_to_write : 1; /* when `attr` was learned, or since */
+    bool has_grown : 1;         /* the kernel may still have a smaller size */
     uint8_t handle_length;
     uint8_t handle[];
 };

@@ -153,6 +153,11 @@ static void settle_cache(struct core_job *job)
         (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
     if (job->request->keep_pages)
         return;
+    /* copy_file_range(2) and sendfile(2) stop at the kernel's size, expired or not. */
+    if (node->has_grown && node->use->held == 1 && node->attr.size > 0) {
+        core->host->raise_size(core->host, node->id, node->attr.size);
+        node->has_grown = false;
+    }
     /* Only once: another would void the GETATTR by which an earlier opener learns the size. */
     if ((node->flags & (NODE_EXPIRY_SENT | NODE_ATTR_EXPIRED)) != NODE_EXPIRY_SENT)
         core->host->expire_attr(core->host, node->id);

@@ -462,6 +462,17 @@ static void expire_attr(struct core_host *host, uint64_t node)
         inode_expire_attr(inode);
 }
 
+static void raise_size(struct core_host *host, uint64_t node, uint64_t size)
+{
+    struct inode *inode = inode_of(node);
+
+    (void)host;
+    if (!inode || inode->attr.size >= size)
+        return;
+    inode->attr.size = size;
+    inode_expire_attr(inode);
+}
+
 static void drop_data(struct core_host *host, uint64_t node, struct loop_task *done)
 {
     struct inode *inode = inode_of(node);
@@ -484,6 +495,7 @@ void kernel_start(const struct core_config *config)
     kernel = (struct kernel){.host = {.expire_attr = expire_attr,
                                       .expire_name = expire_name,
                                       .drop_data = drop_data,
+                                      .raise_size = raise_size,
                                       .give_back = give_back,
                                       .host_id = HOST_ID,
                                       .daemon_id = DAEMON_ID,
