@@ -193,6 +193,7 @@ struct backend_file_lock {
     bool is_flock;        /* flock(2): the whole file, and owned by the open file */
     int type;             /* F_RDLCK, F_WRLCK or F_UNLCK */
     uint64_t first, last; /* inclusive; INT64_MAX is "to the end" */
+    pid_t pid;            /* the process that takes it, or 0 */
 };
 
 struct backend_op {
@@ -272,6 +273,7 @@ struct backend {
     bool cheap_attrs;    /* a page with attributes costs about as much as one without */
     bool keeps_unlinked; /* an open file outlives its last name, and leaves no trace meanwhile */
     bool ignores_case;
+    bool flock_locks_bytes;                /* so that flock(2) is in the way of fcntl(2) */
     bool can_allocate, can_seek, can_copy; /* if not, it is never sent that operation */
     unsigned rename_flags;                 /* the RENAME_* flags that it honours */
     size_t max_read, max_write;            /* for one operation below the write buffer */

@@ -279,13 +279,16 @@ enum frontend_fate callers_fate(struct frontend_callers *callers, pid_t thread)
     return pending & ~survived ? FATE_KILLED : FATE_LIVES;
 }
 
-/* FUSE sends both commands alike. The file has the call's number, and then its arguments in hex. */
+/*
+ * FUSE sends both commands alike. The file has the call's number, and then its arguments in hex. It
+ * takes the right to trace the thread. Without that, an error serves better than an endless wait.
+ */
 bool callers_waits_as_process(struct frontend_callers *callers, pid_t thread)
 {
     char text[256];
 
     if (thread == 0 || !proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", thread))
-        return false;
+        return thread != 0;
 
     const char *descriptor = strchr(text, ' ');
     const char *command = descriptor ? strchr(descriptor + 1, ' ') : NULL;

@@ -101,7 +101,7 @@ class Forger:
             each.close()
 
     def fail(self, marker, status, count=1, skip=0):
-        """After `skip` of them, `count` calls that hold `marker` do nothing, and fail with `status`.
+        """After `skip` of them, `count` calls that hold `marker` do nothing and fail with `status`.
 
         The marker is the start of an operation, its number and perhaps arguments, or a tuple of
         such. The server is given an illegal operation in its place, so sessions stay in step.

@@ -26,6 +26,11 @@ def set_lock(file, kind, start, length, command=fcntl.F_SETLK):
     return True
 
 
+def lock_byte_as_another_process(file, start):
+    """The lock belongs to the open file, so it outlives that process."""
+    assert Background(set_lock, file, fcntl.F_WRLCK, start, 1, fcntl.F_OFD_SETLK).result()
+
+
 def is_free(path, take=fcntl.lockf, how=fcntl.LOCK_EX, *byte_range):
     """Whether another process gets this lock; `take` is fcntl.lockf or fcntl.flock."""
 
@@ -56,7 +61,7 @@ def assert_lock_is_lost(mount, file):
 
 
 def wait_for_boot_number(link):
-    """On NFSv3 the first lock does not wait for the server's rpc.statd, but a shared one relies on it."""
+    """NFSv3's first lock does not wait for the server's rpc.statd, but recovery relies on it."""
     wait_until(
         lambda: any(call.answered < math.inf for call in link.calls("STAT")), "statd's reply"
     )

@@ -1,4 +1,4 @@
-"""What only Linux's server shows: locks shared with the kernel's client, and copies on the server."""
+"""What only Linux's server shows: locks shared with the kernel's client, and its own copies."""
 
 import os
 

@@ -1,5 +1,6 @@
 """What the mount knows of its own locks: who holds one, and who waits for whom."""
 
+import ctypes
 import errno
 import fcntl
 import multiprocessing
@@ -10,11 +11,12 @@ from fcntl import F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SETLK, F_SETLKW, F_UNLCK
 
 import pytest
 
-from lab import Background, wait_until
+from lab import ALICE, Background, wait_until
 from lab.files import error_of
 from lab.locks import FLOCK, open_file, set_lock
 
 pytestmark = pytest.mark.backends("local", "nfs")
+PR_SET_DUMPABLE = 4
 
 
 @pytest.fixture
@@ -86,6 +88,29 @@ def test_getlk_tells_holders_apart_and_names_none_of_another_mount(share, path):
     lockers[0].process.kill()
     Locker((elsewhere, 0), (elsewhere, 0))
     assert in_the_way(path, 0)[3] == 0
+
+
+def test_getlk_names_the_holder_of_a_flock_where_that_is_in_the_way(path, backend):
+    with open_file(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert in_the_way(path, 7) == (None if backend == "local" else (F_WRLCK, 0, 0, os.getpid()))
+
+
+def test_a_deadlock_is_found_among_processes_that_the_daemon_may_not_trace(share):
+    both_hold = multiprocessing.Barrier(2)
+
+    def work(byte):
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+        with open_file(mount / "f") as file:
+            assert set_lock(file, F_WRLCK, byte, 1)
+            both_hold.wait()
+            return error_of(set_lock, file, F_WRLCK, 1 - byte, 1, F_SETLKW) or 0
+
+    (share / "f").touch()
+    (share / "f").chmod(0o666)
+    mount = share.mount(user=ALICE)
+    workers = [Background(work, byte, user=ALICE) for byte in (0, 1)]
+    assert sorted(worker.result() for worker in workers) == [0, errno.EDEADLK]
 
 
 @pytest.mark.parametrize("count", [2, 3])

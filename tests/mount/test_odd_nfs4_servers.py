@@ -2,10 +2,10 @@
 
 import errno
 import fcntl
+import mmap
 import os
-import struct
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -13,16 +13,17 @@ from lab import Background, MountError, listing, make_files, run, wait_until
 from lab.files import error_of, fails_with
 from lab.forger import NVERIFY, PUTFH, RENEW, SEQUENCE, VERIFY
 from lab.forger import cut_before, operations_start, with_word, word_at, words
-from lab.locks import assert_lock_is_lost, is_free, open_file
+from lab.locks import assert_lock_is_lost, is_free, lock_byte_as_another_process
+from lab.locks import open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
 with_sessions = pytest.mark.backends("nfs4.1", "nfs4.2")
 
-COMMIT, DELEGRETURN, LOCK, OPEN, READ, SETATTR, WRITE = 5, 8, 12, 18, 25, 34, 38
+CLOSE, COMMIT, DELEGRETURN, LOCK, OPEN, READ, SETATTR, WRITE = 4, 5, 8, 12, 18, 25, 34, 38
 CREATE_SESSION, FREE_STATEID, TEST_STATEID = 43, 45, 55
 ALLOCATE, COPY, DEALLOCATE, SEEK, CLONE = 59, 60, 62, 69, 71
 PERM, NOSPC, NOTSUPP, STALE_CLIENTID, BAD_STATEID = 1, 28, 10004, 10022, 10025
-ADMIN_REVOKED, ATTRNOTSUPP = 10047, 10032
+NXIO, ADMIN_REVOKED, ATTRNOTSUPP = 6, 10047, 10032
 HIGHEST, TARGET, FLAGS = 68, 72, 76  # places in a reply that begins with SEQUENCE
 ADMIN_STATE_REVOKED = 0x20
 
@@ -256,11 +257,7 @@ def test_a_delegation_that_comes_with_an_open_is_returned(share, forger, forged,
         wait_until(lambda: calls_with(forger, DELEGRETURN) == [stateid], "its return")
 
 
-def lock_byte(file, start):
-    fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, start, 1, 0))
-
-
-def lock_two_bytes(forger, loser, keeper):
+def lock_two_bytes(forger, loser, keeper, lock_byte=lock_byte_as_another_process):
     """Gives what identifies the first lock's stateid."""
     granted = []
 
@@ -319,6 +316,86 @@ def test_a_write_names_its_lock_so_that_the_server_can_refuse_it(share, forger, 
         assert_only_the_first_is_lost(share, forged, loser, keeper)
 
 
+def test_a_process_that_has_lost_a_lock_writes_through_none_of_its_files(share, forger, forged):
+    def lock_byte(file, start):
+        set_lock(file, fcntl.F_WRLCK, start, 1, fcntl.F_OFD_SETLK if start else fcntl.F_SETLK)
+
+    (share / "f").write_text("mine")
+    with open_file(forged / "f") as first, open_file(forged / "f") as second:
+        revoked = lock_two_bytes(forger, first, second, lock_byte)
+        forger.fail(tuple(words(WRITE, n) + revoked for n in (0, 1)), ADMIN_REVOKED, count=None)
+        assert error_of(lambda: (first.write(b"late"), os.fsync(first.fileno()))) == errno.EIO
+        error_of(os.fsync, second.fileno())
+        assert_lock_is_lost(forged, second)
+        error_of(first.close)
+    assert (share / "f").read_text() == "mine"
+
+
+def test_a_read_that_locks_keep_overtaking_gets_through(share, forger, forged):
+    def overtake(call):
+        """On 4.0 the second copy holds up the locks, so this does not wait for them."""
+        if cut_before(call, words(READ)):
+            wait([pool.submit(lambda: [set_lock(file, kind, 9, 1) for kind in kinds])], 0.2)
+        return call
+
+    kinds = (fcntl.F_WRLCK, fcntl.F_UNLCK)
+    (share / "f").write_bytes(b"x" * 4096)
+    with open(os.open(forged / "f", os.O_RDWR | os.O_DIRECT), "r+b", buffering=0) as file:
+        set_lock(file, fcntl.F_RDLCK, 0, 1)
+        with ThreadPoolExecutor(1) as pool:
+            forger.edit_call = overtake
+            assert os.preadv(file.fileno(), [mmap.mmap(-1, 4096)], 0) == 4096
+            forger.behave()
+    assert len(calls_with(forger, READ)) <= 2
+
+
+@with_sessions
+def test_a_revocation_of_nothing_that_we_hold_is_looked_into_once(forger, forged):
+    with open_file(forged / "f", "wb") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        forger.edit_reply = lambda reply: (
+            with_word(reply, FLAGS, ADMIN_STATE_REVOKED) if has_sequence(reply) else reply
+        )
+        for number in range(20):
+            (forged / str(number)).mkdir()
+        forger.behave()
+        file.write(b"unharmed")
+    assert 2 <= len(calls_with(forger, TEST_STATEID)) < 20
+
+
+@with_sessions
+def test_an_open_that_is_found_revoked_at_its_close_is_freed(forger, forged):
+    forger.fail(words(CLOSE), ADMIN_REVOKED)
+    (forged / "f").write_text("mine")
+    wait_until(lambda: calls_with(forger, FREE_STATEID), "FREE_STATEID")
+
+
+@with_sessions
+def test_slots_come_back_after_the_server_has_shrunk_a_session(share, link, forger, forged):
+    def offer(highest):
+        forger.edit_reply = lambda reply: (
+            with_word(with_word(reply, HIGHEST, highest), TARGET, highest)
+            if has_sequence(reply)
+            else reply
+        )
+
+    offer(0)
+    os.statvfs(forged)
+    assert fill_the_slots(share, link, forged, 12) == 1
+    offer(7)
+    assert fill_the_slots(share, link, forged, 12) > 1
+
+
+@pytest.mark.backends("nfs4.2")
+def test_a_server_that_says_nxio_to_every_seek_does_not_make_a_copy_zeros(share, forger, forged):
+    with open_file(share / "from", "wb") as file:
+        file.write(b"data")
+        file.truncate(1 << 20)
+    forger.fail(words(SEEK), NXIO, count=None)
+    run("cp", "--reflink=never", forged / "from", forged / "to")
+    assert calls_with(forger, SEEK) and (share / "to").read_bytes()[:4] == b"data"
+
+
 @with_sessions
 def test_a_revocation_that_cannot_be_traced_costs_every_lock(share, forger, forged):
     (share / "f").write_text("mine")
@@ -374,7 +451,7 @@ def test_a_server_without_the_new_operations_gives_the_usual_answers(share, forg
 
 
 def copy_by_hand(share, forger, verifiers):
-    """The server seems to have COPY. It answers with the next pair of verifiers, and no attributes."""
+    """The server seems to have COPY. It gives the next pair of verifiers, and no attributes."""
     refused = forger.fail((words(CLONE), words(COPY)), NOTSUPP, count=None)
     refuse = forger.edit_reply
 

@@ -400,15 +400,18 @@ static void absorb_followers(struct buffer_file *file, struct buffer_extent *ext
 {
     size_t piece = window_piece(&file->buffer->write_window, file->buffer->remote->max_write);
 
-    for (struct buffer_extent *next; (next = extent_at(file, extent->link.next));) {
-        if (next->offset != end_of(extent) || extent->length + next->length > piece ||
-            next->opener != extent->opener || !is_unsent(extent) || !is_unsent(next) ||
-            !is_ripe(file, next))
-            return;
+    struct buffer_extent *next = extent_at(file, extent->link.next);
+
+    while (next && next->offset == end_of(extent) && extent->length + next->length <= piece &&
+           next->opener == extent->opener && is_unsent(extent) && is_unsent(next) &&
+           is_ripe(file, next)) {
+        struct buffer_extent *after = extent_at(file, next->link.next);
+
         extent->begun_at = min_u64(extent->begun_at, next->begun_at);
         extent->limit = max_u64(extent->limit, piece);
         extent_store(extent, extent->length, next->data, next->length);
         extent_free(next);
+        next = after;
     }
 }
 

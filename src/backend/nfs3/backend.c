@@ -61,6 +61,8 @@ static void status(struct backend *backend, struct backend_status *result)
 
 struct backend nfs3_backend(const struct nfs_config *config)
 {
-    return (struct backend){
-        .submit = submit, .status = status, .cheap_attrs = !config->no_rdirplus};
+    return (struct backend){.submit = submit,
+                            .status = status,
+                            .flock_locks_bytes = true,
+                            .cheap_attrs = !config->no_rdirplus};
 }

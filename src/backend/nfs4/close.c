@@ -7,6 +7,19 @@
 
 #define ATTEMPTS_MAX 4
 
+static bool build_free(struct nfs4_request *request, struct nfs4_compound *compound)
+{
+    put_stateid(compound_add(compound, V4_FREE_STATEID), &request->stateid);
+    return true;
+}
+
+void close_free_stateid(struct nfs4_request *request)
+{
+    static const struct nfs4_step step = {.build = build_free, .reply = request_end_regardless};
+
+    request_run(request, &step);
+}
+
 static void try_other_numbers(struct nfs4_request *request, const struct nfs4_reply *reply,
                               uint32_t *seqid)
 {
@@ -16,6 +29,8 @@ static void try_other_numbers(struct nfs4_request *request, const struct nfs4_re
     } else if (reply->status == NFS4ERR_OLD_STATEID && request->close.attempts++ < ATTEMPTS_MAX) {
         request->stateid.seqid++;
         request_run(request, request->step);
+    } else if (status_says_revoked(reply->status) && client_has_sessions(request->nfs)) {
+        close_free_stateid(request);
     } else {
         request_end(request, 0);
     }
@@ -34,7 +49,7 @@ static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *com
     if (end_if_void(request))
         return false;
     compound_put_handle(compound, &request->state->handle);
-    lock_add_unlock(compound, request->close.lock_seqid, &request->stateid, 0, INT64_MAX);
+    compound_unlock(compound, request->close.lock_seqid, &request->stateid, 0, INT64_MAX);
     request->lock_seqid = &request->close.lock_seqid;
     return true;
 }

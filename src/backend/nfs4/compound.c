@@ -73,3 +73,20 @@ void put_owner(struct rpc_writer *writer, uint64_t client_id, uint64_t name)
     xdr_put_u64(writer, client_id);
     xdr_put_bytes(writer, &name, sizeof(name));
 }
+
+void put_range(struct rpc_writer *writer, uint64_t first, uint64_t last)
+{
+    xdr_put_u64(writer, first);
+    xdr_put_u64(writer, last >= INT64_MAX ? UINT64_MAX : last - first + 1);
+}
+
+void compound_unlock(struct nfs4_compound *compound, uint32_t seqid,
+                     const struct nfs4_stateid *stateid, uint64_t first, uint64_t last)
+{
+    struct rpc_writer *unlock = compound_add(compound, V4_LOCKU);
+
+    xdr_put_u32(unlock, WRITE_LT);
+    xdr_put_u32(unlock, seqid);
+    put_stateid(unlock, stateid);
+    put_range(unlock, first, last);
+}

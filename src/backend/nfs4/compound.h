@@ -37,3 +37,6 @@ void compound_describe(struct nfs4_compound *compound);
 void put_stateid(struct rpc_writer *writer, const struct nfs4_stateid *stateid);
 /* An open-owner or a lock-owner. */
 void put_owner(struct rpc_writer *writer, uint64_t client_id, uint64_t name);
+void put_range(struct rpc_writer *writer, uint64_t first, uint64_t last);
+void compound_unlock(struct nfs4_compound *compound, uint32_t seqid,
+                     const struct nfs4_stateid *stateid, uint64_t first, uint64_t last);

@@ -16,7 +16,7 @@ static bool add_transfer(struct nfs4_request *request, struct nfs4_compound *com
 {
     const struct backend_op *op = request->op;
     const struct nfs4_file *source = (const struct nfs4_file *)op->source_file;
-    struct nfs4_stateid reading = io_stateid(source, OPEN4_SHARE_ACCESS_READ);
+    struct nfs4_stateid reading = io_stateid(request->nfs, source, OPEN4_SHARE_ACCESS_READ);
 
     if (source->lost) {
         request_end(request, -EIO);

@@ -35,6 +35,7 @@ struct nfs4_lock_holder *holder_new(struct nfs4 *nfs, const struct backend_op *o
     holder->state = state_ref(nfs4_file_of(op)->state);
     holder->owner = op->lock.owner;
     holder->is_flock = op->lock.is_flock;
+    holder->pid = op->lock.pid;
     holder_rename(nfs, holder);
     list_append(&holder->state->holders, &holder->link);
     return holder;
@@ -76,15 +77,15 @@ static void free_if_unused(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
     free(holder);
 }
 
-static bool has_locks_through(const struct nfs4_open_state *state, const struct nfs4_file *file)
+static bool serves_another(const struct nfs4_file *file, pid_t pid)
 {
-    list_for_each (holder, &state->holders, struct nfs4_lock_holder, link)
-        if (holder->file == file && holder->ranges.count > 0)
+    list_for_each (holder, &file->state->holders, struct nfs4_lock_holder, link)
+        if (holder->file == file && holder->ranges.count > 0 && holder->pid != pid)
             return true;
     return false;
 }
 
-/* Its owner may write through any of the user's files. Only one with locks of its own is spared. */
+/* Its process may write through any of the user's files, but for those that another has locked. */
 void holder_lose(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
 {
     struct nfs4_open_state *state = holder->state;
@@ -92,7 +93,7 @@ void holder_lose(struct nfs4 *nfs, struct nfs4_lock_holder *holder)
     if (holder->ranges.count > 0) {
         ranges_clear(&holder->ranges);
         list_for_each (file, &state->files, struct nfs4_file, link)
-            file->lost |= !has_locks_through(state, file);
+            file->lost |= !serves_another(file, holder->pid);
         if (holder->file)
             holder->file->lost = true;
         if (!nfs->client.leaving)

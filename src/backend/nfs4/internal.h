@@ -164,6 +164,7 @@ struct nfs4_sessions {
 struct nfs4_revocation {
     unsigned testing;
     bool has_locks, found, failed;
+    uint64_t old_news_until; /* an announcement starts no round before this */
 };
 
 struct nfs4 {

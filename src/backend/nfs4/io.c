@@ -10,14 +10,25 @@ static bool is_locked(const struct nfs4_open_state *state)
     return !list_is_empty(&state->holders);
 }
 
-struct nfs4_stateid io_stateid(const struct nfs4_file *file, uint32_t access)
+static struct nfs4_stateid stateid_of(const struct nfs4_file *file)
 {
-    if (!file || !(file->state->access & access))
-        return (struct nfs4_stateid){0};
     list_for_each (holder, &file->state->holders, struct nfs4_lock_holder, link)
         if (holder->file == file && holder->known && holder->ranges.count > 0)
             return holder->stateid;
     return file->state->stateid;
+}
+
+struct nfs4_stateid io_stateid(const struct nfs4 *nfs, const struct nfs4_file *file,
+                               uint32_t access)
+{
+    if (!file || !(file->state->access & access))
+        return (struct nfs4_stateid){0};
+
+    struct nfs4_stateid stateid = stateid_of(file);
+    /* This means whichever is current, so that a lock that overtakes the call does not fail it. */
+    if (client_has_sessions(nfs))
+        stateid.seqid = 0;
+    return stateid;
 }
 
 bool io_begin(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access)
@@ -29,12 +40,11 @@ bool io_begin(struct nfs4_request *request, struct nfs4_compound *compound, uint
         request_end(request, -EIO);
         return false;
     }
-    /* With neither a session nor a stateid, nothing else would stop it once the lease has run out.
-     */
+    /* With neither a session nor a stateid, nothing else stops it once the lease has run out. */
     if (!client_has_sessions(nfs) && !(file->state->access & access) && is_locked(file->state))
         xdr_put_u64(compound_add(compound, V4_RENEW), nfs->client.id);
     compound_put_handle(compound, &file->state->handle);
-    request->stateid = io_stateid(file, access);
+    request->stateid = io_stateid(nfs, file, access);
     return true;
 }
 

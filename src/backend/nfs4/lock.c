@@ -10,12 +10,6 @@ static const struct nfs4_step lock_step, unlock_step;
 
 static void locks_release_file(struct nfs4_request *request);
 
-static void put_range(struct rpc_writer *writer, uint64_t first, uint64_t last)
-{
-    xdr_put_u64(writer, first);
-    xdr_put_u64(writer, last >= INT64_MAX ? UINT64_MAX : last - first + 1);
-}
-
 static uint32_t wire_type(int type)
 {
     return type == F_RDLCK ? READ_LT : WRITE_LT;
@@ -45,17 +39,6 @@ void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
     xdr_put_u32(lock, holder->seqid);
     if (!holder->known)
         put_owner(lock, request->nfs->client.id, holder->name);
-}
-
-void lock_add_unlock(struct nfs4_compound *compound, uint32_t seqid,
-                     const struct nfs4_stateid *stateid, uint64_t first, uint64_t last)
-{
-    struct rpc_writer *unlock = compound_add(compound, V4_LOCKU);
-
-    xdr_put_u32(unlock, WRITE_LT);
-    xdr_put_u32(unlock, seqid);
-    put_stateid(unlock, stateid);
-    put_range(unlock, first, last);
 }
 
 bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply)
@@ -218,7 +201,7 @@ static bool build_unlock(struct nfs4_request *request, struct nfs4_compound *com
         return false;
     }
     compound_put_handle(compound, &request->state->handle);
-    lock_add_unlock(compound, holder->seqid, &holder->stateid, lock->first, lock->last);
+    compound_unlock(compound, holder->seqid, &holder->stateid, lock->first, lock->last);
     request->lock_seqid = &holder->seqid;
     request->stateid = holder->stateid;
     return true;

@@ -265,6 +265,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         destroy(&nfs->backend);
         return error;
     }
+    nfs->backend.flock_locks_bytes = true;
     nfs->backend.can_allocate = nfs->backend.can_seek = nfs->backend.can_copy =
         nfs->client.minor_version >= 2;
     /* The daemon that left them may have had NFSv3. */

@@ -5,19 +5,6 @@
 #include "state.h"
 
 #include <errno.h>
-#include <string.h>
-
-static bool is_same_state(const struct nfs4_stateid *a, const struct nfs4_stateid *b)
-{
-    return memcmp(a->other, b->other, sizeof(a->other)) == 0;
-}
-
-/* Until this is done, the server goes on saying that something has been revoked. */
-static bool build_free(struct nfs4_request *request, struct nfs4_compound *compound)
-{
-    put_stateid(compound_add(compound, V4_FREE_STATEID), &request->stateid);
-    return true;
-}
 
 static bool build_test(struct nfs4_request *request, struct nfs4_compound *compound)
 {
@@ -30,8 +17,6 @@ static bool build_test(struct nfs4_request *request, struct nfs4_compound *compo
 
 static void read_test(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    static const struct nfs4_step free_step = {.build = build_free,
-                                               .reply = request_end_regardless};
     const struct nfs4_result *result = reply_next(reply, V4_TEST_STATEID);
     struct nfs4_open_state *state = request->state;
     struct nfs4 *nfs = request->nfs;
@@ -41,22 +26,26 @@ static void read_test(struct nfs4_request *request, struct nfs4_reply *reply)
         return;
     }
     nfs->revocation.found = true;
-    if (is_same_state(&state->stateid, &request->stateid))
+    if (stateid_names(&request->stateid, &state->stateid))
         state_abandon(nfs, state);
     list_for_each (holder, &state->holders, struct nfs4_lock_holder, link)
-        if (holder->known && is_same_state(&holder->stateid, &request->stateid))
+        if (holder->known && stateid_names(&request->stateid, &holder->stateid))
             holder_lose(nfs, holder);
-    request_run(request, &free_step);
+    close_free_stateid(request);
 }
 
 static void end_one(struct nfs4 *nfs)
 {
     if (--nfs->revocation.testing > 0)
         return;
-    /* What was revoked is nothing that we know of. Without locks, starting over costs nothing. */
-    bool is_mystery = !nfs->revocation.found && !nfs->revocation.has_locks;
-    if (nfs->revocation.failed || is_mystery)
+    /*
+     * If it was nothing that we know of, the server will go on announcing it. Starting over ends
+     * that, but would cost the locks.
+     */
+    if (nfs->revocation.failed || (!nfs->revocation.found && !nfs->revocation.has_locks))
         client_start_over(nfs);
+    else if (!nfs->revocation.found)
+        nfs->revocation.old_news_until = loop_now(nfs->loop) + nfs->client.lease / 3;
     client_state_tested(nfs);
 }
 

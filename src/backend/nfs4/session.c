@@ -39,7 +39,7 @@ struct nfs4_session {
     unsigned slot_count; /* as it was created */
     unsigned kept;       /* the server has taken the rest back, with their sequence numbers */
     unsigned usable;     /* of those, how many it wants used */
-    bool is_throttled;   /* it wants fewer used than it gave */
+    bool is_throttled;   /* it wants fewer used than it gave, and offers none back */
     struct nfs4_slot slots[];
 };
 
@@ -226,14 +226,15 @@ static void take_sequence_result(struct nfs4_request *request, const struct nfs4
 
     session->kept = min_u64(session->kept, result->sequence.highest_slot + UINT64_C(1));
     session->usable = min_u64(session->kept, target);
-    session->is_throttled = target < session->slot_count;
+    session->is_throttled = target < session->slot_count && target <= session->kept;
     if (session->retired || !nfs->client.ready)
         return;
     if (result->sequence.flags & ALL_STATE_GONE)
         client_start_over(nfs);
     /* A call from before the last test only repeats what led to it. */
     else if ((result->sequence.flags & SOME_STATE_GONE) &&
-             request->state_tests == nfs->client.state_tests)
+             request->state_tests == nfs->client.state_tests &&
+             loop_now(nfs->loop) >= nfs->revocation.old_news_until)
         client_test_state(nfs);
 }
 
@@ -364,8 +365,7 @@ static int add_session(struct nfs4 *nfs, const struct nfs4_result *result)
     return 0;
 }
 
-/* RFC 8881, section 18.36.4: a refusal uses the number up, unless it came before that was looked
- * at. */
+/* RFC 8881, section 18.36.4: a refusal uses the number up, once the server has looked at it. */
 static bool uses_up_sequence(const struct nfs4_reply *reply)
 {
     return reply->status == NFS4_OK ||

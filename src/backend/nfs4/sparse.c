@@ -50,6 +50,18 @@ void start_allocate(struct nfs4_request *request)
     io_start(request, mode == 0 ? &reserve : &punch);
 }
 
+static void add_seek(const struct nfs4_request *request, struct nfs4_compound *compound,
+                     uint64_t offset, int whence)
+{
+    put_stateid(compound_add(compound, V4_SEEK), &request->stateid);
+    xdr_put_u64(compound->writer, offset);
+    xdr_put_u32(compound->writer, whence == SEEK_DATA ? NFS4_CONTENT_DATA : NFS4_CONTENT_HOLE);
+}
+
+/*
+ * nfs-ganesha before 3.4 says NFS4ERR_NXIO when it cannot seek, which would make a copy all zeros.
+ * So a seek goes first that succeeds in any file that is not empty.
+ */
 static bool build_seek(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
@@ -61,15 +73,15 @@ static bool build_seek(struct nfs4_request *request, struct nfs4_compound *compo
     }
     if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_BOTH))
         return false;
-    put_stateid(compound_add(compound, V4_SEEK), &request->stateid);
-    xdr_put_u64(compound->writer, op->offset);
-    xdr_put_u32(compound->writer, op->flags == SEEK_DATA ? NFS4_CONTENT_DATA : NFS4_CONTENT_HOLE);
+    add_seek(request, compound, 0, SEEK_HOLE);
+    add_seek(request, compound, op->offset, op->flags);
     return true;
 }
 
 /* To take the whole file for data is always safe, so every doubt ends in -EOPNOTSUPP. */
 static void read_seek(struct nfs4_request *request, struct nfs4_reply *reply)
 {
+    bool can_seek = reply_next(reply, V4_SEEK) != NULL;
     const struct nfs4_result *result = reply_next(reply, V4_SEEK);
     struct backend_op *op = request->op;
 
@@ -81,7 +93,7 @@ static void read_seek(struct nfs4_request *request, struct nfs4_reply *reply)
         op->found_offset = result->sought.offset;
         request_end(request, 0);
     } else if (!state_recover(request, reply, request->step)) {
-        request_end(request, reply_error(reply) == -ENXIO ? -ENXIO : -EOPNOTSUPP);
+        request_end(request, can_seek && reply_error(reply) == -ENXIO ? -ENXIO : -EOPNOTSUPP);
     }
 }
 

@@ -241,11 +241,16 @@ bool status_rejects_stateid(uint32_t status)
            status == NFS4ERR_OLD_STATEID || status == NFS4ERR_BAD_SEQID;
 }
 
+bool stateid_names(const struct nfs4_stateid *sent, const struct nfs4_stateid *current)
+{
+    return memcmp(sent->other, current->other, sizeof(sent->other)) == 0 &&
+           (sent->seqid == 0 || sent->seqid == current->seqid);
+}
+
 static struct nfs4_lock_holder *holder_of_stateid(const struct nfs4_request *request)
 {
     list_for_each (holder, &request->state->holders, struct nfs4_lock_holder, link)
-        if (holder->known &&
-            memcmp(&holder->stateid, &request->stateid, sizeof(holder->stateid)) == 0)
+        if (holder->known && stateid_names(&request->stateid, &holder->stateid))
             return holder;
     return NULL;
 }
@@ -257,7 +262,7 @@ static void deal_with_rejection(struct nfs4_request *request, uint32_t status)
     struct nfs4_lock_holder *holder = holder_of_stateid(request);
 
     /* If it has been replaced meanwhile, the next copy simply takes the new one. */
-    if (!holder && memcmp(&state->stateid, &request->stateid, sizeof(state->stateid)) != 0)
+    if (!holder && !stateid_names(&request->stateid, &state->stateid))
         return;
     /* It takes another call to learn how much is gone: on 4.0, perhaps the whole lease. */
     if (request->checked_generation != request->generation) {
@@ -278,8 +283,10 @@ bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
 
     if (!state || !status_rejects_stateid(reply->status))
         return false;
-    if (reply->status == NFS4ERR_OLD_STATEID && state->turn && state->turn != request) {
-        request_run_later(request); /* the reply with the newer one is on its way */
+    /* A lock or an open has overtaken it. With the turn, none can do so again. */
+    if (reply->status == NFS4ERR_OLD_STATEID && state->turn != request) {
+        request->step = step;
+        state_take_turn(request, request_submit);
         return true;
     }
     if (++request->rejected_stateids > REJECTED_STATEIDS_MAX)

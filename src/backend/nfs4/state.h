@@ -51,6 +51,7 @@ struct nfs4_lock_holder {
     struct nfs4_file *file; /* the last to lock; its close drops the locks */
     uint64_t owner;
     bool is_flock;
+    pid_t pid;
     unsigned requests;
 
     uint64_t name;
@@ -89,6 +90,8 @@ void file_new(struct nfs4_request *request);
 void file_free(struct nfs4 *nfs, struct nfs4_file *file);
 void states_free(struct nfs4 *nfs);
 
+/* A seqid of 0 in the one that was sent stands for any. */
+bool stateid_names(const struct nfs4_stateid *sent, const struct nfs4_stateid *current);
 bool status_says_revoked(uint32_t status);
 /* That, or that the stateid or its owner's sequence number is out of date. */
 bool status_rejects_stateid(uint32_t status);
@@ -104,7 +107,8 @@ bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
  * The stateid for I/O through a file, which may be NULL: that of its lock, so that the server
  * refuses I/O once the lock is gone; else that of the open; else the anonymous one.
  */
-struct nfs4_stateid io_stateid(const struct nfs4_file *file, uint32_t access);
+struct nfs4_stateid io_stateid(const struct nfs4 *nfs, const struct nfs4_file *file,
+                               uint32_t access);
 /* Adds what comes before I/O through the operation's file, and notes its stateid. Else ends it. */
 bool io_begin(struct nfs4_request *request, struct nfs4_compound *compound, uint32_t access);
 void io_start(struct nfs4_request *request, const struct nfs4_step *step);
@@ -133,6 +137,8 @@ void close_send_unlock(struct nfs4_request *request, const struct nfs4_lock_hold
 /* We take no callbacks, so other clients would wait for a delegation that we kept. */
 void close_return_delegation(const struct nfs4_request *opening, const struct nfs4_opened *opened,
                              const struct backend_handle *handle);
+/* Ends with this. Until it is done, a 4.1 server goes on saying that something was revoked. */
+void close_free_stateid(struct nfs4_request *request);
 /* With the last reference. */
 void close_send(struct nfs4_request *request);
 
@@ -140,8 +146,6 @@ void close_send(struct nfs4_request *request);
 /* Adds a LOCK by the request's holder. */
 void lock_add(struct nfs4_request *request, struct nfs4_compound *compound,
               const struct ranges_item *range, bool reclaim);
-void lock_add_unlock(struct nfs4_compound *compound, uint32_t seqid,
-                     const struct nfs4_stateid *stateid, uint64_t first, uint64_t last);
 bool lock_read(struct nfs4_request *request, struct nfs4_reply *reply);
 
 /* holder.c */
@@ -153,8 +157,7 @@ void holder_join(struct nfs4_request *request, struct nfs4_lock_holder *holder);
 void holder_leave(struct nfs4_request *request);
 /* Makes it a lock-owner that the server has never heard of. */
 void holder_rename(struct nfs4 *nfs, struct nfs4_lock_holder *holder);
-/* Forgets its locks without a word to the server, and fails the files that they may have guarded.
- */
+/* Forgets its locks without telling the server, and fails the files that they may have guarded. */
 void holder_lose(struct nfs4 *nfs, struct nfs4_lock_holder *holder);
 /* The same, and unlocks in case the server still has some. */
 void holder_abandon(struct nfs4 *nfs, struct nfs4_lock_holder *holder);

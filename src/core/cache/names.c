@@ -402,8 +402,9 @@ void entry_taken(struct core *core, struct core_node *dir, struct core_entry *en
 
 void node_withdraw_lease(struct core *core, struct core_node *node)
 {
+    /* Rights depend on this, so not even an old kernel may keep the name. */
     if (!node_is_withdrawing(node))
-        withdraw(core, node->parent, node->entry, NAME_IN_DOUBT);
+        withdraw(core, node->parent, node->entry, NAME_TAKEN);
 }
 
 bool node_is_withdrawing(const struct core_node *node)

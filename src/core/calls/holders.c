@@ -73,12 +73,14 @@ static void note_lock(struct core_open_file *file, const struct backend_file_loc
 void holders_note(struct core_open_file *file, const struct backend_file_lock *lock, pid_t pid)
 {
     file->has_locked |= lock->type != F_UNLCK;
-    if (lock->is_flock)
+    if (lock->is_flock) {
         file->has_flock = lock->type != F_UNLCK;
-    else if (lock->type == F_UNLCK)
+        file->flock = *lock;
+    } else if (lock->type == F_UNLCK) {
         note_unlock(file, lock);
-    else
+    } else {
         note_lock(file, lock, pid);
+    }
 }
 
 void holders_note_doubt(struct core_open_file *file, const struct backend_file_lock *lock)

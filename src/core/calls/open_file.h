@@ -15,7 +15,8 @@ struct core_open_file {
     bool is_the_kernels;             /* its open has been answered */
     uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
     bool released, passes_writes_through, has_locked, has_flock, is_leaving;
-    struct list holders; /* the owners that may hold byte ranges through it */
+    struct backend_file_lock flock; /* as it was last granted */
+    struct list holders;            /* the owners that may hold byte ranges through it */
 };
 
 /* The reference that it returns is the kernel's, which open_file_release() gives up. */

@@ -35,6 +35,7 @@ static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
     call_locate_target(call);
     call->op.lock = job->request->lock;
     call->op.lock.type = type;
+    call->op.lock.pid = job_caller(job)->pid;
     call->op.will_retry = job->request->wait && type != F_UNLCK;
     return job_send(job, call, ASKED_FOR);
 }
@@ -135,6 +136,12 @@ static void prefer_own_holder(struct core_job *job, const struct backend_file_lo
         request->lock_pid = holder->pid;
         return;
     }
+    if (!job->core->backend->flock_locks_bytes || request->lock.first > 0 ||
+        request->lock.last < INT64_MAX)
+        return;
+    list_for_each (file, &job->file->node->use->files, struct core_open_file, node_link)
+        if (file->has_flock && file->flock.type == request->lock.type)
+            request->lock_pid = file->flock.pid;
 }
 
 int step_test_lock(struct core_job *job)
