@@ -14,31 +14,51 @@
 
 #include <errno.h>
 
-/* What keeps NFSv4 from standing in for NFSv3, or NULL. Their file system ids cannot be compared.
- */
-static const char *difference_between(const struct backend *four, const struct backend *three)
+/* Their file system ids cannot be compared, and many servers give each version its own handles. */
+static bool is_same_directory(const struct backend *four, const struct backend *three)
 {
     const struct backend_attr *a = &four->root_attr, *b = &three->root_attr;
-    bool same =
-        nfs_handle_is(&four->root, three->root.bytes, three->root.length) ||
-        (a->mode == b->mode && a->nlink == b->nlink && a->size == b->size &&
-         file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0);
 
-    if (!same || a->inode != b->inode)
-        return "may be another directory";
-    return a->uid != b->uid || a->gid != b->gid ? "has another owner" : NULL;
+    return a->inode == b->inode &&
+           (nfs_handle_is(&four->root, three->root.bytes, three->root.length) ||
+            (a->mode == b->mode && a->nlink == b->nlink && a->size == b->size &&
+             file_time_compare(a->mtime, b->mtime) == 0 &&
+             file_time_compare(a->ctime, b->ctime) == 0));
+}
+
+/* A busy directory never looks the same twice, but NFSv3's look falls between two of NFSv4's. */
+static bool changes_in_step(struct loop *loop, const struct nfs_config *config,
+                            const struct backend *four, const struct backend *three)
+{
+    const struct backend_attr *first = &four->root_attr, *second = &three->root_attr;
+    struct log_complaint complaint;
+    struct backend *again;
+
+    if (first->inode != second->inode || file_time_compare(first->ctime, second->ctime) >= 0 ||
+        nfs4_open(loop, config, &again, &complaint) != 0)
+        return false;
+
+    bool in_step = file_time_compare(second->ctime, again->root_attr.ctime) <= 0;
+    again->destroy(again);
+    return in_step;
 }
 
 /* Takes both, and gives back one. */
-static struct backend *choose(const struct nfs_config *config, struct backend *four,
-                              struct backend *three)
+static struct backend *choose(struct loop *loop, const struct nfs_config *config,
+                              struct backend *four, struct backend *three)
 {
-    const char *difference = difference_between(four, three);
-    struct backend *unwanted = difference ? four : three;
+    const char *difference = NULL;
 
+    if (!is_same_directory(four, three) && !changes_in_step(loop, config, four, three))
+        difference = "may be another directory";
+    else if (four->root_attr.uid != three->root_attr.uid ||
+             four->root_attr.gid != three->root_attr.gid)
+        difference = "has another owner";
     if (difference)
         log_warning("using NFSv3, because %s:%s %s over NFSv4; choose with vers=3 or vers=4",
                     config->host, config->export_path, difference);
+
+    struct backend *unwanted = difference ? four : three;
     unwanted->destroy(unwanted);
     return difference ? three : four;
 }
@@ -68,7 +88,7 @@ static int open_best(struct loop *loop, const struct nfs_config *config, struct 
     int second = (three_first ? nfs4_open : nfs3_open)(loop, config, &other, &second_complaint);
 
     if (second == 0) {
-        *backend = error ? other : choose(config, *backend, other);
+        *backend = error ? other : choose(loop, config, *backend, other);
         return 0;
     }
     if (error == 0 || insight(second) <= insight(error))

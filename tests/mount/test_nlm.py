@@ -1,18 +1,19 @@
-"""What is particular to locks on NFSv3: the lock service, restarts, and what a dead daemon leaves."""
+"""Locks on NFSv3: the lock service, restarts, and what a dead daemon leaves."""
 
 import contextlib
 import errno
 import fcntl
+import multiprocessing
 import os
 import signal
-import struct
 from fcntl import LOCK_EX, LOCK_SH
 
 import pytest
 
 from lab import ALICE, Background, make_files, wait_until
 from lab.files import error_of, fails_with
-from lab.locks import assert_lock_is_lost, is_free, open_file, wait_for_boot_number
+from lab.locks import assert_lock_is_lost, is_free, lock_byte_as_another_process
+from lab.locks import open_file, wait_for_boot_number
 from lab.scripted import NLM, SILENCE
 from lab.scripted_files import opaque, words
 from lab.server import MOUNT_PORT, NFS_PORT, PORTMAP_PORT
@@ -186,10 +187,13 @@ def answer(*status):
     return lambda call: opaque(b"") + words(*status)
 
 
+granted, grace, denial = answer(GRANTED), answer(GRACE), answer(DENIED, 1, 0, 0, 0, 0, 0, 0)
+
+
 def first_journal(server, slots, version=1):
     """Written as docs/locks.md describes version 1, which every later release must read."""
     header = b"briskfs lock journal" + words(version) + opaque(b"old name")
-    header += opaque(server.address.encode())
+    header += opaque(server.address.encode()) + opaque(b"our old name")
     return header.ljust(1024, b"\0") + b"".join(slot.ljust(256, b"\0") for slot in slots)
 
 
@@ -214,6 +218,7 @@ def test_a_journal_of_version_1_is_understood(lab, server):
     )
     assert unlock.arguments.handle == b"a handle" and unlock.arguments.svid == 0x40000005
     assert (unlock.arguments.offset, unlock.arguments.length) == (0, 0)
+    assert unlock.arguments.caller == b"our old name"
     assert journals(lab) == []
 
 
@@ -238,8 +243,8 @@ def test_no_two_owners_on_this_machine_share_a_number(lab, server):
     with contextlib.ExitStack() as stack:
         for contained in (False, True, True):
             mount = lab.mount(server.source, "vers=3", contained=contained)
-            for _ in range(3):
-                fcntl.flock(stack.enter_context(open_file(mount / "f")), LOCK_SH)
+            for name in "ffg":  # two handles may be one file's
+                fcntl.flock(stack.enter_context(open_file(mount / name, "a+b")), LOCK_SH)
     numbers = {call.arguments.svid for call in server.seen("LOCK")}
     assert len(numbers) == 9 and min(numbers) >= 1 << 30
     assert {call.arguments.state for call in server.seen("LOCK")} == {0}
@@ -272,20 +277,19 @@ def test_a_signal_ends_a_wait_for_the_grace_period(lab, server):
 
 
 def test_a_new_connection_carries_no_write_until_the_lock_service_has_answered(lab, server):
-    """It may lead to a server that has restarted, while the old one to the lock service looks alive."""
+    """It may lead to a restarted server, while the old one to the lock service looks alive."""
     mount = lab.mount(server.source, "vers=3,soft,timeo=5,retrans=0")
     with open_file(mount / "f") as file:
         fcntl.lockf(file, LOCK_EX)
-        server.script("PING", lambda call: SILENCE)
+        server.script("TEST", lambda call: SILENCE)
         with fails_with(errno.EIO):
             file.write(b"late")
             os.fsync(file.fileno())
         assert server.seen("WRITE") == []
-        server.script("TEST", lambda call: None if call.arguments.svid == svid else denial)
         svid = server.seen("LOCK")[0].arguments.svid
-        denial = answer(DENIED, 1, 0, 0, 0, 0, 0, 0)(None)
-        server.stop_script("PING")
-        wait_until(lambda: server.seen("TEST"), "the check of the lock")
+        server.stop_script("TEST")
+        server.script("TEST", lambda call: None if call.arguments.svid == svid else denial(call))
+        wait_until(lambda: len(server.seen("LOCK")) > 1, "the check of the lock")
         file.write(b"more")
     assert "lost" not in mount.log()
 
@@ -294,7 +298,7 @@ def test_a_reclaim_that_is_refused_loses_that_owners_lock_alone(lab, server):
     mount = lab.mount(server.source, "vers=3")
     with open_file(mount / "f") as loser, open_file(mount / "f") as keeper:
         for start, file in enumerate([loser, keeper]):
-            fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", 1, 0, start, 1, 0))
+            lock_byte_as_another_process(file, start)
         server.script("TEST", answer(GRACE))
         server.script("LOCK", lambda call: answer(1 - call.arguments.offset)(call))
         server.close()
@@ -307,3 +311,65 @@ def test_a_reclaim_that_is_refused_loses_that_owners_lock_alone(lab, server):
         with contextlib.suppress(OSError):
             keeper.close()
     assert server.find("f").data == b"kept"
+
+
+def test_a_rival_that_lets_go_during_the_check_is_not_taken_for_us(lab, server):
+    mount = lab.mount(server.source, "vers=3")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        svid = server.seen("LOCK")[0].arguments.svid
+        rival = iter([denial])
+        server.script(
+            "TEST", lambda call: None if call.arguments.svid == svid else next(rival, granted)(call)
+        )
+        server.close()
+        server.start()
+        mount.wait_for_log("lock.*lost")
+        assert_lock_is_lost(mount, file)
+    assert len(server.seen("LOCK")) == 1 and server.find("f").data == b"mine"
+
+
+def test_a_grace_period_is_noticed_although_no_connection_breaks(lab, server):
+    def reclaims():
+        return [call for call in server.seen("LOCK") if call.arguments.reclaim]
+
+    mount = lab.mount(server.source, "vers=3")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        server.script("TEST", answer(GRACE))
+        wait_until(reclaims, "the reclaim")
+        file.write(b"more")
+    assert len(reclaims()) == 1 and "lost" not in mount.log()
+
+
+@pytest.mark.slow
+def test_a_silent_lock_service_is_dialled_again_within_a_grace_period(lab, server):
+    mount = lab.mount(server.source, "vers=3")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        server.script("PING", lambda call: SILENCE)
+        server.script("TEST", lambda call: SILENCE if len(server.seen("TEST")) < 2 else grace(call))
+        wait_until(lambda: len(server.seen("LOCK")) == 2, "the reclaim", timeout=45)
+        server.stop_script("PING")
+    assert "lost" not in mount.log()
+
+
+def test_a_downgrade_whose_reply_is_lost_keeps_the_lock(share, mount, link):
+    def downgrade():
+        with open_file(mount / "f") as file:
+            fcntl.lockf(file, LOCK_EX)
+            wait_until(boot_is_known.is_set)
+            fcntl.lockf(file, LOCK_SH)
+            return file.read()
+
+    (share / "f").write_text("mine")
+    boot_is_known = multiprocessing.Event()
+    with open_file(share.second_mount() / "f") as theirs:
+        with link.hold_reply("LOCK", skip=1) as held:
+            worker = Background(downgrade)
+            wait_for_boot_number(link)
+            boot_is_known.set()
+            held.wait()
+            fcntl.lockf(theirs, LOCK_SH | fcntl.LOCK_NB)
+            link.cut()
+        assert worker.result() == b"mine"

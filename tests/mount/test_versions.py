@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from lab import MountError
+from lab import MountError, wait_until
 from lab.control import status
 from lab.forger import LOOKUP, opaque, words
 from lab.server import MOUNT_PORT, NFS_PORT, PORTMAP_PORT
@@ -61,3 +61,13 @@ def test_owners_that_nfs4_would_show_as_nobody_keep_nfs3(lab, share, forger, bot
     forger.edit_reply = lambda reply: reply.replace(opaque(b"1000000001"), opaque(b"who@x.test"))
     mount = lab.mount(both)
     assert os.stat(mount).st_uid == 1000000001 and "another owner" in mount.log()
+
+
+def test_a_directory_that_changes_between_the_two_looks_is_the_same(lab, share, link):
+    with link.hold_call("MNT") as held:
+        mount = lab.mount(share.source, wait=False)
+        held.wait()
+        before = os.stat(share).st_ctime_ns
+        wait_until(lambda: os.utime(share) or os.stat(share).st_ctime_ns != before)
+    mount.wait_until_mounted()
+    assert protocol_of(lab, mount) == "nfs4.2"

@@ -14,7 +14,7 @@ void nlm_send(struct rpc_call *call, const struct nlm_question *question)
     /* The cookie is only for matching a callback to its call, but not every server takes none. */
     nlm_cookie cookie = {{sizeof(question->svid), (char *)&question->svid}};
     nlm4_lock lock = {
-        .caller_name = (char *)rpc_machine_name(),
+        .caller_name = (char *)(question->caller ? question->caller : rpc_machine_name()),
         .fh = {{question->handle->length, (char *)question->handle->bytes}},
         .oh = owner,
         .svid = question->svid,

@@ -56,20 +56,12 @@ struct nlm_holder *nlm_holder_find(const struct nlm_file *file,
     return NULL;
 }
 
-/* It takes the lowest index that is free, so that the journal seldom meets a new one. */
 struct nlm_holder *nlm_holder_new(struct nlm *nlm, struct nlm_file *file,
                                   const struct backend_op *op)
 {
-    struct list *before = &file->target->holders;
-    unsigned index = OWNER_STRANGER + 1;
+    unsigned index = nlm_owner_take(&nlm->owners);
 
-    list_for_each (other, &file->target->holders, struct nlm_holder, link) {
-        if (other->index != index)
-            break;
-        before = &other->link;
-        index++;
-    }
-    if (index == OWNERS_PER_FILE)
+    if (index == OWNER_STRANGER)
         return NULL;
 
     struct nlm_holder *holder = xzalloc(sizeof(*holder));
@@ -80,12 +72,13 @@ struct nlm_holder *nlm_holder_new(struct nlm *nlm, struct nlm_file *file,
     holder->target = file->target;
     holder->owner = op->lock.owner;
     holder->is_flock = op->lock.is_flock;
+    holder->pid = op->lock.pid;
     holder->index = index;
     holder->credentials = credentials_ref(op->credentials);
     holder->gid = op->target.gid;
     holder->name = xstrdup(op->name ? op->name : "a file");
     list_init(&holder->requests);
-    list_insert_after(before, &holder->link);
+    list_append(&file->target->holders, &holder->link);
     list_append(&nlm->holders, &holder->all_link);
 
     nlm_holder_prepare_call(holder, &call);
@@ -101,15 +94,15 @@ void nlm_holder_prepare_call(const struct nlm_holder *holder, struct rpc_call *c
     call->relevant_gid_count = 1;
 }
 
-static bool has_locks_through(const struct nlm_file *file)
+static bool serves_another(const struct nlm_file *file, pid_t pid)
 {
     list_for_each (holder, &file->target->holders, struct nlm_holder, link)
-        if (holder->file == file && holder->ranges.count > 0)
+        if (holder->file == file && holder->ranges.count > 0 && holder->pid != pid)
             return true;
     return false;
 }
 
-/* Its owner may write through any of the user's files. Only one with locks of its own is spared. */
+/* Its process may write through any of the user's files, but for those that another has locked. */
 void nlm_holder_lose(struct nlm_holder *holder)
 {
     if (holder->ranges.count == 0)
@@ -117,7 +110,7 @@ void nlm_holder_lose(struct nlm_holder *holder)
     ranges_clear(&holder->ranges);
     list_for_each (file, &holder->target->files, struct nlm_file, link)
         file->lost |= file == holder->file ||
-                      (file->uid == holder->credentials->uid && !has_locks_through(file));
+                      (file->uid == holder->credentials->uid && !serves_another(file, holder->pid));
     nfs_log_lost_lock(holder->name);
 }
 
@@ -139,6 +132,7 @@ void nlm_holder_free_if_unused(struct nlm *nlm, struct nlm_holder *holder)
         return;
     if (!holder->may_linger)
         journal_release(nlm->journal, holder->entry);
+    nlm_owner_give_back(&nlm->owners, holder->index);
     holder_free(holder);
     target_free_if_unused(nlm, target);
 }

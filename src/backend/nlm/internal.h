@@ -15,12 +15,15 @@
 
 /* The owner that holds nothing, and so meets every lock. Holders count from 1. */
 #define OWNER_STRANGER 0
-#define OWNERS_PER_FILE 16384
+#define OWNERS_MAX 65536
 
 /* The svids that belong to this daemon. */
 struct nlm_owners {
     int claim; /* a descriptor, or -1 */
     uint32_t block, first;
+    unsigned highest; /* index that has been taken */
+    uint16_t *spare;  /* indexes that were given back */
+    size_t spare_count;
 };
 
 /* What all opens of one file share. It lives while it has a file or a holder. */
@@ -44,12 +47,13 @@ struct nlm_holder {
     struct nlm_file *file; /* the last to lock; its close drops the locks */
     uint64_t owner;
     bool is_flock;
-    unsigned index; /* among the file's holders; it gives the svid */
+    pid_t pid;
+    unsigned index; /* it gives the svid */
     struct backend_credentials *credentials;
     gid_t gid;
     char *name; /* of the file, for the log */
 
-    /* What it surely holds: a lock counts once it is granted, and an unlock once it is sent. */
+    /* What it surely holds: a lock counts once granted, and an unlock or downgrade once sent. */
     struct ranges ranges;
     struct nlm_entry *entry; /* in the journal */
     bool may_linger;         /* the server has refused an unlock */
@@ -60,6 +64,7 @@ struct nlm_holder {
 /* The arguments of TEST, LOCK and UNLOCK. */
 struct nlm_question {
     uint32_t procedure;
+    const char *caller; /* NULL for this machine's present name */
     const struct backend_handle *handle;
     uint32_t svid;
     struct backend_file_lock lock;
@@ -85,6 +90,7 @@ struct nlm_recovery {
     uint64_t doubts, checked_doubts; /* connections made to the NFS service */
     uint64_t breaks, checked_breaks; /* connections to the lock manager that were lost */
     bool is_reached;                 /* the lock manager has answered once */
+    bool is_in_grace;                /* at the last heartbeat */
     uint64_t complained_at;
 
     bool checking;
@@ -126,6 +132,10 @@ struct nlm_answer nlm_read(uint32_t procedure, int error, struct rpc_reader *res
 /* owners.c */
 /* Gives 0 or a negative errno. */
 int nlm_owners_claim(struct nlm_owners *owners);
+void nlm_owners_free(struct nlm_owners *owners);
+/* An index that no holder has, since one file may have two handles; or else the stranger's. */
+unsigned nlm_owner_take(struct nlm_owners *owners);
+void nlm_owner_give_back(struct nlm_owners *owners, unsigned index);
 uint32_t nlm_svid(const struct nlm_owners *owners, unsigned index);
 /* A descriptor that keeps the block with this svid for us, or a negative errno. */
 int nlm_claim_block_of(uint32_t svid);
@@ -133,7 +143,7 @@ int nlm_claim_block_of(uint32_t svid);
 /* holder.c */
 struct nlm_holder *nlm_holder_find(const struct nlm_file *file,
                                    const struct backend_file_lock *lock);
-/* NULL if the file has too many. */
+/* NULL if there are too many. */
 struct nlm_holder *nlm_holder_new(struct nlm *nlm, struct nlm_file *file,
                                   const struct backend_op *op);
 /* Gives a call its identity. */

@@ -24,7 +24,9 @@ struct nlm_record {
 
 struct nlm_journal_header {
     uint32_t version;
-    struct rpc_bytes host, address; /* of the server; only in a version that is known */
+    /* Only in a version that is known. */
+    struct rpc_bytes host, address; /* of the server */
+    struct rpc_bytes caller;        /* this machine's name, by which some servers know an owner */
 };
 
 /* journal_format.c */

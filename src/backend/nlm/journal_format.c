@@ -27,6 +27,7 @@ void journal_put_header(struct rpc_writer *writer, const char *host, const char 
     xdr_put_u32(writer, JOURNAL_VERSION);
     xdr_put_bytes(writer, host, strnlen(host, HOST_LENGTH_MAX));
     xdr_put_string(writer, address);
+    xdr_put_string(writer, rpc_machine_name());
     pad(writer, end);
 }
 
@@ -49,12 +50,12 @@ bool journal_get_header(struct rpc_reader *reader, struct nlm_journal_header *he
     if (header->version == JOURNAL_VERSION) {
         header->host = xdr_get_bytes(&block);
         header->address = xdr_get_bytes(&block);
+        header->caller = xdr_get_bytes(&block);
     }
     return !block.broken && memcmp(magic.data, MAGIC, magic.length) == 0;
 }
 
-/* A slot that a crash left half written names no lock, because it is written before its lock is
- * asked for. */
+/* A slot that a crash left half written names no lock: that is only asked for afterwards. */
 bool journal_get_record(struct rpc_reader *reader, struct nlm_record *record)
 {
     while (reader->left >= JOURNAL_SLOT_SIZE && !reader->broken) {

@@ -19,6 +19,7 @@
 /* The work on one journal. */
 struct nlm_sweep {
     struct rpc_client *client;
+    const char *caller;
     struct rpc_reader slots;
     unsigned in_flight;
     const char *failure;
@@ -33,9 +34,11 @@ struct nlm_leftover {
 
 static void send_unlock(struct rpc_call *call)
 {
-    const struct nlm_record *record = &container_of(call, struct nlm_leftover, call)->record;
+    const struct nlm_leftover *leftover = container_of(call, struct nlm_leftover, call);
+    const struct nlm_record *record = &leftover->record;
 
     nlm_send(call, &(struct nlm_question){.procedure = NLM4_UNLOCK,
+                                          .caller = leftover->sweep->caller,
                                           .handle = &record->handle,
                                           .svid = record->svid,
                                           .lock = {.type = F_UNLCK, .last = INT64_MAX}});
@@ -108,7 +111,8 @@ static bool sweep_journal(const struct nfs_config *config, const struct rpc_clie
     if (!is_text(header.host, config->host) && !is_text(header.address, address))
         return false;
 
-    struct nlm_sweep sweep = {.slots = contents};
+    AUTO_FREE char *caller = xasprintf("%.*s", (int)header.caller.length, header.caller.data);
+    struct nlm_sweep sweep = {.caller = caller, .slots = contents};
     if (!journal_get_record(&contents, &first))
         return true;
     /* A daemon that lives may have come by the same block of svids since. */

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 struct nlm *nlm_new(struct loop *loop, const struct nfs_config *config, struct rpc_client *nfs)
 {
@@ -51,7 +50,6 @@ void nlm_free(struct nlm *nlm)
     list_remove(&nlm->deliver.link);
     nlm_targets_free(nlm);
     journal_free(nlm->journal);
-    if (nlm->owners.claim >= 0)
-        close(nlm->owners.claim);
+    nlm_owners_free(&nlm->owners);
     free(nlm);
 }

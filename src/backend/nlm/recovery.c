@@ -4,7 +4,9 @@
  * A server announces a restart to this machine's rpc.statd, which tells only the kernel. But no TCP
  * connection outlives a restart. So the locks are safe for as long as our connection to the lock
  * manager lasts, and a heartbeat shows soon when it does not. A new connection to the NFS service
- * may lead to a restarted server before that is noticed, so it takes a heartbeat to trust one.
+ * may lead to a restarted server before that is noticed, so it takes a heartbeat to trust one. A
+ * server may also drop its locks and begin a grace period while it runs. The heartbeat sees that
+ * long before the period ends, and it counts as a break.
  *
  * After a break, every range is checked, while locked files do no I/O. One that is gone is
  * reclaimed only in the grace period, since somebody else may have held it after that.
@@ -17,6 +19,7 @@
 
 #define HEARTBEAT_INTERVAL (3 * SECOND)
 #define COMPLAINT_INTERVAL (60 * SECOND)
+#define SIGHTINGS 3
 
 enum check_step {
     ANYBODY_THERE, /* TEST as a stranger */
@@ -33,6 +36,7 @@ struct nlm_check {
     struct nlm_holder *holder;
     struct ranges_item range;
     enum check_step step;
+    unsigned sightings; /* by the stranger */
     bool seemed_free;
 };
 
@@ -149,6 +153,19 @@ static void take_step(struct nlm_check *check, enum check_step step)
     rpc_submit(check->nlm->client, &check->call);
 }
 
+enum boot_verdict {
+    BOOT_UNKNOWN,
+    BOOT_SAME,
+    BOOT_NEW
+};
+
+static enum boot_verdict judge_boot(const struct nlm_recovery *recovery)
+{
+    if (!recovery->boot.known || !recovery->boot_now.known)
+        return BOOT_UNKNOWN;
+    return recovery->boot.number == recovery->boot_now.number ? BOOT_SAME : BOOT_NEW;
+}
+
 /*
  * A test cannot always find a shared lock. It hides among others, its user may have no right to
  * test for a write, and some releases of Linux answer every test as if it were for a read. So where
@@ -157,16 +174,16 @@ static void take_step(struct nlm_check *check, enum check_step step)
  */
 static void doubt(struct nlm_check *check)
 {
-    const struct nlm_recovery *recovery = &check->nlm->recovery;
-
-    if (check->range.type == F_RDLCK && recovery->boot.known && recovery->boot_now.known &&
-        recovery->boot.number == recovery->boot_now.number)
+    if (check->range.type == F_RDLCK && judge_boot(&check->nlm->recovery) == BOOT_SAME)
         take_step(check, CONFIRM);
     else
         end_check(check, false);
 }
 
-/* If a stranger meets a lock there and its holder meets none, that lock is the holder's. */
+/*
+ * If a stranger meets a lock there and its holder meets none, that lock is the holder's. Servers do
+ * not say whose it is, and a rival may let go between the two. So they ask by turns, several times.
+ */
 static void check_answered(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct nlm_check *check = container_of(call, struct nlm_check, call);
@@ -180,10 +197,13 @@ static void check_answered(struct rpc_call *call, int error, struct rpc_reader *
         end_check(check, !check->seemed_free);
     } else if (is_test(check) && status == NLM4_DENIED_GRACE_PERIOD && !check->seemed_free) {
         take_step(check, RECLAIM);
+    } else if (is_test(check) && judge_boot(recovery) == BOOT_NEW) {
+        end_check(check, false);
     } else if (check->step == ANYBODY_THERE && status == NLM4_DENIED) {
-        take_step(check, ANYBODY_ELSE);
-    } else if (check->step == ANYBODY_THERE ||
-               (check->step == ANYBODY_ELSE && status != NLM4_GRANTED)) {
+        take_step(check, ++check->sightings < SIGHTINGS ? ANYBODY_ELSE : CONFIRM);
+    } else if (check->step == ANYBODY_ELSE && status == NLM4_GRANTED) {
+        take_step(check, ANYBODY_THERE);
+    } else if (check->step == ANYBODY_THERE || check->step == ANYBODY_ELSE) {
         check->seemed_free = status == NLM4_GRANTED;
         doubt(check);
     } else if (check->step == CONFIRM && status == NLM4_GRANTED && check->seemed_free) {
@@ -255,12 +275,12 @@ static void boot_known(struct loop_task *task)
         nlm->recovery.boot = nlm->recovery.boot_now;
 }
 
-static bool holds_any(const struct nlm *nlm)
+static const struct nlm_holder *any_holder(const struct nlm *nlm)
 {
     list_for_each (holder, &nlm->holders, struct nlm_holder, all_link)
         if (holder->ranges.count > 0)
-            return true;
-    return false;
+            return holder;
+    return NULL;
 }
 
 static void complain_of_absence(struct nlm *nlm, int error)
@@ -275,23 +295,34 @@ static void complain_of_absence(struct nlm *nlm, int error)
                 nlm->config->host, rpc_describe(nlm->client, error));
 }
 
+/* Only a call about a file is told of a grace period. */
 static void send_ping(struct rpc_call *call)
 {
-    struct nlm_recovery *recovery = container_of(call, struct nlm_recovery, ping);
+    struct nlm *nlm = container_of(call, struct nlm, recovery.ping);
+    struct nlm_recovery *recovery = &nlm->recovery;
+    const struct nlm_holder *holder = any_holder(nlm);
 
     recovery->doubts_at_ping = recovery->doubts;
     recovery->breaks_at_ping = recovery->breaks;
-    rpc_begin(call, NLM4_NULL);
-    rpc_send(call);
+    if (!holder) {
+        rpc_begin(call, NLM4_NULL);
+        rpc_send(call);
+        return;
+    }
+    nlm_holder_prepare_call(holder, call);
+    nlm_send(call, &(struct nlm_question){.procedure = NLM4_TEST,
+                                          .handle = &holder->target->handle,
+                                          .svid = nlm_svid(&nlm->owners, holder->index),
+                                          .lock = {.type = F_RDLCK}});
+    call->credentials = NULL; /* the holder may go first */
 }
 
 static void ping_done(struct rpc_call *call, int error, struct rpc_reader *results)
 {
     struct nlm *nlm = container_of(call, struct nlm, recovery.ping);
     struct nlm_recovery *recovery = &nlm->recovery;
-    bool is_first = !recovery->is_reached;
+    bool is_first = !recovery->is_reached, was_in_grace = recovery->is_in_grace;
 
-    (void)results;
     if (nlm->closing)
         return;
     if (is_first && error) {
@@ -300,12 +331,15 @@ static void ping_done(struct rpc_call *call, int error, struct rpc_reader *resul
         wake_waiters(nlm, -ENOLCK);
         return;
     }
+    recovery->is_in_grace = nlm_read(NLM4_TEST, error, results).status == NLM4_DENIED_GRACE_PERIOD;
+    if (recovery->is_in_grace && !was_in_grace)
+        recovery->breaks_at_ping = ++recovery->breaks;
     recovery->is_reached = true;
     rpc_client_mounted(nlm->client);
     recovery->awaits_boot = false;
     if (is_first || recovery->checked_breaks != recovery->breaks_at_ping) {
         stop_boot_query(recovery);
-        recovery->awaits_boot = holds_any(nlm);
+        recovery->awaits_boot = any_holder(nlm) != NULL;
         recovery->boot_query = (struct rpc_call){.send = send_boot_query, .done = boot_query_done};
         recovery->monitor = rpc_client_new_beside(nlm->client, NSM_PROGRAM, NSM_V1, 0);
         rpc_submit(recovery->monitor, &recovery->boot_query);
@@ -350,7 +384,7 @@ static void disconnected(void *owner)
 
     nlm->recovery.breaks++;
     /* If the server has restarted, its grace period is running out. */
-    if (holds_any(nlm))
+    if (any_holder(nlm))
         loop_defer(nlm->loop, &nlm->recovery.start);
 }
 

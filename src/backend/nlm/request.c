@@ -24,6 +24,7 @@ struct nlm_request {
     struct nlm_question question;
     bool closes, awaits_journal;
     bool may_have_run; /* a copy has gone unanswered */
+    bool is_downgrade; /* and has been sent */
 };
 
 static const struct backend_file_lock everything = {.type = F_UNLCK, .last = INT64_MAX};
@@ -131,12 +132,20 @@ static void finish(struct nlm_request *request, int error)
     request_free(request);
 }
 
+static bool is_held_exclusively(const struct ranges *held, const struct backend_file_lock *lock)
+{
+    const struct ranges_item *range = ranges_conflict(held, lock);
+
+    return range && range->first <= lock->first && range->last >= lock->last;
+}
+
 static void send_copy(struct rpc_call *call)
 {
     struct nlm_request *request = container_of(call, struct nlm_request, call);
+    const struct backend_file_lock *lock = &request->question.lock;
     uint32_t procedure = request->question.procedure;
 
-    request->may_have_run |= call->resent;
+    request->may_have_run |= call->resent || request->is_downgrade;
     call->resent = false;
     if (nlm_wait_until_sure(request->nlm, &request->waiter))
         return;
@@ -148,8 +157,11 @@ static void send_copy(struct rpc_call *call)
         nlm_request_release(request->nlm, request->holder);
         finish(request, -EIO);
     } else {
-        if (procedure == NLM4_UNLOCK)
-            ranges_apply(&request->holder->ranges, &request->question.lock);
+        request->is_downgrade |= procedure == NLM4_LOCK && lock->type == F_RDLCK &&
+                                 is_held_exclusively(&request->holder->ranges, lock);
+        if (procedure == NLM4_UNLOCK ||
+            (request->is_downgrade && request->holder->ranges.count > 0))
+            ranges_apply(&request->holder->ranges, lock);
         nlm_send(call, &request->question);
     }
 }
@@ -198,8 +210,8 @@ static void take_lock(struct nlm_request *request, uint32_t status)
         request->question.procedure = NLM4_UNLOCK;
         run(request);
         return;
-    } else if (status == NLM4_GRANTED) {
-        /* Nor can it be taken back without cutting into what was held before. */
+    } else if (status == NLM4_GRANTED || request->is_downgrade) {
+        /* The caller is told that it failed, but what it held before is no longer sure. */
         nlm_holder_lose(holder);
         nlm_request_release(request->nlm, holder);
     }
@@ -216,7 +228,7 @@ static void receive(struct rpc_call *call, int error, struct rpc_reader *results
     if (request->nlm->closing)
         return;
     if (result.status == NLM4_DENIED_GRACE_PERIOD &&
-        !(procedure == NLM4_LOCK && op && op->will_retry)) {
+        !(procedure == NLM4_LOCK && op && op->will_retry && !request->is_downgrade)) {
         if (op)
             nlm_waiter_limit(request->nlm, &request->waiter);
         rpc_submit_later(request->nlm->client, call);
