@@ -35,7 +35,7 @@ static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
     call_locate_target(call);
     call->op.lock = job->request->lock;
     call->op.lock.type = type;
-    call->op.lock.pid = job_caller(job)->pid;
+    call->op.lock.pid = job->request->lock_pid;
     call->op.will_retry = job->request->wait && type != F_UNLCK;
     return job_send(job, call, ASKED_FOR);
 }
@@ -82,6 +82,9 @@ int step_lock(struct core_job *job)
     struct core_file_use *use = file->node->use;
     bool unlocks = job->request->lock.type == F_UNLCK;
 
+    /* FUSE names the process for fcntl(2) only. */
+    if (job->request->lock.is_flock && !unlocks)
+        job->request->lock_pid = job_caller(job)->pid;
     if (job->phase == TRYING)
         return try_lock(job, use);
 
