@@ -5,12 +5,15 @@ import os
 import re
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 from . import namespaces
 from .processes import ANONYMOUS, User, run, wait_until
 from .server import EXPORTS, LOCK_PORT, MOUNT_PORT, NFS_PORT, STATUS_PORT, Server
 from .server import make_export_directories, mount_ext4, mount_tmpfs
+
+_epochs = itertools.count(int(time.time()))
 
 CONFIGURATION = """
 NFS_CORE_PARAM {{
@@ -151,6 +154,8 @@ class Ganesha(Server):
             [*inside, "ganesha.nfsd", "-F"]
             + ["-f", self.directory / "ganesha.conf", "-L", self.directory / "log"]
             + ["-p", self.directory / "pid"]
+            # By default it is the time, and two lives in one second would give out the same ids.
+            + ["-E", str(next(_epochs))]
         )
 
         def serving():
