@@ -26,21 +26,19 @@ static bool is_same_directory(const struct backend *four, const struct backend *
              file_time_compare(a->ctime, b->ctime) == 0));
 }
 
-/* A busy directory never looks the same twice, but NFSv3's look falls between two of NFSv4's. */
-static bool changes_in_step(struct loop *loop, const struct nfs_config *config,
-                            const struct backend *four, const struct backend *three)
+/* The directory may have changed between the two looks. One that never rests cannot be told. */
+static bool is_same_by_now(struct loop *loop, const struct nfs_config *config,
+                           const struct backend *three)
 {
-    const struct backend_attr *first = &four->root_attr, *second = &three->root_attr;
     struct log_complaint complaint;
-    struct backend *again;
+    struct backend *four;
 
-    if (first->inode != second->inode || file_time_compare(first->ctime, second->ctime) >= 0 ||
-        nfs4_open(loop, config, &again, &complaint) != 0)
+    if (nfs4_open(loop, config, &four, &complaint) != 0)
         return false;
 
-    bool in_step = file_time_compare(second->ctime, again->root_attr.ctime) <= 0;
-    again->destroy(again);
-    return in_step;
+    bool is_same = is_same_directory(four, three);
+    four->destroy(four);
+    return is_same;
 }
 
 /* Takes both, and gives back one. */
@@ -49,7 +47,7 @@ static struct backend *choose(struct loop *loop, const struct nfs_config *config
 {
     const char *difference = NULL;
 
-    if (!is_same_directory(four, three) && !changes_in_step(loop, config, four, three))
+    if (!is_same_directory(four, three) && !is_same_by_now(loop, config, three))
         difference = "may be another directory";
     else if (four->root_attr.uid != three->root_attr.uid ||
              four->root_attr.gid != three->root_attr.gid)

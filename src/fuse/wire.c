@@ -322,7 +322,10 @@ int wire_drop_data(const struct wire *wire, fuse_ino_t node)
 int wire_store_last_byte(const struct wire *wire, fuse_ino_t node, uint64_t size)
 {
     struct fuse_notify_store_out notice = {.nodeid = node, .offset = size - 1, .size = 1};
+    struct fuse_notify_inval_inode_out page = {.ino = node, .off = (int64_t)size - 1, .len = 1};
 
+    /* A pipe or a socket may still hold the page that is cached there, so it takes a new one. */
+    notify(wire, FUSE_NOTIFY_INVAL_INODE, &page, sizeof(page), NULL, 0);
     return notify(wire, FUSE_NOTIFY_STORE, &notice, sizeof(notice), "", 1);
 }
 

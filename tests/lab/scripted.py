@@ -9,13 +9,16 @@ It checks no permissions. scripted_files.py holds its files and its honest answe
 """
 
 import contextlib
+import ctypes
 import itertools
 import socket
+import struct
 import threading
 
 from .scripted_files import PROCEDURES, Files, Procedure, Reader, opaque, words
 
 PORTMAP, NFS, MOUNT, NLM = 100000, 100003, 100005, 100021
+SO_ATTACH_FILTER, BPF_RETURN = 26, 6
 _LOCK = "caller:opaque handle:opaque owner:opaque svid:word offset:hyper length:hyper"
 LOCK_PROCEDURES = {
     0: Procedure("PING", "", 0),
@@ -102,6 +105,16 @@ class ScriptedServer(Files):
                 with self._sockets.pop() as each, contextlib.suppress(OSError):
                     each.shutdown(socket.SHUT_RDWR)
             self.lose_uncommitted()
+
+    def go_deaf(self):
+        """Its present connections drop every packet, as those of a machine that is down do."""
+        drop = ctypes.create_string_buffer(struct.pack("HBBI", BPF_RETURN, 0, 0, 0))
+        program = struct.pack("HP", 1, ctypes.addressof(drop))
+        with self._lock:
+            for each in self._sockets:
+                with contextlib.suppress(OSError):
+                    each.getpeername()
+                    each.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
 
     def script(self, procedure, handler, skip=0, times=None):
         """handler(call) returns a result, Raw, Unframed, SILENCE, or None for the honest one."""

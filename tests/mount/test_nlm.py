@@ -347,10 +347,9 @@ def test_a_silent_lock_service_is_dialled_again_within_a_grace_period(lab, serve
     mount = lab.mount(server.source, "vers=3")
     with open_file(mount / "f") as file:
         fcntl.lockf(file, LOCK_EX)
-        server.script("PING", lambda call: SILENCE)
-        server.script("TEST", lambda call: SILENCE if len(server.seen("TEST")) < 2 else grace(call))
+        server.go_deaf()
+        server.script("TEST", grace)
         wait_until(lambda: len(server.seen("LOCK")) == 2, "the reclaim", timeout=45)
-        server.stop_script("PING")
     assert "lost" not in mount.log()
 
 
@@ -373,3 +372,34 @@ def test_a_downgrade_whose_reply_is_lost_keeps_the_lock(share, mount, link):
             fcntl.lockf(theirs, LOCK_SH | fcntl.LOCK_NB)
             link.cut()
         assert worker.result() == b"mine"
+
+
+def test_a_downgrade_that_is_refused_leaves_the_exclusive_lock(lab, server):
+    mount = lab.mount(server.source, "vers=3")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        server.script("LOCK", answer(NO_LOCKS), times=1)
+        assert error_of(fcntl.lockf, file, LOCK_SH) == errno.ENOLCK
+        server.script("TEST", grace)
+        server.close()
+        server.start()
+        wait_until(lambda: len(server.seen("LOCK")) == 3, "the reclaim")
+        file.write(b"more")
+    assert server.seen("LOCK")[2].arguments.exclusive and "lost" not in mount.log()
+
+
+def test_a_lock_that_outlasts_a_grace_period_survives_a_late_reclaim(lab, server):
+    def test(call):
+        if len(server.seen("LOCK")) == 1:
+            return grace(call)
+        return None if call.arguments.svid == svid else denial(call)
+
+    mount = lab.mount(server.source, "vers=3")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, LOCK_EX)
+        svid = server.seen("LOCK")[0].arguments.svid
+        server.script("LOCK", grace, times=1)
+        server.script("TEST", test)
+        wait_until(lambda: len(server.seen("LOCK")) == 3, "the check of the lock")
+        file.write(b"more")
+    assert "lost" not in mount.log()

@@ -9,7 +9,8 @@ import struct
 
 import pytest
 
-from lab import ALICE, run, run_as
+from lab import ALICE, run, run_as, wait_until
+from lab.control import status
 from lab.files import error_of
 from lab.locks import open_file
 
@@ -230,3 +231,19 @@ def test_a_copy_gets_all_that_another_client_has_appended(share, mount, call, si
             assert os.copy_file_range(source, copy.fileno(), MIB) == size
     assert os.pread(source, MIB, 0) == (share / "copy").read_bytes() == b"x" * size
     os.close(source)
+
+
+@pytest.mark.backends("nfs")
+def test_opening_a_file_that_has_grown_leaves_its_pages_in_a_pipe_alone(lab, share, mount):
+    (share / "f").write_bytes(b"old")
+    reader, writer = os.pipe()
+    with open_file(mount / "f", "rb"):
+        with open(share.second_mount() / "f", "ab") as theirs:
+            theirs.write(b"new")
+        with open_file(mount / "f", "rb") as file:
+            assert file.read() == b"oldnew"
+            assert os.sendfile(writer, file.fileno(), 0, 6) == 6
+    wait_until(lambda: status(lab, mount)["files"]["open"] == 0, "the closes")
+    assert (mount / "f").read_bytes() == os.read(reader, 6) == b"oldnew"
+    os.close(reader)
+    os.close(writer)

@@ -37,7 +37,7 @@ struct nlm_check {
     struct ranges_item range;
     enum check_step step;
     unsigned sightings; /* by the stranger */
-    bool seemed_free;
+    bool seemed_free, was_late;
 };
 
 static bool is_test(const struct nlm_check *check)
@@ -197,6 +197,10 @@ static void check_answered(struct rpc_call *call, int error, struct rpc_reader *
         end_check(check, !check->seemed_free);
     } else if (is_test(check) && status == NLM4_DENIED_GRACE_PERIOD && !check->seemed_free) {
         take_step(check, RECLAIM);
+    } else if (check->step == RECLAIM && status == NLM4_DENIED_GRACE_PERIOD && !check->was_late) {
+        /* The period has just ended, and the server may have kept the lock all along. */
+        check->was_late = true;
+        take_step(check, ANYBODY_THERE);
     } else if (is_test(check) && judge_boot(recovery) == BOOT_NEW) {
         end_check(check, false);
     } else if (check->step == ANYBODY_THERE && status == NLM4_DENIED) {
@@ -275,7 +279,7 @@ static void boot_known(struct loop_task *task)
         nlm->recovery.boot = nlm->recovery.boot_now;
 }
 
-static const struct nlm_holder *any_holder(const struct nlm *nlm)
+static struct nlm_holder *any_holder(const struct nlm *nlm)
 {
     list_for_each (holder, &nlm->holders, struct nlm_holder, all_link)
         if (holder->ranges.count > 0)
@@ -295,12 +299,12 @@ static void complain_of_absence(struct nlm *nlm, int error)
                 nlm->config->host, rpc_describe(nlm->client, error));
 }
 
-/* Only a call about a file is told of a grace period. */
+/* Only a call about a file that is still there is told of a grace period, so they take turns. */
 static void send_ping(struct rpc_call *call)
 {
     struct nlm *nlm = container_of(call, struct nlm, recovery.ping);
     struct nlm_recovery *recovery = &nlm->recovery;
-    const struct nlm_holder *holder = any_holder(nlm);
+    struct nlm_holder *holder = any_holder(nlm);
 
     recovery->doubts_at_ping = recovery->doubts;
     recovery->breaks_at_ping = recovery->breaks;
@@ -309,6 +313,8 @@ static void send_ping(struct rpc_call *call)
         rpc_send(call);
         return;
     }
+    list_remove(&holder->all_link);
+    list_append(&nlm->holders, &holder->all_link);
     nlm_holder_prepare_call(holder, call);
     nlm_send(call, &(struct nlm_question){.procedure = NLM4_TEST,
                                           .handle = &holder->target->handle,

@@ -210,6 +210,10 @@ static void take_lock(struct nlm_request *request, uint32_t status)
         request->question.procedure = NLM4_UNLOCK;
         run(request);
         return;
+    } else if (status != NLM4_GRANTED && request->is_downgrade && !is_in_doubt &&
+               !request->may_have_run && holder->ranges.count > 0) {
+        lock->type = F_WRLCK;
+        ranges_apply(&holder->ranges, lock);
     } else if (status == NLM4_GRANTED || request->is_downgrade) {
         /* The caller is told that it failed, but what it held before is no longer sure. */
         nlm_holder_lose(holder);

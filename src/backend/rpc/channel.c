@@ -21,8 +21,6 @@
 #define CONNECT_PATIENCE (10 * SECOND)
 #define START_UP_CONNECT_PATIENCE (4 * SECOND)
 #define START_UP_REPLY_PATIENCE (8 * SECOND)
-/* TCP's own retries grow so rare that they could miss the grace period of a rebooted server. */
-#define LOCK_SERVICE_PATIENCE (20 * SECOND)
 #define BACKOFF_FIRST (20 * MILLISECOND)
 #define BACKOFF_MAX (5 * SECOND)
 /* How many times longer a call may take while the server works through other old calls. */
@@ -535,8 +533,6 @@ static void watch_connection(struct rpc_channel *channel, uint64_t now)
     uint64_t patience = major_timeout_of(channel);
     if (!channel->client->config->soft)
         patience = max_u64(patience, min_u64(patience * (channel->stalls + 1), TIMEOUT_MAX));
-    if (channel->client->program == NLM_PROGRAM)
-        patience = min_u64(patience, LOCK_SERVICE_PATIENCE);
     if (silence >= patience) {
         channel->stalls++;
         channel_failed(channel, FAILURE_SILENT);

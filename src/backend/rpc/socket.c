@@ -1,4 +1,5 @@
 /* Opens a TCP socket to the server, from the right port. */
+#include "rpc/codecs.h"
 #include "rpc/internal.h"
 
 #include <errno.h>
@@ -11,6 +12,7 @@
 /* A peer that has vanished is noticed after a minute. */
 #define KEEPALIVE_IDLE_SECONDS 30
 #define KEEPALIVE_INTERVAL_SECONDS 10
+#define LOCK_SERVICE_PATIENCE_MS 20000
 #define KEEPALIVE_COUNT 3
 /* Services, and some network cards, claim ports below the usual ones. So those come last. */
 #define RESERVED_PORT_LOWEST 512
@@ -48,14 +50,16 @@ int socket_open(struct rpc_client *client, uint16_t former_port)
 
     if (fd < 0)
         return -errno;
-    /* Closing resets it, so calls that have not left yet never will, and the port is free at once.
-     */
+    /* Closing resets it: calls that have not left yet never will, and the port is free at once. */
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_IDLE_SECONDS);
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, KEEPALIVE_INTERVAL_SECONDS);
     set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_COUNT);
+    /* TCP's own retries grow so rare that they could miss a rebooted server's grace period. */
+    if (client->program == NLM_PROGRAM)
+        set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, LOCK_SERVICE_PATIENCE_MS);
 
     if (former_port && bind_port(fd, family, former_port) == 0)
         client->used_reserved_port = former_port < IPPORT_RESERVED;

@@ -157,6 +157,7 @@ static void settle_cache(struct core_job *job)
     if (node->has_grown && node->use->held == 1 && node->attr.size > 0) {
         core->host->raise_size(core->host, node->id, node->attr.size);
         node->has_grown = false;
+        node_doubt_pages(node);
     }
     /* Only once: another would void the GETATTR by which an earlier opener learns the size. */
     if ((node->flags & (NODE_EXPIRY_SENT | NODE_ATTR_EXPIRED)) != NODE_EXPIRY_SENT)
