@@ -3,6 +3,7 @@
 import errno
 import functools
 import itertools
+import multiprocessing
 import os
 import signal
 from collections import Counter
@@ -10,7 +11,7 @@ from collections import Counter
 import pytest
 
 from lab import ALICE, BOB, at_once, listing, make_files, make_tree, namespaces, repeating, run
-from lab import Background, run_as, snapshot, within_a_second
+from lab import Background, run_as, snapshot, wait_until, within_a_second
 from lab.files import error_of, replace
 from lab.rights import denial, make_directory, make_file
 
@@ -202,11 +203,17 @@ def test_writers_of_a_replaced_name_spare_its_former_file_while_others_use_that(
         os.link(share / "other", share / name)
     mount = share.mount()
 
-    def use_the_other():
-        assert (mount / "other").read_text() == "precious"
+    reads = multiprocessing.RawArray("L", 2)
 
-    with repeating(use_the_other, use_the_other):
+    def use_the_other(reader):
+        assert (mount / "other").read_text() == "precious"
+        reads[reader] += 1
+
+    with repeating(lambda: use_the_other(0), lambda: use_the_other(1)):
         for name in names:
+            # A call that lasts through two replacements may get ESTALE.
+            before = list(reads)
+            wait_until(lambda: all(now > then for now, then in zip(reads, before)), "the readers")
             (mount / name).stat()
             replace(share / name, "new")
             at_once(lambda _: (mount / name).write_text("mine"), range(4))
