@@ -387,13 +387,14 @@ def test_slots_come_back_after_the_server_has_shrunk_a_session(share, link, forg
 
 
 @pytest.mark.backends("nfs4.2")
-def test_a_server_that_says_nxio_to_every_seek_does_not_make_a_copy_zeros(share, forger, forged):
+def test_a_server_that_says_nxio_to_every_seek_does_not_hide_the_data(share, forger, forged):
     with open_file(share / "from", "wb") as file:
         file.write(b"data")
         file.truncate(1 << 20)
     forger.fail(words(SEEK), NXIO, count=None)
-    run("cp", "--reflink=never", forged / "from", forged / "to")
-    assert calls_with(forger, SEEK) and (share / "to").read_bytes()[:4] == b"data"
+    with open_file(forged / "from", "rb") as file:
+        assert os.lseek(file.fileno(), 0, os.SEEK_DATA) == 0
+    assert calls_with(forger, SEEK)
 
 
 @with_sessions
