@@ -111,7 +111,8 @@ def enter():
     """Starts this program again in new namespaces, unless it is in them."""
     if not inside():
         sys.stdout.flush()
-        os.execv(sys.executable, command_prefix() + [sys.executable] + sys.orig_argv[1:])
+        arguments = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[1:-1]
+        os.execv(sys.executable, command_prefix() + [sys.executable] + arguments)
 
 
 def set_deadline(seconds):
