@@ -1,12 +1,10 @@
 #include "briskfs/offload.h"
 
-#include <signal.h>
+#include "briskfs/thread.h"
+
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
-
-/* Resolvers and user databases need more than some C libraries give a thread. */
-#define STACK_SIZE ((size_t)1 << 20)
 
 /* The thread and the loop each leave once, and the second frees it. */
 static void leave(struct offload *offload)
@@ -46,28 +44,14 @@ static void fail(struct loop_task *task)
     offload->free(offload);
 }
 
-static bool start_thread(struct offload *offload)
-{
-    pthread_attr_t attributes;
-    sigset_t all, before;
-
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_SIZE);
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&offload->thread, &attributes, run, offload);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return error == 0;
-}
-
 void offload_start(struct loop *loop, struct offload *offload)
 {
     int fd = eventfd(0, EFD_CLOEXEC);
 
     offload->loop = loop;
     offload->watch.ready = finished;
-    if (fd >= 0 && loop_watch(loop, &offload->watch, fd, EPOLLIN) == 0 && start_thread(offload))
+    if (fd >= 0 && loop_watch(loop, &offload->watch, fd, EPOLLIN) == 0 &&
+        thread_start(&offload->thread, run, offload) == 0)
         return;
     loop_unwatch(loop, &offload->watch);
     if (fd >= 0)

@@ -9,7 +9,6 @@
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -143,14 +142,10 @@ static void *work(void *argument)
 static int start_thread(struct local_pool *pool)
 {
     struct local_thread *thread = &pool->threads[pool->thread_count];
-    sigset_t all, before;
 
     thread->pool = pool;
     pthread_cond_init(&thread->wake, NULL);
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread->id, NULL, work, thread);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int error = thread_start(&thread->id, work, thread);
     if (error) {
         pthread_cond_destroy(&thread->wake);
         return -error;

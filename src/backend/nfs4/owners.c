@@ -7,12 +7,12 @@
 
 #include "briskfs/log.h"
 #include "briskfs/table.h"
+#include "briskfs/thread.h"
 
 #include <errno.h>
 #include <grp.h>
 #include <pthread.h>
 #include <pwd.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -189,14 +189,9 @@ static void deliver_answers(struct loop_task *task)
 
 static bool start_thread(struct nfs4_mailbox *mailbox)
 {
-    sigset_t all, before;
     pthread_t thread;
+    int error = thread_start(&thread, answer_questions, mailbox);
 
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, answer_questions, mailbox);
-
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error)
         log_warning("cannot start a thread to look up owners: %s", strerror(error));
     else
