@@ -193,7 +193,7 @@ struct backend_file_lock {
     bool is_flock;        /* flock(2): the whole file, and owned by the open file */
     int type;             /* F_RDLCK, F_WRLCK or F_UNLCK */
     uint64_t first, last; /* inclusive; INT64_MAX is "to the end" */
-    pid_t pid;            /* the process that takes it, or 0 */
+    pid_t pid;            /* the process that takes or holds it; 0 if it cannot be named */
 };
 
 struct backend_op {

@@ -119,8 +119,8 @@ enum core_request_kind {
     REQUEST_FLUSH,     /* file, lock.owner */
     REQUEST_FSYNC,     /* file, flags (O_DSYNC) */
     REQUEST_RELEASE,   /* file */
-    REQUEST_LOCK,      /* file, lock, lock_pid, wait */
-    REQUEST_TEST_LOCK, /* file, lock -> lock, lock_pid */
+    REQUEST_LOCK,      /* file, lock, wait */
+    REQUEST_TEST_LOCK, /* file, lock -> lock */
     REQUEST_ALLOCATE,  /* file, offset, size, flags (fallocate(2)'s mode) */
     REQUEST_SEEK,      /* file, offset, flags (SEEK_DATA or SEEK_HOLE) -> found_offset */
     REQUEST_COPY,      /* from source_file, source_offset to file, offset; size -> count */
@@ -169,8 +169,8 @@ struct core_requester {
     /* False, having added nothing, when the reply is full. */
     bool (*add_entry)(struct core_request *request, const struct core_listed_name *entry);
     /*
-     * Whether a request that waits for a range is known to wait for its process (F_SETLKW), and not
-     * for an open file (F_OFD_SETLKW).
+     * Whether a request that waits for a range counts as waiting for its process (F_SETLKW), and
+     * not for an open file (F_OFD_SETLKW).
      */
     bool (*waits_as_process)(struct core_request *request);
     void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
@@ -196,7 +196,6 @@ struct core_request {
     size_t size;
     const void *source;
     struct backend_file_lock lock;
-    pid_t lock_pid; /* the process that asks for the lock, or holds it; 0 if it cannot be named */
     bool wait;
 
     struct core_found found;

@@ -32,5 +32,5 @@ void callers_identify_remover(struct frontend_callers *callers,
 /* The thread may try again with other groups. */
 void callers_removal_failed(struct frontend_callers *callers, pid_t thread);
 enum frontend_fate callers_fate(struct frontend_callers *callers, pid_t thread);
-/* For a thread that waits for a byte range: whether it is seen to do so in F_SETLKW. */
+/* For a thread that waits for a byte range: false if it is unnamed, or seen in F_OFD_SETLKW. */
 bool callers_waits_as_process(struct frontend_callers *callers, pid_t thread);

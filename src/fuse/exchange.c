@@ -107,13 +107,13 @@ static int reply_open(struct frontend_exchange *exchange)
                            backing_id);
 }
 
-static int reply_lock(fuse_req_t req, const struct backend_file_lock *lock, pid_t pid)
+static int reply_lock(fuse_req_t req, const struct backend_file_lock *lock)
 {
     struct flock conflict = {
         .l_type = (short)lock->type,
         .l_start = (off_t)lock->first,
         .l_len = lock->last >= INT64_MAX ? 0 : (off_t)(lock->last - lock->first + 1),
-        .l_pid = pid,
+        .l_pid = lock->pid,
     };
 
     return fuse_reply_lock(req, &conflict);
@@ -160,7 +160,7 @@ static int reply_result(struct frontend_exchange *exchange)
     case REQUEST_COPY:
         return fuse_reply_write(req, request->count);
     case REQUEST_TEST_LOCK:
-        return reply_lock(req, &request->lock, request->lock_pid);
+        return reply_lock(req, &request->lock);
     case REQUEST_SEEK:
         return fuse_reply_lseek(req, (off_t)request->found_offset);
     default:

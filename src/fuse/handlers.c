@@ -306,8 +306,8 @@ static struct frontend_exchange *on_range_lock(fuse_req_t req, enum core_request
         .type = lock->l_type,
         .first = lock->l_start,
         .last = lock->l_len ? (uint64_t)lock->l_start + lock->l_len - 1 : INT64_MAX,
+        .pid = lock->l_pid,
     };
-    exchange->request.lock_pid = lock->l_pid;
     return exchange;
 }
 

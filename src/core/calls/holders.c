@@ -55,7 +55,7 @@ static void note_unlock(struct core_open_file *file, const struct backend_file_l
     }
 }
 
-static void note_lock(struct core_open_file *file, const struct backend_file_lock *lock, pid_t pid)
+static void note_lock(struct core_open_file *file, const struct backend_file_lock *lock)
 {
     struct core_holder *latest = holder_of(file, lock->owner);
 
@@ -66,11 +66,11 @@ static void note_lock(struct core_open_file *file, const struct backend_file_loc
         latest->ranges = holder->ranges;
         holder->ranges = (struct ranges){0};
     }
-    latest->pid = pid;
+    latest->pid = lock->pid;
     ranges_apply(&latest->ranges, lock);
 }
 
-void holders_note(struct core_open_file *file, const struct backend_file_lock *lock, pid_t pid)
+void holders_note(struct core_open_file *file, const struct backend_file_lock *lock)
 {
     file->has_locked |= lock->type != F_UNLCK;
     if (lock->is_flock) {
@@ -79,7 +79,7 @@ void holders_note(struct core_open_file *file, const struct backend_file_lock *l
     } else if (lock->type == F_UNLCK) {
         note_unlock(file, lock);
     } else {
-        note_lock(file, lock, pid);
+        note_lock(file, lock);
     }
 }
 

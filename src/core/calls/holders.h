@@ -27,7 +27,7 @@ const struct ranges_item *holders_conflict(const struct core_holder *holder,
                                            const struct backend_file_lock *lock);
 
 /* The backend has granted a lock or an unlock. */
-void holders_note(struct core_open_file *file, const struct backend_file_lock *lock, pid_t pid);
+void holders_note(struct core_open_file *file, const struct backend_file_lock *lock);
 /* A lock has failed in a way that leaves open whether the server granted it. */
 void holders_note_doubt(struct core_open_file *file, const struct backend_file_lock *lock);
 void holders_drop(struct core_holder *holder);

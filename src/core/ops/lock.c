@@ -35,7 +35,6 @@ static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
     call_locate_target(call);
     call->op.lock = job->request->lock;
     call->op.lock.type = type;
-    call->op.lock.pid = job->request->lock_pid;
     call->op.will_retry = job->request->wait && type != F_UNLCK;
     return job_send(job, call, ASKED_FOR);
 }
@@ -84,7 +83,7 @@ int step_lock(struct core_job *job)
 
     /* FUSE names the process for fcntl(2) only. */
     if (job->request->lock.is_flock && !unlocks)
-        job->request->lock_pid = job_caller(job)->pid;
+        job->request->lock.pid = job_caller(job)->pid;
     if (job->phase == TRYING)
         return try_lock(job, use);
 
@@ -93,7 +92,7 @@ int step_lock(struct core_job *job)
     if (job->phase == SENT)
         job->first_lock = !holders_may_hold(file, sent);
     if (job->phase != DROPPING_DATA && error == 0)
-        holders_note(file, sent, job->request->lock_pid);
+        holders_note(file, sent);
     else if (job->phase == SENT && !unlocks && !is_refusal(error))
         holders_note_doubt(file, sent);
     if (job->phase == SENT && error == 0 && !unlocks) {
@@ -135,8 +134,7 @@ static void prefer_own_holder(struct core_job *job, const struct backend_file_lo
         if (!range)
             continue;
         request->lock = (struct backend_file_lock){
-            .type = range->type, .first = range->first, .last = range->last};
-        request->lock_pid = holder->pid;
+            .type = range->type, .first = range->first, .last = range->last, .pid = holder->pid};
         return;
     }
     if (!job->core->backend->flock_locks_bytes || request->lock.first > 0 ||
@@ -144,7 +142,7 @@ static void prefer_own_holder(struct core_job *job, const struct backend_file_lo
         return;
     list_for_each (file, &job->file->node->use->files, struct core_open_file, node_link)
         if (file->has_flock && file->flock.type == request->lock.type)
-            request->lock_pid = file->flock.pid;
+            request->lock.pid = file->flock.pid;
 }
 
 int step_test_lock(struct core_job *job)
@@ -156,7 +154,7 @@ int step_test_lock(struct core_job *job)
 
     struct backend_file_lock wanted = job->request->lock;
     job->request->lock = op->lock;
-    job->request->lock_pid = 0;
+    job->request->lock.pid = 0;
     if (op->error == 0 && op->lock.type != F_UNLCK)
         prefer_own_holder(job, &wanted);
     return op->error;
