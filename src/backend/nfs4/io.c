@@ -21,7 +21,7 @@ static struct nfs4_stateid stateid_of(const struct nfs4_file *file)
 struct nfs4_stateid io_stateid(const struct nfs4 *nfs, const struct nfs4_file *file,
                                uint32_t access)
 {
-    if (!file || !(file->state->access & access))
+    if (!(file->state->access & access))
         return (struct nfs4_stateid){0};
 
     struct nfs4_stateid stateid = stateid_of(file);

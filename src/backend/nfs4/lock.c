@@ -4,8 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 
-#define RANGES_MAX 16384 /* of one holder */
-
 static const struct nfs4_step lock_step, unlock_step;
 
 static void locks_release_file(struct nfs4_request *request);

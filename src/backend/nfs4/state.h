@@ -104,7 +104,7 @@ bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
 
 /* io.c */
 /*
- * The stateid for I/O through a file, which may be NULL: that of its lock, so that the server
+ * The stateid for I/O through a file: that of its lock, so that the server
  * refuses I/O once the lock is gone; else that of the open; else the anonymous one.
  */
 struct nfs4_stateid io_stateid(const struct nfs4 *nfs, const struct nfs4_file *file,

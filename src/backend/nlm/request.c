@@ -10,8 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define RANGES_MAX 16384 /* of one holder */
-
 struct nlm_request {
     struct nlm *nlm;
     struct list link, queue; /* in nlm->requests, and in the holder's */

@@ -4,6 +4,9 @@
 #include "briskfs/nfs.h"
 #include "rpc/xdr.h"
 
+/* The separate ranges that one owner may lock in one file. */
+#define RANGES_MAX 16384
+
 /* 0 or a negative errno, for an nfsstat3 or an nfsstat4. Whatever has no errno gives -EIO. */
 int nfs_status_to_error(uint32_t status);
 /* S_IFREG and so on for an ftype3 or an nfs_ftype4, or 0. */

@@ -12,8 +12,8 @@
 /* A peer that has vanished is noticed after a minute. */
 #define KEEPALIVE_IDLE_SECONDS 30
 #define KEEPALIVE_INTERVAL_SECONDS 10
-#define LOCK_SERVICE_PATIENCE_MS 20000
 #define KEEPALIVE_COUNT 3
+#define LOCK_SERVICE_PATIENCE_MS 20000
 /* Services, and some network cards, claim ports below the usual ones. So those come last. */
 #define RESERVED_PORT_LOWEST 512
 #define RESERVED_PORT_USUAL 665

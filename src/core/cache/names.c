@@ -342,8 +342,8 @@ static struct core_withdrawal *turn_away(struct core *core, struct core_node *no
     return withdrawal;
 }
 
-static void withdraw(struct core *core, struct core_node *dir, struct core_entry *entry,
-                     enum core_name_news news)
+/* Data or rights depend on this, so not even an old kernel may keep the name. */
+static void withdraw(struct core *core, struct core_node *dir, struct core_entry *entry)
 {
     struct core_node *node = entry->node;
     bool is_leased = node->entry == entry && (node->flags & NODE_LEASED);
@@ -353,9 +353,9 @@ static void withdraw(struct core *core, struct core_node *dir, struct core_entry
     if (is_leased && withdrawal) {
         withdrawal->notices++;
         core->withdrawals++;
-        notice_send(core, dir, entry->name, news, node, kernel_has_heard);
+        notice_send(core, dir, entry->name, NAME_TAKEN, node, kernel_has_heard);
     } else if (is_leased) {
-        core->host->expire_name(core->host, dir->id, entry->name, news, NULL);
+        core->host->expire_name(core->host, dir->id, entry->name, NAME_TAKEN, NULL);
     }
 }
 
@@ -392,7 +392,7 @@ void entry_taken(struct core *core, struct core_node *dir, struct core_entry *en
     if (is_in_doubt || node->lookups == 0 || node_has_aliases(node))
         node_expire_attr(core, node);
     if (is_in_doubt && node->lookups > 0) {
-        withdraw(core, dir, entry, NAME_TAKEN);
+        withdraw(core, dir, entry);
         if (S_ISREG(node->attr.mode) && node->lookups > 0)
             node->use->withdrawal.awaits_lookup = true;
     }
@@ -402,9 +402,8 @@ void entry_taken(struct core *core, struct core_node *dir, struct core_entry *en
 
 void node_withdraw_lease(struct core *core, struct core_node *node)
 {
-    /* Rights depend on this, so not even an old kernel may keep the name. */
     if (!node_is_withdrawing(node))
-        withdraw(core, node->parent, node->entry, NAME_TAKEN);
+        withdraw(core, node->parent, node->entry);
 }
 
 bool node_is_withdrawing(const struct core_node *node)
