@@ -155,6 +155,7 @@ def _export_line(number, name, export):
 class LinuxServer(Server):
     """A test that needs what this server cannot do is skipped, with the reason."""
 
+    has_atomic_changes = True
     _numbers = itertools.count()
 
     def __init__(self, directory, lease=60, grace=0, **others):

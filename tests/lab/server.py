@@ -63,6 +63,7 @@ class Server:
     network_namespace = ""  # the file of the one in which `address` is found, if not ours
     ports = (PORTMAP_PORT, MOUNT_PORT, NFS_PORT, LOCK_PORT, STATUS_PORT)
     lists_without_search_on_v4 = True  # a directory that the caller may read but not search
+    has_atomic_changes = False  # as it says of NFSv4's change_info
 
     def __init__(self, directory):
         self.directory = Path(directory)

@@ -25,12 +25,11 @@ static uint64_t get_verifier(struct rpc_reader *reader)
     return verifier;
 }
 
-/* Many servers never say that it is atomic, so that is passed over. */
 static struct nfs4_change get_change(struct rpc_reader *reader)
 {
     struct nfs4_change change;
 
-    skip_words(reader, 1);
+    change.is_atomic = xdr_get_u32(reader) != 0;
     change.before = xdr_get_u64(reader);
     change.after = xdr_get_u64(reader);
     return change;
@@ -306,5 +305,6 @@ struct backend_stamp stamp_before(const struct nfs4_change *change,
     /* A counter of 0 stands for none. */
     if (!after->mode || change->before == 0 || change->after == 0 || change->after != after->change)
         return (struct backend_stamp){0};
-    return (struct backend_stamp){.known = true, .change = change->before};
+    return (struct backend_stamp){
+        .known = true, .is_atomic = change->is_atomic, .change = change->before};
 }

@@ -7,6 +7,7 @@
 
 struct nfs4_change {
     uint64_t before, after; /* a directory's change attribute */
+    bool is_atomic;
 };
 
 struct nfs4_opened {

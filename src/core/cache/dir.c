@@ -294,13 +294,32 @@ void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t starte
     purge_absent(core, dir);
 }
 
+/*
+ * Whether the directory's listing has outlived the change, and shows the name. A pass must leave
+ * out what is made after it began, so a listing that is being read takes no new name.
+ */
+static bool list_added_name(struct core *core, struct core_listing *listing,
+                            struct core_entry *entry, bool has_place)
+{
+    if (!listing || listing->is_outdated || listing->fetching || core->backend->ignores_case)
+        return false;
+    if (has_place)
+        return entry->page >= listing->first_page;
+    if (listing->passes > 0 || listing->count >= LISTING_MAX)
+        return false;
+    entry->page = listing->first_page;
+    listing_append(core, listing, entry);
+    return true;
+}
+
 struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const char *name,
                                   struct core_node *node, bool is_new)
 {
     uint32_t hash = table_hash(name, strlen(name));
     struct core_entry *entry = find_hashed(dir, name, hash);
+    bool has_place = !is_new && entry_is(entry, ENTRY_LIVE);
 
-    if (is_new || !entry_is(entry, ENTRY_LIVE))
+    if (!has_place)
         entry = renew(core, dir, entry, name, hash);
     /* Every pass on the fetch began before this, so it counts as listed and gets no place. */
     if (is_new && dir->listing && dir->listing->fetching)
@@ -316,7 +335,7 @@ struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const
     }
     if (core->backend->ignores_case)
         dir->doubted_at = entry->tick;
-    listing_edited(core, dir, true);
+    listing_edited(core, dir, !list_added_name(core, dir->listing, entry, has_place));
     return entry;
 }
 

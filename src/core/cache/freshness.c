@@ -12,6 +12,8 @@
 
 /* After this long without a replacement, a name is cached like any other again. */
 #define CALM_TIME SECOND
+/* How long a stamp vouches for a listing, if another change may just have shared it. */
+#define WEAK_STAMP_TIME (60 * SECOND)
 
 uint64_t node_attr_lifetime(const struct core *core, const struct core_node *node, uint64_t now)
 {
@@ -73,7 +75,10 @@ bool entry_may_answer(const struct core *core, const struct core_dir *dir,
 
 static struct backend_stamp stamp_of(const struct backend_attr *attr)
 {
-    return (struct backend_stamp){attr->mode != 0, attr->change, attr->mtime, attr->ctime};
+    return (struct backend_stamp){.known = attr->mode != 0,
+                                  .change = attr->change,
+                                  .mtime = attr->mtime,
+                                  .ctime = attr->ctime};
 }
 
 static bool is_same_stamp(struct backend_stamp a, struct backend_stamp b)
@@ -103,9 +108,30 @@ void dir_expect_change(struct core_dir *dir)
     dir->ours_as = stamp_of(&dir->node->attr);
 }
 
+/* A listing outlives a change made here only if no other can have come with it, or with nocto. */
+static void carry_listing(struct core *core, struct core_listing *listing,
+                          const struct backend_stamp *before, const struct backend_attr *after)
+{
+    uint64_t now = core_tick(core);
+
+    if ((!before->is_atomic && core->config.close_to_open) || listing->fetching ||
+        !listing_is_trusted(listing, now) || !is_same_stamp(*before, stamp_of(&listing->version)) ||
+        !after->mode || (before->is_atomic && is_same_stamp(*before, stamp_of(after)))) {
+        listing->is_outdated = true;
+        return;
+    }
+    listing->version = *after;
+    listing->is_carried = true;
+    listing->trusted_until =
+        min_u64(listing->trusted_until,
+                now + (before->is_atomic ? WEAK_STAMP_TIME : core->config.acdirmin));
+}
+
 void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backend_stamp *before,
                      const struct backend_attr *after, uint64_t sent)
 {
+    if (dir->listing)
+        carry_listing(core, dir->listing, before, after);
     if (is_same_stamp(*before, dir->whole_as))
         dir_note_whole(dir, after, sent);
     else
@@ -150,7 +176,8 @@ uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, con
     /* A rename to the name must know whether the fetch in flight is to list it. */
     if (dir->listing && dir->listing->fetching && confirmed <= dir->listing->started)
         return 0;
-    if (listing_holds_since(dir->listing, node->attr_tick) && !dir->listing->fetching)
+    if (listing_holds_since(dir->listing, node->attr_tick) && !dir->listing->fetching &&
+        !dir->listing->is_carried)
         confirmed = max_u64(confirmed, node->attr_tick);
     return may_answer_lookup(core, dir, confirmed, began) ? confirmed : 0;
 }
@@ -158,6 +185,11 @@ uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, con
 bool dir_is_complete(const struct core_dir *dir)
 {
     return dir->complete_at != 0 && dir->complete_at >= dir->doubted_at;
+}
+
+bool dir_was_whole_lately(const struct core_dir *dir, uint64_t began)
+{
+    return dir_is_complete(dir) && max_u64(dir->complete_at, dir->whole_at) + LOOKUP_TIME > began;
 }
 
 /*
@@ -175,12 +207,12 @@ void listing_note_version(struct core *core, struct core_listing *listing,
         dir_seen_still(dir, listing->started))
         listing->trusted_until = UINT64_MAX;
     else if (node_was_still(core, &listing->version, listing->started))
-        listing->trusted_until = listing->started + 60 * SECOND;
+        listing->trusted_until = listing->started + WEAK_STAMP_TIME;
 }
 
 bool listing_is_trusted(const struct core_listing *listing, uint64_t now)
 {
-    return listing && !listing->error && !listing->edited && listing->trusted_until > now;
+    return listing && !listing->error && !listing->is_outdated && listing->trusted_until > now;
 }
 
 uint64_t rights_usable_since(struct core *core, const struct core_node *node)
@@ -275,7 +307,7 @@ enum core_verdict listing_verdict(const struct core_dir *dir, uint64_t since, ui
         return LISTING_STALE;
     if (listing->started >= since)
         return LISTING_CURRENT;
-    if (listing->edited ||
+    if (listing->is_outdated ||
         !(listing_awaits_first_page(listing) || listing_is_trusted(listing, began)))
         return LISTING_STALE;
     if (!node_attr_is_since(dir->node, since))

@@ -46,6 +46,8 @@ void entry_review_volatile(const struct core_dir *dir, struct core_entry *entry,
 /* Whether the current stamp had been seen for long enough at `tick` that a change would move it. */
 bool dir_seen_still(const struct core_dir *dir, uint64_t tick);
 bool dir_is_complete(const struct core_dir *dir);
+/* Whether the backend has vouched for that within LOOKUP_TIME of `began`. */
+bool dir_was_whole_lately(const struct core_dir *dir, uint64_t began);
 /* The index held every name at `tick`, when the directory had these attributes. */
 void dir_note_whole(struct core_dir *dir, const struct backend_attr *version, uint64_t tick);
 /* A change is about to be sent, and has come back. Its stamps tell whether another came between. */

@@ -60,6 +60,14 @@ void listing_resize(struct core *core, struct core_listing *listing, uint32_t ca
         cache_charge(core, capacity * sizeof(*listing->slots));
 }
 
+void listing_append(struct core *core, struct core_listing *listing, struct core_entry *entry)
+{
+    if (listing->count == listing->capacity)
+        listing_resize(core, listing, listing->count + listing->count / 2 + 1);
+    entry->references++;
+    listing->slots[listing->count++] = entry;
+}
+
 void listing_want_attrs(struct core_listing *listing)
 {
     if (listing->fetching)
@@ -105,8 +113,7 @@ void listing_edited(struct core *core, struct core_dir *dir, bool incomplete)
 
     if (!listing)
         return;
-    /* No stamp can show that ours was the only change, so the next pass reads the directory. */
-    listing->edited = true;
+    listing->is_outdated |= incomplete;
     if (incomplete && !listing->superseded_at)
         listing->superseded_at = now;
     if (listing->fetching && !listing->fetch->in_flight &&

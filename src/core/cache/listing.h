@@ -54,8 +54,9 @@ struct core_listing {
         version;            /* the directory's, when the fetch began; `mode` is 0 until page one */
     uint64_t trusted_until; /* while an equal version proves that the listing is current */
     uint64_t superseded_at; /* it lacks a name that passes begun after this must show */
-    bool edited;
-    bool is_for_lookups; /* a run of them started it */
+    bool is_outdated;       /* no stamp can confirm it any more */
+    bool is_carried;        /* `version` has been moved on by changes made here */
+    bool is_for_lookups;    /* a run of them started it */
 
     struct core_fetch *fetch;
 };
@@ -84,6 +85,9 @@ void listing_detach(struct core *core, struct core_listing *listing);
 void listing_drop(struct core *core, struct core_dir *dir);
 /* The directory was changed through the mount. `incomplete`: the listing may now lack a name. */
 void listing_edited(struct core *core, struct core_dir *dir, bool incomplete);
+
+/* Gives the entry a slot at the end. */
+void listing_append(struct core *core, struct core_listing *listing, struct core_entry *entry);
 
 /* The page of the directory's listing that brought this entry, or NULL. */
 struct core_listing_page *listing_page_of(const struct core_dir *dir,

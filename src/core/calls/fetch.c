@@ -170,8 +170,7 @@ static uint32_t add_entries(struct core *core, struct core_listing *listing,
         if (entry->page < listing->first_page) {
             entry->flags &= ~ENTRY_FETCHED;
             entry->page = serial;
-            entry->references++;
-            listing->slots[listing->count++] = entry;
+            listing_append(core, listing, entry);
             added++;
         }
         if (in_place)

@@ -93,7 +93,7 @@ static bool is_known_full(struct core_job *job, const struct core_entry *entry)
     return job->request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
            entry->state == ENTRY_LIVE && !(entry->flags & ENTRY_SUSPECT) && node_is_dir(node) &&
            node->dir && process_deletes_in_bulk(core, process) && process->probes_with_rmdir &&
-           walk_has_read_ahead(core, process, node->dir) && !node->dir->listing->edited &&
+           walk_has_read_ahead(core, process, node->dir) && !node->dir->listing->is_outdated &&
            node->dir->listing->count > 0 && node->dir->removals == 0 && node->dir->live > 0;
 }
 

@@ -117,9 +117,9 @@ static void a_stamp_is_given_only_if_the_change_led_to_the_attributes(void **sta
     (void)state;
     assert_true(stamp.known);
     assert_int_equal(stamp.change, 5);
-    assert_false(stamp_before(&(struct nfs4_change){5, 7}, &after).known);
-    assert_false(stamp_before(&(struct nfs4_change){0, 8}, &after).known);
-    assert_false(stamp_before(&(struct nfs4_change){5, 0}, &uncounted).known);
+    assert_false(stamp_before(&(struct nfs4_change){5, 7, false}, &after).known);
+    assert_false(stamp_before(&(struct nfs4_change){0, 8, false}, &after).known);
+    assert_false(stamp_before(&(struct nfs4_change){5, 0, false}, &uncounted).known);
 }
 
 static void ignore_answer(void *context)

@@ -370,7 +370,8 @@ static bool runs_again(enum backend_op_kind kind)
 
 static struct backend_stamp stamp_of(const struct stored_file *dir)
 {
-    return (struct backend_stamp){true, dir->attr.change, dir->attr.mtime, dir->attr.ctime};
+    return (struct backend_stamp){true, server.personality.atomic_dir_before, dir->attr.change,
+                                  dir->attr.mtime, dir->attr.ctime};
 }
 
 static int serve_dir(struct rpc *rpc, struct stored_file *dir)

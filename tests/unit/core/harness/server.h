@@ -32,6 +32,7 @@ struct personality {
     bool has_ranges;        /* it can allocate, seek and copy */
     bool verifies_removals; /* honours expectation.always */
     bool gives_dir_before;  /* a change tells its directories' stamps from just before it */
+    bool atomic_dir_before; /* and says that those are atomic */
     bool buffered;          /* the real write buffer stands between the core and the server */
     unsigned transfer_size; /* below the buffer, the bytes in one READ or WRITE; 0 for all */
     bool short_transfers;   /* and those may move fewer */
