@@ -28,11 +28,18 @@ enum core_lookup_cache {
     LOOKUP_CACHE_NONE
 };
 
+/* Which removals may be answered before the backend has done them. */
+enum core_delete_mode {
+    DELETE_SYNC,      /* none */
+    DELETE_PIPELINED, /* those of a caller that deletes in bulk */
+    DELETE_EAGER,     /* all that the backend is known to allow */
+};
+
 struct core_config {
     uint64_t acregmin, acregmax, acdirmin, acdirmax;
     enum core_lookup_cache lookup_cache;
+    enum core_delete_mode deletes;
     bool close_to_open;
-    bool pipelined_deletes;
     bool prefetch; /* anything may be read before it is asked for */
     bool read_only;
     bool sync_writes; /* the mount is `sync` */
@@ -86,6 +93,7 @@ struct core_host {
 /* The process behind a request. */
 struct core_caller {
     pid_t pid;                               /* 0 when it cannot be named */
+    pid_t parent;                            /* 0 when it cannot be named */
     uint64_t start_time;                     /* only needed for REQUEST_UNLINK and REQUEST_RMDIR */
     struct backend_credentials *credentials; /* a reference, which the core drops */
     bool overrides_modes; /* CAP_DAC_OVERRIDE or CAP_DAC_READ_SEARCH, or unknown */

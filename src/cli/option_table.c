@@ -25,9 +25,10 @@
 
 const struct cli_option_row option_rows[] = {
     /* briskfs's own */
-    {SETS("delete=pipelined", PIPELINED_DELETES, true)},
-    {SETS("delete=sync", PIPELINED_DELETES, false)},
-    {REFUSED("delete=", "use delete=pipelined or delete=sync")},
+    {SETS("delete=pipelined", DELETE, DELETE_PIPELINED)},
+    {SETS("delete=sync", DELETE, DELETE_SYNC)},
+    {SETS("delete=eager", DELETE, DELETE_EAGER)},
+    {REFUSED("delete=", "use delete=pipelined, delete=sync or delete=eager")},
     {SETS("prefetch=on", PREFETCH, true)},
     {SETS("prefetch=off", PREFETCH, false)},
     {REFUSED("prefetch=", "use prefetch=on or prefetch=off")},

@@ -37,7 +37,7 @@ enum cli_setting {
     SETTING_LOOKUP_CACHE,
     SETTING_NOLOCK,
     SETTING_LOCAL_LOCKS, /* enum cli_local_locks */
-    SETTING_PIPELINED_DELETES,
+    SETTING_DELETE,
     SETTING_PREFETCH,
     SETTING_PERMISSIONS, /* enum cli_permissions */
     SETTING_DEFAULT_PERMISSIONS,

@@ -216,7 +216,7 @@ static struct core_config configure_core(const struct settings *settings, unsign
 
     /* Whoever turns caching off, or asks for synchronous changes, wants no early answers. */
     bool strict = uncached || (mount_flags & (MS_SYNCHRONOUS | MS_DIRSYNC));
-    core.pipelined_deletes = get(settings, SETTING_PIPELINED_DELETES, !strict);
+    core.deletes = get(settings, SETTING_DELETE, strict ? DELETE_SYNC : core.deletes);
     return core;
 }
 

@@ -94,7 +94,7 @@ static const char *check_listing(const struct core_dir *dir, const struct core_l
 
 static const char *check_dir(const struct core_dir *dir, struct census *census)
 {
-    uint32_t in_state[ENTRY_RETIRED + 1] = {0}, passes = 0;
+    uint32_t in_state[ENTRY_RETIRED + 1] = {0}, passes = 0, unsent_rmdirs = 0;
     const char *broken = dir->listing ? check_listing(dir, dir->listing) : NULL;
 
     table_for_each (link, &dir->names) {
@@ -105,6 +105,8 @@ static const char *check_dir(const struct core_dir *dir, struct census *census)
         CHECK(node ? entry->state != ENTRY_ABSENT : entry->state != ENTRY_REMOVING);
         CHECK(node || entry->lease_end == 0);
         CHECK(!(entry->flags & ENTRY_CHANGING) || dir->changes_in_flight > 0);
+        unsent_rmdirs +=
+            entry->state == ENTRY_REMOVING && node_is_dir(node) && node->dir->own_removal;
         census->linked_to_files += node && !node_is_dir(node);
     }
     CHECK(in_state[ENTRY_LIVE] == dir->live && in_state[ENTRY_ABSENT] == dir->absent);
@@ -114,7 +116,7 @@ static const char *check_dir(const struct core_dir *dir, struct census *census)
         if (!broken && open_dir->listing && open_dir->listing != dir->listing)
             broken = check_listing(dir, open_dir->listing);
     }
-    CHECK(passes == dir->passes);
+    CHECK(passes == dir->passes && unsent_rmdirs == dir->unsent_rmdirs);
     CHECK(dir->is_asking_parent || list_is_empty(&dir->stale_calls));
     census->entries += dir->names.count;
     census->removing += dir->removals;
@@ -129,6 +131,8 @@ static const char *check_in_flight(struct core *core, const struct census *censu
 
     list_for_each (call, &core->calls, struct core_call, all_link)
         changes += op_changes_dir(call->op.kind);
+    list_for_each (call, &core->calls_behind_removals, struct core_call, wait_link)
+        CHECK(call->follows->removals > 0);
     list_for_each (change, &core->early_changes, struct core_early_change, link) {
         const struct core_entry *entry = dir_find(change->dir->dir, change->name);
 

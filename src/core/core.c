@@ -21,7 +21,7 @@ struct core_config core_default_config(void)
         .acdirmax = 60 * SECOND,
         .lookup_cache = LOOKUP_CACHE_ALL,
         .close_to_open = true,
-        .pipelined_deletes = true,
+        .deletes = DELETE_PIPELINED,
         .prefetch = true,
         .protected_hardlinks = true,
         .cache_size = UINT64_C(512) << 20,
@@ -43,6 +43,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
     list_init(&core->notices);
     list_init(&core->calls);
     list_init(&core->calls_behind_renames);
+    list_init(&core->calls_behind_removals);
     list_init(&core->processes_by_age);
     list_init(&core->open_files);
     list_init(&core->stand_ins);

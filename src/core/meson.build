@@ -24,6 +24,7 @@ core = declare_dependency(
       'ops/rights.c',
       'ops/sync.c',
       'predict/process.c',
+      'predict/siblings.c',
       'predict/stat_run.c',
       'predict/walk.c',
       'calls/access.c',

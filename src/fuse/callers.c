@@ -196,6 +196,7 @@ static struct recent_thread *identify(struct frontend_callers *callers,
     }
     *caller = (struct core_caller){
         .pid = (pid_t)status_number(callers, "\nTgid:", 10),
+        .parent = (pid_t)status_number(callers, "\nPPid:", 10),
         .credentials = with_groups(callers, sender),
         .overrides_modes = status_number(callers, "\nCapEff:", 16) &
                            (CAP_TO_MASK(CAP_DAC_OVERRIDE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH)),

@@ -13,6 +13,7 @@ import time
 import pytest
 
 from lab import ALICE, BOB, Background, Directory, listing, make_files, make_tree, run, snapshot
+from lab import wait_until
 from lab.files import error_of
 
 nfs_only = pytest.mark.backends("nfs")
@@ -192,18 +193,55 @@ def test_rm_r_waits_for_everything_beneath(share, link):
 
 
 @nfs_only
-def test_a_directory_is_removed_after_its_childrens_replies(share, link):
+def test_a_directory_is_removed_after_its_children(share, link):
     for number in range(10):
         make_files(share / f"top/{number}", 15, prefix=f"{number}-")
     mount = share.mount()
     link.set_round_trip(ms=5)
     run("rm", "-r", mount / "top")
-    calls = {call.name: call for call in link.calls("removal")}
-    assert len(calls) == link.counts()["removal"] == 161
-    for name, call in calls.items():
+    first_calls = {call.name: call for call in reversed(link.calls("removal"))}
+    assert len(first_calls) == 161 and link.counts()["removal"] <= 161 + 11
+    for name, call in first_calls.items():
         if name != "top":
-            assert call.answered < calls[name.split("-")[0] if "-" in name else "top"].sent
+            assert call.sent < first_calls[name.split("-")[0] if "-" in name else "top"].sent
     assert link.most_in_flight("removal") > 1
+
+
+@nfs_only
+def test_the_last_rmdir_is_sent_before_the_replies_and_returns_after_them(share, names, link):
+    mount = share.mount()
+    with link.hold_reply("removal", skip=BULK - 1):
+        rm = Background(run, "rm", "-r", mount / "d")
+        wait_until(lambda: "d" in [call.name for call in link.calls("removal")], "the RMDIR")
+        assert not rm.done(within=MOMENT)
+    rm.result()
+    assert listing(share) == []
+
+
+@nfs_only
+def test_an_rmdir_that_overtakes_a_removal_is_sent_again(share, names, link):
+    mount = share.mount()
+    with link.hold_call("removal", skip=BULK - 1), link.hold_reply("removal", name="d") as refusal:
+        rm = Background(run, "rm", "-r", mount / "d")
+        refusal.wait()
+    rm.result()
+    assert listing(share) == []
+    assert [call.name for call in link.calls("removal")].count("d") == 2
+
+
+@nfs_only
+def test_a_removal_that_finds_its_directory_removed_is_no_failure(share, names, link):
+    mount, other = share.mount(), share.second_mount("delete=sync")
+    with link.hold_call("removal", skip=BULK - 1):
+        with link.hold_call("removal", name="d") as rmdir:
+            rm = Background(run, "rm", "-r", mount / "d")
+            rmdir.wait()
+            for name in listing(other / "d"):
+                (other / "d" / name).unlink(missing_ok=True)
+        wait_until(lambda: listing(share) == [], "the RMDIR to run")
+    rm.result()
+    sync(mount)
+    assert "could not remove" not in mount.log()
 
 
 @nfs_only

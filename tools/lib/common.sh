@@ -56,6 +56,12 @@ install_packages() {
         die "could not install ${missing[*]}"
 }
 
+# Two programs that people clean up with. Debian's package would displace one that is there.
+install_cleaners() {
+    command -v node >/dev/null || install_packages nodejs
+    command -v systemd-tmpfiles >/dev/null || install_packages systemd-standalone-tmpfiles
+}
+
 # Shows a command's output only if it fails.
 quietly() {
     local output

@@ -97,6 +97,7 @@ struct core_dir {
     unsigned changes_in_flight;       /* calls that change this directory */
     uint64_t last_change;             /* when one was last answered, for a hidden name too */
     unsigned removals;                /* early ones, of its own entries */
+    unsigned unsent_rmdirs;           /* those of them that wait for what is beneath */
     struct core_removal *own_removal; /* its early rmdir, until that is sent */
     unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
     struct core_stand_in *stand_in; /* if the directory itself holds stand-ins */

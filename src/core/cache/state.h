@@ -39,7 +39,7 @@ struct core {
     struct list jobs, woken;
     struct loop_task run_woken;
 
-    struct list calls, calls_behind_renames;
+    struct list calls, calls_behind_renames, calls_behind_removals;
     unsigned renames_in_flight, changes_in_flight;
     uint64_t last_awaited_call; /* when one was sent that is not in the background */
     bool gives_stamps; /* a change has come back with its directory's stamp from just before */
@@ -47,7 +47,7 @@ struct core {
 
     struct table processes;
     struct list processes_by_age;
-    uint64_t last_removal;
+    uint64_t last_removal, last_long_run;
     unsigned dirs_being_read_ahead;
 
     struct list open_files, stand_ins;

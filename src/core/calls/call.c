@@ -154,7 +154,7 @@ static void count_change(struct core_call *call, int step)
         return;
     core->changes_in_flight += step;
     count_dir_change(call, call->target, step);
-    if (call->op.kind >= OP_UNLINK && !call->op.background)
+    if (call->op.kind >= OP_UNLINK && call->job)
         mark_name(call->target->dir, call->name, step > 0);
     if (call->op.kind == OP_RENAME) {
         count_dir_change(call, call->other, step);
@@ -274,8 +274,12 @@ static void parent_answered(struct core_call *call)
 
     call_learn_name(call);
     /* The index ignores replies about a name that is being removed here too. */
-    if (entry_is(node->entry, ENTRY_REMOVING) && call->op.error == -ENOENT)
+    bool is_going = entry_is(node->entry, ENTRY_REMOVING) ||
+                    (node->entry && (node->entry->flags & ENTRY_CHANGING));
+    if (is_going && call->op.error == -ENOENT)
         node->dir->name_fate = FATE_REMOVED;
+    else if (is_going && call->op.error == 0 && !call_found(call, node))
+        node->dir->name_fate = FATE_REPLACED;
     node->dir->is_asking_parent = false;
     node->dir->is_stale = !call_found(call, node);
     for (struct list *link; (link = list_pop(&node->dir->stale_calls));)
@@ -345,6 +349,10 @@ static void op_done(struct backend_op *op)
     struct core *core = call->core;
     bool is_rename = op->kind == OP_RENAME;
 
+    if (call->follows && call->follows->removals > 0 && !core->freeing) {
+        list_append(&core->calls_behind_removals, &call->wait_link);
+        return;
+    }
     core->renames_in_flight -= is_rename;
     if (op->error == -ESTALE && op->kind != OP_CLOSE && core->backend->needs_paths &&
         !core->freeing)
@@ -359,6 +367,21 @@ static void op_done(struct backend_op *op)
     list_splice(&waiting, &core->calls_behind_renames);
     for (struct list *link; (link = list_pop(&waiting));)
         retry_or_complete(container_of(link, struct core_call, wait_link));
+}
+
+void call_complete_followers(struct core *core)
+{
+    struct list ready;
+
+    list_init(&ready);
+    list_for_each (call, &core->calls_behind_removals, struct core_call, wait_link) {
+        if (call->follows->removals == 0) {
+            list_remove(&call->wait_link);
+            list_append(&ready, &call->wait_link);
+        }
+    }
+    for (struct list *link; (link = list_pop(&ready));)
+        op_done(&container_of(link, struct core_call, wait_link)->op);
 }
 
 static void log_call(const struct core_call *call, const char *why)

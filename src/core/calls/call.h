@@ -10,7 +10,12 @@ struct core_call {
     struct core_open_file *file, *source_file;
     uint64_t sent;
     const char *asked_by; /* the kind of request that waits for it, if any */
-    bool has_stray_file;  /* the backend has opened one, in a reply that is refused */
+    /*
+     * An RMDIR that was sent right behind the early removals in this directory, which its maker
+     * keeps alive. It completes after them, whichever is answered first.
+     */
+    const struct core_dir *follows;
+    bool has_stray_file; /* the backend has opened one, in a reply that is refused */
 
     /* Runs first, once the attributes in the reply have been taken in. */
     void (*done)(struct core_call *call);
@@ -48,5 +53,12 @@ void call_expect(struct core_call *call, const struct core_node *node);
 /* `why` is for the debug log. */
 void call_send(struct core_call *call, const char *why);
 void call_free(struct core_call *call);
+/* A directory's last early removal has ended. */
+void call_complete_followers(struct core *core);
+/* Whether an RMDIR may have been refused only because it overtook a removal that it followed. */
+static inline bool call_came_too_soon(const struct core_call *call)
+{
+    return call->follows && call->op.error == -ENOTEMPTY;
+}
 /* Completes a call that the backend never will. False when there is none left. */
 bool call_fail_one(struct core *core, int error);

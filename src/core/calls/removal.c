@@ -1,13 +1,15 @@
 /*
  * Owns the removals that were answered early. Each is in the change log, and its entry stays hidden
  * in the index, until the backend has answered. A file's call is in flight from the start; a
- * directory's is sent when the last removal in it is done. A failure puts the name back.
+ * directory's is sent when the last removal in it is done, or as soon as somebody waits for it.
+ * Either way it ends after those in it. A failure puts the name back.
  */
 #include "removal.h"
 
 #include "cache/attr.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "cache/path.h"
 #include "calls/ledger.h"
 #include "calls/window.h"
 
@@ -79,13 +81,16 @@ static void end_removal(struct core *core, struct core_removal *removal)
 
     if (!node_is_dir(removal->victim))
         node_end_removal(core, removal->victim);
-    if (--dir->removals == 0 && dir->own_removal)
+    bool was_last = --dir->removals == 0;
+    if (was_last && dir->own_removal)
         send_removal(core, dir->own_removal);
-    else if (dir->removals == 0 && dir->is_shown_early)
+    else if (was_last && dir->is_shown_early)
         core->host->expire_attr(core->host, dir->node->id);
     node_unref(core, removal->victim);
     change_log_end(core, &removal->change);
     free(removal);
+    if (was_last)
+        call_complete_followers(core);
 }
 
 /* By its path, a backend also loses a directory that was only renamed to make way for another. */
@@ -104,6 +109,8 @@ static bool needs_another_try(struct core *core, struct core_removal *removal,
     const struct backend_op *op = &call->op;
     bool may_try = ++removal->attempts < ATTEMPTS;
 
+    if (call_came_too_soon(call))
+        return true;
     if (op->error != -ECANCELED) {
         /* The directory is there, so the server meant the file. It may have lost a race for it. */
         if (op->error == -ESTALE && !dir->is_stale && may_try)
@@ -148,14 +155,39 @@ static void send_removal(struct core *core, struct core_removal *removal)
     struct core_call *call = call_new(core, is_dir ? OP_RMDIR : OP_UNLINK, removal->change.dir,
                                       removal->entry->name, removal->change.credentials);
 
-    if (is_dir)
-        removal->victim->dir->own_removal = NULL;
+    if (is_dir) {
+        struct core_dir *victim = removal->victim->dir;
+
+        removal->change.dir->dir->unsent_rmdirs -= victim->own_removal == removal;
+        victim->own_removal = NULL;
+        call->follows = victim->removals > 0 ? victim : NULL;
+    }
     call_expect(call, removal->victim);
     call->op.expected.always = true;
     call->op.background = true;
     call->done = removal_answered;
     call->context = removal;
-    call_send(call, removal->attempts ? "the file was not as expected" : "it was answered early");
+    call_send(call,
+              removal->attempts ? "its first try did not remove it" : "it was answered early");
+}
+
+/* Newest first, so that a directory is passed over before the RMDIRs in it are sent. */
+bool removal_send_deepest(struct core *core, const struct core_node *top)
+{
+    bool any = false;
+
+    for (struct list *link = core->early_changes.prev; link != &core->early_changes;
+         link = link->prev) {
+        struct core_removal *removal = container_of(link, struct core_removal, change.link);
+        const struct core_dir *victim = node_is_dir(removal->victim) ? removal->victim->dir : NULL;
+
+        if (victim && victim->own_removal == removal && victim->unsent_rmdirs == 0 &&
+            node_is_at_or_below(removal->change.dir, top)) {
+            send_removal(core, removal);
+            any = true;
+        }
+    }
+    return any;
 }
 
 void removal_start(struct core *core, struct core_dir *dir, struct core_entry *entry,
@@ -189,8 +221,10 @@ void removal_start(struct core *core, struct core_dir *dir, struct core_entry *e
 
     if (!node_is_dir(victim))
         node_use(victim)->removals++;
-    if (node_is_dir(victim) && victim->dir->removals > 0)
+    if (node_is_dir(victim) && victim->dir->removals > 0) {
         victim->dir->own_removal = removal;
-    else
+        dir->unsent_rmdirs++;
+    } else {
         send_removal(core, removal);
+    }
 }

@@ -18,3 +18,8 @@ void removal_succeeded(struct core *core, struct core_dir *dir, const char *name
 /* Hides the entry, and removes it in the background. The window must have room. */
 void removal_start(struct core *core, struct core_dir *dir, struct core_entry *entry,
                    const struct core_caller *caller);
+/*
+ * Of the RMDIRs in `top` and below it that wait for replies, sends those that have nothing unsent
+ * beneath them. False if none waits.
+ */
+bool removal_send_deepest(struct core *core, const struct core_node *top);

@@ -5,6 +5,10 @@
  * It grows while changes take little longer than one alone does, and shrinks when they queue, so
  * that they do not slow down whatever shares the link or the server. While nothing else uses the
  * mount they may queue for longer, which lets a server that is short of CPU batch them.
+ *
+ * It also owns the lag between a directory's last removal and an RMDIR that does not wait for the
+ * reply. A server runs calls side by side, so one that comes right behind often overtakes. The lag
+ * grows with each refusal and shrinks slowly otherwise, so that about one in sixteen is refused.
  */
 #include "window.h"
 
@@ -15,14 +19,17 @@
 #define QUEUEING_ALONE_MOST (40 * MILLISECOND)
 #define ALONE_AFTER (100 * MILLISECOND)
 #define QUIET_TIME (500 * MILLISECOND)
+#define LAG_STEP (250 * MICROSECOND)
+#define LAG_MOST SECOND
 
 struct core_window {
     uint64_t last_progress;
 
     unsigned size;
-    bool was_full;
+    bool was_full, has_queued;
     uint64_t least_latency;
     uint64_t round_count, round_latency;
+    uint64_t rmdir_lag;
 
     uint64_t second_began, in_this_second, in_last_second;
 };
@@ -36,6 +43,7 @@ static void set_window(struct core *core, uint64_t size)
 void window_init(struct core *core)
 {
     core->window = xzalloc(sizeof(*core->window));
+    core->window->rmdir_lag = LAG_STEP;
     set_window(core, WINDOW_FIRST);
 }
 
@@ -74,6 +82,14 @@ void window_adapt(struct core *core, uint64_t latency)
 {
     struct core_window *window = core->window;
 
+    /* Until the first sign of a queue it grows with each reply, and so doubles each round trip. */
+    if (latency > window->least_latency * 5 / 4 + QUEUEING_ALLOWED)
+        window->has_queued = true;
+    if (!window->has_queued) {
+        set_window(core, window->size + window->was_full);
+        return;
+    }
+
     window->round_latency += latency;
     if (++window->round_count < window->size)
         return;
@@ -90,6 +106,18 @@ void window_adapt(struct core *core, uint64_t latency)
     }
     window->was_full = false;
     window->round_count = window->round_latency = 0;
+}
+
+uint64_t window_rmdir_lag(const struct core *core)
+{
+    return core->window->rmdir_lag;
+}
+
+void window_adapt_lag(struct core *core, bool came_too_soon)
+{
+    uint64_t *lag = &core->window->rmdir_lag;
+
+    *lag = came_too_soon ? min_u64(*lag + *lag / 4 + LAG_STEP, LAG_MOST) : *lag - *lag / 32;
 }
 
 void window_note_progress(struct core *core)

@@ -16,6 +16,11 @@ void window_note_progress(struct core *core);
 /* An early change has taken this long. */
 void window_adapt(struct core *core, uint64_t latency);
 
+/* How long an RMDIR should stay behind the removals in its directory, if they are not answered. */
+uint64_t window_rmdir_lag(const struct core *core);
+/* An RMDIR has been answered. */
+void window_adapt_lag(struct core *core, bool came_too_soon);
+
 /* A removal is done, early or not. */
 void window_count_removal(struct core *core, uint64_t latency);
 /* Removals in the last whole second. */

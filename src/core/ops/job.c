@@ -1,7 +1,8 @@
 /*
  * What every step uses: its caller, its calls and its ways to wait. A job that waits is on one
- * queue, has a timer running, or counts something in `pending`; it runs again only when that count
- * is 0. The caller is named once, before the first wait, while its thread is still in the kernel.
+ * queue, has a timer running, or both, or counts something in `pending`; it runs again only when
+ * that count is 0. The caller is named once, before the first wait, while its thread is still in
+ * the kernel.
  */
 #include "job.h"
 

@@ -41,7 +41,10 @@ struct core_job {
             bool waits_as_process;
         };
         struct core_page_wait page_wait; /* LOOKUP, GETATTR, SETATTR */
-        unsigned orphans_reaped;         /* RMDIR: when its sweep began */
+        struct {                         /* RMDIR */
+            unsigned orphans_reaped;     /* when its sweep began */
+            uint64_t lag_began;          /* when it last let removals go ahead of it, or 0 */
+        };
     };
     unsigned phase, attempts, rounds, pending;
     int error;

@@ -1,7 +1,8 @@
 /*
  * UNLINK and RMDIR. It owns nothing. It decides which may be answered early, and carries out the
- * others. A removal is early only for a bulk deleter, with the backend's word that it may delete
- * there, and with a place in the window. A file that is open gets a stand-in instead.
+ * others. A removal is early only for a bulk deleter or under delete=eager, with the backend's word
+ * that the caller may delete there, and with a place in the window. A file that is open gets a
+ * stand-in instead.
  */
 #include "cache/freshness.h"
 #include "cache/names.h"
@@ -39,15 +40,38 @@ static bool sticky_bit_allows(const struct core *core, const struct core_node *d
                     : uid == dir->attr.uid || uid == victim->attr.uid;
 }
 
-/* The caller has listed it, and seen to everything in it. */
-static bool is_known_empty(struct core *core, const struct core_node *node,
-                           const struct core_process *process)
+static bool is_eager(const struct core *core)
 {
-    const struct core_dir *dir = node->dir;
+    return core->config.deletes == DELETE_EAGER;
+}
 
-    return dir && dir->visit.process == process->id && dir_is_complete(dir) && dir->live == 0 &&
-           !dir->locked && dir->orphans_being_reaped == 0 && dir->orphans_stuck == 0 &&
-           !stand_ins_are_in(core, node);
+/* Only early removals, if anything, keep the backend from removing it. */
+static bool seems_empty(struct core *core, const struct core_dir *dir)
+{
+    return dir->live == 0 && !dir->locked && dir->orphans_being_reaped == 0 &&
+           dir->orphans_stuck == 0 && !stand_ins_are_in(core, dir->node);
+}
+
+static bool has_listed(const struct core_process *process, const struct core_dir *dir)
+{
+    return process && dir->visit.process == process->id && !dir->visit.is_ahead;
+}
+
+/* It must be empty as far as the caller has seen on this walk, or as the backend has just shown. */
+static bool rmdir_may_be_early(struct core_job *job, const struct core_dir *parent,
+                               const struct core_dir *dir)
+{
+    struct core *core = job->core;
+    struct core_process *process = job_process(job);
+
+    if (!dir || !dir_is_complete(dir) || !seems_empty(core, dir))
+        return false;
+    bool is_read_ahead = walk_has_read_ahead(core, process, dir);
+    if (!is_eager(core))
+        return process_holds_pass(process, parent) && (has_listed(process, dir) || is_read_ahead);
+    return is_read_ahead || dir_was_whole_lately(dir, job->began) ||
+           (has_listed(process, dir) &&
+            (dir->last_read + WALK_TIME > job->began || process_deletes_in_bulk(core, process)));
 }
 
 static bool is_in_use(const struct core_node *file)
@@ -57,44 +81,70 @@ static bool is_in_use(const struct core_node *file)
     return use && (node_is_open(file) || use->closing || use->range_changes || use->stand_in);
 }
 
+/* The file or directory that the request is for, unless the cache is in doubt about it. */
+static struct core_node *known_victim(const struct core_job *job, const struct core_entry *entry)
+{
+    struct core_node *victim = entry_node(entry);
+
+    return victim && entry->state == ENTRY_LIVE && !(entry->flags & ENTRY_SUSPECT) &&
+                   node_is_dir(victim) == (job->request->kind == REQUEST_RMDIR)
+               ? victim
+               : NULL;
+}
+
 static bool may_answer_early(struct core_job *job, struct core_dir *dir,
-                             const struct core_entry *entry)
+                             const struct core_node *victim)
 {
     struct core *core = job->core;
     struct core_process *process = job_process(job);
-    const struct core_node *victim = entry_node(entry);
+    const struct backend_credentials *credentials = job_caller(job)->credentials;
     const unsigned needed = RIGHT_EXECUTE | RIGHT_DELETE;
 
-    if (!core->config.pipelined_deletes || core->shutting_down || job->holds_dirs ||
-        !process_deletes_in_bulk(core, process))
+    if (core->config.deletes == DELETE_SYNC || core->shutting_down || job->holds_dirs ||
+        dir->locked || !(is_eager(core) || process_deletes_in_bulk(core, process)))
         return false;
-    if (!victim || entry->state != ENTRY_LIVE || (entry->flags & ENTRY_SUSPECT) || dir->locked ||
-        node_is_dir(victim) != (job->request->kind == REQUEST_RMDIR))
-        return false;
-    if ((rights_known(core, dir->node, process->credentials) & needed) != needed ||
-        !sticky_bit_allows(core, dir->node, victim, process->credentials))
+    if ((rights_known(core, dir->node, credentials) & needed) != needed ||
+        !sticky_bit_allows(core, dir->node, victim, credentials))
         return false;
     if (node_is_dir(victim))
-        return is_known_empty(core, victim, process) && process_holds_pass(process, dir);
+        return rmdir_may_be_early(job, dir, victim->dir);
     return !is_in_use(victim) && !(victim->flags & (NODE_CONTENT_UNSURE | NODE_GONE));
 }
 
 /*
  * Some deleters try rmdir first, to learn whether a directory needs listing. A refusal that is out
- * of date costs them nothing. Any other deleter takes it as final, as they do themselves once they
- * have looked inside, and so gets the backend's answer.
+ * of date costs them nothing. Any other deleter takes it as final, as they do themselves the second
+ * time, and so gets the backend's answer.
  */
-static bool is_known_full(struct core_job *job, const struct core_entry *entry)
+static bool is_probe(struct core_job *job, const struct core_dir *victim)
 {
-    struct core *core = job->core;
-    struct core_process *process = job_process(job);
-    const struct core_node *node = entry_node(entry);
+    const struct core_process *process = job_process(job);
 
-    return job->request->kind == REQUEST_RMDIR && core->config.pipelined_deletes && node &&
-           entry->state == ENTRY_LIVE && !(entry->flags & ENTRY_SUSPECT) && node_is_dir(node) &&
-           node->dir && process_deletes_in_bulk(core, process) && process->probes_with_rmdir &&
-           walk_has_read_ahead(core, process, node->dir) && !node->dir->listing->is_outdated &&
-           node->dir->listing->count > 0 && node->dir->removals == 0 && node->dir->live > 0;
+    return job->core->config.deletes != DELETE_SYNC && process && process->probes_with_rmdir &&
+           victim->refused_to != process->id;
+}
+
+static bool is_known_full(struct core_job *job, const struct core_dir *dir)
+{
+    return walk_has_read_ahead(job->core, job_process(job), dir) && !dir->listing->is_outdated &&
+           dir->listing->count > 0 && dir->removals == 0 && dir->live > 0;
+}
+
+/*
+ * A listing that was read ahead can answer a probe, and lets an eager rmdir be early. So these
+ * lead a walk, as passes do. Gives 0, WAIT or -ENOTEMPTY.
+ */
+static int look_inside(struct core_job *job, struct core_dir *victim)
+{
+    bool probes = is_probe(job, victim);
+
+    if (job->holds_dirs || !(probes || is_eager(job->core)))
+        return 0;
+    if (job->rounds++ == 0)
+        walk_approach(job->core, job_process(job), victim);
+    if (walk_is_reading_ahead(job_process(job), victim))
+        return job_park(job, &victim->waiters);
+    return probes && is_known_full(job, victim) ? -ENOTEMPTY : 0;
 }
 
 static void removed(struct core_call *call)
@@ -110,14 +160,17 @@ static void removed(struct core_call *call)
     } else if (call->op.error == 0) {
         removal_note_doubt(core, dir, call->name, call->job->began);
         removal_succeeded(core, dir, call->name, victim);
-    } else if (call->op.error != -ECANCELED) {
+    } else if (call->op.error != -ECANCELED && !call_came_too_soon(call)) {
         dir_doubt_name(core, dir, call->name);
     }
+    if (call->op.kind == OP_RMDIR && call->job->lag_began != 0 && call->job->attempts == 0)
+        window_adapt_lag(core, call_came_too_soon(call));
     if (call->op.error == 0)
         window_count_removal(core, core_tick(core) - call->sent);
 }
 
-static int send_removal(struct core_job *job, struct core_dir *dir)
+/* With `follows`, it goes the way that the early removals there have gone, to arrive after them. */
+static int send_removal(struct core_job *job, struct core_dir *dir, const struct core_dir *follows)
 {
     struct core_node *victim = job->subject;
     bool is_rmdir = job->request->kind == REQUEST_RMDIR;
@@ -130,7 +183,35 @@ static int send_removal(struct core_job *job, struct core_dir *dir)
         job_new_call(job, is_rmdir ? OP_RMDIR : OP_UNLINK, dir->node, job->request->name);
     call_expect(call, victim);
     call->done = removed;
+    call->follows = follows;
+    call->op.background = follows != NULL;
     return job_send(job, call, "it may not be answered early");
+}
+
+/*
+ * A server refuses an RMDIR that comes too soon, so the first try need not wait for the replies to
+ * the removals beneath. Each level of directories only stays a little behind the one below it.
+ */
+static int remove_dir(struct core_job *job, struct core_dir *parent)
+{
+    struct core *core = job->core;
+    struct core_dir *victim = dir_of(core, job->subject);
+
+    if (victim->removals > 0 && !job->call && seems_empty(core, victim)) {
+        uint64_t now = core_tick(core), lag = window_rmdir_lag(core);
+
+        if (job->lag_began == 0)
+            job->lag_began = now;
+        if (job->lag_began + lag <= now) {
+            if (!removal_send_deepest(core, victim->node))
+                return send_removal(job, parent, victim);
+            job->lag_began = now;
+        }
+        job_sleep(job, job->lag_began + lag - now);
+        return job_park(job, &victim->waiters);
+    }
+    int result = change_empty_dir(job, victim->node, parent->node);
+    return result != 0 ? result : send_removal(job, parent, NULL);
 }
 
 /*
@@ -163,7 +244,9 @@ static int remove_name(struct core_job *job)
     struct core_dir *dir = dir_of(job->core, job->node);
     int result;
 
-    if (job->phase == SENT) {
+    if (job->phase == SENT && call_came_too_soon(job->call)) {
+        job->attempts++;
+    } else if (job->phase == SENT) {
         result = job->call->op.error;
         if (result == -ENOTEMPTY && job->subject && node_is_dir(job->subject) && !job->swept)
             job->phase = SWEEPING;
@@ -177,17 +260,21 @@ static int remove_name(struct core_job *job)
     if ((result = change_check(job)))
         return result;
     struct core_entry *entry = dir_find(dir, job->request->name);
-    if (is_known_full(job, entry))
-        return -ENOTEMPTY;
-    if (may_answer_early(job, dir, entry)) {
+    struct core_node *victim = known_victim(job, entry);
+    if (victim && node_is_dir(victim) && (result = look_inside(job, dir_of(job->core, victim)))) {
+        if (result != WAIT)
+            job_set_subject(job, victim);
+        return result;
+    }
+    if (victim && may_answer_early(job, dir, victim)) {
         enum core_room room = window_room(job->core);
 
         if (room == ROOM_LATER)
             return job_park(job, &job->core->early_waiters);
         if (room == ROOM_NOW) {
             removal_start(job->core, dir, entry, job_caller(job));
-            if (node_has_several_names(entry->node))
-                node_note_removal(job->core, entry->node, dir->node, entry->name);
+            if (node_has_several_names(victim))
+                node_note_removal(job->core, victim, dir->node, entry->name);
             return 0;
         }
     }
@@ -199,10 +286,9 @@ static int remove_name(struct core_job *job)
         (result = change_wait_for_name(job, dir, job->request->name)) ||
         (result = change_claim(job, dir, job->request->name)))
         return result;
-    if (job->request->kind == REQUEST_RMDIR && job->subject && node_is_dir(job->subject) &&
-        (result = change_empty_dir(job, job->subject, dir->node)))
-        return result;
-    return send_removal(job, dir);
+    if (job->request->kind == REQUEST_RMDIR && job->subject && node_is_dir(job->subject))
+        return remove_dir(job, dir);
+    return send_removal(job, dir, NULL);
 }
 
 int step_remove(struct core_job *job)

@@ -13,6 +13,10 @@
 #define BULK_REMOVALS 16
 /* After this long without a removal, the count starts again. */
 #define BULK_PAUSE (10 * SECOND)
+/* For this long after a long run, the runs of that process and of its siblings count as bulk. */
+#define BULK_MEMORY (5 * SECOND)
+/* It adopts orphans and starts services, so its children have nothing to do with each other. */
+#define INIT_PID 1
 
 static struct core_process *find(struct core *core, pid_t pid)
 {
@@ -27,6 +31,7 @@ static void process_free(struct core *core, struct core_process *process)
     table_remove(&core->processes, &process->link);
     list_remove(&process->age_link);
     credentials_unref(process->credentials);
+    free(process->last_top_name);
     free(process);
 }
 
@@ -69,6 +74,7 @@ struct core_process *process_of(struct core *core, const struct core_caller *cal
         process->credentials = credentials_ref(caller->credentials);
         table_insert(&core->processes, &process->link, (uint32_t)caller->pid);
     }
+    process->parent = caller->parent;
     if (caller->start_time)
         process->start_time = caller->start_time;
     list_remove(&process->age_link);
@@ -91,13 +97,33 @@ bool process_deletes_in_bulk(struct core *core, struct core_process *process)
 {
     if (process && ledger_blames(core, process->pid, &process->failures_seen))
         process->removals_in_a_row = 0;
-    return process && process->removals_in_a_row >= BULK_REMOVALS &&
+    return process && process->removals_in_a_row >= (process->resumes_bulk ? 1 : BULK_REMOVALS) &&
            process->last_removal + BULK_PAUSE > core_tick(core);
 }
 
 bool process_wants_attrs(struct core *core, const struct core_process *process)
 {
     return process && process->wants_attrs_until > core_tick(core);
+}
+
+static bool are_siblings(const struct core_process *a, const struct core_process *b)
+{
+    return a->parent > INIT_PID && a->parent == b->parent &&
+           a->credentials->uid == b->credentials->uid;
+}
+
+/* A late failure shows that the backend's word cannot be relied on, so it ends the memory. */
+static bool follows_long_run(const struct core *core, const struct core_process *process,
+                             uint64_t now)
+{
+    if (core->last_long_run + BULK_MEMORY <= now)
+        return false;
+    list_for_each (other, &core->processes_by_age, struct core_process, age_link)
+        if (other->long_run_at + BULK_MEMORY > now &&
+            other->long_run_failures == core->stats.late_failures &&
+            (other == process || are_siblings(other, process)))
+            return true;
+    return false;
 }
 
 void process_count_removal(struct core *core, struct core_process *process, int error)
@@ -108,10 +134,18 @@ void process_count_removal(struct core *core, struct core_process *process, int 
         return;
     if (process->last_removal + BULK_PAUSE <= now)
         process->removals_in_a_row = 0;
-    /* A refusal neither counts nor interrupts: some deleters try unlink on every directory. */
-    if (error == 0 && process->removals_in_a_row < BULK_REMOVALS)
-        process->removals_in_a_row++;
     process->last_removal = core->last_removal = now;
+    /* A refusal neither counts nor interrupts: some deleters try unlink on every directory. */
+    if (error != 0)
+        return;
+    if (process->removals_in_a_row < BULK_REMOVALS)
+        process->removals_in_a_row++;
+    if (process->removals_in_a_row == BULK_REMOVALS) {
+        process->long_run_at = core->last_long_run = now;
+        process->long_run_failures = core->stats.late_failures;
+    } else if (process->removals_in_a_row == 1 || !process->resumes_bulk) {
+        process->resumes_bulk = follows_long_run(core, process, now);
+    }
 }
 
 void process_note_refusal(const struct core_process *process, struct core_dir *dir)

@@ -7,18 +7,23 @@ struct core_process {
     struct table_link link;
     struct list age_link;
     uint64_t id; /* changes with the process's start time and credentials */
-    pid_t pid;
+    pid_t pid, parent;
     uint64_t start_time;
     struct backend_credentials *credentials;
 
     uint64_t last_active; /* when a request of its last came, or was answered */
     uint64_t resumed_at;  /* when the first one came after its last pause */
     unsigned removals_in_a_row;
+    bool resumes_bulk; /* this run counts as bulk from its second removal */
     uint64_t last_removal, failures_seen;
+    uint64_t long_run_at;       /* its last removal in a run that was long enough by itself */
+    uint64_t long_run_failures; /* the mount's late failures by then */
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
     uint64_t looks_up_until;    /* it has been looking up one name after another */
     bool probes_with_rmdir;     /* it has listed a directory after its rmdir was refused */
     struct core_walk *walk;
+    uint32_t last_top_parent; /* where the last directory is that it came to outside a walk, */
+    char *last_top_name;      /* and its name there */
 };
 
 /* NULL for a caller that cannot be named. Valid until the next call of this function. */

@@ -1,9 +1,9 @@
 /*
- * Owns the walks. One begins when a process lists a directory and then one of its subdirectories.
- * The directories that it may come to are kept as stops in depth-first order, and those just after
- * the last one visited are read ahead. Reading one costs a credit, and only visits earn credits, so
- * what a walk wastes is in proportion to what it uses. After a pause, each stop is read or
- * confirmed again before it serves the walk.
+ * Owns the walks. One begins when a process lists a directory and then one of its subdirectories,
+ * or two siblings one after the other. The directories that it may come to are kept as stops in
+ * depth-first order, and those just after the last one that it came to are read ahead. Reading one
+ * costs a credit, and only arrivals earn credits, so what a walk wastes is in proportion to what it
+ * uses. After a pause, or when it grows old, a stop is read or confirmed again before it serves.
  */
 #include "walk.h"
 
@@ -12,6 +12,7 @@
 #include "cache/waiters.h"
 #include "calls/access.h"
 #include "calls/fetch.h"
+#include "predict/siblings.h"
 
 #include <dirent.h>
 
@@ -19,6 +20,9 @@
 #define FIRST_CREDITS 4
 #define CREDITS_PER_HIT 3
 #define REACH_MOST 256
+/* What is renewed is renewed a second before it expires, and this many stops ahead at least. */
+#define RENEWAL_AGE (WALK_TIME - SECOND)
+#define RENEWAL_REACH 16
 #define IN_FLIGHT_MOST 64
 #define CALLS_PER_DIR 2 /* its listing and the walker's rights */
 #define NAMES_AHEAD_MOST 50000
@@ -33,7 +37,9 @@ struct core_stop {
     unsigned depth;
     uint64_t read_at; /* 0 until it is read ahead */
     uint32_t slots_expanded;
-    bool visited, in_flight;
+    bool reached; /* the process has listed it, or tried to remove it */
+    bool visited; /* the former */
+    bool in_flight;
 };
 
 struct core_walk {
@@ -42,7 +48,7 @@ struct core_walk {
     uint64_t id, resumed_at;
     struct list stops;
     size_t stop_count;
-    struct core_stop *cursor; /* the last one visited */
+    struct core_stop *cursor; /* the last one that the process came to */
     unsigned credits, reach;
     struct loop_timer idle;
 };
@@ -194,11 +200,17 @@ static bool may_send(const struct core_walk *walk)
                core->config.max_inflight;
 }
 
+static bool is_removed(const struct core_stop *stop)
+{
+    return (stop->node->flags & NODE_GONE) || entry_is(stop->node->entry, ENTRY_REMOVING);
+}
+
 /* Goes round the end of the list, since some programs take directories in an order of their own. */
 static void pump(struct core_walk *walk)
 {
     uint64_t now = core_tick(walk->core), names = 0;
     struct list *link = walk->cursor->link.next;
+    bool has_slowed = false;
 
     for (unsigned seen = 0; link != &walk->cursor->link && seen < walk->reach &&
                             names < NAMES_AHEAD_MOST && may_send(walk);
@@ -208,12 +220,23 @@ static void pump(struct core_walk *walk)
         struct core_stop *stop = container_of(link, struct core_stop, link);
         const struct core_dir *dir = stop->node->dir;
 
-        if (stop->visited || dir->stop != stop || (stop->node->flags & NODE_GONE))
+        if (stop->visited || dir->stop != stop || is_removed(stop))
             continue;
-        if (stop->read_at <= walk->process->resumed_at)
+        /* An rmdir is followed by that of a sibling, long before anything below is wanted. */
+        if (!walk->cursor->visited && stop->depth > walk->cursor->depth)
+            continue;
+        if (stop->read_at <= walk->process->resumed_at) {
             read_ahead(stop);
-        else if (dir->listing && stop->read_at + WALK_TIME > now)
-            names += dir->listing->count;
+        } else if (stop->in_flight || stop->read_at + RENEWAL_AGE > now) {
+            names += dir->listing ? dir->listing->count : 0;
+        } else {
+            /* It was read too far ahead. */
+            if (!has_slowed && walk->reach > RENEWAL_REACH)
+                walk->reach = max_u64(walk->reach / 2, RENEWAL_REACH);
+            has_slowed = true;
+            if (seen < walk->reach)
+                read_ahead(stop);
+        }
     }
 }
 
@@ -254,7 +277,7 @@ uint64_t walk_accepts_since(struct core *core, struct core_process *process,
      * A deleter that drops a pass half way and opens the directory again is still on its walk.
      * Reading a huge directory again every few seconds would make that quadratic.
      */
-    if (core->config.pipelined_deletes && process_deletes_in_bulk(core, process))
+    if (core->config.deletes != DELETE_SYNC && process_deletes_in_bulk(core, process))
         lifetime = max_u64(WALK_TIME,
                            listing && listing->ended ? 4 * (listing->ended - listing->started) : 0);
     return visit_may_serve(visit, process->resumed_at, lifetime, core_tick(core)) ? visit->since
@@ -295,7 +318,7 @@ static bool is_descent(struct core *core, const struct core_process *process,
 }
 
 static struct core_walk *walk_new(struct core *core, struct core_process *process,
-                                  struct core_dir *top)
+                                  struct core_dir *first)
 {
     struct core_walk *walk = process->walk = xzalloc(sizeof(*walk));
 
@@ -306,12 +329,31 @@ static struct core_walk *walk_new(struct core *core, struct core_process *proces
     walk->reach = REACH_MOST;
     walk->idle.expired = went_idle;
     list_init(&walk->stops);
-    top->visit.walk = walk->id;
-    top->visit.finished = true;
-    walk->cursor = stop_new(walk, top->node, 0, &walk->stops);
-    walk->cursor->visited = true;
-    expand(walk->cursor);
+    walk->cursor = stop_new(walk, first->node, 0, &walk->stops);
     return walk;
+}
+
+static void start_below(struct core *core, struct core_process *process, struct core_dir *top)
+{
+    struct core_walk *walk = walk_new(core, process, top);
+
+    top->visit.walk = walk->id;
+    top->visit.finished = walk->cursor->visited = true;
+    expand(walk->cursor);
+}
+
+/* Somebody else has listed the parent, as a shell does for a glob. */
+static void start_among_siblings(struct core *core, struct core_process *process,
+                                 struct core_dir *dir)
+{
+    struct core_node *next[SIBLINGS_AHEAD];
+    size_t count = siblings_after(dir->node, process->last_top_name, next);
+
+    if (count == 0)
+        return;
+    struct core_walk *walk = walk_new(core, process, dir);
+    for (size_t i = 0; i < count; i++)
+        stop_new(walk, next[i], 0, walk->stops.prev);
 }
 
 /* The stop at `link`, if that is as deep as `stop` or deeper. */
@@ -348,25 +390,36 @@ static void requeue_skipped(struct core_stop *stop)
     }
 }
 
-static void arrive(struct core_walk *walk, struct core_stop *stop, uint64_t now)
+static void earn_credits(struct core_walk *walk, const struct core_stop *stop)
+{
+    if (stop->read_at == 0) {
+        walk->credits++;
+    } else if (stop->read_at + WALK_TIME > core_tick(walk->core)) {
+        walk->credits += CREDITS_PER_HIT;
+        walk->reach = min_u64(walk->reach + 1, REACH_MOST);
+    } else {
+        /* The walk is slower than we thought, and its stops cannot all be renewed for nothing. */
+        walk->credits++;
+        walk->reach = max_u64(walk->reach / 2, 2);
+    }
+    walk->credits = min_u64(walk->credits, REACH_MOST);
+}
+
+static void arrive(struct core_walk *walk, struct core_stop *stop, bool lists)
 {
     struct core_stop *left = walk->cursor;
     const struct core_listing *listing = left->node->dir->listing;
 
-    if (stop->read_at == 0) {
-        walk->credits++;
-    } else if (stop->read_at + WALK_TIME > now) {
-        walk->credits += CREDITS_PER_HIT;
-        walk->reach = min_u64(walk->reach + 1, REACH_MOST);
-    } else {
-        /* The walk is slower than we thought. */
-        walk->reach = max_u64(walk->reach / 2, 2);
-    }
-    walk->credits = min_u64(walk->credits, REACH_MOST);
-    stop->visited = true;
+    if (!stop->reached || (lists && !stop->visited))
+        earn_credits(walk, stop);
+    stop->reached = true;
+    stop->visited |= lists;
+    loop_start_timer(walk->core->loop, &walk->idle, IDLE_TIME);
+    if (stop == left)
+        return;
     requeue_skipped(stop);
     walk->cursor = stop;
-    if (!listing || !listing->fetching)
+    if (is_removed(left) || (left->visited && !(listing && listing->fetching)))
         stop_free(left);
 }
 
@@ -375,40 +428,96 @@ static struct core_stop *stop_on(const struct core_walk *walk, const struct core
     return walk && dir->stop && dir->stop->walk == walk ? dir->stop : NULL;
 }
 
+static bool is_expected(const struct core_process *process, const struct core_dir *dir)
+{
+    const struct core_stop *stop = stop_on(process->walk, dir);
+
+    return stop && !stop->visited;
+}
+
+static bool is_next_sibling(const struct core_process *process, const struct core_dir *dir)
+{
+    const struct core_node *node = dir->node;
+
+    return process->last_top_name && process->last_top_parent == node->parent->id &&
+           strcmp(process->last_top_name, node->entry->name) != 0 &&
+           (dir->visit.process != process->id || dir->visit.is_ahead);
+}
+
+/* Coming back to a directory, or jumping elsewhere, is the start of something new. */
+static void change_course(struct core *core, struct core_process *process, struct core_dir *dir)
+{
+    struct core_node *node = dir->node;
+    struct core_dir *parent = node->parent ? node->parent->dir : NULL;
+
+    if (process->walk && is_descent(core, process, dir, parent))
+        return;
+    walk_end(process);
+    if (!parent || !core->config.prefetch || core->config.acdirmin == 0)
+        return;
+    if (is_descent(core, process, dir, parent)) {
+        start_below(core, process, parent);
+    } else if (node->entry) {
+        if (is_next_sibling(process, dir))
+            start_among_siblings(core, process, dir);
+        free(process->last_top_name);
+        process->last_top_name = xstrdup(node->entry->name);
+        process->last_top_parent = node->parent->id;
+    }
+}
+
+/* Gives the directory's stop, or NULL if the process is on no walk. */
+static struct core_stop *come_to(struct core *core, struct core_process *process,
+                                 struct core_dir *dir, bool lists)
+{
+    if (!is_expected(process, dir))
+        change_course(core, process, dir);
+
+    struct core_walk *walk = process->walk;
+    if (!walk)
+        return NULL;
+    struct core_stop *stop = stop_on(walk, dir);
+    if (!stop)
+        stop = stop_new(walk, dir->node, walk->cursor->depth + 1, &walk->cursor->link);
+    arrive(walk, stop, lists);
+    return stop;
+}
+
 void walk_visit(struct core *core, struct core_process *process, struct core_dir *dir,
                 uint64_t since)
 {
-    if (!process)
+    if (!process || (!is_expected(process, dir) && dir->visit.process == process->id &&
+                     dir->visit.since == since))
         return;
-    struct core_dir *parent = dir->node->parent ? dir->node->parent->dir : NULL;
-    struct core_stop *stop = stop_on(process->walk, dir);
-    bool is_expected = stop && !stop->visited;
-    bool is_same_visit =
-        !is_expected && dir->visit.process == process->id && dir->visit.since == since;
 
-    if (is_same_visit)
-        return;
-    /* Coming back to a directory, or jumping elsewhere, is the start of something new. */
-    if (!is_expected && !is_descent(core, process, dir, parent))
-        walk_end(process);
-    if (parent && !process->walk && core->config.prefetch && core->config.acdirmin > 0 &&
-        is_descent(core, process, dir, parent))
-        walk_new(core, process, parent);
-
-    struct core_walk *walk = process->walk;
-    dir->visit = (struct core_visit){process->id, walk ? walk->id : 0, since, .is_ahead = false};
-    if (!walk)
-        return;
-    stop = stop_on(walk, dir);
+    struct core_stop *stop = come_to(core, process, dir, true);
+    dir->visit =
+        (struct core_visit){process->id, stop ? stop->walk->id : 0, since, .is_ahead = false};
     if (!stop)
-        stop = stop_new(walk, dir->node, walk->cursor->depth + 1, &walk->cursor->link);
-    if (stop != walk->cursor)
-        arrive(walk, stop, core_tick(core));
+        return;
     /* A listing that this pass is about to replace has its subdirectories in other slots. */
     if (stop->read_at != since)
         stop->slots_expanded = 0;
-    loop_start_timer(core->loop, &walk->idle, IDLE_TIME);
     if (listing_is_trusted(dir->listing, since))
         expand(stop);
-    pump(walk);
+    pump(stop->walk);
+}
+
+void walk_approach(struct core *core, struct core_process *process, struct core_dir *dir)
+{
+    /* A deleter removes what it has listed on its way back up. */
+    if (!process || (dir->visit.process == process->id && !dir->visit.is_ahead))
+        return;
+    walk_resume(process);
+
+    struct core_stop *stop = come_to(core, process, dir, false);
+    if (stop)
+        pump(stop->walk);
+}
+
+bool walk_is_reading_ahead(const struct core_process *process, const struct core_dir *dir)
+{
+    const struct core_stop *stop = process ? stop_on(process->walk, dir) : NULL;
+
+    return stop && !stop->visited && stop->read_at != 0 && listing_awaits_first_page(dir->listing);
 }

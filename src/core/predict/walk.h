@@ -14,6 +14,10 @@ void walk_resume(struct core_process *process);
 /* The process has begun a pass, on knowledge as new as `since`. */
 void walk_visit(struct core *core, struct core_process *process, struct core_dir *dir,
                 uint64_t since);
+/* The process is about to try an rmdir, which a listing could answer. */
+void walk_approach(struct core *core, struct core_process *process, struct core_dir *dir);
+/* Whether the first page of that listing is on its way. It will wake the directory. */
+bool walk_is_reading_ahead(const struct core_process *process, const struct core_dir *dir);
 /* Whether its listing, as far as it has come, was read for this walk, which has not got there. */
 bool walk_has_read_ahead(struct core *core, const struct core_process *process,
                          const struct core_dir *dir);

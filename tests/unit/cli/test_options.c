@@ -56,7 +56,7 @@ static void test_defaults(void **state)
     assert_int_equal(options.core.acdirmin, 30 * SECOND);
     assert_int_equal(options.core.cache_size, 512 << 20);
     assert_int_equal(options.core.max_inflight, 1024);
-    assert_true(options.core.pipelined_deletes && options.core.close_to_open);
+    assert_true(options.core.deletes == DELETE_PIPELINED && options.core.close_to_open);
     assert_true(options.retry == RETRY_UNSET);
     assert_int_equal(options.shutdown_timeout, 60 * SECOND);
     assert_false(options.frontend.passthrough);
@@ -156,9 +156,10 @@ static void test_what_turns_early_deletes_off(void **state)
 
     (void)state;
     for (size_t i = 0; i < ARRAY_SIZE(strict); i++)
-        assert_false(parse(strict[i]).core.pipelined_deletes);
-    assert_true(parse("delete=pipelined,actimeo=0").core.pipelined_deletes);
-    assert_true(parse("acregmin=0,acdirmin=0").core.pipelined_deletes);
+        assert_int_equal(parse(strict[i]).core.deletes, DELETE_SYNC);
+    assert_int_equal(parse("delete=pipelined,actimeo=0").core.deletes, DELETE_PIPELINED);
+    assert_int_equal(parse("delete=sync,delete=eager").core.deletes, DELETE_EAGER);
+    assert_int_equal(parse("acregmin=0,acdirmin=0").core.deletes, DELETE_PIPELINED);
 }
 
 static void test_what_turns_prefetch_off(void **state)

@@ -78,6 +78,7 @@ static struct personality choose_personality(void)
     chosen.keeps_unlinked = random_percent(chosen.needs_paths ? 80 : 5);
     chosen.verifies_removals = random_percent(30);
     chosen.gives_dir_before = random_percent(50);
+    chosen.atomic_dir_before = chosen.store.counts_changes && random_percent(70);
     chosen.buffered = !chosen.needs_paths && random_percent(50);
     if (chosen.buffered) {
         chosen.transfer_size = random_percent(50) ? 2 + random_below(8) : 0;
@@ -95,7 +96,10 @@ static struct core_config choose_config(void)
         config.acregmin = config.acdirmin = random_below(2) * SECOND;
         config.acregmax = config.acdirmax = config.acregmin * 3;
     }
-    config.pipelined_deletes = config.acdirmax > 0 && random_percent(90);
+    if (config.acdirmax == 0 || random_percent(10))
+        config.deletes = DELETE_SYNC;
+    else if (random_percent(30))
+        config.deletes = DELETE_EAGER;
     if (random_percent(15))
         config.lookup_cache = random_percent(50) ? LOOKUP_CACHE_POSITIVE : LOOKUP_CACHE_NONE;
     if (random_percent(25))

@@ -113,3 +113,18 @@ const struct core_stats *stats(void)
 {
     return core_stats(kernel.core);
 }
+
+bool is_early(struct process *process, program *remove, const char *path)
+{
+    AUTO_FREE char *name = xstrdup(basename(path));
+    struct rule *held = hold_calls(remove == sys_rmdir ? OP_RMDIR : OP_UNLINK, name);
+    struct core_job *job = job_start(process, remove, path);
+
+    pass_time(10 * ROUND_TRIP);
+
+    bool early = job->ended.happened;
+    lift(held);
+    job_wait(job);
+    world_settle();
+    return early;
+}

@@ -48,6 +48,8 @@ void mount_with_files(const struct personality *personality, const struct core_c
                       unsigned count);
 /* Unlinks DIR/fN for each N from `first` up to but not including `end`. */
 void unlink_range(struct process *process, const char *dir, unsigned first, unsigned end);
+/* Whether the removal returns while the server has not been allowed to answer. */
+bool is_early(struct process *process, program *remove, const char *path);
 /* Returns once a rule holds such an RPC. */
 struct rpc *await_rpc(enum backend_op_kind kind, const char *name);
 

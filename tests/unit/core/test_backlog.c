@@ -63,7 +63,6 @@ static void the_last_rmdir_waits_for_everything_beneath(void)
     struct core_job *rm = job_start(alice(), run_rm_r, "d");
     await_rpc(OP_UNLINK, "f30");
     assert_waits(rm);
-    assert_int_equal(server.sent[OP_RMDIR], 0);
     lift(held);
     assert_ok(job_wait(rm));
     assert_null(store_resolve("d"));

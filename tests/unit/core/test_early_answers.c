@@ -3,22 +3,6 @@
 
 #define BULK_AFTER 16
 
-/* Whether the call returns while the server has not been allowed to answer. */
-static bool is_early(struct process *process, program *remove, const char *path)
-{
-    AUTO_FREE char *name = xstrdup(basename(path));
-    struct rule *held = hold_calls(remove == sys_rmdir ? OP_RMDIR : OP_UNLINK, name);
-    struct core_job *job = job_start(process, remove, path);
-
-    pass_time(10 * ROUND_TRIP);
-
-    bool early = job->ended.happened;
-    lift(held);
-    job_wait(job);
-    world_settle();
-    return early;
-}
-
 static struct process *bulk_deleter(void)
 {
     struct process *process = alice();
@@ -180,7 +164,7 @@ static void delete_sync_turns_early_answers_off(void)
 {
     struct core_config config = core_default_config();
 
-    config.pipelined_deletes = false;
+    config.deletes = DELETE_SYNC;
     mount_with_files(NULL, &config, 30);
     assert_false(is_early(bulk_deleter(), sys_unlink, "d/f29"));
 }
@@ -375,6 +359,37 @@ static void an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead(void)
     assert_int_equal(server.sent[OP_RMDIR], 0);
 }
 
+/* Node tries every directory of a level before it removes any file. */
+static void probes_alone_lead_a_walk(void)
+{
+    world_start(NULL, NULL);
+    remote_tree("t", 1, 200, 1);
+    pass_time(STILL);
+
+    struct process *node = alice();
+    struct names names;
+    node->walk_began = moment_now();
+    assert_fails(sys_rmdir(node, "t"), ENOTEMPTY);
+    assert_ok(list_names(node, "t", &names));
+    uint64_t began = loop_now(test_loop);
+    for (size_t i = 0; i < names.count; i++)
+        if (names.items[i][0] == 'd')
+            assert_fails(sys_rmdir(node, text("t/%s", names.items[i])), ENOTEMPTY);
+    names_clear(&names);
+    assert_at_most(server.sent[OP_RMDIR], 3);
+    assert_at_most((loop_now(test_loop) - began) / ROUND_TRIP, 20);
+}
+
+static void a_second_try_asks_the_server(void)
+{
+    struct process *rm = prober_with_read_ahead();
+
+    assert_fails(sys_rmdir(rm, "t/d2"), ENOTEMPTY);
+    assert_ok(remote_remove("t/d2/f0"));
+    assert_ok(remote_remove("t/d2/f1"));
+    assert_ok(sys_rmdir(rm, "t/d2"));
+}
+
 /* The deleter finds nothing to remove there, so the listing that was read ahead stays as it was. */
 static void an_rmdir_after_a_look_inside_asks_the_server(void)
 {
@@ -453,6 +468,8 @@ int main(int argc, char **argv)
         TEST(rmdir_asks_the_server_about_a_directory_that_looked_full),
         TEST(a_deleter_that_never_probes_gets_the_servers_answer),
         TEST(an_rmdir_that_only_probes_is_answered_from_what_was_read_ahead),
+        TEST(probes_alone_lead_a_walk),
+        TEST(a_second_try_asks_the_server),
         TEST(an_rmdir_after_a_look_inside_asks_the_server),
         TEST(a_tree_that_another_client_removes_is_not_called_full),
         TEST(a_name_that_went_with_its_directory_does_not_come_back),

@@ -283,7 +283,7 @@ static void actimeo_0_caches_no_attributes(void)
     struct core_config config = core_default_config();
 
     config.acregmin = config.acregmax = config.acdirmin = config.acdirmax = 0;
-    config.pipelined_deletes = false;
+    config.deletes = DELETE_SYNC;
     mount_with_files(NULL, &config, 1);
     assert_int_equal(run_ls_l(alice(), "d"), 1);
     remote_write("d/f0", "longer");

@@ -25,7 +25,8 @@ static void delete_by_the_batch(struct personality personality, unsigned count, 
     sys_closedir(&stream);
     assert_ok(sys_rmdir(rm, "d"));
     assert_null(store_resolve("d"));
-    assert_int_equal(server.sent[OP_RMDIR], 1);
+    /* The first may have overtaken the last removals. */
+    assert_at_most(server.sent[OP_RMDIR], 2);
     world_stop();
 }
 

@@ -131,6 +131,95 @@ static void max_inflight_brakes_reading_ahead(void)
     assert_at_most(server.most_in_flight, 4 + 2);
 }
 
+/* What was read ahead must not expire while the walker is busy with other directories. */
+static void a_slow_walk_finds_its_directories_renewed(void)
+{
+    mount_with_files(NULL, NULL, 0);
+    remote_tree("t", 1, 600, 1);
+    pass_time(STILL);
+
+    struct process *walker = alice();
+    struct names names;
+    unsigned waits = 0;
+    walker->walk_began = moment_now();
+    assert_ok(list_names(walker, "t", &names));
+    for (size_t i = 0; i < names.count; i++) {
+        uint64_t began = loop_now(test_loop);
+
+        if (names.items[i][0] == 'd')
+            assert_int_equal(run_ls(walker, text("t/%s", names.items[i])), 1);
+        waits += loop_now(test_loop) - began >= ROUND_TRIP / 2;
+        pass_time(50 * MILLISECOND);
+    }
+    names_clear(&names);
+    assert_at_most(waits, 5);
+    assert_at_most(server.sent[ANY_OP], 3 * 600);
+}
+
+#define SIBLINGS 1200
+
+/* Somebody else lists the parent. `step` is 1 or -1, through the names in sorted order. */
+static uint64_t round_trips_for_siblings(const struct core_config *config, int step, bool sorted)
+{
+    struct names names;
+
+    world_start(&(struct personality){.store.hashed_order = true}, config);
+    remote_mkdir("t");
+    for (unsigned i = 0; i < SIBLINGS; i++)
+        remote_fill(text("t/d%04u", i), 1);
+    pass_time(STILL);
+    assert_ok(list_names(alice(), "t", &names));
+
+    struct process *ls = alice();
+    uint64_t began = loop_now(test_loop);
+    ls->walk_began = moment_now();
+    for (int i = step > 0 ? 0 : SIBLINGS - 1; i >= 0 && i < SIBLINGS; i += step)
+        assert_int_equal(run_ls(ls, sorted ? text("t/d%04d", i) : text("t/%s", names.items[i])), 1);
+    names_clear(&names);
+    assert_at_most(server.listings, SIBLINGS + 1);
+
+    uint64_t round_trips = (loop_now(test_loop) - began) / ROUND_TRIP;
+    world_stop();
+    return round_trips;
+}
+
+static void siblings_are_read_ahead_in_the_order_of_their_visitor(void)
+{
+    struct core_config config = core_default_config();
+
+    assert_at_most(round_trips_for_siblings(NULL, 1, true), SIBLINGS / 10);
+    assert_at_most(round_trips_for_siblings(NULL, -1, true), SIBLINGS / 10);
+    assert_at_most(round_trips_for_siblings(NULL, 1, false), SIBLINGS / 10);
+    config.prefetch = false;
+    assert_in_range(round_trips_for_siblings(&config, 1, true), SIBLINGS, 3 * SIBLINGS);
+}
+
+static void siblings_are_confirmed_after_a_pause(void)
+{
+    struct process *ls = alice();
+
+    mount_with_tree(NULL);
+    assert_int_equal(run_ls(alice(), "t"), 12);
+    ls->walk_began = moment_now();
+    assert_int_equal(run_ls(ls, "t/d0"), 12);
+    assert_int_equal(run_ls(ls, "t/d1"), 12);
+    pass_time(SECOND / 2);
+    assert_int_not_equal(stats()->dirs_read_ahead, 0);
+    remote_write("t/d2/new", "");
+    assert_int_equal(run_ls(ls, "t/d2"), 13);
+}
+
+static void polling_two_siblings_reads_ahead_only_once(void)
+{
+    struct process *poller = alice();
+
+    mount_with_tree(NULL);
+    assert_int_equal(run_ls(alice(), "t"), 12);
+    for (unsigned round = 0; round < 20; round++)
+        assert_int_equal(run_ls(poller, round % 2 ? "t/d1" : "t/d0"), 12);
+    assert_in_range(stats()->dirs_read_ahead, 1, 5);
+}
+
 static void a_walk_over_far_more_than_fits_levels_off(void)
 {
     struct core_config config = small_cache();
@@ -216,6 +305,10 @@ int main(int argc, char **argv)
         TEST(a_process_that_walks_again_sees_what_happened_in_between),
         TEST(a_failure_while_reading_ahead_does_not_reach_the_walker),
         TEST(max_inflight_brakes_reading_ahead),
+        TEST(a_slow_walk_finds_its_directories_renewed),
+        TEST(siblings_are_read_ahead_in_the_order_of_their_visitor),
+        TEST(siblings_are_confirmed_after_a_pause),
+        TEST(polling_two_siblings_reads_ahead_only_once),
         TEST(a_walk_over_far_more_than_fits_levels_off),
         TEST(a_listing_being_read_may_exceed_the_cache),
         TEST(eviction_keeps_pending_removals_and_stand_ins_hidden),

@@ -5,8 +5,11 @@
 #define SERVICE_TIME (100 * MICROSECOND)
 /* This many in flight keep the server busy. */
 #define ENOUGH (ROUND_TRIP / SERVICE_TIME)
-/* The window tries half as many again, until removals take a quarter and `queueing` longer. */
-#define PEAK(queueing) ((ROUND_TRIP * 5 / 4 + (queueing)) / SERVICE_TIME * 3 / 2)
+/*
+ * The window tries half as many again, until removals take a quarter and `queueing` longer. A
+ * round's mean still holds calls from the smaller window before it, which allows a fifth more.
+ */
+#define PEAK(queueing) ((ROUND_TRIP * 5 / 4 + (queueing)) / SERVICE_TIME * 6 / 5 * 3 / 2)
 
 static uint64_t server_free_at;
 

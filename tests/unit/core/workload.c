@@ -374,7 +374,7 @@ static int run_shell(struct process *shell, const char *unused)
         AUTO_FREE char *path = command->takes_dir ? xstrdup(random_dir()) : random_file();
 
         think();
-        running[slot] = process_new(shell->uid);
+        running[slot] = child_new(shell);
         if (random_percent(scenario.nameless_percent))
             running[slot]->pid = running[slot]->thread = 0;
         int result = command->run(running[slot], path);

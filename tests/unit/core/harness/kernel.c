@@ -249,6 +249,7 @@ static void identify(struct core_request *request, struct core_caller *caller)
     message->identified = true;
     *caller = (struct core_caller){
         .pid = process->pid,
+        .parent = process->parent ? process->parent->pid : 0,
         .start_time = process->start_time,
         .credentials = credentials_new(process->uid, process->gid, &process->extra_group,
                                        process->extra_group != 0),

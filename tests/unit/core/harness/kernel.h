@@ -20,6 +20,7 @@ struct way {
 
 struct process {
     pid_t pid, thread;
+    struct process *parent; /* NULL for one that has no siblings */
     uint64_t start_time;
     uid_t uid;
     gid_t gid, extra_group; /* the latter is 0 for none */
@@ -30,8 +31,10 @@ struct process {
     /* The model's. */
     struct process *leader; /* of its threads; NULL for itself */
     unsigned removals_in_a_row;
-    struct moment walk_began; /* zero unless it walks a tree */
-    struct moment resumed;    /* the end of its last pause */
+    bool resumes_bulk;                           /* this run follows a long one */
+    uint64_t long_run_at, childrens_long_run_at; /* the last removal of one */
+    struct moment walk_began;                    /* zero unless it walks a tree */
+    struct moment resumed;                       /* the end of its last pause */
     uint64_t last_active;
     unsigned requests; /* that the core has not finished */
     struct moment call_began;

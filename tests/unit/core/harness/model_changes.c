@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define BULK_AFTER 16
+#define BULK_MEMORY (5 * SECOND + MILLISECOND)
 #define WALKERS_PAUSE (100 * MILLISECOND)
 
 static bool is_removal(enum core_request_kind kind)
@@ -59,7 +60,7 @@ void model_request_sent(struct message *message)
     else if (changes_name(kind) || kind == REQUEST_SETATTR || kind == REQUEST_OPEN ||
              kind == REQUEST_WRITE || kind == REQUEST_FLUSH || kind == REQUEST_FSYNC ||
              kind == REQUEST_LOCK)
-        process->removals_in_a_row = 0;
+        process->removals_in_a_row = process->resumes_bulk = 0;
     if (server.in_flight == 0 && !list_is_empty(&model.pending) &&
         core_stats(kernel.core)->backlog == 0)
         list_for_each (removal, &model.pending, struct early_removal, pending_link) {
@@ -69,8 +70,22 @@ void model_request_sent(struct message *message)
         }
 }
 
+static void note_removal(struct process *process, uint64_t now)
+{
+    uint64_t siblings = process->parent ? process->parent->childrens_long_run_at : 0;
+
+    process->resumes_bulk |= max_u64(process->long_run_at, siblings) + BULK_MEMORY > now;
+    if (process->removals_in_a_row < BULK_AFTER)
+        return;
+    process->long_run_at = now;
+    if (process->parent)
+        process->parent->childrens_long_run_at = now;
+}
+
 void model_request_ended(struct message *message, int error)
 {
+    if (is_removal(message->request.kind))
+        note_removal(message->leader, message->ended.time);
     message->leader->requests--;
     message->leader->last_active = message->ended.time;
     message->error = error;
@@ -116,12 +131,15 @@ static void note_early_answer(struct message *message, struct history *history)
     bool is_dir = message->request.kind == REQUEST_RMDIR;
     const char *what =
         text("P5: the removal of %ju/%s is answered early", (uintmax_t)history->dir, history->name);
+    bool is_eager = model.config.deletes == DELETE_EAGER;
 
-    require(model.config.pipelined_deletes, "%s with delete=sync", what);
-    require(process->pid && process->removals_in_a_row > BULK_AFTER, "%s, as number %u in a row",
-            what, process->removals_in_a_row);
+    require(model.config.deletes != DELETE_SYNC, "%s with delete=sync", what);
+    require(is_eager || (process->pid &&
+                         process->removals_in_a_row > (process->resumes_bulk ? 1 : BULK_AFTER)),
+            "%s, as number %u in a row", what, process->removals_in_a_row);
     if (is_dir)
-        require(has_listed(process, history->dir), "%s, with its parent not open", what);
+        require(is_eager || has_listed(process, history->dir), "%s, with its parent not open",
+                what);
     else
         require(removal_is_in_flight(history), "%s, before it is sent", what);
     if (pending_removal(history))
@@ -217,8 +235,9 @@ static void check_removal_sent(const struct rpc *rpc)
         memcmp(op->expected.handle, &victim->id, sizeof(victim->id)) != 0)
         return;
     list_for_each (removal, &model.pending, struct early_removal, pending_link)
-        require(removal->doubtful || removal->history->dir != victim->id,
-                "P5: RMDIR of %s is sent before the reply for %s", op->name,
+        require(removal->doubtful || removal->history->dir != victim->id ||
+                    removal_is_in_flight(removal->history),
+                "P5: RMDIR of %s is sent before the removal of %s", op->name,
                 removal->history->name);
 }
 
@@ -315,8 +334,11 @@ void model_rpc_answered(const struct rpc *rpc)
                 other->is_dir && op->error != -ENOENT && (op_removes(op) || is_stand_in(op->name));
     if (!removal || !op_takes_name(op))
         return;
-    /* These may be tried again: a path that a rename made wrong, and a file that had changed. */
-    if ((op->error == -ESTALE && server.personality.needs_paths) ||
+    /*
+     * These may be tried again: a path that a rename made wrong, an RMDIR that came too soon, and a
+     * file that had changed.
+     */
+    if ((op->error == -ESTALE && server.personality.needs_paths) || op->error == -ENOTEMPTY ||
         (op->error == -ECANCELED &&
          memcmp(op->handle.bytes, op->expected.handle, op->handle.length) == 0)) {
         removal->doubtful = true;

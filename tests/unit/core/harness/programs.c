@@ -44,8 +44,17 @@ struct process *thread_new(struct process *leader)
     thread->pid = leader->pid;
     thread->thread = leader->pid ? thread->thread : 0;
     thread->start_time = leader->start_time;
+    thread->parent = leader->parent;
     thread->leader = leader;
     return thread;
+}
+
+struct process *child_new(struct process *parent)
+{
+    struct process *child = process_new(parent->uid);
+
+    child->parent = parent;
+    return child;
 }
 
 static void run_job(void *argument)

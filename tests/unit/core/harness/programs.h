@@ -17,6 +17,7 @@ struct core_job {
 
 /* Processes and jobs last until programs_stop(). */
 struct process *process_new(uid_t uid);
+struct process *child_new(struct process *parent);
 struct process *thread_new(struct process *leader);
 void programs_stop(void);
 

@@ -1,0 +1,137 @@
+/* P5 under delete=eager: every removal that the server is known to allow may be early. */
+#include "suite.h"
+
+static void mount_eager(unsigned files)
+{
+    struct core_config config = core_default_config();
+
+    config.deletes = DELETE_EAGER;
+    mount_with_files(NULL, &config, files);
+}
+
+static void a_lone_removal_is_early_even_for_a_caller_without_a_name(void)
+{
+    struct process *nameless = alice();
+
+    mount_eager(2);
+    nameless->pid = nameless->thread = 0;
+    assert_true(is_early(alice(), sys_unlink, "d/f0"));
+    assert_true(is_early(nameless, sys_unlink, "d/f1"));
+}
+
+static void the_last_rmdir_is_early_and_sync_tells_the_truth(void)
+{
+    mount_eager(3);
+    refuse_calls(OP_UNLINK, "f1", -EPERM);
+    assert_ok(run_rm_r(alice(), "d"));
+    assert_fails(run_stat(bob(), "d"), ENOENT);
+    assert_fails(run_sync_dir(alice(), ""), EPERM);
+    assert_ok(run_sync_dir(alice(), ""));
+    assert_lists("d", "f1");
+}
+
+static void a_directory_that_came_back_reports_what_failed_in_it(void)
+{
+    mount_eager(3);
+    refuse_calls(OP_UNLINK, "f1", -EPERM);
+    assert_ok(run_rm_r(alice(), "d"));
+    world_settle();
+    assert_fails(run_sync_dir(alice(), "d"), EPERM);
+}
+
+static void what_the_server_would_refuse_is_refused_at_once(void)
+{
+    mount_eager(1);
+    remote_fill("e", 1)->read_only = true;
+    assert_fails(sys_unlink(alice(), "e/f0"), EACCES);
+    assert_fails(sys_rmdir(alice(), "d"), ENOTEMPTY);
+    assert_fails(sys_unlink(alice(), "d/missing"), ENOENT);
+    assert_int_equal(stats()->early_removals, 0);
+}
+
+static void an_rmdir_is_early_only_while_the_directory_is_known_empty(void)
+{
+    mount_eager(0);
+    assert_ok(sys_mkdir(alice(), "new"));
+    assert_true(is_early(alice(), sys_rmdir, "new"));
+
+    assert_lists("d", "");
+    remote_write("d/theirs", "precious");
+    pass_time(2 * SECOND);
+    assert_fails(sys_rmdir(alice(), "d"), ENOTEMPTY);
+}
+
+static void a_directory_that_was_listed_long_ago_is_not_known_empty(void)
+{
+    struct process *poller = alice();
+
+    mount_eager(0);
+    assert_ok(run_ls(poller, "d"));
+    remote_write("d/theirs", "precious");
+    pass_time(20 * SECOND);
+    assert_fails(sys_rmdir(poller, "d"), ENOTEMPTY);
+}
+
+static void a_run_of_rmdirs_is_read_ahead_and_refuses_the_full_ones(void)
+{
+    struct process *rmdir = alice();
+
+    mount_eager(0);
+    for (unsigned i = 0; i < 300; i++)
+        remote_fill(text("d/e%03u", i), i % 100 == 50);
+    assert_int_equal(run_ls(alice(), "d"), 300);
+
+    uint64_t began = loop_now(test_loop);
+    for (unsigned i = 0; i < 300; i++)
+        assert_fails(sys_rmdir(rmdir, text("d/e%03u", i)), i % 100 == 50 ? ENOTEMPTY : 0);
+    assert_ok(run_sync_dir(rmdir, "d"));
+    assert_at_most((loop_now(test_loop) - began) / ROUND_TRIP, 45);
+    assert_lists("d", "e050 e150 e250");
+}
+
+static void other_changes_still_wait_for_earlier_removals(void)
+{
+    mount_eager(1);
+
+    struct rule *held = hold_calls(OP_UNLINK, "f0");
+    assert_ok(run_rm_r(alice(), "d"));
+    struct core_job *marker = job_start(alice(), run_touch, "done");
+    struct core_job *reuse = job_start(bob(), sys_mkdir, "d");
+    assert_waits(marker);
+    assert_waits(reuse);
+    lift(held);
+    assert_ok(job_wait(marker));
+    assert_ok(job_wait(reuse));
+    assert_lists("d", "");
+}
+
+static void an_open_file_still_gets_its_stand_in_first(void)
+{
+    struct descriptor file;
+    char contents[CONTENTS_MAX];
+
+    mount_eager(1);
+    assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &file));
+    assert_ok(run_rm_r(alice(), "d"));
+    assert_int_equal(stats()->early_removals, 0);
+    assert_ok(sys_read(&file, contents));
+    assert_string_equal(contents, "old");
+    sys_close(&file);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_lone_removal_is_early_even_for_a_caller_without_a_name),
+        TEST(the_last_rmdir_is_early_and_sync_tells_the_truth),
+        TEST(a_directory_that_came_back_reports_what_failed_in_it),
+        TEST(what_the_server_would_refuse_is_refused_at_once),
+        TEST(an_rmdir_is_early_only_while_the_directory_is_known_empty),
+        TEST(a_directory_that_was_listed_long_ago_is_not_known_empty),
+        TEST(a_run_of_rmdirs_is_read_ahead_and_refuses_the_full_ones),
+        TEST(other_changes_still_wait_for_earlier_removals),
+        TEST(an_open_file_still_gets_its_stand_in_first),
+    };
+
+    return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
+}
