@@ -3,9 +3,10 @@
  * time. What is kept is the open status file of a few recent threads. Such a descriptor stays with
  * its thread and fails once that has gone, so a reused id never inherits anything.
  *
- * The one exception is a streak: a thread's successful removals in one directory share a reading
- * for a millisecond. That needs a thread which has no group to lose or no right to change its
- * groups, so the reading can give it nothing that it gave up.
+ * The one exception is a streak: a thread's successful removals in one directory, and the lookups
+ * there that come between them, share a reading for a millisecond. That needs a thread which has no
+ * group to lose or no right to change its groups, so the reading can give it nothing that it gave
+ * up.
  */
 #include "callers.h"
 
@@ -228,20 +229,26 @@ static bool may_begin_streak(const struct frontend_callers *callers,
            (has_no_group_to_lose && caller->overrides_modes && !carries_capabilities);
 }
 
+bool callers_recall(struct frontend_callers *callers, const struct frontend_sender *sender,
+                    uint64_t dir, uint64_t now, struct core_caller *caller)
+{
+    const struct recent_thread *slot = slot_for(callers, sender->thread);
+    const struct backend_credentials *known = slot->streak.caller.credentials;
+
+    if (slot->id != sender->thread || !known || known->uid != sender->uid ||
+        known->gid != sender->gid || slot->streak.dir != dir || now >= slot->streak.until)
+        return false;
+    *caller = slot->streak.caller;
+    credentials_ref(caller->credentials);
+    return true;
+}
+
 void callers_identify_remover(struct frontend_callers *callers,
                               const struct frontend_sender *sender, uint64_t dir, uint64_t now,
                               struct core_caller *caller)
 {
-    struct recent_thread *slot = slot_for(callers, sender->thread);
-    const struct backend_credentials *known = slot->streak.caller.credentials;
+    struct recent_thread *slot = identify(callers, sender, caller);
 
-    if (slot->id == sender->thread && known && known->uid == sender->uid &&
-        known->gid == sender->gid && slot->streak.dir == dir && now < slot->streak.until) {
-        *caller = slot->streak.caller;
-        credentials_ref(caller->credentials);
-        return;
-    }
-    slot = identify(callers, sender, caller);
     if (!slot)
         return;
     if (!slot->start_time)

@@ -25,6 +25,9 @@ void callers_free(struct frontend_callers *callers);
 /* Does not read the start time, which would wait for a process that closes its files in an exec. */
 void callers_identify(struct frontend_callers *callers, const struct frontend_sender *sender,
                       struct core_caller *caller);
+/* For a lookup or a removal in `dir`: true if a removal there has just identified the sender. */
+bool callers_recall(struct frontend_callers *callers, const struct frontend_sender *sender,
+                    uint64_t dir, uint64_t now, struct core_caller *caller);
 /* For a removal in `dir`. Reads the start time too. */
 void callers_identify_remover(struct frontend_callers *callers,
                               const struct frontend_sender *sender, uint64_t dir, uint64_t now,

@@ -269,13 +269,16 @@ static void identify(struct core_request *request, struct core_caller *caller)
     struct frontend_exchange *exchange = exchange_of(request);
     struct frontend *frontend = exchange->frontend;
     struct frontend_sender sender = exchange->sender;
+    uint64_t now = loop_now(frontend->loop);
 
     /* A thread that has had its answer may be doing anything by now. */
     if (!exchange->req)
         sender.thread = 0;
+    if ((removes(request) || request->kind == REQUEST_LOOKUP) &&
+        callers_recall(frontend->callers, &sender, request->node, now, caller))
+        return;
     if (removes(request))
-        callers_identify_remover(frontend->callers, &sender, request->node,
-                                 loop_now(frontend->loop), caller);
+        callers_identify_remover(frontend->callers, &sender, request->node, now, caller);
     else
         callers_identify(frontend->callers, &sender, caller);
 }
