@@ -25,7 +25,7 @@ PAGE = CHECKOUT / "docs/performance.md"
 STEP_SECONDS = 900  # for making or measuring one repeat
 
 # This is the order in which they run and are shown.
-for part in ("removal", "listing", "links", "data", "nfs4", "local", "guest", "scale"):
+for part in ("removal", "cleanups", "listing", "links", "data", "nfs4", "local", "guest", "scale"):
     importlib.import_module(f".rows_{part}", __package__)
 
 

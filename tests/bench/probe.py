@@ -6,9 +6,11 @@ that the benchmark can give up on one that hangs.
 
 import json
 import os
+import queue
 import select
 import subprocess
 import sys
+import threading
 import time
 
 
@@ -54,6 +56,29 @@ def first_name(directory):
     return time.perf_counter() - start
 
 
+def walk(directory, order):
+    """The seconds that four threads with one queue take to list a tree, and the names they saw."""
+    unlisted = {"breadth": queue.Queue, "depth": queue.LifoQueue}[order]()
+    counts = []
+
+    def work():
+        while True:
+            try:
+                entries = list(os.scandir(unlisted.get()))
+                counts.append(len(entries))
+                for entry in filter(os.DirEntry.is_dir, entries):
+                    unlisted.put(entry.path)
+            finally:
+                unlisted.task_done()
+
+    start = time.perf_counter()
+    unlisted.put(directory)
+    for _ in range(4):
+        threading.Thread(target=work, daemon=True).start()
+    unlisted.join()
+    return time.perf_counter() - start, sum(counts)
+
+
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (command, churn, create, first_name)}
+    probes = {probe.__name__: probe for probe in (command, churn, create, first_name, walk)}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

@@ -130,6 +130,9 @@ class Trial:
     def branching(self, files):
         return self._make(trees.make_branching, files, keep=False)
 
+    def shallow(self, directories, files):
+        return self._make(lambda path, n: trees.make_shallow(path, directories, n), files, False)
+
     def copied(self, files, linked):
         return self._make(trees.make_linked if linked else trees.make_copied, files, keep=False)
 

@@ -159,15 +159,19 @@ def list_expired(trial):
             trial.record(label, seconds, "s", calls)
 
 
+def in_round_trips(label, **bound):
+    return Comparison(
+        f"time of {label} in units of {USUAL_ROUND_TRIP_MS} ms",
+        lambda f: f[label] * 1000 / USUAL_ROUND_TRIP_MS,
+        **bound,
+    )
+
+
 @row(
     "du",
     SECTION,
     "cold `du` of a tree of 1,111 directories and 10,000 files",
-    Comparison(
-        f"time in units of {USUAL_ROUND_TRIP_MS} ms",
-        lambda f: f["briskfs"] * 1000 / USUAL_ROUND_TRIP_MS,
-        at_most=150,
-    ),
+    in_round_trips("briskfs", at_most=150),
     round_trips=EVERY_ROUND_TRIP_MS,
 )
 def disk_usage(trial):
@@ -219,3 +223,22 @@ def memory(trial):
     tree = trial.flat(FILES, keep=True)
     yield
     list_and_weigh(trial, "200,000", tree)
+
+
+WALK_ORDERS = ("breadth", "depth")
+
+
+@row(
+    "walk-threads",
+    SECTION,
+    "cold walk of that tree by four threads, breadth first and depth first",
+    *(in_round_trips(order, at_most=150) for order in WALK_ORDERS),
+)
+def walk_with_threads(trial):
+    trees = {order: trial.branching(10_000) for order in WALK_ORDERS}
+    yield
+    for order, tree in trees.items():
+        with trial.briskfs() as client:
+            (seconds, names), calls = client.probe("walk", client.path / tree.name, order)
+        expect("names that the walk saw", names, tree.entries - 1)
+        trial.record(order, seconds, "s", calls)

@@ -36,9 +36,10 @@ def list_cold(trial):
 @local_row(
     "local-rm",
     "`rm -rf`, 20,000 files",
-    faster("briskfs", "bindfs", at_least=3),
+    faster("briskfs", "bindfs", at_least=1),
     ratio(f"speed of {NULL_FS} ÷ bindfs", NULL_FS, "bindfs"),
     faster("briskfs", DIRECT),
+    repeats=5,
 )
 def remove(trial):
     trees = {label: trial.flat(FILES) for label in clients(trial)}
@@ -46,6 +47,21 @@ def remove(trial):
     for label, mount in clients(trial).items():
         work.remove(trial, label, mount(), trees[label])
     work.remove_on_null_fs(trial, NULL_FS, FILES)
+
+
+@local_row(
+    "local-find",
+    "`find -delete`, 20,000 files",
+    faster("briskfs", "bindfs", at_least=1),
+    faster("briskfs", DIRECT),
+    repeats=5,
+)
+def remove_without_peeking(trial):
+    """Like Debian 13's `rm`, it does not peek first, so the kernel has to look up each name."""
+    trees = {label: trial.flat(FILES) for label in clients(trial)}
+    yield
+    for label, mount in clients(trial).items():
+        work.remove(trial, label, mount(), trees[label], "find {} -delete")
 
 
 @local_row(

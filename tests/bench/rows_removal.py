@@ -65,7 +65,7 @@ def remove_some(trial):
 
 # Each empties its working directory. NOTHING is an empty directory, REPOSITORY an empty repository.
 RMTREE = "import shutil, sys; shutil.rmtree(sys.argv[1])"
-NODE_RM = "fs.rm(process.argv[1], {recursive: true}, error => {if (error) throw error})"
+NODE_RM = "fs.rm(%s, {recursive: true}, error => {if (error) throw error})"
 DELETERS = {
     "glob": ("`rm *`", "rm *"),
     "xargs": ("`xargs rm`", "find . -type f -print0 | xargs -0 rm"),
@@ -73,7 +73,7 @@ DELETERS = {
     "rsync": ("`rsync --delete`", "rsync -r --delete NOTHING/ ."),
     "git": ("`git clean`", "git --git-dir=REPOSITORY --work-tree=. clean -fdq"),
     "python": ("Python's `shutil.rmtree`", f"{sys.executable} -I -S -c '{RMTREE}' \"$PWD\""),
-    "node": ("Node's `fs.rm`", f"node -e '{NODE_RM}' \"$PWD\""),
+    "node": ("Node's `fs.rm`", f"node -e '{NODE_RM % 'process.argv[1]'}' \"$PWD\""),
 }
 FILES_ONLY = ("glob", "xargs")
 REMOVES_THE_TOP = ("python", "node")

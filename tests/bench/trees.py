@@ -61,6 +61,14 @@ def make_flat(path, files):
     return Tree(Path(path), files)
 
 
+def make_shallow(path, directories, files):
+    """Directories job1, job2 and so on, with `files` files each."""
+    os.mkdir(path)
+    for number in range(directories):
+        make_flat(f"{path}/job{number + 1}", files)
+    return Tree(Path(path), directories * files, 1 + directories)
+
+
 def make_branching(path, files):
     """Ten entries in every directory, and files only in the deepest. `files` is a power of ten."""
     if files == BRANCHING:

@@ -16,9 +16,9 @@ def one_at_a_time(trial):
     return lambda: trial.bare_remove(ONE_AT_A_TIME, sample, in_flight=1)
 
 
-def remove(trial, label, mounted, tree):
+def remove(trial, label, mounted, tree, command="rm -rf {}"):
     with mounted as client:
-        seconds, calls = client.time(f"rm -rf {tree.name}")
+        seconds, calls = client.time(command.format(tree.name))
         tree.expect_gone()
     trial.record(label, tree.entries / seconds, "entries/s", calls)
 
