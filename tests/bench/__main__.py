@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import datetime
 import fnmatch
-import importlib
 import json
 import os
 import platform
@@ -16,17 +15,13 @@ from pathlib import Path
 
 from lab import Lab, guest_kernel, namespaces
 
-from . import chart, report
+from . import chart, manual, report
 from .rig import Rig, Trial
 from .row import ROWS, Figures, Unavailable
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGE = CHECKOUT / "docs/performance.md"
 STEP_SECONDS = 900  # for making or measuring one repeat
-
-# This is the order in which they run and are shown.
-for part in ("removal", "cleanups", "listing", "links", "data", "nfs4", "local", "guest", "scale"):
-    importlib.import_module(f".rows_{part}", __package__)
 
 
 def positive(text):
@@ -102,7 +97,7 @@ def measure(rig, row, repeats):
                 namespaces.set_deadline(STEP_SECONDS)
                 step(workload)
             rig.settle()
-    comparisons = [each.evaluate(figures, row.has_targets) for each in row.comparisons]
+    comparisons = [each.evaluate(figures, row.round_trip_ms) for each in row.comparisons]
     return {"figures": figures.by_label, "comparisons": comparisons}
 
 
@@ -178,9 +173,7 @@ def main():
         print(*(report.for_terminal(*item) for item in results.items()), sep="\n")
         print(report.summary(results))
     if arguments.docs:
-        picture = PAGE.with_suffix(".svg")
-        report.rewrite_page(PAGE, results, picture.name)
-        picture.write_text(chart.draw(results))
+        manual.rewrite_page(PAGE, results)
     return 0
 
 

@@ -28,6 +28,7 @@ GUEST_LIFETIME = 3 * 3600
 GUEST_SILENCE_LIMIT = 1200
 IMAGE_BYTES = 8 << 30
 SAMPLE_SECONDS = 1
+NULL_FS = "do-nothing file system"
 ONE_AT_A_TIME = "one REMOVE at a time"
 
 Bare = namedtuple("Bare", "seconds first_reply calls")
@@ -241,3 +242,11 @@ class Trial:
         options = f"vers=3,proto=tcp,noacl,nolock,addr={guest.HOST_ADDRESS},port={NFS_PORT}"
         options += f",mountport={MOUNT_PORT},mountproto=tcp"
         return self._in_guest(["mount", "-i", "-t", "nfs"], options)
+
+    @contextlib.contextmanager
+    def briskfs_over_linux_in_guest(self):
+        with self.linux_in_guest() as client:
+            client.time(f"cd / && {self.lab.briskfs} {client.path} {client.path}")
+            yield client
+            # The daemon holds its source until it has ended, which only its own helper waits for.
+            client.time(f"cd / && {self.lab.build}/mount-helpers/umount.fuse.briskfs {client.path}")

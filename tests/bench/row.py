@@ -4,6 +4,7 @@ A workload is a generator. Up to its `yield` it makes its files; after it, it me
 makes the files of every repeat first, and so waits only once for them to have been still.
 """
 
+import operator
 import statistics
 from dataclasses import dataclass, field
 from typing import Callable
@@ -29,7 +30,10 @@ def expect(what, found, wanted):
 
 @dataclass
 class Comparison:
-    """A number made from a row's figures. It is a target if it has a bound."""
+    """A number made from a row's figures. It is a target if it has a bound.
+
+    A bound holds at the usual round trip, unless it is given as {round trip: bound}.
+    """
 
     text: str
     value: Callable
@@ -37,13 +41,15 @@ class Comparison:
     at_most: float = None
     peer: str = None  # set when the value is briskfs's speed as a multiple of this peer's
 
-    def evaluate(self, figures, bounded):
+    def evaluate(self, figures, round_trip_ms=None):
         value = self.value(figures)
         result = {"text": self.text, "value": value, "peer": self.peer}
-        if bounded and self.at_least is not None:
-            result.update(at_least=self.at_least, met=value >= self.at_least)
-        if bounded and self.at_most is not None:
-            result.update(at_most=self.at_most, met=value <= self.at_most)
+        for kind, meets in (("at_least", operator.ge), ("at_most", operator.le)):
+            bounds = getattr(self, kind)
+            if not isinstance(bounds, dict):
+                bounds = {None: bounds, USUAL_ROUND_TRIP_MS: bounds}
+            if (bound := bounds.get(round_trip_ms)) is not None:
+                result.update({kind: bound, "met": meets(value, bound)})
         return result
 
 
@@ -96,10 +102,6 @@ class Row:
     repeats: int = 3
     by_default: bool = True
 
-    @property
-    def has_targets(self):
-        return self.round_trip_ms in (None, USUAL_ROUND_TRIP_MS)
-
 
 def row(name, section, title, *comparisons, round_trips=(USUAL_ROUND_TRIP_MS,), **details):
     """Registers a workload once for each round trip: as NAME at the usual one, else NAME@1ms."""
@@ -107,7 +109,7 @@ def row(name, section, title, *comparisons, round_trips=(USUAL_ROUND_TRIP_MS,), 
     def register(workload):
         for delay in round_trips or [None]:
             new = Row(name, section, title, workload, list(comparisons), delay, **details)
-            if not new.has_targets:
+            if delay not in (None, USUAL_ROUND_TRIP_MS):
                 new.name, new.repeats = f"{name}@{delay}ms", 1
             ROWS[new.name] = new
         return workload

@@ -23,22 +23,26 @@ class Cleanup:
 
     title: str
     command: str
-    make: Callable  # gives the tree
+    make: Callable  # gives the tree, from a trial and the share of the full size
     unit: str  # what the round trips are divided by, or None for entries a second
     default: float
     eager: float
     starts_processes: bool = False  # one for each file, whose cost is taken off
 
     def count(self, tree):
-        return {"file": tree.files, "directory": tree.directories - 1}[self.unit]
+        return {"file": tree.files, "directory": tree.directories - 1}.get(self.unit, tree.entries)
 
 
 def directories(count, files):
-    return lambda trial: trial.shallow(count, files)
+    return lambda trial, share=1: trial.shallow(round(count * share), files)
 
 
-def branching(trial):
-    return trial.branching(TREE_FILES)
+def flat(files):
+    return lambda trial, share=1: trial.flat(round(files * share))
+
+
+def branching(trial, share=1):
+    return trial.branching(round(TREE_FILES * share))
 
 
 CLEANUPS = {
@@ -53,7 +57,7 @@ CLEANUPS = {
     "xargs": Cleanup(
         "`xargs -P4 -n20 rm`, 3,000 files",
         "find . -type f -print0 | xargs -0 -P4 -n20 rm",
-        lambda trial: trial.flat(3_000),
+        flat(3_000),
         "file",
         default=0.15,
         eager=0.08,
@@ -93,7 +97,7 @@ CLEANUPS = {
     "exec": Cleanup(
         r"`find -exec rm {} \;`, 1,000 files, less the time to start `rm`",
         r"find . -type f -exec rm {} \;",
-        lambda trial: trial.flat(1_000),
+        flat(1_000),
         "file",
         default=1.1,
         eager=0.1,

@@ -2,6 +2,7 @@
 
 from . import work
 from .row import EVERY_ROUND_TRIP_MS, faster, row
+from .rows_cleanups import CLEANUPS, run_cleanup
 from .rows_data import calls_a_file, create_small
 from .rows_listing import FILES
 from .rows_removal import FLAT_FILES, TREE_FILES
@@ -9,6 +10,7 @@ from .rows_removal import FLAT_FILES, TREE_FILES
 SECTION = "Beside Linux's client, in the guest"
 LINUX = "Linux's client"
 SAMPLE = f"{LINUX} (a sample)"
+OVER_LINUX = f"briskfs over {LINUX}"
 
 
 def guest_row(name, title, *comparisons, **details):
@@ -39,6 +41,37 @@ def remove_tree(trial):
     yield
     work.remove(trial, "briskfs", trial.briskfs_in_guest(), ours)
     work.remove(trial, SAMPLE, trial.linux_in_guest(), sample)
+
+
+def add_cleanup(name, cleanup):
+    """Only calls are counted, since starting a program takes far longer under emulation."""
+
+    @guest_row(f"clean-{name}", f"a tenth of this: {cleanup.title}")
+    def clean(trial):
+        tree = cleanup.make(trial, 0.1)
+        yield
+        _, calls = run_cleanup(trial, cleanup, trial.linux_in_guest(), tree)
+        unit = f"calls a {cleanup.unit}" if cleanup.unit else "calls an entry"
+        trial.record(SAMPLE, calls.total() / cleanup.count(tree), unit, calls)
+
+
+def add_source(name, title, make):
+    @guest_row(
+        f"source-{name}",
+        f"`rm -rf` of {title}, with Linux's client as the source",
+        faster(OVER_LINUX, LINUX),
+    )
+    def remove(trial):
+        ours, theirs = make(trial), make(trial)
+        yield
+        work.remove(trial, OVER_LINUX, trial.briskfs_over_linux_in_guest(), ours)
+        work.remove(trial, LINUX, trial.linux_in_guest(), theirs)
+
+
+for key, each in CLEANUPS.items():
+    add_cleanup(key, each)
+add_source("flat", "500 files", lambda trial: trial.flat(500))
+add_source("tree", "a tree of 1,000 files", lambda trial: trial.branching(1_000))
 
 
 @guest_row("du", "cold `du` of 1,111 directories", faster("briskfs", LINUX), round_trips=(0, 10))

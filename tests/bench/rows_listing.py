@@ -6,7 +6,7 @@ import time
 from lab import Background, Directory, run
 
 from . import work
-from .rig import OUTPUT, by_procedure
+from .rig import NULL_FS, OUTPUT, by_procedure
 from .row import (
     EVERY_ROUND_TRIP_MS,
     USUAL_ROUND_TRIP_MS,
@@ -20,7 +20,7 @@ from .trees import expect_same_names, file_names
 
 SECTION = "Listing"
 FILES = 200_000
-BARE, NULL_FS = "bare client", "do-nothing file system"
+BARE = "bare client"
 LISTING_CALLS = ("READDIR", "READDIRPLUS")
 ATTRIBUTE_SECONDS = 10
 BYTES_AN_ENTRY = 300

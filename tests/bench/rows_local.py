@@ -3,9 +3,9 @@
 from lab import run
 
 from . import work
+from .rig import NULL_FS
 from .row import faster, ratio, row
 from .rows_data import WORST, churn_beside_dd
-from .rows_listing import NULL_FS
 
 SECTION = "A local source"
 FILES = 20_000
@@ -103,6 +103,11 @@ def churn_on_xfs(trial):
         churn_beside_dd(trial, mounted, small, big, mebibytes=2048, suffix=f", {label}")
 
 
+def make_synchronous(trial):
+    run("mount", "-o", "remount,sync", trial.home)
+    run("sync", "--file-system", trial.home)
+
+
 @local_row(
     "ext4-sync",
     "`xargs rm` of 10,000 files out of 42,881, then `sync DIR`, on a `sync`-mounted ext4 image",
@@ -112,8 +117,22 @@ def churn_on_xfs(trial):
 def remove_on_sync_ext4(trial):
     trial.use_image("ext4")
     ours, theirs = trial.flat(work.PARTIAL_FILES), trial.flat(work.PARTIAL_FILES)
-    run("mount", "-o", "remount,sync", trial.home)
-    run("sync", "--file-system", trial.home)
+    make_synchronous(trial)
     yield
     work.remove_some(trial, "briskfs", trial.briskfs(), ours)
     work.remove_some(trial, f"{DIRECT} (a sample)", trial.direct(), theirs, count=1000)
+
+
+@local_row(
+    "ext4-sync-tree",
+    "`rm -rf`, a tree of 10,000 files, on a `sync`-mounted ext4 image",
+    faster("briskfs", DIRECT),
+    repeats=1,
+)
+def remove_tree_on_sync_ext4(trial):
+    trial.use_image("ext4")
+    ours, theirs = trial.branching(10_000), trial.branching(10_000)
+    make_synchronous(trial)
+    yield
+    work.remove(trial, "briskfs", trial.briskfs(), ours)
+    work.remove(trial, DIRECT, trial.direct(), theirs)

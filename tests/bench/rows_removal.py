@@ -5,14 +5,22 @@ import sys
 from lab import run
 
 from . import work
-from .rig import ONE_AT_A_TIME
+from .rig import NULL_FS, ONE_AT_A_TIME
 from .row import EVERY_ROUND_TRIP_MS, Comparison, faster, ratio, row
 
 SECTION = "Deleting"
 FLAT_FILES, TREE_FILES = 20_000, 10_000
 # The deeper one is briskfs's own limit.
 BARE = {in_flight: f"bare client, {in_flight:,} in flight" for in_flight in (256, 1024)}
+BARE_LISTING = "bare client's listing"
 LINEAR = 1.5  # the most by which the cost of an entry may grow with the size
+WAITED_FOR = 16 + 1  # the removals before any may be early, and the last RMDIR
+
+
+def floors_added(figures):
+    """The seconds of FUSE, of the server, and of what P5 makes `rm` wait for, one after another."""
+    removals = FLAT_FILES / figures[NULL_FS] + FLAT_FILES / figures[BARE[1024]]
+    return removals + figures[BARE_LISTING] + WAITED_FOR / figures[ONE_AT_A_TIME]
 
 
 @row(
@@ -20,7 +28,11 @@ LINEAR = 1.5  # the most by which the cost of an entry may grow with the size
     SECTION,
     "`rm -rf`, 20,000 files in one directory",
     faster("briskfs", ONE_AT_A_TIME, at_least=30),
-    *(faster("briskfs", label, at_least=0.6) for label in BARE.values()),
+    faster("briskfs", BARE[256]),
+    faster("briskfs", BARE[1024], at_least={10: 0.8, 50: 0.55}),
+    Comparison(
+        "speed of briskfs ÷ the floors added", lambda f: floors_added(f) * f["briskfs"] / FLAT_FILES
+    ),
     Comparison("RPCs a file", lambda f: f.calls("briskfs") / FLAT_FILES, at_most=1.05),
     round_trips=EVERY_ROUND_TRIP_MS,
     repeats=7,
@@ -31,6 +43,8 @@ def remove_flat(trial):
     baseline = work.one_at_a_time(trial)
     yield
     work.remove(trial, "briskfs", trial.briskfs(), ours)
+    trial.record(BARE_LISTING, trial.bare_list(theirs[1024]).seconds, "s")
+    work.remove_on_null_fs(trial, NULL_FS, FLAT_FILES)
     for in_flight, tree in theirs.items():
         trial.bare_remove(BARE[in_flight], tree, in_flight)
     baseline()

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bench import chart, report, trees
-from bench.row import Figures, WrongResult, faster
+from bench import chart, manual, report, trees
+from bench.row import ROWS, Figures, WrongResult, faster
 from lab import namespaces, run
 
 
@@ -19,9 +19,14 @@ def test_a_verdict_uses_medians_and_knows_which_way_is_faster(unit, value, met):
     for ours, theirs in ((8, 2), (1, 1), (900, 3)):
         figures.record("ours", ours, unit)
         figures.record("theirs", theirs, unit)
-    verdict = faster("ours", "theirs", at_least=3).evaluate(figures, bounded=True)
+    verdict = faster("ours", "theirs", at_least=3).evaluate(figures)
     assert (verdict["value"], verdict["met"]) == (value, met)
     assert ("MISSED" in report.describe_comparison(verdict)) != met
+
+
+def test_the_manual_shows_only_rows_that_run_by_default():
+    cells = [cell for table in manual.TABLES.values() for line in table for cell in line]
+    assert all(ROWS[cell[0]].by_default for cell in cells if isinstance(cell, tuple))
 
 
 def test_wrong_results_are_caught(lab):
@@ -51,9 +56,10 @@ def test_separate_runs_merge_into_one_page_and_chart(lab):
     assert sorted(results) == rows
     assert results["create@0ms"]["figures"]["briskfs"]["calls"][0]["WRITE"] == 40
 
-    page.write_text(f"before\n{report.BEGIN}outdated\n{report.END}after\n")
-    report.rewrite_page(page, results, "chart.svg")
+    page.write_text(f"before\n{manual.BEGIN}outdated\n{manual.END}after\n")
+    manual.rewrite_page(page, results)
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("after\n") and "outdated" not in text
-    assert all(f"| `{name}`" in text for name in rows)
+    (measured,) = [line for line in text.splitlines() if "tmpfs: `ls -l`" in line]
+    assert measured.count(" s |") == 3 and "| not measured |" in text
     assert "local-ls, against bindfs" in ElementTree.fromstring(chart.draw(results)).itertext()
