@@ -3,6 +3,7 @@
  * waits for the backend, where it is exclusive, so none can replace what another client has made.
  */
 #include "cache/freshness.h"
+#include "cache/names.h"
 #include "calls/reply.h"
 #include "ops/change.h"
 #include "ops/file.h"
@@ -61,6 +62,14 @@ static int answer_with_subject(struct core_job *job)
     return job_found(job, job->subject, dir_find(job->node->dir, job->request->name));
 }
 
+/* Its last name is missing, so the kernel, which may have no try left, would find nothing there. */
+static bool was_unlinked(const struct core_node *file)
+{
+    const struct core_last_name *last = node_last_name(file);
+
+    return last && entry_is(dir_find(last->dir->dir, last->name), ENTRY_ABSENT);
+}
+
 static int make(struct core_job *job, enum backend_op_kind kind)
 {
     const struct backend_op *op = job_result(job, kind);
@@ -75,7 +84,7 @@ static int make(struct core_job *job, enum backend_op_kind kind)
     if (kind == OP_LINK && job_wait_for_removals(job, job->other) == WAIT)
         return WAIT;
     if (kind == OP_LINK && (job->other->flags & NODE_GONE))
-        return -ESTALE;
+        return was_unlinked(job->other) ? -ENOENT : -ESTALE;
 
     struct core_call *call = job_new_call(job, kind, job->node, job->request->name);
     if (kind == OP_LINK)

@@ -231,12 +231,29 @@ static void a_hidden_snapshot_is_found_and_has_its_own_inode_numbers(void)
     assert_int_equal(inode_at("d/.snapshot/f0"), number);
 }
 
+/* This may be the kernel's second try, after which ESTALE would reach the caller. */
+static void a_link_to_a_file_that_was_just_unlinked_finds_nothing(void)
+{
+    AUTO_INODE *dir = NULL;
+    AUTO_INODE *file = NULL;
+
+    mount_with_files(NULL, NULL, 1);
+    assert_ok(walk_to_inode(&(struct walk){alice(), "d", .kind = REQUEST_LOOKUP}, &dir));
+    assert_ok(walk_to_inode(&(struct walk){alice(), "d/f0", .kind = REQUEST_LOOKUP}, &file));
+    assert_ok(sys_unlink(bob(), "d/f0"));
+
+    AUTO_MESSAGE *link = message_new(alice(), REQUEST_LINK, dir, "new");
+    link->request.other = file->node;
+    assert_fails(message_call(link), ENOENT);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(changes_show_in_a_cached_directory),
         TEST(changes_show_though_they_do_not_move_the_timestamps),
         TEST(changes_override_a_page_in_flight),
+        TEST(a_link_to_a_file_that_was_just_unlinked_finds_nothing),
         TEST(a_pass_after_the_changes_does_not_take_the_old_page),
         TEST(a_late_lookup_does_not_bring_a_name_back),
         TEST(a_late_enoent_does_not_hide_a_new_name),

@@ -344,7 +344,9 @@ void model_rpc_answered(const struct rpc *rpc)
         removal->doubtful = true;
         return;
     }
+    /* The sticky bit goes by the owner of the file, and another client may have replaced that. */
     require(!model.rights_never_change || rpc->refusal ||
+                (op->error == -EPERM && history->taken_at.step) ||
                 (op->error != -EACCES && op->error != -EPERM),
             "P5: the removal of %s was answered early for a caller without the right", op->name);
     settle(removal);
