@@ -46,7 +46,7 @@ struct backend_attr {
 /* What moves with every change to a directory: `change` if it is not 0, and otherwise the times. */
 struct backend_stamp {
     bool known;
-    bool is_atomic; /* of a stamp from before a change: the server swears that none came between */
+    bool is_atomic; /* of a stamp from before a change: no other can hide before or after it */
     uint64_t change;
     struct backend_file_time mtime, ctime;
 };

@@ -299,12 +299,22 @@ int reply_error(const struct nfs4_reply *reply)
     return reply->status == NFS4_OK ? -EIO : nfs_status_to_error(reply->status);
 }
 
+/* Such a counter stands still through a tick of the clock, so a change can hide behind another. */
+static bool counter_is_ctime(const struct backend_attr *attr)
+{
+    uint64_t seconds = attr->ctime.seconds, nanoseconds = attr->ctime.nanoseconds;
+
+    return attr->change == (seconds << 32) + nanoseconds ||
+           attr->change == seconds * SECOND + nanoseconds;
+}
+
 struct backend_stamp stamp_before(const struct nfs4_change *change,
                                   const struct backend_attr *after)
 {
     /* A counter of 0 stands for none. */
     if (!after->mode || change->before == 0 || change->after == 0 || change->after != after->change)
         return (struct backend_stamp){0};
-    return (struct backend_stamp){
-        .known = true, .is_atomic = change->is_atomic, .change = change->before};
+    return (struct backend_stamp){.known = true,
+                                  .is_atomic = change->is_atomic && !counter_is_ctime(after),
+                                  .change = change->before};
 }

@@ -15,6 +15,8 @@
 #include <dirent.h>
 
 #define ABSENT_ENTRIES_KEPT 512
+/* Beyond this, asking about each new name costs more than reading the directory again. */
+#define ADDED_NAMES_KEPT 16
 
 struct core_dir *dir_of(struct core *core, struct core_node *node)
 {
@@ -295,18 +297,16 @@ void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t starte
 }
 
 /*
- * Whether the directory's listing has outlived the change, and shows the name. A pass must leave
- * out what is made after it began, so a listing that is being read takes no new name.
+ * Whether the directory's listing has outlived the change, and takes the new name. One that is
+ * being read does not, since a pass must leave out what is made after it began.
  */
-static bool list_added_name(struct core *core, struct core_listing *listing,
-                            struct core_entry *entry, bool has_place)
+static bool list_new_name(struct core *core, struct core_listing *listing, struct core_entry *entry)
 {
-    if (!listing || listing->is_outdated || listing->fetching || core->backend->ignores_case)
+    if (!listing || listing->is_outdated || listing->fetching || listing->passes > 0 ||
+        core->backend->ignores_case || listing->count >= LISTING_MAX ||
+        listing->added_here >= ADDED_NAMES_KEPT)
         return false;
-    if (has_place)
-        return entry->page >= listing->first_page;
-    if (listing->passes > 0 || listing->count >= LISTING_MAX)
-        return false;
+    listing->added_here++;
     entry->page = listing->first_page;
     listing_append(core, listing, entry);
     return true;
@@ -317,9 +317,8 @@ struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const
 {
     uint32_t hash = table_hash(name, strlen(name));
     struct core_entry *entry = find_hashed(dir, name, hash);
-    bool has_place = !is_new && entry_is(entry, ENTRY_LIVE);
 
-    if (!has_place)
+    if (is_new || !entry_is(entry, ENTRY_LIVE))
         entry = renew(core, dir, entry, name, hash);
     /* Every pass on the fetch began before this, so it counts as listed and gets no place. */
     if (is_new && dir->listing && dir->listing->fetching)
@@ -335,7 +334,7 @@ struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const
     }
     if (core->backend->ignores_case)
         dir->doubted_at = entry->tick;
-    listing_edited(core, dir, !list_added_name(core, dir->listing, entry, has_place));
+    listing_edited(core, dir, !is_new || !list_new_name(core, dir->listing, entry));
     return entry;
 }
 

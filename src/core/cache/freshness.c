@@ -12,8 +12,6 @@
 
 /* After this long without a replacement, a name is cached like any other again. */
 #define CALM_TIME SECOND
-/* How long a stamp vouches for a listing, if another change may just have shared it. */
-#define WEAK_STAMP_TIME (60 * SECOND)
 
 uint64_t node_attr_lifetime(const struct core *core, const struct core_node *node, uint64_t now)
 {
@@ -121,10 +119,8 @@ static void carry_listing(struct core *core, struct core_listing *listing,
         return;
     }
     listing->version = *after;
-    listing->is_carried = true;
-    listing->trusted_until =
-        min_u64(listing->trusted_until,
-                now + (before->is_atomic ? WEAK_STAMP_TIME : core->config.acdirmin));
+    listing->carried_at = now;
+    listing->trusted_until = min_u64(listing->trusted_until, now + core->config.acdirmin);
 }
 
 void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backend_stamp *before,
@@ -177,7 +173,7 @@ uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, con
     if (dir->listing && dir->listing->fetching && confirmed <= dir->listing->started)
         return 0;
     if (listing_holds_since(dir->listing, node->attr_tick) && !dir->listing->fetching &&
-        !dir->listing->is_carried)
+        !dir->listing->carried_at)
         confirmed = max_u64(confirmed, node->attr_tick);
     return may_answer_lookup(core, dir, confirmed, began) ? confirmed : 0;
 }
@@ -207,7 +203,7 @@ void listing_note_version(struct core *core, struct core_listing *listing,
         dir_seen_still(dir, listing->started))
         listing->trusted_until = UINT64_MAX;
     else if (node_was_still(core, &listing->version, listing->started))
-        listing->trusted_until = listing->started + WEAK_STAMP_TIME;
+        listing->trusted_until = listing->started + 60 * SECOND;
 }
 
 bool listing_is_trusted(const struct core_listing *listing, uint64_t now)
@@ -293,9 +289,15 @@ bool node_attr_is_since(const struct core_node *node, uint64_t since)
     return node->attr_tick >= since && !(node->flags & NODE_ATTR_EXPIRED);
 }
 
+/* The stamp that a change left may be much older than its reply, so it confirms nothing. */
+static bool has_stamp_since(const struct core_listing *listing, uint64_t since)
+{
+    return node_attr_is_since(listing->dir->node, max_u64(since, listing->carried_at));
+}
+
 bool listing_holds_since(const struct core_listing *listing, uint64_t since)
 {
-    return listing_is_trusted(listing, since) && node_attr_is_since(listing->dir->node, since) &&
+    return listing_is_trusted(listing, since) && has_stamp_since(listing, since) &&
            attr_same_version(&listing->dir->node->attr, &listing->version);
 }
 
@@ -310,7 +312,7 @@ enum core_verdict listing_verdict(const struct core_dir *dir, uint64_t since, ui
     if (listing->is_outdated ||
         !(listing_awaits_first_page(listing) || listing_is_trusted(listing, began)))
         return LISTING_STALE;
-    if (!node_attr_is_since(dir->node, since))
+    if (!has_stamp_since(listing, since))
         return LISTING_NEEDS_STAMP;
     if (listing_awaits_first_page(listing))
         return LISTING_NEEDS_PAGE;

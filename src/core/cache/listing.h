@@ -54,8 +54,9 @@ struct core_listing {
         version;            /* the directory's, when the fetch began; `mode` is 0 until page one */
     uint64_t trusted_until; /* while an equal version proves that the listing is current */
     uint64_t superseded_at; /* it lacks a name that passes begun after this must show */
+    uint64_t carried_at;    /* when a change made here last moved `version` on, or 0 */
+    uint32_t added_here;    /* names that such changes appended; no page has their attributes */
     bool is_outdated;       /* no stamp can confirm it any more */
-    bool is_carried;        /* `version` has been moved on by changes made here */
     bool is_for_lookups;    /* a run of them started it */
 
     struct core_fetch *fetch;

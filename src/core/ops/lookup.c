@@ -33,8 +33,11 @@ static void looked_up(struct core_call *call)
     if (call->op.error != 0 || was_known)
         return;
     /* The server hides such names, or its stamps have hidden a change. */
-    if (!name_is_snapshot(call->name))
+    if (!name_is_snapshot(call->name)) {
         dir_note_whole(dir, &(struct backend_attr){0}, 0);
+        if (dir->listing && dir->listing->carried_at)
+            dir->listing->is_outdated = true;
+    }
     stat_run_count(call->core, job_caller(call->job), dir);
 }
 

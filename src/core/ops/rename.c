@@ -48,6 +48,7 @@ static void place(struct core *core, struct core_dir *dir, const char *name,
     struct core_entry *entry = dir_name_added(core, dir, name, node, is_new);
 
     entry->flags |= ENTRY_SUSPECT;
+    listing_edited(core, dir, true);
     /* The kernel may have moved a name from under the notice that withdraws it. */
     if (core->withdrawals > 0)
         core->host->expire_name(core->host, dir->node->id, name, NAME_IN_DOUBT, NULL);

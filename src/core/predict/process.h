@@ -22,8 +22,9 @@ struct core_process {
     uint64_t looks_up_until;    /* it has been looking up one name after another */
     bool probes_with_rmdir;     /* it has listed a directory after its rmdir was refused */
     struct core_walk *walk;
-    uint32_t last_top_parent; /* where the last directory is that it came to outside a walk, */
-    char *last_top_name;      /* and its name there */
+    uint32_t last_top_parent;    /* where the last directory is that it came to outside a walk, */
+    char *last_top_name;         /* and its name there */
+    uint32_t unguessed_siblings; /* how many of those in a row followed a sibling unforeseen */
 };
 
 /* NULL for a caller that cannot be named. Valid until the next call of this function. */

@@ -347,8 +347,12 @@ static void start_among_siblings(struct core *core, struct core_process *process
                                  struct core_dir *dir)
 {
     struct core_node *next[SIBLINGS_AHEAD];
-    size_t count = siblings_after(dir->node, process->last_top_name, next);
 
+    /* Each guess scans the parent's listing. They grow rarer until one of them is right. */
+    process->unguessed_siblings++;
+    if (process->unguessed_siblings & (process->unguessed_siblings - 1))
+        return;
+    size_t count = siblings_after(dir->node, process->last_top_name, next);
     if (count == 0)
         return;
     struct core_walk *walk = walk_new(core, process, dir);
@@ -395,6 +399,8 @@ static void earn_credits(struct core_walk *walk, const struct core_stop *stop)
     if (stop->read_at == 0) {
         walk->credits++;
     } else if (stop->read_at + WALK_TIME > core_tick(walk->core)) {
+        if (stop->depth == 0)
+            walk->process->unguessed_siblings = 0;
         walk->credits += CREDITS_PER_HIT;
         walk->reach = min_u64(walk->reach + 1, REACH_MOST);
     } else {

@@ -194,6 +194,39 @@ static void siblings_are_read_ahead_in_the_order_of_their_visitor(void)
     assert_in_range(round_trips_for_siblings(&config, 1, true), SIBLINGS, 3 * SIBLINGS);
 }
 
+static void siblings_in_no_order_waste_little(void)
+{
+    struct process *daemon = alice();
+
+    world_start(&(struct personality){.page_size = 1000}, NULL);
+    remote_tree("t", 1, 5000, 0);
+    pass_time(STILL);
+    assert_int_equal(run_ls(alice(), "t"), 5000);
+    daemon->walk_began = moment_now();
+    for (unsigned i = 1; i <= 300; i++)
+        assert_ok(run_ls(daemon, text("t/d%u", i * i * 1777 % 4999)));
+    assert_at_most(stats()->dirs_read_ahead, 100);
+}
+
+static void threads_share_one_walk(void)
+{
+    struct process *walker = alice();
+    struct core_job *threads[10];
+
+    mount_with_tree(NULL);
+    uint64_t began = loop_now(test_loop);
+    walker->walk_began = moment_now();
+    assert_int_equal(run_ls(walker, "t"), 12);
+    for (size_t i = 0; i < ARRAY_SIZE(threads); i++) {
+        threads[i] = job_start(thread_new(walker), run_du, text("t/d%zu", i));
+        threads[i]->process->walk_began = walker->walk_began;
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+        assert_int_equal(job_wait(threads[i]), 110 + 2 * 111);
+    assert_at_most((loop_now(test_loop) - began) / ROUND_TRIP, 100);
+    assert_int_equal(server.listings, TREE_DIRS);
+}
+
 static void siblings_are_confirmed_after_a_pause(void)
 {
     struct process *ls = alice();
@@ -307,6 +340,8 @@ int main(int argc, char **argv)
         TEST(max_inflight_brakes_reading_ahead),
         TEST(a_slow_walk_finds_its_directories_renewed),
         TEST(siblings_are_read_ahead_in_the_order_of_their_visitor),
+        TEST(siblings_in_no_order_waste_little),
+        TEST(threads_share_one_walk),
         TEST(siblings_are_confirmed_after_a_pause),
         TEST(polling_two_siblings_reads_ahead_only_once),
         TEST(a_walk_over_far_more_than_fits_levels_off),

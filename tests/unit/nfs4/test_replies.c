@@ -122,6 +122,20 @@ static void a_stamp_is_given_only_if_the_change_led_to_the_attributes(void **sta
     assert_false(stamp_before(&(struct nfs4_change){5, 0, false}, &uncounted).known);
 }
 
+static void a_stamp_is_atomic_only_by_the_servers_word_and_with_a_real_counter(void **state)
+{
+    static const uint64_t counters[] = {8, (UINT64_C(7) << 32) + 9, 7000000009};
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(counters); i++) {
+        const struct backend_attr after = {.mode = S_IFDIR, .change = counters[i], .ctime = {7, 9}};
+
+        assert_int_equal(
+            stamp_before(&(struct nfs4_change){5, counters[i], true}, &after).is_atomic, i == 0);
+        assert_false(stamp_before(&(struct nfs4_change){5, counters[i], false}, &after).is_atomic);
+    }
+}
+
 static void ignore_answer(void *context)
 {
     (void)context;
@@ -158,6 +172,7 @@ int main(void)
         cmocka_unit_test(a_reply_must_end_at_its_first_failure),
         cmocka_unit_test(what_follows_any_kind_of_delegation_is_found),
         cmocka_unit_test(a_stamp_is_given_only_if_the_change_led_to_the_attributes),
+        cmocka_unit_test(a_stamp_is_atomic_only_by_the_servers_word_and_with_a_real_counter),
         cmocka_unit_test(no_odd_owner_becomes_root),
     };
 
