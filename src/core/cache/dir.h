@@ -92,8 +92,9 @@ struct core_dir {
     unsigned passes; /* on any of its listings */
     struct list open_dirs;
 
-    bool locked;         /* a change is waiting for its answer */
-    bool is_shown_early; /* the kernel has attributes that early removals are yet to change */
+    bool locked;           /* a change is waiting for its answer */
+    bool is_shown_early;   /* the kernel has attributes that early removals are yet to change */
+    bool is_being_removed; /* early; another client can still bring it back under a new name */
     unsigned changes_in_flight;       /* calls that change this directory */
     uint64_t last_change;             /* when one was last answered, for a hidden name too */
     unsigned removals;                /* early ones, of its own entries */
@@ -107,6 +108,7 @@ struct core_dir {
 
     struct core_visit visit;
     uint64_t refused_to; /* the last process whose rmdir found it full */
+    uint64_t probed_by;  /* the last one that listed it after that */
     struct core_stop *stop;
     unsigned misses;
     uint64_t last_miss, last_read;

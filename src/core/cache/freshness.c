@@ -71,6 +71,11 @@ bool entry_may_answer(const struct core *core, const struct core_dir *dir,
     return !needs_backend && may_answer_lookup(core, dir, confirmed_at(core, dir, entry), began);
 }
 
+bool entry_was_seen_lately(const struct core_entry *entry, uint64_t began)
+{
+    return min_u64(entry->tick, entry->node->attr_tick) + LOOKUP_TIME > began;
+}
+
 static struct backend_stamp stamp_of(const struct backend_attr *attr)
 {
     return (struct backend_stamp){.known = attr->mode != 0,

@@ -35,6 +35,8 @@ uint64_t pass_attr_lifetime(struct core *core, const struct core_node *node, uin
 /* Whether a live or absent entry may answer a lookup that came at `began`. */
 bool entry_may_answer(const struct core *core, const struct core_dir *dir,
                       const struct core_entry *entry, uint64_t began, bool needs_backend);
+/* Whether the backend has shown this name and its file's attributes within LOOKUP_TIME. */
+bool entry_was_seen_lately(const struct core_entry *entry, uint64_t began);
 /* How long the kernel may use a live entry without a lookup. */
 uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
                        const struct core_entry *entry, uint64_t now);

@@ -2,7 +2,8 @@
  * Owns the removals that were answered early. Each is in the change log, and its entry stays hidden
  * in the index, until the backend has answered. A file's call is in flight from the start; a
  * directory's is sent when the last removal in it is done, or as soon as somebody waits for it.
- * Either way it ends after those in it. A failure puts the name back.
+ * Either way it ends after those in it, which all began before it, so none waits for itself. A
+ * failure puts the name back.
  */
 #include "removal.h"
 
@@ -79,7 +80,9 @@ static void end_removal(struct core *core, struct core_removal *removal)
 {
     struct core_dir *dir = removal->change.dir->dir;
 
-    if (!node_is_dir(removal->victim))
+    if (node_is_dir(removal->victim))
+        removal->victim->dir->is_being_removed = false;
+    else
         node_end_removal(core, removal->victim);
     bool was_last = --dir->removals == 0;
     if (was_last && dir->own_removal)
@@ -196,7 +199,7 @@ void removal_start(struct core *core, struct core_dir *dir, struct core_entry *e
     struct core_removal *removal = xmalloc(sizeof(*removal));
     struct core_node *victim = entry->node;
 
-    assert(entry->state == ENTRY_LIVE && victim && !dir->locked);
+    assert(entry->state == ENTRY_LIVE && victim && !dir->locked && !dir->is_being_removed);
     *removal = (struct core_removal){
         .change = {.verb = "remove",
                    .participle = "removed",
@@ -219,7 +222,9 @@ void removal_start(struct core *core, struct core_dir *dir, struct core_entry *e
     if (core->backend->ignores_case)
         dir_doubt_all(core, dir);
 
-    if (!node_is_dir(victim))
+    if (node_is_dir(victim))
+        victim->dir->is_being_removed = true;
+    else
         node_use(victim)->removals++;
     if (node_is_dir(victim) && victim->dir->removals > 0) {
         victim->dir->own_removal = removal;

@@ -64,7 +64,7 @@ static bool rmdir_may_be_early(struct core_job *job, const struct core_dir *pare
     struct core *core = job->core;
     struct core_process *process = job_process(job);
 
-    if (!dir || !dir_is_complete(dir) || !seems_empty(core, dir))
+    if (!dir || dir->is_being_removed || !dir_is_complete(dir) || !seems_empty(core, dir))
         return false;
     bool is_read_ahead = walk_has_read_ahead(core, process, dir);
     if (!is_eager(core))
@@ -101,7 +101,8 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
     const unsigned needed = RIGHT_EXECUTE | RIGHT_DELETE;
 
     if (core->config.deletes == DELETE_SYNC || core->shutting_down || job->holds_dirs ||
-        dir->locked || !(is_eager(core) || process_deletes_in_bulk(core, process)))
+        dir->locked || dir->is_being_removed ||
+        !(is_eager(core) || process_deletes_in_bulk(core, process)))
         return false;
     if ((rights_known(core, dir->node, credentials) & needed) != needed ||
         !sticky_bit_allows(core, dir->node, victim, credentials))
@@ -112,16 +113,27 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
 }
 
 /*
- * Some deleters try rmdir first, to learn whether a directory needs listing. A refusal that is out
- * of date costs them nothing. Any other deleter takes it as final, as they do themselves the second
- * time, and so gets the backend's answer.
+ * An early removal spares a file that is not as it was last seen. Whoever names one file means it
+ * as it is now, so that removal waits unless the file has just been seen.
+ */
+static bool is_too_old_for_lone_removal(struct core_job *job, const struct core_entry *entry)
+{
+    return !node_is_dir(entry->node) && !process_deletes_in_bulk(job->core, job_process(job)) &&
+           !entry_was_seen_lately(entry, job->began);
+}
+
+/*
+ * Some deleters try rmdir first, and list the directory if that fails, as this one has done with
+ * the parent. A refusal that is out of date costs them nothing. Any other deleter takes it as
+ * final, as they do themselves the second time, and so gets the backend's answer.
  */
 static bool is_probe(struct core_job *job, const struct core_dir *victim)
 {
     const struct core_process *process = job_process(job);
+    const struct core_dir *parent = job->node->dir;
 
-    return job->core->config.deletes != DELETE_SYNC && process && process->probes_with_rmdir &&
-           victim->refused_to != process->id;
+    return job->core->config.deletes != DELETE_SYNC && process &&
+           parent->probed_by == process->id && victim->refused_to != process->id;
 }
 
 static bool is_known_full(struct core_job *job, const struct core_dir *dir)
@@ -147,6 +159,15 @@ static int look_inside(struct core_job *job, struct core_dir *victim)
     return probes && is_known_full(job, victim) ? -ENOTEMPTY : 0;
 }
 
+/* Any other failure shows that the name may not be what it seemed. */
+static bool is_no_surprise(const struct core_call *call, const struct core_node *victim)
+{
+    const struct core_dir *dir = victim && node_is_dir(victim) ? victim->dir : NULL;
+
+    return call_came_too_soon(call) ||
+           (call->op.error == -ENOTEMPTY && dir && (dir->live > 0 || !dir_is_complete(dir)));
+}
+
 static void removed(struct core_call *call)
 {
     struct core *core = call->core;
@@ -160,7 +181,7 @@ static void removed(struct core_call *call)
     } else if (call->op.error == 0) {
         removal_note_doubt(core, dir, call->name, call->job->began);
         removal_succeeded(core, dir, call->name, victim);
-    } else if (call->op.error != -ECANCELED && !call_came_too_soon(call)) {
+    } else if (call->op.error != -ECANCELED && !is_no_surprise(call, victim)) {
         dir_doubt_name(core, dir, call->name);
     }
     if (call->op.kind == OP_RMDIR && call->job->lag_began != 0 && call->job->attempts == 0)
@@ -266,7 +287,11 @@ static int remove_name(struct core_job *job)
             job_set_subject(job, victim);
         return result;
     }
-    if (victim && may_answer_early(job, dir, victim)) {
+    bool is_early = victim && may_answer_early(job, dir, victim);
+    if (is_early && is_too_old_for_lone_removal(job, entry)) {
+        if (stat_run_miss(job->core, job_caller(job), dir, entry, &job->page_wait))
+            return job_park(job, &dir->waiters);
+    } else if (is_early) {
         enum core_room room = window_room(job->core);
 
         if (room == ROOM_LATER)

@@ -153,10 +153,10 @@ void process_note_refusal(const struct core_process *process, struct core_dir *d
     dir->refused_to = process ? process->id : 0;
 }
 
-void process_note_pass(struct core_process *process, const struct core_dir *dir)
+void process_note_pass(const struct core_process *process, struct core_dir *dir)
 {
     if (process && dir->refused_to == process->id)
-        process->probes_with_rmdir = true;
+        dir->probed_by = process->id;
 }
 
 void process_end_removals(struct core *core, pid_t pid)

@@ -20,7 +20,6 @@ struct core_process {
     uint64_t long_run_failures; /* the mount's late failures by then */
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
     uint64_t looks_up_until;    /* it has been looking up one name after another */
-    bool probes_with_rmdir;     /* it has listed a directory after its rmdir was refused */
     struct core_walk *walk;
     uint32_t last_top_parent;    /* where the last directory is that it came to outside a walk, */
     char *last_top_name;         /* and its name there */
@@ -39,7 +38,7 @@ bool process_deletes_in_bulk(struct core *core, struct core_process *process);
 void process_count_removal(struct core *core, struct core_process *process, int error);
 /* Its rmdir has failed because the directory is not empty. */
 void process_note_refusal(const struct core_process *process, struct core_dir *dir);
-void process_note_pass(struct core_process *process, const struct core_dir *dir);
+void process_note_pass(const struct core_process *process, struct core_dir *dir);
 /* Whether any process may be in a run of removals. */
 bool processes_may_be_removing(const struct core *core, uint64_t now);
 /* The process has done something other than removing. */

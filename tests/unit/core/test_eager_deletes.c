@@ -89,6 +89,53 @@ static void a_run_of_rmdirs_is_read_ahead_and_refuses_the_full_ones(void)
     assert_lists("d", "e050 e150 e250");
 }
 
+static void a_lone_removal_takes_a_file_that_changed_since_it_was_seen(void)
+{
+    struct core_config config = core_default_config();
+
+    config.deletes = DELETE_EAGER;
+    mount_with_files(&(struct personality){.verifies_removals = true}, &config, 2);
+    assert_int_equal(run_ls_l(alice(), "d"), 2);
+    remote_write("d/f0", "appended");
+    remote_write("d/draft", "new");
+    assert_ok(remote_rename("d/draft", "d/f1"));
+    pass_time(SECOND);
+    unlink_range(alice(), "d", 0, 2);
+    assert_ok(run_sync_dir(alice(), "d"));
+    assert_int_equal(remote_count("d"), 0);
+}
+
+/* `find -exec rm`, where starting each process takes half a round trip. */
+static void lone_removals_stay_early_after_their_listing_has_aged(void)
+{
+    mount_eager(1000);
+    assert_int_equal(run_ls(alice(), "d"), 1000);
+    for (unsigned i = 0; i < 1000; i++) {
+        unlink_range(alice(), "d", i, i + 1);
+        pass_time(ROUND_TRIP / 2);
+    }
+    assert_in_range(stats()->early_removals, 930, 1000);
+}
+
+/* Each removal of a directory waits for those in it, so none may be added once it has begun. */
+static void a_directory_that_comes_back_under_another_name_holds_nothing_up(void)
+{
+    mount_eager(0);
+    remote_fill("d/x", 1);
+
+    struct rule *held = hold_replies(OP_UNLINK, "f0");
+    assert_ok(run_rm_r(alice(), "d/x"));
+    await_rpc(OP_UNLINK, "f0");
+    assert_ok(remote_rename("d/x", "y"));
+    assert_ok(remote_rename("d", "y/d"));
+    struct core_job *rm = job_start(alice(), run_rm_r, "y");
+    pass_time(20 * ROUND_TRIP);
+    lift(held);
+    assert_ok(job_wait(rm));
+    assert_ok(run_touch(alice(), "done"));
+    assert_null(store_resolve("y"));
+}
+
 static void other_changes_still_wait_for_earlier_removals(void)
 {
     mount_eager(1);
@@ -129,6 +176,9 @@ int main(int argc, char **argv)
         TEST(an_rmdir_is_early_only_while_the_directory_is_known_empty),
         TEST(a_directory_that_was_listed_long_ago_is_not_known_empty),
         TEST(a_run_of_rmdirs_is_read_ahead_and_refuses_the_full_ones),
+        TEST(a_lone_removal_takes_a_file_that_changed_since_it_was_seen),
+        TEST(lone_removals_stay_early_after_their_listing_has_aged),
+        TEST(a_directory_that_comes_back_under_another_name_holds_nothing_up),
         TEST(other_changes_still_wait_for_earlier_removals),
         TEST(an_open_file_still_gets_its_stand_in_first),
     };

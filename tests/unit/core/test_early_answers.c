@@ -316,34 +316,35 @@ static void rmdir_asks_the_server_about_a_directory_that_looked_full(void)
 }
 
 /* Gives a bulk deleter whose walk has read t/d2 ahead, and has not come to it. */
-static struct process *deleter_with_read_ahead(void)
+static struct process *deleter_with_read_ahead(bool probes)
 {
     mount_with_files(NULL, NULL, BULK_AFTER + 8);
     remote_tree("t", 1, 3, 2);
     pass_time(STILL);
 
     struct process *rm = bulk_deleter();
+    if (probes)
+        assert_fails(sys_rmdir(rm, "t"), ENOTEMPTY);
     assert_int_equal(run_ls(rm, "t"), 5);
     assert_int_equal(run_ls(rm, "t/d0"), 2);
     pass_time(2 * ROUND_TRIP);
     return rm;
 }
 
-/* The same, after it has shown the habit of Node's deleter: rmdir first, and then a look inside. */
+/* The same, with the habit of Node's deleter: rmdir first, and then a look inside. */
 static struct process *prober_with_read_ahead(void)
 {
-    struct process *rm = deleter_with_read_ahead();
-
-    assert_fails(sys_rmdir(rm, "t/d1"), ENOTEMPTY);
-    assert_int_equal(run_ls(rm, "t/d1"), 2);
-    return rm;
+    return deleter_with_read_ahead(true);
 }
 
 /* This is `rm -rf` when its open of the directory has failed on the way. */
 static void a_deleter_that_never_probes_gets_the_servers_answer(void)
 {
-    struct process *rm = deleter_with_read_ahead();
+    struct process *rm = deleter_with_read_ahead(false);
 
+    /* That it has looked into another directory after a refusal says nothing about this one. */
+    assert_fails(sys_rmdir(rm, "t/d1"), ENOTEMPTY);
+    assert_int_equal(run_ls(rm, "t/d1"), 2);
     assert_ok(remote_remove("t/d2/f0"));
     assert_ok(remote_remove("t/d2/f1"));
     assert_ok(remote_remove("t/d2"));
