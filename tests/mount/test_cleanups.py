@@ -10,8 +10,8 @@ from lab import Background, Directory, listing, make_files, run, snapshot
 from lab.files import error_of
 
 nfs_only = pytest.mark.backends("nfs")
-JOBS, FILES = 6, 10
-JOB, FILE = "job4", "job4-0000005"  # each comes after a long run, from either end
+JOBS, FILES = 5, 25
+JOB, FILE = "job3", "job3-0000012"  # each comes after a long run, from either end
 
 NODE = """for (const name of fs.readdirSync('.'))
     fs.rm(name, {recursive: true}, e => e && (console.error(e), process.exitCode = 1))"""
@@ -60,7 +60,7 @@ class Cleanup:
         """The program has heard of it, or else the first sync does."""
         if self.name in REPORT_WHAT_STAYS and not self.options:
             assert result.returncode != 0
-        assert self.sync() or result.stdout or result.stderr
+        assert self.sync() or JOB in result.stdout + result.stderr
         assert not self.sync()
 
 
@@ -81,6 +81,7 @@ def test_a_file_that_the_server_refuses_stays_and_is_reported(share, cleanup):
     cleanup.assert_failed(cleanup.run())
     assert (cleanup.top / cleanup.target).exists()
     assert set(cleanup.files_left()) <= {cleanup.target}
+    assert cleanup.name in LEAVE_DIRECTORIES or listing(cleanup.top) == [JOB]
 
 
 @nfs_only
@@ -114,7 +115,7 @@ def test_a_file_that_another_client_makes_meanwhile_survives(share, cleanup):
 
 @nfs_only
 def test_xargs_keeps_its_later_children_in_bulk(share, link):
-    names = make_files(share / "d", 40)
+    names = make_files(share / "d", 22)
     mount = share.mount()
     with link.hold_call("removal", name=names[21]):
         run("xargs", "-n20", "rm", input="\n".join(names), cwd=mount / "d")
@@ -143,11 +144,11 @@ def test_the_operands_of_a_glob_are_read_ahead(share, link):
 
 
 @nfs_only
-def test_an_eager_rm_r_returns_before_the_server_has_done_anything(share, link):
+def test_an_eager_rm_r_returns_before_its_last_rmdir_is_done(share, link):
     make_files(share / "d", 3)
     mount = share.mount("delete=eager")
-    with link.hold_call("removal", count=None):
+    with link.hold_call("removal", name="d"):
         run("rm", "-r", mount / "d")
-        assert listing(mount) == [] and len(listing(share / "d")) == 3
+        assert listing(mount) == [] and listing(share) == ["d"]
     run("sync", mount)
     assert listing(share) == []

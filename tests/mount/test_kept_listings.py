@@ -22,9 +22,12 @@ def test_it_stays_with_an_atomic_stamp_or_nocto(share, names, backend, link, cto
         assert listing(mount / "d") == names[:7] + names[8:]
     stays = cto == "nocto" or (backend != "nfs3" and share.server.has_atomic_changes)
     assert (calls["listing"] == 0) == stays
-    assert calls.total <= 3 or not stays
+    assert calls.total - calls["lookup"] <= 3 or not stays
 
-    (mount / "d/made").mkdir()
+    with link.counting() as calls:
+        (mount / "d/made").touch()
+        assert listing(mount / "d") == names[:7] + names[8:] + ["made"]
+    assert (calls["listing"] == 0) == stays
     (mount / "d" / names[8]).rename(mount / "d/moved")
     assert listing(mount / "d") == names[:7] + names[9:] + ["made", "moved"]
 

@@ -73,7 +73,9 @@ bool entry_may_answer(const struct core *core, const struct core_dir *dir,
 
 bool entry_was_seen_lately(const struct core_entry *entry, uint64_t began)
 {
-    return min_u64(entry->tick, entry->node->attr_tick) + LOOKUP_TIME > began;
+    uint64_t since = began - LOOKUP_TIME;
+
+    return entry->tick > since && node_attr_is_since(entry->node, since);
 }
 
 static struct backend_stamp stamp_of(const struct backend_attr *attr)

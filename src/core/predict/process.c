@@ -93,19 +93,6 @@ void process_note_activity(struct core *core, pid_t pid, uint64_t began)
     process->last_active = core->last_tick;
 }
 
-bool process_deletes_in_bulk(struct core *core, struct core_process *process)
-{
-    if (process && ledger_blames(core, process->pid, &process->failures_seen))
-        process->removals_in_a_row = 0;
-    return process && process->removals_in_a_row >= (process->resumes_bulk ? 1 : BULK_REMOVALS) &&
-           process->last_removal + BULK_PAUSE > core_tick(core);
-}
-
-bool process_wants_attrs(struct core *core, const struct core_process *process)
-{
-    return process && process->wants_attrs_until > core_tick(core);
-}
-
 static bool are_siblings(const struct core_process *a, const struct core_process *b)
 {
     return a->parent > INIT_PID && a->parent == b->parent &&
@@ -126,6 +113,24 @@ static bool follows_long_run(const struct core *core, const struct core_process 
     return false;
 }
 
+bool process_deletes_in_bulk(struct core *core, struct core_process *process)
+{
+    uint64_t now = core_tick(core);
+
+    if (!process)
+        return false;
+    if (ledger_blames(core, process->pid, &process->failures_seen))
+        process->removals_in_a_row = 0;
+    if (process->removals_in_a_row == 0 || process->last_removal + BULK_PAUSE <= now)
+        return false;
+    return process->removals_in_a_row == BULK_REMOVALS || follows_long_run(core, process, now);
+}
+
+bool process_wants_attrs(struct core *core, const struct core_process *process)
+{
+    return process && process->wants_attrs_until > core_tick(core);
+}
+
 void process_count_removal(struct core *core, struct core_process *process, int error)
 {
     uint64_t now = core_tick(core);
@@ -143,8 +148,6 @@ void process_count_removal(struct core *core, struct core_process *process, int 
     if (process->removals_in_a_row == BULK_REMOVALS) {
         process->long_run_at = core->last_long_run = now;
         process->long_run_failures = core->stats.late_failures;
-    } else if (process->removals_in_a_row == 1 || !process->resumes_bulk) {
-        process->resumes_bulk = follows_long_run(core, process, now);
     }
 }
 

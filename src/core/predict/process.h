@@ -14,7 +14,6 @@ struct core_process {
     uint64_t last_active; /* when a request of its last came, or was answered */
     uint64_t resumed_at;  /* when the first one came after its last pause */
     unsigned removals_in_a_row;
-    bool resumes_bulk; /* this run counts as bulk from its second removal */
     uint64_t last_removal, failures_seen;
     uint64_t long_run_at;       /* its last removal in a run that was long enough by itself */
     uint64_t long_run_failures; /* the mount's late failures by then */

@@ -39,6 +39,15 @@ static void short_runs_do_not_keep_a_caller_in_bulk(void)
     }
 }
 
+static void a_short_run_stops_being_early_when_the_long_one_is_forgotten(void)
+{
+    struct process *process = after_long_run(alice());
+
+    assert_true(second_is_early(process, 20));
+    pass_time(5 * SECOND);
+    assert_false(is_early(process, sys_unlink, "d/f22"));
+}
+
 static void only_a_sibling_of_the_same_user_shares_that(void)
 {
     struct process *xargs = alice(), *other_user = child_new(xargs);
@@ -208,6 +217,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(the_run_after_a_long_one_is_early_from_its_second_removal),
         TEST(short_runs_do_not_keep_a_caller_in_bulk),
+        TEST(a_short_run_stops_being_early_when_the_long_one_is_forgotten),
         TEST(only_a_sibling_of_the_same_user_shares_that),
         TEST(the_children_of_init_are_not_siblings),
         TEST(a_late_failure_makes_siblings_wait_again),

@@ -31,8 +31,7 @@ struct process {
     /* The model's. */
     struct process *leader; /* of its threads; NULL for itself */
     unsigned removals_in_a_row;
-    bool resumes_bulk;                           /* this run follows a long one */
-    uint64_t long_run_at, childrens_long_run_at; /* the last removal of one */
+    uint64_t long_run_at, childrens_long_run_at; /* the last removal in a long run */
     struct moment walk_began;                    /* zero unless it walks a tree */
     struct moment resumed;                       /* the end of its last pause */
     uint64_t last_active;

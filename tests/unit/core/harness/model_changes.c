@@ -60,7 +60,7 @@ void model_request_sent(struct message *message)
     else if (changes_name(kind) || kind == REQUEST_SETATTR || kind == REQUEST_OPEN ||
              kind == REQUEST_WRITE || kind == REQUEST_FLUSH || kind == REQUEST_FSYNC ||
              kind == REQUEST_LOCK)
-        process->removals_in_a_row = process->resumes_bulk = 0;
+        process->removals_in_a_row = 0;
     if (server.in_flight == 0 && !list_is_empty(&model.pending) &&
         core_stats(kernel.core)->backlog == 0)
         list_for_each (removal, &model.pending, struct early_removal, pending_link) {
@@ -70,11 +70,15 @@ void model_request_sent(struct message *message)
         }
 }
 
-static void note_removal(struct process *process, uint64_t now)
+static bool follows_long_run(const struct process *process)
 {
     uint64_t siblings = process->parent ? process->parent->childrens_long_run_at : 0;
 
-    process->resumes_bulk |= max_u64(process->long_run_at, siblings) + BULK_MEMORY > now;
+    return max_u64(process->long_run_at, siblings) + BULK_MEMORY > loop_now(test_loop);
+}
+
+static void note_removal(struct process *process, uint64_t now)
+{
     if (process->removals_in_a_row < BULK_AFTER)
         return;
     process->long_run_at = now;
@@ -135,7 +139,7 @@ static void note_early_answer(struct message *message, struct history *history)
 
     require(model.config.deletes != DELETE_SYNC, "%s with delete=sync", what);
     require(is_eager || (process->pid &&
-                         process->removals_in_a_row > (process->resumes_bulk ? 1 : BULK_AFTER)),
+                         process->removals_in_a_row > (follows_long_run(process) ? 1 : BULK_AFTER)),
             "%s, as number %u in a row", what, process->removals_in_a_row);
     if (is_dir)
         require(is_eager || has_listed(process, history->dir), "%s, with its parent not open",
