@@ -33,7 +33,7 @@ def local_line(title, name, suffix=""):
 IN_GUEST = ["Work", "briskfs", "briskfs in the guest", "Linux's client in the guest"]
 # A cell is text, or the name of a row and the label of one of its figures.
 TABLES = {
-    "Deleting one directory": [
+    "Deleting with `rm -rf`": [
         IN_GUEST,
         beside_linux("`rm -rf`, 20,000 files", "rm-flat", linux=SAMPLE),
         beside_linux("The same at 50 ms", "rm-flat@50ms", linux=SAMPLE),
