@@ -9,7 +9,7 @@ import pytest
 from lab import Background, Directory, listing, make_files, run, snapshot
 from lab.files import error_of
 
-nfs_only = pytest.mark.backends("nfs")
+nfs_only = pytest.mark.backends("nfs3", "nfs4.2")  # test_removal.py has the versions between
 JOBS, FILES = 5, 25
 JOB, FILE = "job3", "job3-0000012"  # each comes after a long run, from either end
 
@@ -76,6 +76,7 @@ def cleanup(request, share, options):
     return Cleanup(share, request.param, options)
 
 
+@pytest.mark.backends("local", "nfs3", "nfs4.2")
 def test_a_file_that_the_server_refuses_stays_and_is_reported(share, cleanup):
     share.make_undeletable(f"top/{cleanup.target}")
     cleanup.assert_failed(cleanup.run())

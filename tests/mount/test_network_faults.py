@@ -280,7 +280,8 @@ def test_a_short_timeo_resends_no_deletes_while_replies_flow(share, link):
     link.set_round_trip(ms=10)
     link.set_bandwidth(mbit=0.1)
     run("rm", "-r", mount / "d")
-    assert link.counts()["removal"] == len(names) + 1
+    # The RMDIR may have come too soon, and is then sent again.
+    assert sorted(call.name for call in link.calls("removal") if call.name != "d") == names
 
 
 def test_a_dropped_idle_connection_is_no_trouble(share, mount, link):
