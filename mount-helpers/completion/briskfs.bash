@@ -5,8 +5,7 @@ _briskfs() {
     local options='ro vers=3 vers=4 port= mountport= hard soft timeo= retrans= retry= bg nconnect=
         rsize= wsize= actimeo= noac nocto lookupcache=all lookupcache=positive lookupcache=none
         nolock noresvport allow_other delete=pipelined delete=sync delete=eager cache_size=
-        max_inflight=
-        shutdown_timeout= xattr nopassthrough prefetch=on prefetch=off permissions=auto
+        max_inflight= shutdown_timeout= xattr nopassthrough prefetch=on prefetch=off permissions=auto
         permissions=kernel permissions=server single_connection'
     local before=${COMP_LINE:0:COMP_POINT}
     local current=${before##* }

@@ -33,6 +33,13 @@ def list_cold(trial):
         work.list_cold(trial, label, mount(), tree, flags="-l")
 
 
+def remove_with(trial, command):
+    trees = {label: trial.flat(FILES) for label in clients(trial)}
+    yield
+    for label, mount in clients(trial).items():
+        work.remove(trial, label, mount(), trees[label], command)
+
+
 @local_row(
     "local-rm",
     "`rm -rf`, 20,000 files",
@@ -42,10 +49,7 @@ def list_cold(trial):
     repeats=5,
 )
 def remove(trial):
-    trees = {label: trial.flat(FILES) for label in clients(trial)}
-    yield
-    for label, mount in clients(trial).items():
-        work.remove(trial, label, mount(), trees[label])
+    yield from remove_with(trial, "rm -rf {}")
     work.remove_on_null_fs(trial, NULL_FS, FILES)
 
 
@@ -58,10 +62,7 @@ def remove(trial):
 )
 def remove_without_peeking(trial):
     """Like Debian 13's `rm`, it does not peek first, so the kernel has to look up each name."""
-    trees = {label: trial.flat(FILES) for label in clients(trial)}
-    yield
-    for label, mount in clients(trial).items():
-        work.remove(trial, label, mount(), trees[label], "find {} -delete")
+    yield from remove_with(trial, "find {} -delete")
 
 
 @local_row(

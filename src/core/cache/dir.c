@@ -15,8 +15,6 @@
 #include <dirent.h>
 
 #define ABSENT_ENTRIES_KEPT 512
-/* Beyond this, asking about each new name costs more than reading the directory again. */
-#define ADDED_NAMES_KEPT 16
 
 struct core_dir *dir_of(struct core *core, struct core_node *node)
 {
@@ -296,22 +294,6 @@ void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t starte
     purge_absent(core, dir);
 }
 
-/*
- * Whether the directory's listing has outlived the change, and takes the new name. One that is
- * being read does not, since a pass must leave out what is made after it began.
- */
-static bool list_new_name(struct core *core, struct core_listing *listing, struct core_entry *entry)
-{
-    if (!listing || listing->is_outdated || listing->fetching || listing->passes > 0 ||
-        core->backend->ignores_case || listing->count >= LISTING_MAX ||
-        listing->added_here >= ADDED_NAMES_KEPT)
-        return false;
-    listing->added_here++;
-    entry->page = listing->first_page;
-    listing_append(core, listing, entry);
-    return true;
-}
-
 struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const char *name,
                                   struct core_node *node, bool is_new)
 {
@@ -334,7 +316,6 @@ struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const
     }
     if (core->backend->ignores_case)
         dir->doubted_at = entry->tick;
-    listing_edited(core, dir, !is_new || !list_new_name(core, dir->listing, entry));
     return entry;
 }
 

@@ -6,6 +6,8 @@
 
 #include "cache/node.h"
 
+#include <dirent.h>
+
 enum core_entry_state {
     ENTRY_LIVE,
     ENTRY_REMOVING, /* answered early: hidden, but it keeps its place in case that fails */
@@ -119,6 +121,12 @@ static inline struct core_node *entry_node(const struct core_entry *entry)
     return entry && (entry->flags & ENTRY_HAS_NODE) ? entry->node : NULL;
 }
 
+/* The node of a live entry that is a directory, or NULL. */
+static inline struct core_node *entry_subdirectory(const struct core_entry *entry)
+{
+    return entry->type == DT_DIR && entry->state == ENTRY_LIVE ? entry_node(entry) : NULL;
+}
+
 static inline size_t entry_bytes(const char *name)
 {
     return max_u64(sizeof(struct core_entry), offsetof(struct core_entry, name) + strlen(name) + 1);
@@ -195,7 +203,10 @@ void dir_learn_absent(struct core *core, struct core_dir *dir, const char *name,
 void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t started,
                         uint32_t first_page);
 
-/* Changes made through the mount. `node` may be NULL. `is_new`: the name did not exist before. */
+/*
+ * Changes made through the mount. `node` may be NULL. `is_new`: the name did not exist before.
+ * Whoever adds a name must also tell the listing.
+ */
 struct core_entry *dir_name_added(struct core *core, struct core_dir *dir, const char *name,
                                   struct core_node *node, bool is_new);
 void dir_name_removed(struct core *core, struct core_dir *dir, const char *name);

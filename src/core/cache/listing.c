@@ -9,6 +9,8 @@
 
 /* A paused fetch keeps removed names in the index, so it is not kept for long. */
 #define PAUSE_LIMIT (5 * SECOND)
+/* Beyond this, asking about each new name costs more than reading the directory again. */
+#define ADDED_NAMES_KEPT 16
 
 void listing_end_fetch(struct core *core, struct core_listing *listing, int error)
 {
@@ -119,6 +121,22 @@ void listing_edited(struct core *core, struct core_dir *dir, bool incomplete)
     if (listing->fetching && !listing->fetch->in_flight &&
         listing->fetch->last_reply + PAUSE_LIMIT < now)
         listing_drop(core, dir);
+}
+
+/* One that is being read takes none, since a pass must leave out what is made after it began. */
+void listing_add_name(struct core *core, struct core_dir *dir, struct core_entry *entry)
+{
+    struct core_listing *listing = dir->listing;
+
+    if (!listing || listing->is_outdated || listing->fetching || listing->passes > 0 ||
+        core->backend->ignores_case || listing->count >= LISTING_MAX ||
+        listing->added_here >= ADDED_NAMES_KEPT) {
+        listing_edited(core, dir, true);
+        return;
+    }
+    listing->added_here++;
+    entry->page = listing->first_page;
+    listing_append(core, listing, entry);
 }
 
 bool listing_has_passed(const struct core_listing *listing, const struct core_entry *entry)

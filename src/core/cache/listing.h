@@ -86,6 +86,8 @@ void listing_detach(struct core *core, struct core_listing *listing);
 void listing_drop(struct core *core, struct core_dir *dir);
 /* The directory was changed through the mount. `incomplete`: the listing may now lack a name. */
 void listing_edited(struct core *core, struct core_dir *dir, bool incomplete);
+/* A name was made through the mount. The listing takes it, or else is outdated. */
+void listing_add_name(struct core *core, struct core_dir *dir, struct core_entry *entry);
 
 /* Gives the entry a slot at the end. */
 void listing_append(struct core *core, struct core_listing *listing, struct core_entry *entry);

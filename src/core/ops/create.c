@@ -43,7 +43,7 @@ static void name_made(struct core_call *call)
     struct core_node *node = op->kind == OP_LINK ? node_ref(call->other) : call_result_node(call);
     note_foreign_owner(core, op);
     job_set_subject(job, node);
-    dir_name_added(core, dir, call->name, node, true);
+    listing_add_name(core, dir, dir_name_added(core, dir, call->name, node, true));
     /* It has a name again, so the kernel may never forget it. */
     if (op->kind == OP_LINK)
         change_drop_keeper(core, node);

@@ -52,11 +52,6 @@ static bool seems_empty(struct core *core, const struct core_dir *dir)
            dir->orphans_stuck == 0 && !stand_ins_are_in(core, dir->node);
 }
 
-static bool has_listed(const struct core_process *process, const struct core_dir *dir)
-{
-    return process && dir->visit.process == process->id && !dir->visit.is_ahead;
-}
-
 /* It must be empty as far as the caller has seen on this walk, or as the backend has just shown. */
 static bool rmdir_may_be_early(struct core_job *job, const struct core_dir *parent,
                                const struct core_dir *dir)
@@ -68,9 +63,10 @@ static bool rmdir_may_be_early(struct core_job *job, const struct core_dir *pare
         return false;
     bool is_read_ahead = walk_has_read_ahead(core, process, dir);
     if (!is_eager(core))
-        return process_holds_pass(process, parent) && (has_listed(process, dir) || is_read_ahead);
+        return process_holds_pass(process, parent) &&
+               (process_has_listed(process, dir) || is_read_ahead);
     return is_read_ahead || dir_was_whole_lately(dir, job->began) ||
-           (has_listed(process, dir) &&
+           (process_has_listed(process, dir) &&
             (dir->last_read + WALK_TIME > job->began || process_deletes_in_bulk(core, process)));
 }
 

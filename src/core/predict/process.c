@@ -175,6 +175,11 @@ bool processes_may_be_removing(const struct core *core, uint64_t now)
     return core->last_removal + BULK_PAUSE > now;
 }
 
+bool process_has_listed(const struct core_process *process, const struct core_dir *dir)
+{
+    return process && dir->visit.process == process->id && !dir->visit.is_ahead;
+}
+
 bool process_holds_pass(const struct core_process *process, const struct core_dir *dir)
 {
     return process && dir_reader(dir, process->id);

@@ -30,6 +30,8 @@ struct core_process *process_of(struct core *core, const struct core_caller *cal
 /* A request of this process, if it is known, has been with the core from `began` until now. */
 void process_note_activity(struct core *core, pid_t pid, uint64_t began);
 bool process_wants_attrs(struct core *core, const struct core_process *process);
+/* Whether it was the last to open or list the directory, and not only had it read ahead. */
+bool process_has_listed(const struct core_process *process, const struct core_dir *dir);
 /* Whether it has listed the directory on a handle that is still open. */
 bool process_holds_pass(const struct core_process *process, const struct core_dir *dir);
 

@@ -7,13 +7,6 @@
 
 #include "cache/listing.h"
 
-#include <dirent.h>
-
-static struct core_node *subdirectory(const struct core_entry *entry)
-{
-    return entry->type == DT_DIR && entry->state == ENTRY_LIVE ? entry_node(entry) : NULL;
-}
-
 static int ascending(const void *a, const void *b)
 {
     return strcmp((*(struct core_entry *const *)a)->name, (*(struct core_entry *const *)b)->name);
@@ -45,7 +38,7 @@ static uint32_t slot_to_go_on_from(const struct core_listing *listing, const cha
             next = slot + 1;
         } else if (strcmp(entry->name, previous) == 0) {
             is_past_previous = true;
-        } else if (subdirectory(entry)) {
+        } else if (entry_subdirectory(entry)) {
             skipped_by_slot += is_past_previous && next == 0;
             skipped_by_name += lies_between(entry->name, previous, current->name);
         }
@@ -59,7 +52,7 @@ static size_t next_as_listed(const struct core_listing *listing, uint32_t slot,
     size_t count = 0;
 
     for (; slot < listing->count && count < SIBLINGS_AHEAD; slot++)
-        if (subdirectory(listing->slots[slot]))
+        if (entry_subdirectory(listing->slots[slot]))
             next[count++] = listing->slots[slot]->node;
     return count;
 }
@@ -74,7 +67,7 @@ static size_t next_by_name(const struct core_listing *listing, const struct core
     for (uint32_t slot = 0; slot < listing->count; slot++) {
         struct core_entry *entry = listing->slots[slot];
 
-        if (!subdirectory(entry) || compare(&entry, &current) <= 0 ||
+        if (!entry_subdirectory(entry) || compare(&entry, &current) <= 0 ||
             (bound && compare(&entry, &bound) > 0))
             continue;
         nearest[count++] = entry;

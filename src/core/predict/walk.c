@@ -14,8 +14,6 @@
 #include "calls/fetch.h"
 #include "predict/siblings.h"
 
-#include <dirent.h>
-
 #define IDLE_TIME (5 * SECOND)
 #define FIRST_CREDITS 4
 #define CREDITS_PER_HIT 3
@@ -135,12 +133,10 @@ static void expand(struct core_stop *stop)
            container_of(place->next, struct core_stop, link)->depth > stop->depth)
         place = place->next;
     for (; stop->slots_expanded < listing->count; stop->slots_expanded++) {
-        const struct core_entry *entry = listing->slots[stop->slots_expanded];
-        struct core_node *node = entry_node(entry);
+        struct core_node *node = entry_subdirectory(listing->slots[stop->slots_expanded]);
 
-        if (entry->type != DT_DIR || entry->state != ENTRY_LIVE || !node ||
-            (node->dir && (node->dir->visit.walk == walk->id ||
-                           (node->dir->stop && node->dir->stop->walk == walk))))
+        if (!node || (node->dir && (node->dir->visit.walk == walk->id ||
+                                    (node->dir->stop && node->dir->stop->walk == walk))))
             continue;
         if (!make_room(walk, stop, place))
             break;
@@ -447,7 +443,7 @@ static bool is_next_sibling(const struct core_process *process, const struct cor
 
     return process->last_top_name && process->last_top_parent == node->parent->id &&
            strcmp(process->last_top_name, node->entry->name) != 0 &&
-           (dir->visit.process != process->id || dir->visit.is_ahead);
+           !process_has_listed(process, dir);
 }
 
 /* Coming back to a directory, or jumping elsewhere, is the start of something new. */
@@ -512,7 +508,7 @@ void walk_visit(struct core *core, struct core_process *process, struct core_dir
 void walk_approach(struct core *core, struct core_process *process, struct core_dir *dir)
 {
     /* A deleter removes what it has listed on its way back up. */
-    if (!process || (dir->visit.process == process->id && !dir->visit.is_ahead))
+    if (!process || process_has_listed(process, dir))
         return;
     walk_resume(process);
 
