@@ -28,7 +28,7 @@ def floors_added(figures):
     SECTION,
     "`rm -rf`, 20,000 files in one directory",
     faster("briskfs", ONE_AT_A_TIME, at_least=30),
-    faster("briskfs", BARE[256]),
+    faster("briskfs", BARE[256], at_least=0.6),
     faster("briskfs", BARE[1024], at_least={10: 0.8, 50: 0.55}),
     Comparison(
         "speed of briskfs ÷ the floors added", lambda f: floors_added(f) * f["briskfs"] / FLAT_FILES

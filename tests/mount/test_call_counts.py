@@ -113,7 +113,7 @@ def test_removals_overlap_across_a_tree_of_small_directories(share, link):
     run("rm", "-rf", mount / "top")
     assert listing(share) == []
     assert 411 <= link.counts()["removal"] <= 411 + 111  # so may the last RMDIRs
-    assert link.counts().total <= link.counts()["removal"] + 3 * 111
+    assert link.counts().total <= 411 + 3 * 111
     assert link.most_in_flight("removal") >= 10
 
 
