@@ -186,8 +186,23 @@ static void follow_reader(struct buffer_opener *opener, uint64_t offset, size_t 
     loop_start_timer(opener->file->buffer->loop, &opener->read_idle, IDLE_MAX);
 }
 
+/*
+ * The kernel reads ahead too, in requests so large that two of them fill a young window. They are
+ * cut up as our own are, so that a stream has as many calls in flight whoever is ahead.
+ */
+static size_t largest_call(const struct buffer_opener *opener, size_t wanted)
+{
+    const struct buffer *buffer = opener->file->buffer;
+    size_t most = buffer->remote->max_read;
+
+    if (!opener->reads_ahead)
+        return most;
+    return min_u64(max_u64(window_piece(&buffer->read_window, most), wanted / WINDOW_PIECES), most);
+}
+
 /* The block that has the byte at `offset`: one that was read ahead, or else a new one. */
-static struct buffer_block *block_for(struct buffer_opener *opener, uint64_t offset, uint64_t end)
+static struct buffer_block *block_for(struct buffer_opener *opener, uint64_t offset, uint64_t end,
+                                      size_t largest)
 {
     list_for_each (block, &opener->blocks, struct buffer_block, link) {
         if (block->offset + block->size <= offset)
@@ -199,8 +214,7 @@ static struct buffer_block *block_for(struct buffer_opener *opener, uint64_t off
         end = min_u64(end, block->offset);
         break;
     }
-    size_t size = min_u64(end - offset, opener->file->buffer->remote->max_read);
-    return fetch(opener, offset, size, false);
+    return fetch(opener, offset, min_u64(end - offset, largest), false);
 }
 
 static void choose_blocks(struct buffer_errand *errand)
@@ -209,8 +223,9 @@ static void choose_blocks(struct buffer_errand *errand)
     const uint64_t offset = errand->op->offset, end = offset + errand->op->size;
 
     follow_reader(opener, offset, errand->op->size);
+    size_t largest = largest_call(opener, errand->op->size);
     for (uint64_t at = offset; at < end;) {
-        struct buffer_block *block = block_for(opener, at, end);
+        struct buffer_block *block = block_for(opener, at, end, largest);
         errand->blocks =
             xreallocarray(errand->blocks, errand->block_count + 1, sizeof(*errand->blocks));
         errand->blocks[errand->block_count++] = block;

@@ -9,7 +9,6 @@
 #define WINDOW_MAX ((uint64_t)16 * 1024 * 1024)
 #define PIECE_MIN ((uint64_t)32 * 1024)
 #define PIECE_MAX ((uint64_t)1024 * 1024)
-#define PIECES 4 /* in a window */
 /* On a fast network, what has to be covered is the scheduling at both ends. */
 #define SURPLUS_MIN (5 * MILLISECOND)
 #define BASE_LIFETIME (5 * SECOND)
@@ -35,7 +34,7 @@ uint64_t window_size(const struct buffer_window *window)
 
 size_t window_piece(const struct buffer_window *window, size_t max)
 {
-    return min_u64(max_u64(window_size(window) / PIECES / PIECE_MIN, 1) * PIECE_MIN, max);
+    return min_u64(max_u64(window_size(window) / WINDOW_PIECES / PIECE_MIN, 1) * PIECE_MIN, max);
 }
 
 static bool has_room(const struct buffer_window *window, uint64_t in_flight)
