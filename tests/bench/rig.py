@@ -110,12 +110,16 @@ class Trial:
         self.home = rig.export if self.is_nfs else self.lab.root / "local/plain"
         self.megabits = 0
 
+    def note_change(self):
+        """Nothing is measured until the files have been still for a while after this."""
+        self.rig.last_change = time.time()
+
     def _make(self, make, files, keep):
         key = (self.home, make, files)
         if keep and key in self.rig.kept:
             return self.rig.kept[key]
         tree = make(self.home / f"tree{next(self.rig.numbers)}", files)
-        self.rig.last_change = time.time()
+        self.note_change()
         if keep:
             self.rig.kept[key] = tree
         else:
@@ -235,13 +239,13 @@ class Trial:
             self.rig.stop_guest()
             raise
 
-    def briskfs_in_guest(self):
-        return self._in_guest([self.lab.briskfs], "vers=3")
+    def briskfs_in_guest(self, options=""):
+        return self._in_guest([self.lab.briskfs], f"vers=3,{options}".strip(","))
 
-    def linux_in_guest(self):
-        options = f"vers=3,proto=tcp,noacl,nolock,addr={guest.HOST_ADDRESS},port={NFS_PORT}"
+    def linux_in_guest(self, options=""):
+        options += f",vers=3,proto=tcp,noacl,nolock,addr={guest.HOST_ADDRESS},port={NFS_PORT}"
         options += f",mountport={MOUNT_PORT},mountproto=tcp"
-        return self._in_guest(["mount", "-i", "-t", "nfs"], options)
+        return self._in_guest(["mount", "-i", "-t", "nfs"], options.strip(","))
 
     @contextlib.contextmanager
     def briskfs_over_linux_in_guest(self):
