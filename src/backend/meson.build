@@ -20,6 +20,7 @@ nfs_protocol_sources = nfs4_sources + nlm_sources + files(
   'nfs3/procedures.c',
   'nfs3/remove.c',
   'nfs3/request.c',
+  'rpc/birthmark.c',
   'rpc/codecs.c',
   'rpc/common.c',
   'rpc/identity.c',

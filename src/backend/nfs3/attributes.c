@@ -14,7 +14,7 @@ static struct backend_file_time time_from_wire(nfstime3 wire)
 }
 
 /* The protocol has no times before 1970 or after 2106. */
-static nfstime3 time_to_wire(struct backend_file_time time)
+nfstime3 time_to_wire(struct backend_file_time time)
 {
     if (time.seconds < 0)
         return (nfstime3){0};

@@ -1,8 +1,8 @@
 /*
  * Operations that add a name. None of them replaces anything, so a second copy is harmless, but it
  * finds the first one's work and answers EEXIST. That becomes success only with proof: the
- * verifier of an exclusive CREATE, or the handle of a LINK. Directories, symbolic links and device
- * nodes carry no such mark, and are used as locks, so for them EEXIST stands.
+ * verifier or the birthmark of a CREATE, or the handle of a LINK. Directories, symbolic links and
+ * device nodes carry no such mark, and are used as locks, so for them EEXIST stands.
  */
 #include "nfs3/internal.h"
 
@@ -15,6 +15,27 @@
 static sattr3 initial_attributes(const struct backend_op *op)
 {
     return (sattr3){.mode = {true, {op->kind == OP_SYMLINK ? 0777 : op->mode & PERMISSION_BITS}}};
+}
+
+static sattr3 marked_attributes(const struct nfs3_request *request)
+{
+    sattr3 attributes = initial_attributes(request->op);
+
+    if (request->is_marked)
+        attributes.atime = (set_atime){SET_TO_CLIENT_TIME, {time_to_wire(request->birthmark)}};
+    return attributes;
+}
+
+static void choose_birthmark(struct nfs3_request *request)
+{
+    request->is_marked = true;
+    request->birthmark = birthmark_new(&request->nfs->birthmarks, request->nfs->loop);
+}
+
+static void learn_from_times(struct nfs3_request *request)
+{
+    birthmarks_learn(&request->nfs->birthmarks, request->nfs->loop, &request->op->attr,
+                     request->is_marked ? &request->birthmark : NULL);
 }
 
 static void take_created(struct backend_op *op, int error, const CREATE3res *result)
@@ -49,7 +70,7 @@ static void send_create(struct nfs3_request *request)
     if (request->exclusive)
         memcpy(arguments.how.createhow3_u.verf, &request->verifier, sizeof(request->verifier));
     else
-        arguments.how.createhow3_u.g_obj_attributes = initial_attributes(op);
+        arguments.how.createhow3_u.g_obj_attributes = marked_attributes(request);
     nfs3_send(request, NFS3_CREATE, &arguments);
 }
 
@@ -57,10 +78,11 @@ static void send_create(struct nfs3_request *request)
 static void send_first_attributes(struct nfs3_request *request)
 {
     SETATTR3args arguments = {.object = nfs3_subject(request),
-                              .new_attributes = initial_attributes(request->op)};
+                              .new_attributes = marked_attributes(request)};
 
     arguments.new_attributes.mode.set_it = !request->mode_was_refused;
-    arguments.new_attributes.atime.set_it = SET_TO_SERVER_TIME;
+    if (!request->is_marked)
+        arguments.new_attributes.atime.set_it = SET_TO_SERVER_TIME;
     arguments.new_attributes.mtime.set_it = SET_TO_SERVER_TIME;
     nfs3_send(request, NFS3_SETATTR, &arguments);
 }
@@ -74,7 +96,13 @@ static void first_attributes_set(struct nfs3_request *request, int error,
 
     request->op->attr = (struct backend_attr){0};
     attr_from_post_op(&request->op->attr, &result->SETATTR3res_u.resok.obj_wcc.after);
-    if (nfs_is_refusal(error) && !request->mode_was_refused) {
+    if (!error)
+        learn_from_times(request);
+    if (nfs_is_refusal(error) && request->is_marked) {
+        request->nfs->birthmarks.state = BIRTHMARKS_LOST;
+        request->is_marked = false;
+        nfs3_step(request, request->step);
+    } else if (nfs_is_refusal(error) && !request->mode_was_refused) {
         request->mode_was_refused = true;
         nfs3_step(request, request->step);
     } else {
@@ -101,6 +129,16 @@ static void exclusive_file_found(struct nfs3_request *request, int error,
  * Without O_EXCL it does not matter who made the file, and EEXIST makes the core open it. But a new
  * file may be written whatever its mode, so one that looks like the first copy's is taken as new.
  */
+static bool is_first_copys(const struct nfs3_request *request, const struct backend_attr *attr)
+{
+    const struct backend_op *op = request->op;
+
+    if (request->is_marked)
+        return birthmark_is_on(attr, request->birthmark);
+    return attr->size == 0 && attr->mode == (S_IFREG | (op->mode & PERMISSION_BITS)) &&
+           attr->uid == op->credentials->uid;
+}
+
 static void existing_file_found(struct nfs3_request *request, int error,
                                 const union nfs3_result *reply)
 {
@@ -108,8 +146,8 @@ static void existing_file_found(struct nfs3_request *request, int error,
     struct backend_handle handle;
     struct backend_attr attr;
 
-    if (take_lookup(error, &reply->lookup, &handle, &attr, &op->dir_attr) != 0 || attr.size != 0 ||
-        attr.mode != (S_IFREG | (op->mode & PERMISSION_BITS)) || attr.uid != op->credentials->uid) {
+    if (take_lookup(error, &reply->lookup, &handle, &attr, &op->dir_attr) != 0 ||
+        !is_first_copys(request, &attr)) {
         nfs3_finish(request, -EEXIST);
         return;
     }
@@ -130,11 +168,15 @@ static void create_reply(struct nfs3_request *request, int error, const union nf
     if (error == -EOPNOTSUPP && request->exclusive) {
         request->exclusive = false;
         nfs3_step(request, request->step);
-    } else if (error == -EEXIST && op->resent && !(op->flags & O_EXCL)) {
+    } else if (error == -EEXIST && op->resent && (request->is_marked || !(op->flags & O_EXCL))) {
         nfs3_step(request, &find_existing);
     } else if (!error && request->exclusive) {
+        if (request->nfs->birthmarks.state == BIRTHMARKS_ON_TRIAL)
+            choose_birthmark(request);
         nfs3_step(request, op->handle.length > 0 ? &set_first_attributes : &find_exclusive);
     } else {
+        if (request->is_marked)
+            learn_from_times(request);
         finish_creation(request, error);
     }
 }
@@ -142,10 +184,14 @@ static void create_reply(struct nfs3_request *request, int error, const union nf
 void begin_create(struct nfs3_request *request)
 {
     static const struct nfs3_step create = {.send = send_create, .reply = create_reply};
+    bool needs_proof = request->op->flags & O_EXCL;
 
-    request->exclusive = request->op->flags & O_EXCL;
-    if (request->exclusive)
+    if (needs_proof && request->nfs->birthmarks.state == BIRTHMARKS_KEPT) {
+        choose_birthmark(request);
+    } else if (needs_proof) {
+        request->exclusive = true;
         request->verifier = nfs_create_verifier();
+    }
     nfs3_step(request, &create);
 }
 

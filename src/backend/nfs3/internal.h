@@ -5,6 +5,7 @@
 #pragma once
 
 #include "nlm/nlm.h"
+#include "rpc/birthmark.h"
 #include "rpc/codecs.h"
 #include "rpc/common.h"
 #include "rpc/resend.h"
@@ -27,6 +28,7 @@ struct nfs3 {
 
     uint32_t preferred_listing_size; /* what the server advertises */
     uint32_t name_max;
+    struct rpc_birthmarks birthmarks;
 };
 
 /* One open of a file: the `struct backend_file` that the layer above holds. */
@@ -96,6 +98,8 @@ struct nfs3_request {
     bool exclusive; /* a CREATE with this verifier */
     uint64_t verifier;
     bool mode_was_refused; /* to the file that it made */
+    bool is_marked;        /* the new file is given this birthmark */
+    struct backend_file_time birthmark;
 
     uint32_t listing_size;
 };
@@ -149,6 +153,7 @@ void begin_commit(struct nfs3_request *request);
 struct nfs3_file *nfs3_file_new(const struct nfs3_request *request);
 
 /* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
+nfstime3 time_to_wire(struct backend_file_time time);
 bool attr_from_wire(struct backend_attr *attr, const fattr3 *wire);
 bool attr_from_post_op(struct backend_attr *attr, const post_op_attr *wire);
 /* What a reply says of a directory that the call changed. `before` is known only with `after`. */

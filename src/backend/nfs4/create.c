@@ -2,8 +2,8 @@
  * Creates regular files. GUARDED takes one round trip, and a re-sent copy is answered from the
  * server's record of the session or the open-owner. EXCLUSIVE leaves proof in the file itself,
  * which also survives a restart, but most servers keep it in the times, which must be set
- * afterwards. So must the mode on 4.0. It is used for O_EXCL, and for a new owner, of which there
- * is no record yet and which needs a second call anyway.
+ * afterwards. So must the mode on 4.0. It is used for a new owner, of which there is no record yet
+ * and which needs a second call anyway. And for O_EXCL, until GUARDED with a birthmark can do that.
  */
 #include "state.h"
 
@@ -21,10 +21,41 @@ static void finish(struct nfs4_request *request)
     request_end(request, 0);
 }
 
+static bool is_exclusive(const struct backend_op *op)
+{
+    return op->kind != OP_CREATE || (op->flags & O_EXCL);
+}
+
+static void choose_birthmark(struct nfs4_request *request)
+{
+    request->open.is_marked = true;
+    request->open.birthmark = birthmark_new(&request->nfs->birthmarks, request->nfs->loop);
+}
+
+static void give_up_birthmarks(struct nfs4_request *request)
+{
+    request->nfs->birthmarks.state = BIRTHMARKS_LOST;
+    request->open.is_marked = false;
+}
+
+static void learn_from_times(struct nfs4_request *request)
+{
+    birthmarks_learn(&request->nfs->birthmarks, request->nfs->loop, &request->op->attr,
+                     request->open.is_marked ? &request->open.birthmark : NULL);
+}
+
+static void put_first_attributes(const struct nfs4_request *request, struct rpc_writer *writer,
+                                 unsigned set)
+{
+    struct backend_attr attr = {.mode = request->op->mode, .atime = request->open.birthmark};
+
+    if (request->open.is_marked)
+        set = (set & ~SET_ATIME_NOW) | SET_ATIME;
+    put_attributes_to_set(writer, set, &attr, NULL, NULL);
+}
+
 static bool build_settle(struct nfs4_request *request, struct nfs4_compound *compound)
 {
-    struct backend_attr attr = {.mode = request->op->mode};
-
     /* If the server has lost the open, the file is still there, and is used without state. */
     if (request->generation != request->nfs->client.generation)
         request->open.unconfirmed = false;
@@ -33,7 +64,7 @@ static bool build_settle(struct nfs4_request *request, struct nfs4_compound *com
         open_add_confirm(request, compound);
     if (request->open.unset) {
         put_stateid(compound_add(compound, V4_SETATTR), &(struct nfs4_stateid){0});
-        put_attributes_to_set(compound->writer, request->open.unset, &attr, NULL, NULL);
+        put_first_attributes(request, compound->writer, request->open.unset);
     }
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
@@ -48,14 +79,19 @@ static void read_settle(struct nfs4_request *request, struct nfs4_reply *reply)
     if (was_confirming && open_read_confirm(request, reply))
         open_record(request);
     /* The file is made, so a server that keeps its own mode or times for it fails nothing. */
-    if (was_refused)
+    if (was_refused && request->open.is_marked)
+        give_up_birthmarks(request);
+    else if (was_refused)
         request->open.unset = request->open.unset & SET_MODE ? request->open.unset & ~SET_MODE : 0;
-    if (request_read_attr(request, reply, &request->op->attr))
+    if (request_read_attr(request, reply, &request->op->attr)) {
+        if (request->open.unset & SET_TIMES_NOW)
+            learn_from_times(request);
         finish(request);
-    else if (was_confirming || was_refused)
+    } else if (was_confirming || was_refused) {
         request_run(request, &settle_step);
-    else
+    } else {
         request_end(request, reply_error(reply));
+    }
 }
 
 static const struct nfs4_step settle_step = {
@@ -64,10 +100,11 @@ static const struct nfs4_step settle_step = {
 static bool build_create(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
-    struct backend_attr attr = {.mode = op->mode};
 
-    if (!request->state->owner.confirmed && !request->resent && !request->open.never_exclusive)
+    if (!request->state->owner.confirmed && !request->resent && !request->open.never_exclusive) {
         request->open.exclusive = true;
+        request->open.is_marked = false;
+    }
     compound_put_object(compound, &op->target);
 
     struct rpc_writer *open = open_add(request, compound);
@@ -80,7 +117,7 @@ static bool build_create(struct nfs4_request *request, struct nfs4_compound *com
     if (how != GUARDED4)
         xdr_put_u64(open, request->open.verifier);
     if (how != EXCLUSIVE4)
-        put_attributes_to_set(open, SET_MODE, &attr, NULL, NULL);
+        put_first_attributes(request, open, SET_MODE);
     xdr_put_u32(open, CLAIM_NULL);
     xdr_put_string(open, op->name);
     request->open.unset =
@@ -91,13 +128,43 @@ static bool build_create(struct nfs4_request *request, struct nfs4_compound *com
     return true;
 }
 
+static bool build_find(struct nfs4_request *request, struct nfs4_compound *compound)
+{
+    compound_put_object(compound, &request->op->target);
+    compound_lookup(compound, request->op->name);
+    compound_describe(compound);
+    return true;
+}
+
+/* The server has lost the first copy's open, so its file is used without state. */
+static void read_find(struct nfs4_request *request, struct nfs4_reply *reply)
+{
+    struct backend_op *op = request->op;
+
+    if (!request_read_description(request, reply) ||
+        !birthmark_is_on(&op->attr, request->open.birthmark)) {
+        request_end(request, -EEXIST);
+        return;
+    }
+    state_set_handle(request->nfs, request->state, op->handle.bytes, op->handle.length);
+    finish(request);
+}
+
 static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
 {
+    static const struct nfs4_step find_step = {.build = build_find, .reply = read_find};
+    bool is_unsupported = reply->status == NFS4ERR_NOTSUPP ||
+                          reply->status == NFS4ERR_ATTRNOTSUPP || reply->status == NFS4ERR_INVAL;
+
     if (state_recover(request, reply, &create_step))
         return;
-    if (request->open.exclusive &&
-        (reply->status == NFS4ERR_NOTSUPP || reply->status == NFS4ERR_ATTRNOTSUPP ||
-         reply->status == NFS4ERR_INVAL)) {
+    if (request->open.is_marked && request->resent && reply->status == NFS4ERR_EXIST) {
+        request_run(request, &find_step);
+    } else if (request->open.is_marked && is_unsupported) {
+        give_up_birthmarks(request);
+        request->open.exclusive = true;
+        request_run(request, &create_step);
+    } else if (request->open.exclusive && is_unsupported) {
         request->open.exclusive = false;
         request->open.never_exclusive = true;
         request_run(request, &create_step);
@@ -141,6 +208,11 @@ static void read_create(struct nfs4_request *request, struct nfs4_reply *reply)
     request_read_directory(request, reply, &opened->change, &op->dir_before, &op->dir_attr);
     if (described && has_true_times(&op->attr))
         request->open.unset &= ~SET_TIMES_NOW;
+    if (request->open.is_marked)
+        learn_from_times(request);
+    else if ((request->open.unset & SET_TIMES_NOW) && is_exclusive(op) &&
+             request->nfs->birthmarks.state == BIRTHMARKS_ON_TRIAL)
+        choose_birthmark(request);
     if (!described || request->open.unconfirmed || request->open.unset)
         request_run(request, &settle_step);
     else
@@ -167,7 +239,10 @@ void start_create(struct nfs4_request *request)
     request->state->gid = op->target.gid;
     state_set_name(request->state, &op->target, op->name);
     request->open.access = share_access_of(op->kind == OP_CREATE ? op->flags : O_WRONLY);
-    request->open.exclusive = op->kind != OP_CREATE || (op->flags & O_EXCL);
+    if (is_exclusive(op) && nfs->birthmarks.state == BIRTHMARKS_KEPT)
+        choose_birthmark(request);
+    else
+        request->open.exclusive = is_exclusive(op);
     request->open.verifier = nfs_create_verifier();
     state_take_turn(request, send_create);
 }

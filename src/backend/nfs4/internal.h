@@ -7,6 +7,7 @@
 #include "briskfs/table.h"
 #include "owners.h"
 #include "reply.h"
+#include "rpc/birthmark.h"
 #include "rpc/common.h"
 #include "rpc/resend.h"
 #include "rpc/rpc.h"
@@ -54,6 +55,8 @@ struct nfs4_request {
             struct nfs4_file *closing;
             struct backend_handle found; /* what the name opened, which may be another file */
             uint64_t verifier;
+            struct backend_file_time birthmark;
+            bool is_marked;      /* the new file is given that */
             uint64_t lock_owner; /* with `lock_seqid`, as sent */
             uint32_t lock_seqid;
             size_t next_range;    /* to reclaim */
@@ -175,6 +178,7 @@ struct nfs4 {
     bool mounted, stopping;
     size_t max_listing;
     bool lacks_verify, lacks_seek, lacks_clone, lacks_copy; /* the server has said so */
+    struct rpc_birthmarks birthmarks;
     struct list requests;
 
     struct nfs4_client client;
