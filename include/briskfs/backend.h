@@ -241,9 +241,10 @@ struct backend_op {
      * Only below the write buffer (buffer.h), where OP_READ and OP_WRITE may be short, OP_WRITE
      * is stable only if asked with O_SYNC or it says so, and OP_FSYNC commits. If an OP_LOCK
      * that takes a lock returns `attr`, it must be from under the lock. Without it, the buffer
-     * asks for the size before the next append.
+     * asks for the size before the next append. If the backend `sets_times_with_write`, an
+     * OP_WRITE may carry times in `set` and `new_attr`, which it tries to set after the data.
      */
-    bool end_of_file, stable;
+    bool end_of_file, stable, times_were_set;
     uint64_t write_verifier; /* from OP_WRITE and OP_FSYNC; a new one means that writes were lost */
 
     /* The backend's own, while it has the operation. */
@@ -276,8 +277,9 @@ struct backend {
     bool ignores_case;
     bool flock_locks_bytes;                /* so that flock(2) is in the way of fcntl(2) */
     bool can_allocate, can_seek, can_copy; /* if not, it is never sent that operation */
-    unsigned rename_flags;                 /* the RENAME_* flags that it honours */
-    size_t max_read, max_write;            /* for one operation below the write buffer */
+    bool sets_times_with_write;
+    unsigned rename_flags;      /* the RENAME_* flags that it honours */
+    size_t max_read, max_write; /* for one operation below the write buffer */
 };
 
 /* `groups` need not be sorted. */

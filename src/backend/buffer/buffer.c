@@ -61,7 +61,7 @@ static void note_range_change(struct buffer_errand *errand)
     const struct backend_op *op = errand->op;
 
     file->range_changes--;
-    reads_forget(file);
+    file_doubt_contents(file);
     file_wake(file);
     if (op_was_declined(op))
         return;
@@ -81,7 +81,7 @@ static void note_range_change(struct buffer_errand *errand)
 /* Whoever held the lock may have written. */
 static void note_lock(struct buffer_errand *errand)
 {
-    reads_forget(errand->file);
+    file_doubt_contents(errand->file);
     if (errand->op->attr.mode == 0)
         file_doubt_size(errand->file);
 }
@@ -97,7 +97,12 @@ static void note_open(struct buffer_errand *errand)
     }
     struct buffer_opener *opener = opener_new(errand->buffer, &errand->relayed, &handle);
     op->file = (struct backend_file *)opener;
-    reads_forget(opener->file);
+    file_doubt_contents(opener->file);
+}
+
+static void note_creation(struct buffer_opener *opener, const struct backend_attr *attr)
+{
+    opener->file->is_blank = attr->mode != 0 && attr->size == 0 && opener->file->users == 1;
 }
 
 static void relay_done(struct backend_op *relayed)
@@ -118,6 +123,8 @@ static void relay_done(struct backend_op *relayed)
     if ((op->kind == OP_OPEN || op->kind == OP_CREATE) && op->error == 0)
         note_open(errand);
     merge_reply(errand);
+    if (op->kind == OP_CREATE && op->error == 0)
+        note_creation((struct buffer_opener *)op->file, &op->attr);
     if (op->kind == OP_CLOSE) {
         if (errand->opener->error && !errand->opener->error_was_reported)
             op->error = errand->opener->error;
@@ -285,6 +292,16 @@ static bool advance_range_change(struct buffer_errand *errand)
     return true;
 }
 
+static void advance_behind_data(struct buffer_errand *errand)
+{
+    if (errand->times_are_set)
+        errand_finish(errand, 0);
+    else if (writes_settle(errand->file, errand->since))
+        relay(errand);
+    else
+        writes_offer_ride(errand);
+}
+
 static void advance_errands(struct buffer_file *file)
 {
     bool writes_blocked = false;
@@ -308,8 +325,8 @@ static void advance_errands(struct buffer_file *file)
         default:
             if (op_changes_range(errand->op))
                 writes_blocked = writes_blocked || !advance_range_change(errand);
-            else if (writes_settle(file, errand->since))
-                relay(errand);
+            else
+                advance_behind_data(errand);
         }
     }
 }

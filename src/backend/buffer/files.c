@@ -107,7 +107,7 @@ void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64
         *attr = file->attr;
     } else {
         if (!attr_same_version(attr, &file->attr))
-            reads_forget(file);
+            file_doubt_contents(file);
         file->attr = *attr;
         file->attr_at = tick(file->buffer);
         file->attr_covers_writes |= !raced;
@@ -116,6 +116,12 @@ void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64
             file->size = raced ? max_u64(file->size, attr->size) : attr->size;
     }
     attr->size = file->size_is_unsure ? max_u64(file->size, attr->size) : file->size;
+}
+
+void file_doubt_contents(struct buffer_file *file)
+{
+    file->is_blank = false;
+    reads_forget(file);
 }
 
 void file_doubt_size(struct buffer_file *file)

@@ -57,6 +57,8 @@ struct buffer_file {
     uint64_t last_write_end;
     bool streaming; /* it holds more than a small file's worth */
     bool committing;
+    bool is_blank; /* it was created here, and the server's copy is not known to have changed */
+    bool was_read_back; /* while it was blank, so its writer has seen its holes as zeros */
     struct loop_timer age;
 };
 
@@ -91,6 +93,7 @@ struct buffer_errand {
     uint64_t since;               /* when it arrived, was taken on, or went to the remote */
     bool taken_on;                /* a write's data is held, or a read's blocks are chosen */
     bool asks_size;               /* an append's GETATTR is in flight, in `relayed` */
+    bool times_are_set;           /* a SETATTR has been done along with a write */
 
     struct buffer_block **blocks;
     size_t block_count;
@@ -113,6 +116,8 @@ void files_sweep(struct buffer *buffer);
 void files_free(struct buffer *buffer);
 /* Learns from the reply to a call that was sent at `since`, and corrects what it is too old for. */
 void file_merge_attr(struct buffer_file *file, struct backend_attr *attr, uint64_t since);
+/* The server's copy may have changed. */
+void file_doubt_contents(struct buffer_file *file);
 /* The size may be anything by now. */
 void file_doubt_size(struct buffer_file *file);
 struct buffer_opener *opener_new(struct buffer *buffer, const struct backend_op *op,
@@ -129,11 +134,13 @@ bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *so
 /* Whether all that was written before `moment` is stable or lost. If not, hurries it. */
 bool writes_settle(struct buffer_file *file, uint64_t moment);
 void writes_send(struct buffer_file *file);
+/* Lets a SETATTR that waits for the data travel with it, if one call can do both. */
+void writes_offer_ride(struct buffer_errand *errand);
 bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size);
 /* Where the data that is held here ends, or 0. */
 uint64_t writes_end(const struct buffer_file *file);
-/* Answers a read if all of its data is held here. */
-bool writes_answer_read(const struct buffer_file *file, struct backend_op *op);
+/* Answers a read if all of its data is held here, or lies in the holes of a blank file. */
+bool writes_answer_read(struct buffer_file *file, struct backend_op *op);
 void writes_discard(struct buffer_file *file);
 
 /* reads.c */

@@ -24,6 +24,9 @@
 #define AGE_MAX SECOND
 /* Only a server that leaves a stable write unstable can lose the same data more than once. */
 #define LOSSES_MAX 8
+/* The smallest there is. Linux's client writes whole pages of a file that it has made. */
+#define PAGE_BYTES 4096
+#define SET_TIMES (SET_ATIME | SET_MTIME | SET_ATIME_NOW | SET_MTIME_NOW)
 
 struct buffer_extent {
     struct list link;
@@ -37,6 +40,7 @@ struct buffer_extent {
     bool in_commit;
     unsigned losses; /* after one it goes as a stable write, which no restart can lose again */
     uint64_t verifier;
+    struct buffer_errand *rider; /* a SETATTR that waits for this extent, and goes with its write */
 };
 
 struct buffer_write_call {
@@ -276,6 +280,19 @@ static void acknowledge(struct buffer_extent *extent, const struct backend_op *o
         extent_free(extent);
 }
 
+/* Whatever is written after the times would move them again. The SETATTR then goes by itself. */
+static void drop_off_rider(struct buffer_extent *extent, const struct backend_op *op)
+{
+    struct buffer_errand *rider = extent->rider;
+
+    extent->rider = NULL;
+    if (!rider || op->error || !op->times_were_set || op->count != op->size || !op->stable ||
+        op->attr.mode == 0)
+        return;
+    rider->times_are_set = true;
+    rider->op->attr = op->attr;
+}
+
 static void write_done(struct backend_op *op)
 {
     struct buffer_write_call *call = container_of(op, struct buffer_write_call, op);
@@ -292,6 +309,7 @@ static void write_done(struct backend_op *op)
     /* Writes run in any order, so this one counts as sent before any attributes that are known. */
     file_merge_attr(file, &op->attr, file->resized_at);
     file->attr_covers_writes = op->attr.mode != 0;
+    drop_off_rider(extent, op);
     if (error)
         lose(extent, error);
     else
@@ -312,6 +330,11 @@ static void send_extent(struct buffer_extent *extent, bool stable)
     call->op.source = extent->data + extent->unsent_start;
     call->op.size = unsent_of(extent);
     call->op.flags = stable ? O_SYNC : 0;
+    if (extent->rider) {
+        call->op.set = extent->rider->op->set;
+        call->op.new_attr = extent->rider->op->new_attr;
+    }
+    extent->opener->file->is_blank = false;
     extent->in_flight = true;
     extent->opener->calls_in_flight++;
     window_send(&buffer->write_window, &call->transfer, call->op.size, loop_now(buffer->loop));
@@ -395,30 +418,63 @@ static bool is_unsent(const struct buffer_extent *extent)
            extent->losses == 0;
 }
 
-/* Extents that were cut while the window was smaller go out as one. */
-static void absorb_followers(struct buffer_file *file, struct buffer_extent *extent)
+/* Joins what follows, up to `most` bytes in all, and across holes of up to `widest_hole`. */
+static void absorb_followers(struct buffer_file *file, struct buffer_extent *extent, size_t most,
+                             size_t widest_hole)
 {
-    size_t piece = window_piece(&file->buffer->write_window, file->buffer->remote->max_write);
-
+    static const char zeros[PAGE_BYTES];
     struct buffer_extent *next = extent_at(file, extent->link.next);
 
-    while (next && next->offset == end_of(extent) && extent->length + next->length <= piece &&
-           next->opener == extent->opener && is_unsent(extent) && is_unsent(next) &&
-           is_ripe(file, next)) {
+    while (next && next->offset - end_of(extent) <= widest_hole &&
+           end_of(next) - extent->offset <= most && next->opener == extent->opener &&
+           is_unsent(extent) && is_unsent(next) && is_ripe(file, next)) {
         struct buffer_extent *after = extent_at(file, next->link.next);
 
         extent->begun_at = min_u64(extent->begun_at, next->begun_at);
-        extent->limit = max_u64(extent->limit, piece);
+        extent->limit = max_u64(extent->limit, most);
+        extent_store(extent, extent->length, zeros, next->offset - end_of(extent));
         extent_store(extent, extent->length, next->data, next->length);
         extent_free(next);
         next = after;
     }
 }
 
+/*
+ * An assembler writes a new file in scattered pieces, and reads it back as it goes. The padding
+ * that it has seen as zeros is written as such. No other hole is: it may be another client's to
+ * fill.
+ */
+static void join_small_file(struct buffer_file *file)
+{
+    size_t most = min_u64(SMALL_FILE_MAX, file->buffer->remote->max_write);
+    size_t widest_hole = file->is_blank && file->was_read_back ? PAGE_BYTES - 1 : 0;
+
+    for (struct buffer_extent *extent = extent_at(file, file->extents.next); extent;
+         extent = extent_at(file, extent->link.next))
+        if (is_ripe(file, extent))
+            absorb_followers(file, extent, most, widest_hole);
+}
+
+void writes_offer_ride(struct buffer_errand *errand)
+{
+    struct buffer_file *file = errand->file;
+    struct buffer_extent *extent = extent_at(file, file->extents.next);
+    const struct backend_op *op = errand->op;
+
+    if (file->buffer->remote->sets_times_with_write && op->kind == OP_SETATTR &&
+        !(op->set & ~SET_TIMES) && !file->streaming && extent->link.next == &file->extents &&
+        is_unsent(extent) && !extent->rider &&
+        credentials_equal(op->credentials, extent->opener->credentials))
+        extent->rider = errand;
+}
+
 void writes_send(struct buffer_file *file)
 {
     struct buffer *buffer = file->buffer;
     uint64_t now = loop_now(buffer->loop);
+
+    if (!file->streaming)
+        join_small_file(file);
     bool stable = can_skip_commit(file);
 
     /* Urgent ones first: a writer lower in the file must not keep them from their turn. */
@@ -432,7 +488,10 @@ void writes_send(struct buffer_file *file)
             if (file->streaming && extent->opener->error == 0 &&
                 !window_is_open(&buffer->write_window, now))
                 break;
-            absorb_followers(file, extent);
+            /* Extents that were cut while the window was smaller go out as one. */
+            if (file->streaming)
+                absorb_followers(file, extent,
+                                 window_piece(&buffer->write_window, buffer->remote->max_write), 0);
             send_extent(extent, stable || extent->losses > 0);
         }
     }
@@ -454,7 +513,7 @@ uint64_t writes_end(const struct buffer_file *file)
     return last ? end_of(last) : 0;
 }
 
-bool writes_answer_read(const struct buffer_file *file, struct backend_op *op)
+bool writes_answer_read(struct buffer_file *file, struct backend_op *op)
 {
     const uint64_t end =
         min_u64(op->offset + op->size, file->size_is_unsure ? UINT64_MAX : file->size);
@@ -464,11 +523,13 @@ bool writes_answer_read(const struct buffer_file *file, struct backend_op *op)
     for (struct buffer_extent *extent = first; extent && extent->offset <= at && at < end;
          extent = extent_at(file, extent->link.next))
         at = end_of(extent);
-    if (at < end || end <= op->offset)
+    bool knows_holes = file->is_blank && !file->size_is_unsure;
+    if ((at < end && !knows_holes) || end <= op->offset)
         return false;
 
+    file->was_read_back |= at < end;
     op->count = end - op->offset;
-    op->data = xmalloc(op->count);
+    op->data = xzalloc(op->count);
     for (struct buffer_extent *extent = first; extent && extent->offset < end;
          extent = extent_at(file, extent->link.next)) {
         at = max_u64(extent->offset, op->offset);

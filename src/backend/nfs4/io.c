@@ -115,6 +115,10 @@ static bool build_write(struct nfs4_request *request, struct nfs4_compound *comp
     xdr_put_u64(write, op->offset);
     xdr_put_u32(write, op->flags & (O_SYNC | O_DSYNC) ? FILE_SYNC4 : UNSTABLE4);
     xdr_put_bytes(write, op->source, min_u64(op->size, request->nfs->backend.max_write));
+    if (op->set) {
+        put_stateid(compound_add(compound, V4_SETATTR), &(struct nfs4_stateid){0});
+        put_attributes_to_set(compound->writer, op->set, &op->new_attr, NULL, NULL);
+    }
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
 }
@@ -135,6 +139,7 @@ static void read_write(struct nfs4_request *request, struct nfs4_reply *reply)
     op->count = result->written.count;
     op->stable = result->written.is_stable;
     op->write_verifier = result->written.verifier;
+    op->times_were_set = reply_next(reply, V4_SETATTR) != NULL;
     request_read_attr(request, reply, &op->attr);
     request_end(request, 0);
 }

@@ -247,6 +247,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         .status = status,
         .destroy = destroy,
         .cheap_attrs = !config->no_rdirplus,
+        .sets_times_with_write = true,
     };
     nfs->loop = loop;
     nfs->config = config;
