@@ -86,7 +86,7 @@ struct core_dir {
     uint64_t whole_at;
     struct backend_stamp ours_as; /* only changes made here led to this stamp after `ours_since` */
     uint64_t ours_since;
-    bool is_familiar;         /* made, listed or walked here, and not only listed to save lookups */
+    bool is_familiar;         /* made, filled, listed or walked here; not only looked into */
     bool expects_new_version; /* a change made here came without attributes */
 
     struct core_listing *listing; /* the newest */
@@ -112,7 +112,7 @@ struct core_dir {
     uint64_t refused_to; /* the last process whose rmdir found it full */
     uint64_t probed_by;  /* the last one that listed it after that */
     struct core_stop *stop;
-    unsigned misses;
+    unsigned misses, names_missing;
     uint64_t last_miss, last_read;
 };
 

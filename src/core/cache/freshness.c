@@ -135,8 +135,12 @@ void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backe
 {
     if (dir->listing)
         carry_listing(core, dir->listing, before, after);
+    /* With no other change of ours in flight, a stamp that does not follow on is another client's.
+     */
     if (is_same_stamp(*before, dir->whole_as))
         dir_note_whole(dir, after, sent);
+    else if (before->known && dir->whole_as.known && dir->changes_in_flight == 1)
+        dir_note_whole(dir, &(struct backend_attr){0}, 0);
     else
         dir->whole_as.known = false;
     if (!is_same_stamp(*before, dir->ours_as))
@@ -160,6 +164,12 @@ bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
     return (!core->gives_stamps || (node->flags & NODE_HAS_MISLED)) && entry->tick < began;
 }
 
+bool dir_could_lack_names(const struct core *core, const struct core_dir *dir)
+{
+    return core->config.lookup_cache == LOOKUP_CACHE_ALL && core->backend->cheap_attrs &&
+           !core->backend->ignores_case && !(dir->node->flags & NODE_IN_SNAPSHOT);
+}
+
 uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,
                         uint64_t began)
 {
@@ -172,9 +182,8 @@ uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, con
         (entry->state != ENTRY_ABSENT || (entry->flags & (ENTRY_SUSPECT | ENTRY_VOLATILE)) ||
          (entry->tick >= dir->complete_at && !(entry->flags & ENTRY_REMOVED_HERE))))
         return 0;
-    if (!dir->is_familiar || !dir_is_complete(dir) ||
-        core->config.lookup_cache != LOOKUP_CACHE_ALL || !core->backend->cheap_attrs ||
-        core->backend->ignores_case || (node->flags & NODE_IN_SNAPSHOT) || name_is_snapshot(name))
+    if (!dir->is_familiar || !dir_is_complete(dir) || !dir_could_lack_names(core, dir) ||
+        name_is_snapshot(name))
         return 0;
     /* A rename to the name must know whether the fetch in flight is to list it. */
     if (dir->listing && dir->listing->fetching && confirmed <= dir->listing->started)

@@ -62,6 +62,8 @@ void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backe
  */
 bool entry_may_be_replaced(const struct core *core, const struct core_dir *dir,
                            const struct core_entry *entry, uint64_t began);
+/* Whether a whole index could tell that a name is missing there. */
+bool dir_could_lack_names(const struct core *core, const struct core_dir *dir);
 /* If a whole index may tell this lookup that the name is missing, the tick of that. Otherwise 0. */
 uint64_t dir_lacks_name(const struct core *core, const struct core_dir *dir, const char *name,
                         uint64_t began);

@@ -30,6 +30,8 @@ static void looked_up(struct core_call *call)
     bool was_known = entry_is(dir_find(dir, call->name), ENTRY_LIVE);
 
     call_learn_name(call);
+    if (call->op.error == -ENOENT)
+        stat_run_count_missing(call->core, dir);
     if (call->op.error != 0 || was_known)
         return;
     /* The server hides such names, or its stamps have hidden a change. */
@@ -64,6 +66,9 @@ static int ask_backend(struct core_job *job, struct core_dir *dir, const struct 
     if (entry_is(entry, ENTRY_LIVE) && !job->needs_backend && !(entry->flags & ENTRY_SUSPECT) &&
         core->config.lookup_cache != LOOKUP_CACHE_NONE &&
         stat_run_miss(core, job_caller(job), dir, entry, &job->page_wait))
+        return job_park(job, &dir->waiters);
+    if (!entry_is(entry, ENTRY_LIVE) && !job->needs_backend &&
+        stat_run_missing(core, job_caller(job), dir, &job->page_wait))
         return job_park(job, &dir->waiters);
     if (!entry && stat_run_unknown(core, job_caller(job), dir, &job->page_wait))
         return job_park(job, &dir->waiters);

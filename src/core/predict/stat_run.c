@@ -18,6 +18,13 @@
 /* By its size attribute: listing such a directory costs little more than a lookup. */
 #define SMALL_DIR 8192
 #define FEW_PAGES 16
+/* What a name adds to its directory's size, on a typical file system. */
+#define BYTES_PER_NAME 32
+/* Listing this many names takes about as long as a lookup over a slow link. */
+#define NAMES_PER_LOOKUP 1024
+/* A listing that tells of missing names may be needed each second, so its bytes count too. */
+#define NAMES_PER_MISSING_NAME 64
+#define FILLED_DIR_NAMES_MOST 8192
 
 /* Without a cache, a page would answer only the request that asked for it. */
 static bool pages_can_help(const struct core *core)
@@ -25,14 +32,37 @@ static bool pages_can_help(const struct core *core)
     return core->config.prefetch && core->config.acregmin > 0 && core->config.acdirmin > 0;
 }
 
+static uint64_t names_expected(const struct core_dir *dir)
+{
+    return max_u64(dir->live, dir->node->attr.size / BYTES_PER_NAME);
+}
+
+static bool is_in_same_run(struct core *core, uint64_t tick)
+{
+    return core_tick(core) <= tick + SECOND + 4 * core->stats.round_trip;
+}
+
+static void note_miss(struct core *core, struct core_dir *dir)
+{
+    if (!is_in_same_run(core, dir->last_miss))
+        dir->misses = dir->names_missing = 0;
+    dir->last_miss = core_tick(core);
+}
+
 static void count_miss(struct core *core, struct core_dir *dir)
 {
-    uint64_t now = core_tick(core);
-
-    if (now > dir->last_miss + SECOND + 4 * core->stats.round_trip)
-        dir->misses = 0;
+    note_miss(core, dir);
     dir->misses++;
-    dir->last_miss = now;
+}
+
+/* A run is likely to go on for as long again. Whoever removes what it finds rarely stops early. */
+static bool pays_for_listing(struct core *core, const struct core_caller *caller,
+                             const struct core_dir *dir)
+{
+    if (dir->misses >= MISSES_PER_PAGE + names_expected(dir) / NAMES_PER_LOOKUP)
+        return true;
+    const struct core_process *process = process_of(core, caller);
+    return process && process->removals_in_a_row > 0;
 }
 
 /* The fetch gets a page for every few misses, so a short run never lists a huge directory. */
@@ -40,7 +70,7 @@ static void fetch_for_run(struct core *core, const struct core_caller *caller, s
 {
     struct core_listing *listing = dir->listing;
 
-    if (dir->misses % MISSES_PER_PAGE != 0)
+    if (dir->misses % MISSES_PER_PAGE != 0 || !pays_for_listing(core, caller, dir))
         return;
     if (listing && listing->fetching)
         fetch_allow_pages(core, listing, 1);
@@ -59,6 +89,49 @@ void stat_run_count(struct core *core, const struct core_caller *caller, struct 
     struct core_process *process = dir->misses >= MISSES_PER_PAGE ? process_of(core, caller) : NULL;
     if (process)
         process->looks_up_until = dir->last_miss + INTEREST_TIME;
+}
+
+void stat_run_count_missing(struct core *core, struct core_dir *dir)
+{
+    note_miss(core, dir);
+    dir->names_missing++;
+}
+
+/*
+ * The kernel looks each name up before it makes it. A whole index answers those lookups for as long
+ * as the stamps of our changes follow on from each other, so one listing may serve for them all.
+ */
+static bool is_worth_making_whole(struct core *core, const struct core_caller *caller,
+                                  const struct core_dir *dir)
+{
+    const struct core_listing *listing = dir->listing;
+    uint64_t names = names_expected(dir);
+
+    return dir->names_missing >= MISSES_PER_PAGE + names / NAMES_PER_MISSING_NAME &&
+           names <= FILLED_DIR_NAMES_MOST && is_in_same_run(core, dir->last_change) &&
+           dir->changes_in_flight == 0 && dir_could_lack_names(core, dir) &&
+           !(listing && (listing_is_busy(listing) || is_in_same_run(core, listing->started))) &&
+           (rights_known(core, dir->node, caller->credentials) & RIGHT_READ);
+}
+
+static bool awaits_page(const struct core_dir *dir, const struct core_page_wait *wait)
+{
+    return dir->listing && wait->names_listed == dir->listing->count &&
+           listing_awaits_page_for_lookups(dir->listing);
+}
+
+bool stat_run_missing(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                      struct core_page_wait *wait)
+{
+    if (!wait->tried_page && pages_can_help(core) && is_worth_making_whole(core, caller, dir)) {
+        struct core_listing *listing =
+            fetch_start(core, dir, caller->credentials, true, false, "a run of new names");
+
+        listing->is_for_lookups = dir->is_familiar = wait->tried_page = true;
+        fetch_allow_pages(core, listing, FEW_PAGES);
+        dir->names_missing = 0;
+    }
+    return wait->tried_page && awaits_page(dir, wait);
 }
 
 /*
@@ -85,8 +158,7 @@ bool stat_run_unknown(struct core *core, const struct core_caller *caller, struc
         wait->tried_page = true;
         wait->names_listed = dir->listing ? dir->listing->count : 0;
     }
-    bool is_same_page = dir->listing && wait->names_listed == dir->listing->count;
-    return is_same_page && listing_awaits_page_for_lookups(dir->listing);
+    return awaits_page(dir, wait);
 }
 
 static bool page_has_expired(const struct core *core, const struct core_listing_page *page,

@@ -18,6 +18,11 @@ bool stat_run_miss(struct core *core, const struct core_caller *caller, struct c
 /* The same for a name that the cache knows nothing about. */
 bool stat_run_unknown(struct core *core, const struct core_caller *caller, struct core_dir *dir,
                       struct core_page_wait *wait);
+/* The same for a name that may well be missing, in a directory that is being filled. */
+bool stat_run_missing(struct core *core, const struct core_caller *caller, struct core_dir *dir,
+                      struct core_page_wait *wait);
+/* A lookup has found that its name is missing. */
+void stat_run_count_missing(struct core *core, struct core_dir *dir);
 /* A lookup has found a name that the cache did not have. */
 void stat_run_count(struct core *core, const struct core_caller *caller, struct core_dir *dir);
 /* The process is about to begin a pass. */
