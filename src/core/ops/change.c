@@ -136,6 +136,12 @@ void change_drop_keeper(struct core *core, struct core_node *node)
         open_file_release(core, node->use->keeper);
 }
 
+void change_review_keeper(struct core *core, struct core_node *node)
+{
+    if (node_removals(node) == 0)
+        change_drop_keeper(core, node);
+}
+
 /*
  * An open that has looked a name up, and not reached us yet, loses its file to a removal. It gets
  * ESTALE, and the kernel tries once more. So where that has happened, the next files are kept open

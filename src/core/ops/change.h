@@ -23,3 +23,5 @@ void change_release(struct core_job *job);
 void change_note_removal(struct core_job *job);
 /* No open can be on its way to this node any more. */
 void change_drop_keeper(struct core *core, struct core_node *node);
+/* The kernel is given a name for the node, and so may never forget it. */
+void change_review_keeper(struct core *core, struct core_node *node);

@@ -8,6 +8,7 @@
 #include "cache/names.h"
 #include "cache/special_names.h"
 #include "calls/reply.h"
+#include "ops/change.h"
 #include "ops/name_check.h"
 #include "ops/rights.h"
 #include "ops/steps.h"
@@ -143,6 +144,8 @@ int step_lookup(struct core_job *job)
     *(op ? &core->stats.cache_misses : &core->stats.cache_hits) += 1;
     cache_touch(core, dir);
     int result = !node ? -ENOENT : node == core->root ? -ELOOP : job_found(job, node, entry);
+    if (node)
+        change_review_keeper(core, node);
     if (entry)
         entry_review_volatile(dir, entry, now);
     return result;

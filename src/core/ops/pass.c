@@ -11,6 +11,7 @@
 #include "cache/freshness.h"
 #include "cache/names.h"
 #include "calls/fetch.h"
+#include "ops/change.h"
 #include "ops/name_check.h"
 #include "ops/rights.h"
 #include "ops/steps.h"
@@ -210,6 +211,7 @@ static bool add_name(struct core_job *job, struct core_entry *entry, uint32_t sl
     if (gives_node) {
         node_hand_out(core, job->node, entry, 0, listed.found.name_lifetime);
         node_tell_kernel(core, node);
+        change_review_keeper(core, node);
     }
     return true;
 }
