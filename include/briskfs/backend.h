@@ -106,10 +106,15 @@ enum backend_op_kind {
     /*
      * Checks the caller's right, as open(2) does. Never truncates. `name` in `other` is where the
      * file was last seen, if that is known. If not, one that `needs_paths` gets an open `file`.
+     * An `unchecked` one is for reading, and makes no call: the core has the backend's word
+     * already.
      */
-    OP_OPEN, /* flags -> file, and attr fresh from the backend unless `nocto` */
+    OP_OPEN, /* flags -> file; if it is checked, fresh attr, and from one that `can_peek`, rights */
 
-    /* These need `file`, and carry the opener's credentials. Each may return `attr`. */
+    /*
+     * These need `file`, and carry the opener's credentials. Each may return `attr`. A backend that
+     * `can_peek` also takes an OP_READ without a file, and serves it as below the write buffer.
+     */
     OP_READ,  /* offset, size -> data, count; short only at the end of the file */
     OP_WRITE, /* offset, source, size, flags (O_APPEND, O_SYNC, O_DSYNC) -> count */
     OP_FLUSH, /* close(2): what this file's writes still owe, and their error */
@@ -207,6 +212,7 @@ struct backend_op {
     const char *name, *other_name, *text;
     struct backend_file *file; /* in, or out of OP_OPEN and OP_CREATE */
     int flags;
+    bool unchecked; /* see OP_OPEN */
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
     unsigned set;          /* enum backend_set_attr */
@@ -278,6 +284,8 @@ struct backend {
     bool flock_locks_bytes;                /* so that flock(2) is in the way of fcntl(2) */
     bool can_allocate, can_seek, can_copy; /* if not, it is never sent that operation */
     bool sets_times_with_write;
+    bool can_peek;              /* see OP_OPEN and OP_READ */
+    bool opens_hold_state;      /* so an open that is checked does more than check */
     unsigned rename_flags;      /* the RENAME_* flags that it honours */
     size_t max_read, max_write; /* for one operation below the write buffer */
 };

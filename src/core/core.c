@@ -2,6 +2,7 @@
  * The core's beginning and end, and its statistics. Owns `struct core`. When core_free() returns,
  * every request has been answered and every call has been completed.
  */
+#include "cache/contents.h"
 #include "cache/evict.h"
 #include "cache/node_id.h"
 #include "cache/notice.h"
@@ -52,6 +53,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
     list_init(&core->early_waiters);
     waiters_init(core);
     budget_init(core);
+    contents_init(core);
     node_ids_init(core);
     evictor_init(core);
     window_init(core);

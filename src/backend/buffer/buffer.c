@@ -387,7 +387,7 @@ static struct buffer_file *file_to_settle(struct buffer *buffer, const struct ba
     case OP_ALLOCATE:
     case OP_SEEK:
     case OP_COPY:
-        return ((struct buffer_opener *)op->file)->file;
+        return op->file ? ((struct buffer_opener *)op->file)->file : NULL;
     default:
         return NULL;
     }

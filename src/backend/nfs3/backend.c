@@ -41,6 +41,9 @@ static void submit(struct backend *backend, struct backend_op *op)
         nlm_submit(nfs->locks, file->locks, op);
     } else if (op->kind == OP_RENAME && op->flags) {
         answer(nfs, op, -EINVAL);
+    } else if (op->kind == OP_OPEN && op->unchecked) {
+        op->file = nfs3_file_new(nfs, op, wire_handle(op->target.handle, op->target.handle_length));
+        answer(nfs, op, 0);
     } else if (beginnings[op->kind]) {
         nfs3_start(nfs, op, beginnings[op->kind]);
     } else if (op->kind == OP_FLUSH || op->kind == OP_SYNCDIR) {
@@ -64,5 +67,6 @@ struct backend nfs3_backend(const struct nfs_config *config)
     return (struct backend){.submit = submit,
                             .status = status,
                             .flock_locks_bytes = true,
+                            .can_peek = true,
                             .cheap_attrs = !config->no_rdirplus};
 }

@@ -6,17 +6,16 @@
 #include <fcntl.h>
 #include <string.h>
 
-struct nfs3_file *nfs3_file_new(const struct nfs3_request *request)
+struct backend_file *nfs3_file_new(struct nfs3 *nfs, const struct backend_op *op, nfs_fh3 handle)
 {
     struct nfs3_file *file = xzalloc(sizeof(*file));
-    nfs_fh3 handle = nfs3_subject(request);
 
     handle_from_wire(&file->handle, &handle);
-    file->gid = request->op->attr.gid;
-    file->locks = nlm_open(request->nfs->locks, &file->handle, request->op->credentials->uid);
-    file->opened_as = request->op->attr;
-    file->opened_at = loop_now(request->nfs->loop);
-    return file;
+    file->gid = op->unchecked ? op->target.gid : op->attr.gid;
+    file->locks = nlm_open(nfs->locks, &file->handle, op->credentials->uid);
+    file->opened_as = op->attr;
+    file->opened_at = op->unchecked ? 0 : loop_now(nfs->loop);
+    return (struct backend_file *)file;
 }
 
 static uint32_t read_size(const struct nfs3_request *request)

@@ -149,8 +149,8 @@ void begin_read(struct nfs3_request *request); /* data.c */
 void begin_write(struct nfs3_request *request);
 void begin_commit(struct nfs3_request *request);
 
-/* data.c: an open file, for an operation that has its `attr`. */
-struct nfs3_file *nfs3_file_new(const struct nfs3_request *request);
+/* data.c: an open file, for an operation that has its `attr` or is `unchecked`. */
+struct backend_file *nfs3_file_new(struct nfs3 *nfs, const struct backend_op *op, nfs_fh3 handle);
 
 /* attributes.c. These leave `attr` alone, and return false, unless the server's are usable. */
 nfstime3 time_to_wire(struct backend_file_time time);

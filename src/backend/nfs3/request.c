@@ -50,8 +50,8 @@ static void locks_checked(struct nlm_waiter *waiter, int error)
 
 static bool relies_on_locks(const struct backend_op *op)
 {
-    return op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_FSYNC ||
-           (op->kind == OP_SETATTR && op->file && (op->set & SET_THROUGH_FILE));
+    return op->file && (op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_FSYNC ||
+                        (op->kind == OP_SETATTR && (op->set & SET_THROUGH_FILE)));
 }
 
 static void send_step(struct rpc_call *call)
@@ -167,7 +167,7 @@ void nfs3_finish_with_attr(struct nfs3_request *request)
         return;
     }
     if (op->kind == OP_OPEN || op->kind == OP_CREATE)
-        op->file = (struct backend_file *)nfs3_file_new(request);
+        op->file = nfs3_file_new(request->nfs, op, nfs3_subject(request));
     nfs3_finish(request, 0);
 }
 

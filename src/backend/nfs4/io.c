@@ -64,8 +64,13 @@ static bool build_read(struct nfs4_request *request, struct nfs4_compound *compo
 {
     const struct backend_op *op = request->op;
 
-    if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_READ))
+    /* A peek goes with the anonymous stateid, and says which version it has read. */
+    if (!op->file) {
+        compound_put_object(compound, &op->target);
+        compound_getattr(compound, FILE_ATTRIBUTES);
+    } else if (!io_begin(request, compound, OPEN4_SHARE_ACCESS_READ)) {
         return false;
+    }
 
     struct rpc_writer *read = compound_add(compound, V4_READ);
 
@@ -77,9 +82,11 @@ static bool build_read(struct nfs4_request *request, struct nfs4_compound *compo
 
 static void read_read(struct nfs4_request *request, struct nfs4_reply *reply)
 {
-    const struct nfs4_result *result = reply_next(reply, V4_READ);
     struct backend_op *op = request->op;
 
+    if (!op->file)
+        request_read_attr(request, reply, &op->attr);
+    const struct nfs4_result *result = reply_next(reply, V4_READ);
     if (!result) {
         io_fail(request, reply);
         return;
@@ -99,7 +106,7 @@ void start_read(struct nfs4_request *request)
 {
     static const struct nfs4_step step = {.build = build_read, .reply = read_read};
 
-    io_start(request, &step);
+    (request->op->file ? io_start : request_run)(request, &step);
 }
 
 static bool build_write(struct nfs4_request *request, struct nfs4_compound *compound)

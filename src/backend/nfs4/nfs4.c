@@ -248,6 +248,8 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         .destroy = destroy,
         .cheap_attrs = !config->no_rdirplus,
         .sets_times_with_write = true,
+        .can_peek = true,
+        .opens_hold_state = true,
     };
     nfs->loop = loop;
     nfs->config = config;

@@ -1,7 +1,8 @@
 /*
  * Opens existing files. A file that the server will not open for us, though the caller
- * has the right, is used without state: on 4.0 that is one whose name is gone or unknown. The
- * caller's right always comes from ACCESS, because OPEN lets anybody read what they may execute.
+ * has the right, is used without state: on 4.0 that is one whose name is gone or unknown. So
+ * is an `unchecked` one, until it is locked. The caller's right always comes from ACCESS, because
+ * OPEN lets anybody read what they may execute.
  */
 #include "state.h"
 
@@ -215,16 +216,18 @@ void open_widen(struct nfs4_request *request)
         request_run(request, &open_step);
 }
 
-static void grant_or_refuse(struct nfs4_request *request)
+static void grant(struct nfs4_request *request)
 {
-    struct backend_op *op = request->op;
-
-    if (!nfs_rights_allow_open(op->rights, op->flags)) {
-        request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
-        return;
-    }
     file_new(request);
     request_end(request, 0);
+}
+
+static void grant_or_refuse(struct nfs4_request *request)
+{
+    if (nfs_rights_allow_open(request->op->rights, request->op->flags))
+        grant(request);
+    else
+        request_end(request, request->open.refusal == -EROFS ? -EROFS : -EACCES);
 }
 
 static bool build_check(struct nfs4_request *request, struct nfs4_compound *compound)
@@ -275,7 +278,9 @@ void start_open(struct nfs4_request *request)
     state_set_name(request->state, &op->other, op->name);
     request->open.access = share_access_of(op->flags);
     request->open.then = check_rights;
-    if (is_wide_enough(request))
+    if (op->unchecked)
+        grant(request);
+    else if (is_wide_enough(request))
         check_rights(request);
     else
         state_take_turn(request, open_widen);

@@ -201,7 +201,7 @@ void file_new(struct nfs4_request *request)
     file->state = state_ref(request->state);
     file->access = request->open.access;
     file->when_opened = resend_expect(NULL, &request->op->attr);
-    file->untouched = true;
+    file->untouched = !request->op->unchecked;
     list_append(&file->state->files, &file->link);
     request->op->file = (struct backend_file *)file;
 }

@@ -5,6 +5,7 @@
  */
 #include "attr.h"
 
+#include "cache/contents.h"
 #include "cache/freshness.h"
 
 bool node_was_still(struct core *core, const struct backend_attr *attr, uint64_t tick)
@@ -72,6 +73,7 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
             dir_learn_version(core, dir, attr, sent, own_change);
         else if (node_grants(node))
             node_grants(node)->doubted_at = sent;
+        contents_outdate(core, node);
     } else if (node->quiet_checks < 16 && sent > node->attr_tick + node_cache_time(core, node)) {
         node->quiet_checks++;
     }

@@ -1,11 +1,12 @@
 /*
  * The one place that decides whether something cached may answer a request: attributes, names,
- * missing names, listings and rights. Nothing is believed for longer than the ac* options allow,
- * counted from when its call was sent. Names and attributes age separately.
+ * missing names, listings, rights and contents. Nothing is believed for longer than the ac* options
+ * allow, counted from when its call was sent. Names and attributes age separately.
  */
 #include "freshness.h"
 
 #include "cache/attr.h"
+#include "cache/contents.h"
 #include "cache/grant.h"
 #include "cache/names.h"
 #include "cache/special_names.h"
@@ -241,6 +242,40 @@ unsigned rights_known(struct core *core, const struct core_node *node,
     const struct core_grant *grant = grant_find(node, credentials);
 
     return grant && grant->answered >= rights_usable_since(core, node) ? grant->rights : 0;
+}
+
+uint64_t file_rights_hold_since(struct core *core, const struct core_node *node)
+{
+    uint64_t now = core_tick(core), most = core->config.acregmax;
+
+    return max_u64(node_grants(node) ? node_grants(node)->doubted_at : 0,
+                   now > most ? now - most : 1);
+}
+
+/* A change to a file's mode or ACL moves its version, so attributes vouch for older rights. */
+uint64_t open_rights_usable_since(struct core *core, const struct core_node *node, uint64_t began)
+{
+    bool is_confirmed =
+        node_attr_is_since(node, began) ||
+        (!core->config.close_to_open && node_attr_lifetime(core, node, core_tick(core)) > 0);
+
+    return is_confirmed ? min_u64(file_rights_hold_since(core, node), began) : began;
+}
+
+bool contents_may_serve(struct core *core, const struct core_node *node,
+                        const struct backend_credentials *credentials, uint64_t opened)
+{
+    const struct core_contents *contents = node_contents(node);
+
+    return contents && credentials_equal(contents->credentials, credentials) &&
+           (contents->asked >= opened || !core->config.close_to_open) &&
+           node_attr_lifetime(core, node, core_tick(core)) > 0;
+}
+
+bool link_text_may_answer(struct core *core, const struct core_node *node, uint64_t began)
+{
+    return node_contents(node)->asked >= began || node_attr_is_since(node, began) ||
+           node_attr_lifetime(core, node, core_tick(core)) > 0;
 }
 
 /* Without `default_permissions`, only a lookup can keep a user out of such a directory. */

@@ -79,6 +79,17 @@ uint64_t rights_usable_since(struct core *core, const struct core_node *node);
 unsigned rights_known(struct core *core, const struct core_node *node,
                       const struct backend_credentials *credentials);
 
+/* The oldest word on a file's rights that may let through an open that came at `began`. */
+uint64_t open_rights_usable_since(struct core *core, const struct core_node *node, uint64_t began);
+/* The same, if the file turns out to be unchanged. */
+uint64_t file_rights_hold_since(struct core *core, const struct core_node *node);
+
+/* Whether a file's contents, once they are here, may serve an open that came at `opened`. */
+bool contents_may_serve(struct core *core, const struct core_node *node,
+                        const struct backend_credentials *credentials, uint64_t opened);
+/* Whether the text that is cached for a link may answer a request that came at `began`. */
+bool link_text_may_answer(struct core *core, const struct core_node *node, uint64_t began);
+
 /* Whether its directory has been seen unchanged at `since` or later. */
 bool listing_holds_since(const struct core_listing *listing, uint64_t since);
 

@@ -24,7 +24,7 @@ static void free_grant(struct core *core, struct core_grant **place)
 
     *place = grant->next;
     credentials_unref(grant->credentials);
-    cache_refund(core, sizeof(*grant));
+    cache_refund(core, grant->bytes);
     free(grant);
 }
 
@@ -48,15 +48,19 @@ static void drop_idle_grants(struct core *core, struct core_grants *grants)
     }
 }
 
-struct core_grant *grant_new(struct core *core, struct core_grants *grants,
+struct core_grant *grant_new(struct core *core, struct core_node *node,
                              struct backend_credentials *credentials)
 {
+    struct core_grants *grants =
+        node_is_dir(node) ? &dir_of(core, node)->grants : &node_use(node)->grants;
     struct core_grant *grant = xzalloc(sizeof(*grant));
 
     drop_idle_grants(core, grants);
     grant->credentials = credentials_ref(credentials);
     grant->next = grants->first;
     grants->first = grant;
-    cache_charge(core, sizeof(*grant));
+    /* Most files would have no `use` without it. */
+    grant->bytes = sizeof(*grant) + (node_is_dir(node) ? 0 : sizeof(*node->use));
+    cache_charge(core, grant->bytes);
     return grant;
 }

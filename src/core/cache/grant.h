@@ -11,10 +11,11 @@ struct core_grant {
     unsigned calls_in_flight;
     unsigned rights;
     int error;
+    unsigned bytes; /* as charged */
 };
 
 struct core_grant *grant_find(const struct core_node *node,
                               const struct backend_credentials *credentials);
-struct core_grant *grant_new(struct core *core, struct core_grants *grants,
+struct core_grant *grant_new(struct core *core, struct core_node *node,
                              struct backend_credentials *credentials);
 void grants_free(struct core *core, struct core_grants *grants);

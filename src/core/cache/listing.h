@@ -35,6 +35,18 @@ struct core_fetch {
     unsigned idle_pages, stale_replies;
 };
 
+enum core_contents_kind {
+    CONTENTS_OF_FILES,
+    CONTENTS_OF_LINKS,
+    CONTENTS_KIND_COUNT
+};
+
+/* How far a listing's files or links have been fetched for a process; see predict/reader.c. */
+struct core_sweep {
+    uint64_t process;
+    uint32_t first, passed; /* slots */
+};
+
 struct core_listing {
     struct core_dir *dir;
     unsigned references, passes;
@@ -59,6 +71,7 @@ struct core_listing {
     bool is_outdated;       /* no stamp can confirm it any more */
     bool is_for_lookups;    /* a run of them started it */
 
+    struct core_sweep sweeps[CONTENTS_KIND_COUNT];
     struct core_fetch *fetch;
 };
 

@@ -7,6 +7,7 @@
 
 #include "cache/attr.h"
 #include "cache/budget.h"
+#include "cache/contents.h"
 #include "cache/grant.h"
 #include "cache/names.h"
 #include "cache/node_id.h"
@@ -74,6 +75,7 @@ static void node_free(struct core *core, struct core_node *node)
         dir_free(core, node->dir);
     } else if (node->use) {
         grants_free(core, &node->use->grants);
+        contents_free(core, node->use->contents);
         free(node->use->withdrawal.refused);
         free(node->use);
     }
@@ -178,7 +180,7 @@ void node_trim_use(struct core_node *node)
     if (!use || node_is_open(node) || use->closing || use->stand_in || use->successor ||
         use->removals || use->locking || use->changes || !list_is_empty(&use->waiters) ||
         use->held || !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
-        use->withdrawal.notices || use->withdrawal.awaits_lookup)
+        use->contents || use->withdrawal.notices || use->withdrawal.awaits_lookup)
         return;
     free(use->withdrawal.refused);
     free(use);

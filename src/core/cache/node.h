@@ -53,7 +53,8 @@ struct core_grants {
 
 #define SIZE_UNSURE UINT64_MAX
 
-/* What a file has only while it is in use, or has more than one name. */
+/* What a file has only while it is in use, has more than one name, or has rights or contents
+ * cached. */
 struct core_file_use {
     struct list files;
     unsigned opening, closing, passthrough_writers;
@@ -74,7 +75,8 @@ struct core_file_use {
     uint64_t crossed_at, dropped_at; /* see node_may_have_stale_page() */
     uint64_t own_size; /* as it was first opened, or as changes here left it; else SIZE_UNSURE */
 
-    struct core_grants grants; /* only with permissions=server */
+    struct core_grants grants;
+    struct core_contents *contents;
     struct list aliases;
     uint32_t alias_count;
     struct core_last_name *last_name;
@@ -97,9 +99,10 @@ struct core_node {
     uint32_t lookups; /* the kernel's count; it stays at UINT32_MAX if it ever gets there */
     uint32_t references;
     uint16_t flags;
-    uint8_t quiet_checks : 6;   /* how often in a row the attributes were found unchanged */
+    uint8_t quiet_checks : 5;   /* how often in a row the attributes were found unchanged */
     bool was_open_to_write : 1; /* when `attr` was learned, or since */
     bool has_grown : 1;         /* the kernel may still have a smaller size */
+    bool has_young_pages : 1;   /* they were read before the file was still; only with `nocto` */
     uint8_t handle_length;
     uint8_t handle[];
 };
@@ -129,6 +132,11 @@ static inline struct core_node *node_ref(struct core_node *node)
 static inline void node_count_lookup(struct core_node *node)
 {
     node->lookups += node->lookups < UINT32_MAX;
+}
+
+static inline bool node_has_current_pages(const struct core_node *node)
+{
+    return (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
 }
 
 static inline unsigned node_removals(const struct core_node *node)

@@ -48,7 +48,12 @@ struct core {
     struct table processes;
     struct list processes_by_age;
     uint64_t last_removal, last_long_run;
-    unsigned dirs_being_read_ahead;
+    unsigned dirs_being_read_ahead, peeks_in_flight;
+    uint64_t peek_bytes_in_flight;
+
+    struct list file_contents; /* oldest first */
+    uint64_t file_contents_bytes;
+    struct loop_timer contents_expiry;
 
     struct list open_files, stand_ins;
     uint64_t stand_ins_made;

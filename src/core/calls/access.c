@@ -5,7 +5,15 @@
 #include "access.h"
 
 #include "cache/waiters.h"
-#include "calls/call.h"
+
+static void record(struct core_grant *grant, const struct core_call *call)
+{
+    if (call->sent < grant->answered)
+        return;
+    grant->answered = call->sent;
+    grant->error = call->op.error == -EACCES ? 0 : call->op.error;
+    grant->rights = call->op.error ? 0 : call->op.rights;
+}
 
 static void answered(struct core_call *call)
 {
@@ -13,11 +21,17 @@ static void answered(struct core_call *call)
 
     grant->calls_in_flight--;
     waiters_wake(call->core, node_waiters(call->target));
-    if (call->sent < grant->answered)
-        return;
-    grant->answered = call->sent;
-    grant->error = call->op.error == -EACCES ? 0 : call->op.error;
-    grant->rights = call->op.error ? 0 : call->op.rights;
+    record(grant, call);
+}
+
+void access_learn(const struct core_call *call)
+{
+    struct core_grant *grant = grant_find(call->target, call->op.credentials);
+
+    if (!grant)
+        grant = grant_new(call->core, call->target, call->op.credentials);
+    grant->asked = max_u64(grant->asked, call->sent);
+    record(grant, call);
 }
 
 void access_ask(struct core *core, struct core_node *node, struct backend_credentials *credentials,
@@ -26,9 +40,7 @@ void access_ask(struct core *core, struct core_node *node, struct backend_creden
     struct core_grant *grant = grant_find(node, credentials);
 
     if (!grant) {
-        grant = grant_new(core,
-                          node_is_dir(node) ? &dir_of(core, node)->grants : &node_use(node)->grants,
-                          credentials);
+        grant = grant_new(core, node, credentials);
     } else if (grant->asked >= since && (grant->calls_in_flight > 0 || !grant->error)) {
         return;
     }

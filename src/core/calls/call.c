@@ -5,6 +5,7 @@
  */
 #include "call.h"
 
+#include "cache/contents.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
 #include "cache/path.h"
@@ -407,6 +408,8 @@ void call_send(struct core_call *call, const char *why)
     list_append(&core->calls, &call->all_link);
     if (call->op.kind == OP_LOOKUP || call->op.kind == OP_LIST)
         list_append(&dir_of(core, call->target)->reads, &call->read.link);
+    if (op_changes_target(call->op.kind) || call->op.kind == OP_LOCK)
+        contents_drop(core, call->target);
     count_change(call, 1);
     describe_both(call);
     submit(call);

@@ -12,7 +12,9 @@ struct core_open_file {
     struct backend_file *backend_file;
     struct backend_credentials *credentials;
     int flags;
-    bool is_the_kernels;             /* its open has been answered */
+    uint64_t opened_at;  /* when its open began, if it may be served contents; otherwise 0 */
+    pid_t reader;        /* the process that opened it so, until the first read */
+    bool is_the_kernels; /* its open has been answered */
     uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
     bool released, passes_writes_through, has_locked, has_flock, is_leaving;
     struct backend_file_lock flock; /* as it was last granted */

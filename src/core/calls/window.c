@@ -21,6 +21,7 @@
 #define QUIET_TIME (500 * MILLISECOND)
 #define LAG_STEP (250 * MICROSECOND)
 #define LAG_MOST SECOND
+#define CALLS_PER_READ_AHEAD 2 /* the listing or the contents, and the reader's rights */
 
 struct core_window {
     uint64_t last_progress;
@@ -125,12 +126,20 @@ void window_note_progress(struct core *core)
     core->window->last_progress = core_tick(core);
 }
 
+bool window_may_read_ahead(const struct core *core)
+{
+    uint64_t ahead = core->dirs_being_read_ahead + core->peeks_in_flight;
+
+    return CALLS_PER_READ_AHEAD * ahead + core->stats.backlog < core->config.max_inflight;
+}
+
 enum core_room window_room(struct core *core)
 {
     struct core_window *window = core->window;
     struct backend_status status = {0};
     uint64_t count = core->stats.backlog;
-    bool is_braked = count + core->dirs_being_read_ahead >= core->config.max_inflight;
+    bool is_braked =
+        count + core->dirs_being_read_ahead + core->peeks_in_flight >= core->config.max_inflight;
 
     core->backend->status(core->backend, &status);
     if (count == 0)

@@ -11,6 +11,8 @@ enum core_room {
 
 void window_init(struct core *core);
 enum core_room window_room(struct core *core);
+/* Whether max_inflight leaves room to read one more directory or file ahead. */
+bool window_may_read_ahead(const struct core *core);
 /* The backend has answered, or the first change has joined an empty log. */
 void window_note_progress(struct core *core);
 /* An early change has taken this long. */

@@ -1,5 +1,5 @@
 /*
- * Requests about one node that need no open file: attributes, rights, link text, statfs and xattrs.
+ * Requests about one node that need no open file: attributes, rights, statfs and xattrs.
  * They own nothing. A change waits for its user's early changes, and for those to a range that
  * are in flight.
  */
@@ -201,20 +201,6 @@ static int take_data(struct core_job *job, struct backend_op *op)
     job->request->count = op->count;
     op->data = NULL;
     return op->error;
-}
-
-int step_readlink(struct core_job *job)
-{
-    struct backend_op *op = job_result(job, OP_READLINK);
-
-    if (op && op->error == 0) {
-        op->data = xreallocarray(op->data, op->count + 1, 1);
-        ((char *)op->data)[op->count] = '\0';
-    }
-    if (op)
-        return take_data(job, op);
-    int result = rights_check_above(job, job->node);
-    return result != 0 ? result : job_send(job, new_call(job, OP_READLINK, NULL), ASKED_FOR);
 }
 
 int step_statfs(struct core_job *job)

@@ -2,6 +2,7 @@
  * The requests that add a name: CREATE, MKDIR, MKNOD, SYMLINK and LINK. They own nothing. Each
  * waits for the backend, where it is exclusive, so none can replace what another client has made.
  */
+#include "cache/contents.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
 #include "calls/reply.h"
@@ -52,6 +53,8 @@ static void name_made(struct core_call *call)
         node->dir->is_familiar = true;
         dir_note_whole(node->dir, &op->attr, call->sent);
     }
+    if (op->kind == OP_SYMLINK)
+        contents_keep_text(core, node, op->text, op->credentials, call->sent);
     if (op->kind == OP_CREATE)
         job->file = open_file_new(core, node, op->file, op->credentials, job->request->flags);
     node_unref(core, node);

@@ -6,7 +6,10 @@
 #include "file.h"
 
 #include "cache/attr.h"
+#include "cache/contents.h"
+#include "cache/freshness.h"
 #include "ops/steps.h"
+#include "predict/reader.h"
 
 #include <fcntl.h>
 
@@ -30,6 +33,28 @@ struct core_call *file_new_call(struct core_job *job, enum backend_op_kind kind)
     return call;
 }
 
+bool file_has_contents(struct core *core, const struct core_open_file *file)
+{
+    return file->opened_at &&
+           contents_may_serve(core, file->node, file->credentials, file->opened_at);
+}
+
+/* The kernel keeps what it is given, so they are dropped with their last byte. */
+static int read_contents(struct core_job *job, const struct core_contents *contents)
+{
+    struct core_request *request = job->request;
+    struct core_node *node = job->file->node;
+
+    request->count = min_u64(request->size, contents->size - request->offset);
+    request->data =
+        memcpy(xmalloc(request->count), contents->bytes + request->offset, request->count);
+    if (contents->asked < job->file->opened_at)
+        node->has_young_pages |= !node_was_still(job->core, &node->attr, contents->asked);
+    if (request->offset + request->count == contents->size)
+        contents_drop(job->core, node);
+    return 0;
+}
+
 int step_read(struct core_job *job)
 {
     struct backend_op *op = job_result(job, OP_READ);
@@ -45,6 +70,17 @@ int step_read(struct core_job *job)
     /* A read shows that the kernel has finished the open, and so has dropped the old pages. */
     if (file->node->use->page_dropper == file)
         file->node->flags |= NODE_PAGES_CURRENT;
+    if (file->reader)
+        reader_reads(job->core, process_find(job->core, file->reader), file->node);
+    file->reader = 0;
+    if (file_has_contents(job->core, file)) {
+        const struct core_contents *contents = node_contents(file->node);
+
+        if (!contents->bytes)
+            return job_park(job, &file->node->use->waiters);
+        if (job->request->offset < contents->size)
+            return read_contents(job, contents);
+    }
     return job_send(job, file_new_call(job, OP_READ), ASKED_FOR);
 }
 

@@ -20,3 +20,5 @@ int open_truncate(struct core_job *job);
 
 /* close(2) drops all of an owner's POSIX locks on the file. Gives 0 or WAIT. */
 int lock_release_owner(struct core_job *job);
+/* Whether its reads are answered from contents that are here, or on their way. */
+bool file_has_contents(struct core *core, const struct core_open_file *file);

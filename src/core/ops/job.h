@@ -40,7 +40,7 @@ struct core_job {
             struct list search_link; /* see deadlock.c */
             bool waits_as_process;
         };
-        struct core_page_wait page_wait; /* LOOKUP, GETATTR, SETATTR, UNLINK */
+        struct core_page_wait page_wait; /* LOOKUP, GETATTR, SETATTR, READLINK, UNLINK */
         struct {                         /* RMDIR */
             unsigned orphans_reaped;     /* when its sweep began */
             uint64_t lag_began;          /* when it last let removals go ahead of it, or 0 */

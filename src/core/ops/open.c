@@ -6,24 +6,98 @@
  * replaced even between that lookup and the open, and the kernel has had the node by no other name,
  * the newest file is opened as the old node's successor. It answers for that node until it is
  * closed.
+ *
+ * An open for reading is not checked by a call of its own if the opener's rights to the file are
+ * known, and the lookup that confirms its name will show whether they still hold.
  */
 #include "cache/attr.h"
+#include "cache/contents.h"
+#include "cache/freshness.h"
 #include "cache/names.h"
+#include "calls/access.h"
 #include "calls/reply.h"
 #include "ops/file.h"
 #include "ops/name_check.h"
 #include "ops/rights.h"
 #include "ops/steps.h"
+#include "predict/reader.h"
 
 #include <fcntl.h>
 
 #define SUCCESSOR_ATTEMPTS 64
 
+static bool only_reads(int flags)
+{
+    return (flags & O_ACCMODE) == O_RDONLY && !(flags & O_TRUNC);
+}
+
+static unsigned right_to_read(int flags)
+{
+    return flags & OPEN_FOR_EXEC ? RIGHT_EXECUTE : RIGHT_READ;
+}
+
+/* Whether the open is of the kind that what is cached may serve. */
+static bool is_plain_read(const struct core_job *job, const struct core_node *node)
+{
+    int flags = job->request->flags;
+
+    return job->core->backend->can_peek && node == job->node && !(node->flags & NODE_GONE) &&
+           only_reads(flags) && !(flags & O_DIRECT);
+}
+
 static void opened(struct core_call *call)
 {
-    if (call->op.error == 0)
-        call->job->file = open_file_new(call->core, call->target, call->op.file,
-                                        call->op.credentials, call->op.flags);
+    struct core_job *job = call->job;
+
+    if (call->op.error != 0)
+        return;
+    job->file = open_file_new(call->core, call->target, call->op.file, call->op.credentials,
+                              call->op.flags);
+    if (!is_plain_read(job, call->target))
+        return;
+    job->file->opened_at = job->began;
+    job->file->reader = job_caller(job)->pid;
+    if (!call->op.unchecked)
+        access_learn(call);
+}
+
+/* Only for speed: confirm_rights() asks the backend after all if this was too hopeful. */
+static bool may_go_unchecked(struct core_job *job, const struct core_node *node)
+{
+    struct core *core = job->core;
+    const struct backend_credentials *credentials = job_caller(job)->credentials;
+    const struct core_grant *grant = grant_find(node, credentials);
+
+    if (!grant || (node->flags & NODE_ATTR_EXPIRED) ||
+        grant->asked < file_rights_hold_since(core, node) ||
+        !(grant->calls_in_flight || (grant->rights & right_to_read(job->request->flags))))
+        return false;
+    if (core->config.close_to_open)
+        return !core->backend->opens_hold_state && node->entry && (node->flags & NODE_UNCHECKED);
+    /* A read would have to go to the backend anyway, too late to find that the file has gone. */
+    if (!node_has_current_pages(node) && !contents_may_serve(core, node, credentials, job->began))
+        return false;
+    return node_attr_lifetime(core, node, job->began) > 0 &&
+           (!core->backend->opens_hold_state || node->attr.size <= SMALL_FILE_BYTES);
+}
+
+static int confirm_rights(struct core_job *job, struct core_node *node)
+{
+    unsigned rights = 0;
+    int result =
+        rights_get(job, node, open_rights_usable_since(job->core, node, job->began), &rights);
+
+    return result != 0 || (rights & right_to_read(job->request->flags)) ? result : -EACCES;
+}
+
+/* A change in the same tick as the one before would never show, so such pages are read once more.
+ */
+static void review_young_pages(struct core_job *job, struct core_node *node)
+{
+    if (node->has_young_pages && node_was_still(job->core, &node->attr, job->began)) {
+        node->has_young_pages = false;
+        node_doubt_pages(node);
+    }
 }
 
 static int send_open(struct core_job *job, struct core_node *node)
@@ -39,10 +113,14 @@ static int send_open(struct core_job *job, struct core_node *node)
     if (job->core->backend->needs_paths)
         call_set_file(call, file_of(node));
     call->op.flags = job->request->flags & ~(O_TRUNC | O_CREAT | O_EXCL);
+    review_young_pages(job, node);
+    call->op.unchecked = is_plain_read(job, node) && may_go_unchecked(job, node);
     call->done = opened;
-    job_send(job, call, ASKED_FOR);
+    job_send(job, call, call->op.unchecked ? "it needs no word from the server" : ASKED_FOR);
     if (node == job->node)
         name_check_start(job, node);
+    if (is_plain_read(job, node) && !(job->request->flags & O_NOATIME))
+        reader_opens(job->core, job_process(job), node, job->began);
     return WAIT;
 }
 
@@ -87,7 +165,9 @@ int open_subject(struct core_job *job)
     /* Meanwhile another open may have made the id stand for a newer file. */
     if (result == 0 && node->use->successor)
         return -ESTALE;
-    return result != 0 ? result : op->error;
+    if (result != 0 || op->error != 0)
+        return result != 0 ? result : op->error;
+    return op->unchecked ? confirm_rights(job, node) : 0;
 }
 
 /* The file is gone, or has lost the name. If that is known, looks for the one that has it now. */
@@ -149,8 +229,7 @@ static void settle_cache(struct core_job *job)
     struct core *core = job->core;
     struct core_node *node = job->node;
 
-    job->request->keep_pages =
-        (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
+    job->request->keep_pages = node_has_current_pages(node);
     if (job->request->keep_pages)
         return;
     /* copy_file_range(2) and sendfile(2) stop at the kernel's size, expired or not. */
@@ -163,8 +242,11 @@ static void settle_cache(struct core_job *job)
     if ((node->flags & (NODE_EXPIRY_SENT | NODE_ATTR_EXPIRED)) != NODE_EXPIRY_SENT)
         core->host->expire_attr(core->host, node->id);
     node->flags |= NODE_EXPIRY_SENT;
-    if (!(node->flags & NODE_ATTR_EXPIRED) && node_was_still(core, &node->attr, job->began))
+    bool was_still = node_was_still(core, &node->attr, job->began);
+    if (!(node->flags & NODE_ATTR_EXPIRED) && (was_still || !core->config.close_to_open)) {
         node->use->page_dropper = job->file;
+        node->has_young_pages |= !was_still;
+    }
 }
 
 int step_open(struct core_job *job)

@@ -74,6 +74,9 @@ int step_copy(struct core_job *job)
         !credentials_equal(file->credentials, job->request->source_file->credentials) ||
         (file->flags & O_DSYNC) || job->core->config.sync_writes)
         return -EOPNOTSUPP;
+    /* A write of what is here already is as quick, and can take the copy's times along. */
+    if (file_has_contents(job->core, job->request->source_file))
+        return -EOPNOTSUPP;
     return send_change(job, OP_COPY);
 }
 

@@ -18,7 +18,7 @@
 /* It adopts orphans and starts services, so its children have nothing to do with each other. */
 #define INIT_PID 1
 
-static struct core_process *find(struct core *core, pid_t pid)
+struct core_process *process_find(struct core *core, pid_t pid)
 {
     struct table_link *link = table_find(&core->processes, (uint32_t)pid);
 
@@ -59,7 +59,7 @@ struct core_process *process_of(struct core *core, const struct core_caller *cal
 {
     if (caller->pid == 0)
         return NULL;
-    struct core_process *process = find(core, caller->pid);
+    struct core_process *process = process_find(core, caller->pid);
     if (process && !is_same(process, caller)) {
         process_free(core, process);
         process = NULL;
@@ -70,6 +70,8 @@ struct core_process *process_of(struct core *core, const struct core_caller *cal
         process = xzalloc(sizeof(*process));
         process->id = core_tick(core);
         process->pid = caller->pid;
+        /* Most opens are followed by a read, and many processes open only one file. */
+        process->appetites[CONTENTS_OF_FILES].credits = 1;
         process->failures_seen = core->stats.late_failures;
         process->credentials = credentials_ref(caller->credentials);
         table_insert(&core->processes, &process->link, (uint32_t)caller->pid);
@@ -84,7 +86,7 @@ struct core_process *process_of(struct core *core, const struct core_caller *cal
 
 void process_note_activity(struct core *core, pid_t pid, uint64_t began)
 {
-    struct core_process *process = find(core, pid);
+    struct core_process *process = process_find(core, pid);
 
     if (!process)
         return;
@@ -164,7 +166,7 @@ void process_note_pass(const struct core_process *process, struct core_dir *dir)
 
 void process_end_removals(struct core *core, pid_t pid)
 {
-    struct core_process *process = find(core, pid);
+    struct core_process *process = process_find(core, pid);
 
     if (process)
         process->removals_in_a_row = 0;

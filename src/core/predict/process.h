@@ -1,7 +1,14 @@
-/* What the core remembers about the processes that have lately listed or removed something. */
+/* What the core remembers about the processes that have lately listed, read or removed something.
+ */
 #pragma once
 
-#include "cache/dir.h"
+#include "cache/listing.h"
+
+/* How keen a process is on one kind of contents; see reader.c. */
+struct core_appetite {
+    unsigned run, credits;
+    uint64_t last_read;
+};
 
 struct core_process {
     struct table_link link;
@@ -19,6 +26,7 @@ struct core_process {
     uint64_t long_run_failures; /* the mount's late failures by then */
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
     uint64_t looks_up_until;    /* it has been looking up one name after another */
+    struct core_appetite appetites[CONTENTS_KIND_COUNT];
     struct core_walk *walk;
     uint32_t last_top_parent;    /* where the last directory is that it came to outside a walk, */
     char *last_top_name;         /* and its name there */
@@ -27,6 +35,8 @@ struct core_process {
 
 /* NULL for a caller that cannot be named. Valid until the next call of this function. */
 struct core_process *process_of(struct core *core, const struct core_caller *caller);
+/* The record of this process, if there is one. */
+struct core_process *process_find(struct core *core, pid_t pid);
 /* A request of this process, if it is known, has been with the core from `began` until now. */
 void process_note_activity(struct core *core, pid_t pid, uint64_t began);
 bool process_wants_attrs(struct core *core, const struct core_process *process);

@@ -106,8 +106,12 @@ static bool is_worth_making_whole(struct core *core, const struct core_caller *c
 {
     const struct core_listing *listing = dir->listing;
     uint64_t names = names_expected(dir);
+    /* Some servers give no stamp from before a mkdir. One listing mends that. */
+    bool has_lost_track = dir->is_familiar && dir_is_complete(dir) && dir->whole_at != 0 &&
+                          !dir->whole_as.known && names <= NAMES_PER_LOOKUP;
 
-    return dir->names_missing >= MISSES_PER_PAGE + names / NAMES_PER_MISSING_NAME &&
+    return (has_lost_track ||
+            dir->names_missing >= MISSES_PER_PAGE + names / NAMES_PER_MISSING_NAME) &&
            names <= FILLED_DIR_NAMES_MOST && is_in_same_run(core, dir->last_change) &&
            dir->changes_in_flight == 0 && dir_could_lack_names(core, dir) &&
            !(listing && (listing_is_busy(listing) || is_in_same_run(core, listing->started))) &&

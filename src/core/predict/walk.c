@@ -12,6 +12,7 @@
 #include "cache/waiters.h"
 #include "calls/access.h"
 #include "calls/fetch.h"
+#include "calls/window.h"
 #include "predict/siblings.h"
 
 #define IDLE_TIME (5 * SECOND)
@@ -22,7 +23,6 @@
 #define RENEWAL_AGE (WALK_TIME - SECOND)
 #define RENEWAL_REACH 16
 #define IN_FLIGHT_MOST 64
-#define CALLS_PER_DIR 2 /* its listing and the walker's rights */
 #define NAMES_AHEAD_MOST 50000
 #define CACHE_BYTES_PER_STOP 2048
 #define AHEAD_OF_WALK "reading ahead of a walk"
@@ -191,9 +191,7 @@ static bool may_send(const struct core_walk *walk)
     const struct core *core = walk->core;
 
     return walk->credits > 0 && !core->shutting_down && !cache_is_full(core) &&
-           core->dirs_being_read_ahead < IN_FLIGHT_MOST &&
-           CALLS_PER_DIR * core->dirs_being_read_ahead + core->stats.backlog <
-               core->config.max_inflight;
+           core->dirs_being_read_ahead < IN_FLIGHT_MOST && window_may_read_ahead(core);
 }
 
 static bool is_removed(const struct core_stop *stop)
@@ -288,6 +286,16 @@ void walk_resume(struct core_process *process)
         return;
     walk->resumed_at = process->resumed_at;
     pump(walk);
+}
+
+void walk_earn_credit(struct core_process *process)
+{
+    struct core_walk *walk = process->walk;
+
+    if (walk && walk->credits == 0) {
+        walk->credits++;
+        pump(walk);
+    }
 }
 
 bool walk_has_read_ahead(struct core *core, const struct core_process *process,

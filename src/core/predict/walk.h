@@ -21,4 +21,6 @@ bool walk_is_reading_ahead(const struct core_process *process, const struct core
 /* Whether its listing, as far as it has come, was read for this walk, which has not got there. */
 bool walk_has_read_ahead(struct core *core, const struct core_process *process,
                          const struct core_dir *dir);
+/* The process has read a file, which pays for a directory as well. */
+void walk_earn_credit(struct core_process *process);
 void walk_end(struct core_process *process);

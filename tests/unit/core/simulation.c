@@ -84,6 +84,7 @@ static struct personality choose_personality(void)
         chosen.transfer_size = random_percent(50) ? 2 + random_below(8) : 0;
         chosen.short_transfers = random_percent(30);
     }
+    chosen.can_peek = !chosen.needs_paths && random_percent(70);
     chosen.lies = random_percent(10);
     return chosen;
 }

@@ -192,6 +192,7 @@ static int serve_open(struct backend_op *op, struct stored_file *file)
 
     if (!error)
         open_stored_file(op, file);
+    op->rights = store_rights(file, op->credentials);
     return error;
 }
 
@@ -265,8 +266,11 @@ static int serve_copy(struct backend_op *op, struct stored_file *file)
 static int serve_open_file(struct backend_op *op, struct stored_file *file)
 {
     uint64_t offset = op->flags & O_APPEND ? file->attr.size : op->offset;
+    bool is_peek = op->kind == OP_READ && !op->file && server.personality.can_peek;
 
-    require(op->file && op->file->opener == op->credentials->uid,
+    if (is_peek && need(op, file, RIGHT_READ))
+        return -EACCES;
+    require(is_peek || (op->file && op->file->opener == op->credentials->uid),
             "P8: %s does not run as the file's opener", op_kind_name(op->kind));
     switch (op->kind) {
     case OP_READ:
@@ -411,6 +415,12 @@ int serve(struct rpc *rpc)
     if (op->kind == OP_CLOSE) {
         require(op->file, "a close has no file");
         return serve_close(op, file);
+    }
+    if (op->unchecked) {
+        require(server.personality.can_peek && (op->flags & O_ACCMODE) == O_RDONLY,
+                "an open is unchecked that may not be");
+        open_stored_file(op, file);
+        return 0;
     }
     int error = check_reachable(file, &op->target, op->file != NULL);
     if (error)

@@ -197,6 +197,7 @@ void server_start(const struct personality *personality)
                     .cheap_attrs = !personality->costly_attrs,
                     .keeps_unlinked = personality->keeps_unlinked,
                     .ignores_case = personality->store.ignores_case,
+                    .can_peek = personality->can_peek,
                     .can_allocate = personality->has_ranges,
                     .can_seek = personality->has_ranges,
                     .can_copy = personality->has_ranges,
