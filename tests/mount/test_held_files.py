@@ -144,7 +144,7 @@ def test_an_open_that_a_newer_file_overtook_does_not_share_its_fate(lab, share, 
         return seen
 
     def hold_open():
-        with open(mount / "f"):
+        with open(mount / "f", "r+"):  # a reader's early READ would keep the old file alive
             while (share / "f").exists():
                 time.sleep(0.01)
 

@@ -243,7 +243,7 @@ def test_damaged_replies_give_errors_and_no_crash(share, forger, forged):
             return reply[:at] + words(0x7FFFFFF0) + reply[at + 4 :]
 
         forger.edit_reply = damage
-        for use in (os.listdir, lambda path: (path / "f").read_text(), os.statvfs):
+        for use in (os.listdir, lambda path: (path / "f").read_bytes(), os.statvfs):
             with contextlib.suppress(OSError):
                 use(forged / "link")
     forger.edit_reply = lambda reply: reply

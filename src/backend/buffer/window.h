@@ -6,9 +6,9 @@
 
 #include "briskfs/util.h"
 
-/* A zeroed window is ready for use. */
 #define WINDOW_PIECES 4
 
+/* A zeroed window is ready for use. */
 struct buffer_window {
     uint64_t in_flight, delivered;
     uint64_t base_latency, base_taken; /* the quickest recent transfer, and since when */

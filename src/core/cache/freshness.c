@@ -136,8 +136,7 @@ void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backe
 {
     if (dir->listing)
         carry_listing(core, dir->listing, before, after);
-    /* With no other change of ours in flight, a stamp that does not follow on is another client's.
-     */
+    /* With no other change of ours in flight, a gap in the stamps is another client's work. */
     if (is_same_stamp(*before, dir->whole_as))
         dir_note_whole(dir, after, sent);
     else if (before->known && dir->whole_as.known && dir->changes_in_flight == 1)

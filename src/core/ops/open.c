@@ -90,8 +90,7 @@ static int confirm_rights(struct core_job *job, struct core_node *node)
     return result != 0 || (rights & right_to_read(job->request->flags)) ? result : -EACCES;
 }
 
-/* A change in the same tick as the one before would never show, so such pages are read once more.
- */
+/* A second change within one timestamp would never show, so such pages are read once more. */
 static void review_young_pages(struct core_job *job, struct core_node *node)
 {
     if (node->has_young_pages && node_was_still(job->core, &node->attr, job->began)) {

@@ -142,8 +142,7 @@ void reader_reads(struct core *core, struct core_process *process, struct core_n
         min_u64(appetite->credits + credits_earned(core, node, appetite->run), CREDITS_MOST);
     if (contents)
         contents->is_guess = false;
-    /* Whoever waits for nothing else would wait for each directory that the walk has not guessed.
-     */
+    /* With nothing else to wait for, each directory that the walk has not guessed would show. */
     if (kind == CONTENTS_OF_FILES && !core->config.close_to_open)
         walk_earn_credit(process);
     /* One link is no sign of more. */
