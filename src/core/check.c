@@ -2,6 +2,7 @@
  * Checks the core's whole structure against what each file says always holds. It owns and changes
  * nothing, and takes time in proportion to the cache, so only tests call it.
  */
+#include "cache/contents.h"
 #include "cache/names.h"
 #include "cache/node_id.h"
 #include "calls/call.h"
@@ -52,6 +53,7 @@ static const char *check_use(const struct core_node *node, struct census *census
     }
     CHECK(!use->successor || use->held > 0);
     CHECK(!use->keeper || use->keeper->known_as == node);
+    CHECK(!use->contents || use->contents->node == node);
     CHECK(!use->stand_in || use->stand_in->node == node);
     census->held += use->held;
     census->openings += use->opening;
@@ -175,6 +177,10 @@ const char *core_check(struct core *core)
     list_for_each (dir, &core->dirs, struct core_dir, all_link)
         if ((broken = check_dir(dir, &census)))
             return broken;
+    list_for_each (contents, &core->file_contents, struct core_contents, age_link)
+        CHECK(node_contents(contents->node) == contents && contents->size <= SMALL_FILE_BYTES + 1);
+    CHECK(list_is_empty(&core->file_contents) == (core->file_contents_bytes == 0));
+    CHECK(core->peeks_in_flight > 0 || core->peek_bytes_in_flight == 0);
     CHECK(census.entries == core->stats.entries);
     CHECK(census.aliases == core->aliases.count);
     CHECK(census.linked_to_files == census.file_names + census.aliases);

@@ -106,17 +106,19 @@ static bool is_worth_making_whole(struct core *core, const struct core_caller *c
 {
     const struct core_listing *listing = dir->listing;
     uint64_t names = names_expected(dir);
+    bool is_being_filled = is_in_same_run(core, dir->last_change);
+    bool others_are_at_work = dir->doubted_at && is_in_same_run(core, dir->doubted_at);
+    /* git looks for every name before it makes the first. */
+    bool is_in_a_run = (is_being_filled || dir->is_familiar) &&
+                       dir->names_missing >= MISSES_PER_PAGE + names / NAMES_PER_MISSING_NAME;
     /* Some servers give no stamp from before a mkdir. One listing mends that. */
-    bool has_lost_track = dir->is_familiar && dir_is_complete(dir) && dir->whole_at != 0 &&
-                          !dir->whole_as.known && names <= NAMES_PER_LOOKUP;
-    bool is_filled_by_us_alone = is_in_same_run(core, dir->last_change) &&
-                                 !(dir->doubted_at && is_in_same_run(core, dir->doubted_at));
+    bool has_lost_track = is_being_filled && dir->is_familiar && dir_is_complete(dir) &&
+                          dir->whole_at != 0 && !dir->whole_as.known && names <= NAMES_PER_LOOKUP;
 
     if (listing && (listing->passes > 0 || is_in_same_run(core, listing->started)))
         return false;
-    return (has_lost_track ||
-            dir->names_missing >= MISSES_PER_PAGE + names / NAMES_PER_MISSING_NAME) &&
-           names <= FILLED_DIR_NAMES_MOST && is_filled_by_us_alone && dir->changes_in_flight == 0 &&
+    return (is_in_a_run || has_lost_track) && !others_are_at_work &&
+           names <= FILLED_DIR_NAMES_MOST && dir->changes_in_flight == 0 &&
            dir_could_lack_names(core, dir) &&
            (rights_known(core, dir->node, caller->credentials) & RIGHT_READ);
 }
