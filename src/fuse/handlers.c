@@ -256,7 +256,11 @@ static void handle_open(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *
 static void handle_read(fuse_req_t req, fuse_ino_t node, size_t size, off_t offset,
                         struct fuse_file_info *info)
 {
-    submit_range(on_handle(req, REQUEST_READ, node, info), offset, size);
+    struct frontend_exchange *exchange = on_handle(req, REQUEST_READ, node, info);
+
+    /* fcntl(2) can set it after the open. */
+    exchange->request.flags = info->flags & O_DIRECT;
+    submit_range(exchange, offset, size);
 }
 
 static void handle_write(fuse_req_t req, fuse_ino_t node, const char *data, size_t size,

@@ -51,9 +51,9 @@ class Reader:
     def settings(self):
         fields = {"mode": self.word, "uid": self.word, "gid": self.word, "size": self.hyper}
         settings = {name: read() for name, read in fields.items() if self.word()}
-        for _ in ("atime", "mtime"):
+        for name in ("atime", "mtime"):
             if self.word() == 2:
-                self.hyper()
+                settings[name] = self.fixed(8)
         return settings
 
     def guard(self):
@@ -104,6 +104,8 @@ class Refusal(Exception):
 
 
 class Node:
+    keeps_atime, atime = False, None
+
     def __init__(self, number, kind):
         self.number, self.kind, self.handle = number, kind, hyper(number)
         self.mode, self.uid, self.gid = 0o755 if kind == DIRECTORY else 0o644, 0, 0
@@ -118,7 +120,8 @@ class Node:
     def attributes(self):
         size = len(self.data)
         numbers = hyper(size, size, 0, 1, self.number)
-        return words(self.kind, self.mode, 1, self.uid, self.gid) + numbers + self.changed * 3
+        times = (self.atime if self.keeps_atime and self.atime else self.changed) + self.changed * 2
+        return words(self.kind, self.mode, 1, self.uid, self.gid) + numbers + times
 
     def set(self, settings):
         for name, value in settings.items():

@@ -9,7 +9,7 @@ import pytest
 
 from lab import Background
 from lab.files import error_of
-from lab.scripted_files import EXCLUSIVE, PERM
+from lab.scripted_files import EXCLUSIVE, PERM, Node
 
 pytestmark = pytest.mark.backends("nfs")
 
@@ -66,3 +66,17 @@ def test_verifiers_stay_where_a_birthmark_does_not(lab, scripted, backend, refus
         create(mount / name)
     assert [call.arguments.how[0] for call in scripted.seen("CREATE")] == [EXCLUSIVE] * 4
     assert [scripted.find(name).mode for name in "abc"] == [0o440] * 3
+
+
+@pytest.mark.backends("nfs3")
+def test_a_create_that_is_refused_its_birthmark_takes_a_verifier(
+    lab, scripted, backend, monkeypatch
+):
+    mount = lab.mount(scripted.source, "vers=3")
+    monkeypatch.setattr(Node, "keeps_atime", True)
+    for name in "abc":
+        create(mount / name)
+    assert scripted.seen("CREATE")[-1].arguments.how[0] != EXCLUSIVE
+    scripted.script("CREATE", lambda call: call.fail(PERM), times=1)
+    create(mount / "lock")
+    assert scripted.seen("CREATE")[-1].arguments.how[0] == EXCLUSIVE

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import random
 import time
@@ -11,6 +12,7 @@ import pytest
 from lab import ALICE, BOB, Background, listing, make_files, run, wait_until
 from lab.files import error_of, replace
 from lab.rights import denial, make_file
+from lab.scripted_files import ACCES
 
 pytestmark = pytest.mark.backends("nfs")
 # Long enough that nothing expires while a loaded machine runs a test.
@@ -107,6 +109,7 @@ def test_a_file_is_opened_again_in_one_call(share, link):
 @pytest.mark.parametrize("options", [PATIENT, f"{PATIENT},permissions=server"])
 def test_an_open_meets_a_right_that_was_just_taken_away(share, options):
     make_file(share / "f", 0o644)
+    share.settle()
     mount = share.mount(options)
     for _ in range(2):
         assert denial(ALICE, (mount / "f").read_bytes) is None
@@ -246,3 +249,64 @@ def test_files_are_fetched_as_their_reader_and_serve_nobody_else(share, link):
     Background(read_some, 15, 30, user=ALICE).result()
     # The server would have refused the daemon's own reads, and Alice would have made them again.
     assert link.counts()["read"] < 40
+
+
+@pytest.mark.reads_ahead
+def test_a_late_reply_brings_no_old_bytes_to_a_later_open(share, mount, link):
+    (share / "f").write_bytes(b"old!")
+    os.stat(mount / "f")
+    with link.hold_reply("read") as early:
+        first = open(mount / "f", "rb")
+        early.wait()
+        time.sleep(0.02)  # so that the two writes do not share a timestamp
+        (share / "f").write_bytes(b"new!")
+        second = open(mount / "f", "rb")
+    with first, second:
+        first.read()
+        assert second.read() == b"new!"
+
+
+@pytest.mark.reads_ahead
+def test_an_open_drops_what_was_fetched_for_an_earlier_one(share, mount, link):
+    """A store through a mapping stands for a second write within one timestamp."""
+    (share / "f").write_bytes(b"....")
+    with open(share / "f", "r+b") as theirs, mmap.mmap(theirs.fileno(), 4) as mapped:
+        mapped[:] = b"old!"
+        with link.hold_reply("read") as early:
+            first = open(mount / "f", "rb")
+            early.wait()
+        mapped[:] = b"new!"
+        with first, open(mount / "f", "r+b") as second:
+            first.read()
+            assert second.read() == b"new!"
+
+
+@pytest.mark.reads_ahead
+def test_o_direct_that_is_set_after_the_open_reads_from_the_server(share, mount, link):
+    (share / "f").write_bytes(b"o" * mmap.PAGESIZE)
+    with link.hold_reply("read") as early:
+        file = open(mount / "f", "rb")
+        early.wait()
+    with file, mmap.mmap(-1, mmap.PAGESIZE) as aligned:
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        (share / "f").write_bytes(b"n" * mmap.PAGESIZE)
+        os.preadv(file.fileno(), [aligned], 0)
+        assert aligned[:1] == b"n"
+
+
+@pytest.mark.backends("nfs3")
+@pytest.mark.parametrize("mode", [0o600, 0o644], ids=["chmod", "ACL"])
+def test_a_right_that_goes_within_one_timestamp_is_gone(lab, scripted, backend, mode):
+    mount = lab.mount(scripted.source, "vers=3,permissions=server")
+    (mount / "f").write_bytes(b"secret")
+    file = scripted.find("f")
+    file.uid = ALICE.uid
+    assert denial(BOB, (mount / "f").read_bytes) is None
+    file.mode = mode  # the ctime stays, as on a server that counts whole seconds
+    time.sleep(2.1)
+    assert denial(ALICE, (mount / "f").read_bytes) is None
+    scripted.script(
+        "ACCESS",
+        lambda call: call.fail(ACCES) if call.arguments.handle == file.handle else call.answer(),
+    )
+    assert denial(BOB, (mount / "f").read_bytes) == errno.EACCES

@@ -40,6 +40,34 @@ def test_a_hole_is_left_for_another_client_to_fill(share, gap, reads_back, is_ne
     assert (share / "f").read_bytes() == b"a" + b"b" * gap + b"c"
 
 
+def test_so_is_a_hole_past_the_pages_that_were_read(share, mount):
+    with open(mount / "f", "w+b", buffering=0) as ours:
+        os.pwrite(ours.fileno(), b"a", 100)
+        assert os.pread(ours.fileno(), 1, 0) == bytes(1)
+        os.pwrite(ours.fileno(), b"a", 70_000)
+        os.pwrite(ours.fileno(), b"c", 70_002)
+        with open(share / "f", "r+b", buffering=0) as theirs:
+            os.pwrite(theirs.fileno(), b"b", 70_001)
+    assert (share / "f").read_bytes()[70_000:] == b"abc"
+
+
+def test_the_first_name_in_a_new_directory_waits_for_its_own_call_alone(share, mount, link):
+    (mount / "d").mkdir()
+    with link.hold_reply("access") as asked, link.counting() as calls:
+        (mount / "d/sub").mkdir()
+        asked.wait()
+    assert calls["lookup"] == 0 and listing(share / "d") == ["sub"]
+
+
+@pytest.mark.reads_ahead
+def test_a_run_of_missing_names_in_our_own_directory_turns_into_a_listing(mount, link):
+    (mount / "d").mkdir()
+    time.sleep(1.1)
+    with link.counting() as calls:
+        assert not any(os.path.lexists(mount / "d" / str(number)) for number in range(100))
+    assert calls.total < 20
+
+
 def test_times_travel_with_the_data_on_nfs4(share, mount, link, backend):
     with open(mount / "f", "wb", buffering=0) as file:
         file.write(b"data")

@@ -58,7 +58,7 @@ struct buffer_file {
     bool streaming; /* it holds more than a small file's worth */
     bool committing;
     bool is_blank; /* it was created here, and the server's copy is not known to have changed */
-    bool was_read_back; /* while it was blank, so its writer has seen its holes as zeros */
+    uint64_t read_back_end; /* up to here its pages were read while it was blank */
     struct loop_timer age;
 };
 

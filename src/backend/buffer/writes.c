@@ -418,16 +418,29 @@ static bool is_unsent(const struct buffer_extent *extent)
            extent->losses == 0;
 }
 
-/* Joins what follows, up to `most` bytes in all, and across holes of up to `widest_hole`. */
-static void absorb_followers(struct buffer_file *file, struct buffer_extent *extent, size_t most,
-                             size_t widest_hole)
+/*
+ * An assembler writes a new file in scattered pieces, and reads it back as it goes. Gaps in the
+ * pages that it has read are written as zeros. No other hole is: it may be another client's to
+ * fill.
+ */
+static bool can_join(const struct buffer_file *file, const struct buffer_extent *extent,
+                     const struct buffer_extent *next)
+{
+    uint64_t gap = next->offset - end_of(extent);
+
+    return gap == 0 || (file->is_blank && !file->streaming && gap < PAGE_BYTES &&
+                        next->offset <= file->read_back_end);
+}
+
+/* Joins what follows, up to `most` bytes in all. */
+static void absorb_followers(struct buffer_file *file, struct buffer_extent *extent, size_t most)
 {
     static const char zeros[PAGE_BYTES];
     struct buffer_extent *next = extent_at(file, extent->link.next);
 
-    while (next && next->offset - end_of(extent) <= widest_hole &&
-           end_of(next) - extent->offset <= most && next->opener == extent->opener &&
-           is_unsent(extent) && is_unsent(next) && is_ripe(file, next)) {
+    while (next && can_join(file, extent, next) && end_of(next) - extent->offset <= most &&
+           next->opener == extent->opener && is_unsent(extent) && is_unsent(next) &&
+           is_ripe(file, next)) {
         struct buffer_extent *after = extent_at(file, next->link.next);
 
         extent->begun_at = min_u64(extent->begun_at, next->begun_at);
@@ -439,20 +452,14 @@ static void absorb_followers(struct buffer_file *file, struct buffer_extent *ext
     }
 }
 
-/*
- * An assembler writes a new file in scattered pieces, and reads it back as it goes. The padding
- * that it has seen as zeros is written as such. No other hole is: it may be another client's to
- * fill.
- */
 static void join_small_file(struct buffer_file *file)
 {
     size_t most = min_u64(SMALL_FILE_MAX, file->buffer->remote->max_write);
-    size_t widest_hole = file->is_blank && file->was_read_back ? PAGE_BYTES - 1 : 0;
 
     for (struct buffer_extent *extent = extent_at(file, file->extents.next); extent;
          extent = extent_at(file, extent->link.next))
         if (is_ripe(file, extent))
-            absorb_followers(file, extent, most, widest_hole);
+            absorb_followers(file, extent, most);
 }
 
 void writes_offer_ride(struct buffer_errand *errand)
@@ -491,7 +498,7 @@ void writes_send(struct buffer_file *file)
             /* Extents that were cut while the window was smaller go out as one. */
             if (file->streaming)
                 absorb_followers(file, extent,
-                                 window_piece(&buffer->write_window, buffer->remote->max_write), 0);
+                                 window_piece(&buffer->write_window, buffer->remote->max_write));
             send_extent(extent, stable || extent->losses > 0);
         }
     }
@@ -527,7 +534,8 @@ bool writes_answer_read(struct buffer_file *file, struct backend_op *op)
     if ((at < end && !knows_holes) || end <= op->offset)
         return false;
 
-    file->was_read_back |= at < end;
+    if (knows_holes && op->offset <= file->read_back_end)
+        file->read_back_end = max_u64(file->read_back_end, op->offset + op->size);
     op->count = end - op->offset;
     op->data = xzalloc(op->count);
     for (struct buffer_extent *extent = first; extent && extent->offset < end;

@@ -168,6 +168,11 @@ static void create_reply(struct nfs3_request *request, int error, const union nf
     if (error == -EOPNOTSUPP && request->exclusive) {
         request->exclusive = false;
         nfs3_step(request, request->step);
+    } else if (request->is_marked &&
+               (error == -EPERM || error == -EINVAL || error == -EOPNOTSUPP)) {
+        request->nfs->birthmarks.state = BIRTHMARKS_ON_TRIAL;
+        request->is_marked = false;
+        begin_create(request);
     } else if (error == -EEXIST && op->resent && (request->is_marked || !(op->flags & O_EXCL))) {
         nfs3_step(request, &find_existing);
     } else if (!error && request->exclusive) {

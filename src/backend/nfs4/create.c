@@ -160,7 +160,7 @@ static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
         return;
     if (request->open.is_marked && request->resent && reply->status == NFS4ERR_EXIST) {
         request_run(request, &find_step);
-    } else if (request->open.is_marked && is_unsupported) {
+    } else if (request->open.is_marked && (is_unsupported || reply->status == NFS4ERR_PERM)) {
         give_up_birthmarks(request);
         request->open.exclusive = true;
         request_run(request, &create_step);

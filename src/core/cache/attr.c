@@ -71,12 +71,12 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
         node_doubt_pages(node);
         if (dir)
             dir_learn_version(core, dir, attr, sent, own_change);
-        else if (node_grants(node))
-            node_grants(node)->doubted_at = sent;
         contents_outdate(core, node);
     } else if (node->quiet_checks < 16 && sent > node->attr_tick + node_cache_time(core, node)) {
         node->quiet_checks++;
     }
+    if (!dir && !(same_version && same_rights) && node_grants(node))
+        node_grants(node)->doubted_at = sent;
     if (dir && !same_rights) {
         dir->grants.doubted_at = sent;
         if (!own_change) {

@@ -73,7 +73,7 @@ int step_read(struct core_job *job)
     if (file->reader)
         reader_reads(job->core, process_find(job->core, file->reader), file->node);
     file->reader = 0;
-    if (file_has_contents(job->core, file)) {
+    if (!(job->request->flags & O_DIRECT) && file_has_contents(job->core, file)) {
         const struct core_contents *contents = node_contents(file->node);
 
         if (!contents->bytes)

@@ -72,8 +72,10 @@ static bool may_go_unchecked(struct core_job *job, const struct core_node *node)
         grant->asked < file_rights_hold_since(core, node) ||
         !(grant->calls_in_flight || (grant->rights & right_to_read(job->request->flags))))
         return false;
+    /* While a file is young, a new ACL may leave its timestamp as it was. */
     if (core->config.close_to_open)
-        return !core->backend->opens_hold_state && node->entry && (node->flags & NODE_UNCHECKED);
+        return !core->backend->opens_hold_state && node->entry && (node->flags & NODE_UNCHECKED) &&
+               node_was_still(core, &node->attr, grant->asked);
     /* A read would have to go to the backend anyway, too late to find that the file has gone. */
     if (!node_has_current_pages(node) && !contents_may_serve(core, node, credentials, job->began))
         return false;
@@ -113,6 +115,9 @@ static int send_open(struct core_job *job, struct core_node *node)
         call_set_file(call, file_of(node));
     call->op.flags = job->request->flags & ~(O_TRUNC | O_CREAT | O_EXCL);
     review_young_pages(job, node);
+    /* An earlier opener would put them into the pages that this one reads. */
+    if (job->core->config.close_to_open)
+        contents_drop(job->core, node);
     call->op.unchecked = is_plain_read(job, node) && may_go_unchecked(job, node);
     call->done = opened;
     job_send(job, call, call->op.unchecked ? "it needs no word from the server" : ASKED_FOR);

@@ -150,9 +150,27 @@ int rights_check_above(struct core_job *job, struct core_node *node)
                                                              : -ESTALE;
 }
 
+/*
+ * A directory that its owner has just made has nothing to give away, and the backend judges the
+ * change that ends that. So the owner's rights are asked for beside that change, not before it.
+ */
+static int check_search(struct core_job *job, struct core_node *node)
+{
+    struct backend_credentials *credentials = job_caller(job)->credentials;
+    const struct core_grant *grant = grant_find(node, credentials);
+    const struct core_dir *dir = node->dir;
+
+    if (!dir || !dir_is_complete(dir) || dir->live > 0 || (grant && grant->answered) ||
+        credentials->uid != node->attr.uid || !(node->attr.mode & S_IXUSR))
+        return check(job, node, RIGHT_EXECUTE);
+    access_ask(job->core, node, credentials, rights_usable_since(job->core, node),
+               "the caller's rights are not known");
+    return 0;
+}
+
 int rights_check_dir(struct core_job *job, struct core_node *dir)
 {
-    int here = check(job, dir, RIGHT_EXECUTE);
+    int here = check_search(job, dir);
     int above = here < 0 ? 0 : rights_check_above(job, dir);
 
     return above != 0 ? above : here;

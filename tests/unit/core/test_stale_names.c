@@ -315,6 +315,29 @@ static void a_stale_directory_is_gone_if_its_parent_says_so(void)
     assert_fails(message_call(again), ENOENT);
 }
 
+static void a_kept_file_is_let_go_once_it_is_found_by_another_name(void)
+{
+    AUTO_INODE *held = NULL;
+
+    mount_with_files(NULL, NULL, 2);
+    /* This open loses its file, so the next file under that name is kept for late opens. */
+    struct core_job *slow = start_slow_overwrite("d/f0");
+    assert_ok(rename_over(bob(), "d/f0"));
+    assert_ok(job_wait(slow));
+    assert_ok(walk_to_inode(&(struct walk){alice(), "d/f0", .kind = REQUEST_LOOKUP}, &held));
+    struct rule *aside = hold_calls(OP_RENAME, NULL);
+    struct core_job *removal = job_start(bob(), sys_unlink, "d/f0");
+    assert_waits(removal);
+    assert_ok(remote_link("d/f0", "d/backup"));
+    lift(aside);
+    assert_ok(job_wait(removal));
+    assert_int_equal(store_count_stand_ins(), 1);
+
+    assert_reads("d/backup", "mine");
+    world_settle();
+    assert_int_equal(store_count_stand_ins(), 0);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -335,6 +358,7 @@ int main(int argc, char **argv)
         TEST(a_link_that_crosses_an_unlink_finds_its_file),
         TEST(a_lookup_within_its_timeout_goes_to_the_server),
         TEST(a_stale_directory_is_gone_if_its_parent_says_so),
+        TEST(a_kept_file_is_let_go_once_it_is_found_by_another_name),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
