@@ -2,6 +2,7 @@
 
 import statistics
 
+from .day_jobs import JOBS
 from .report import number, summary
 from .rows_cleanups import CLEANUPS, label_of
 from .rows_guest import LINUX, OVER_LINUX, SAMPLE
@@ -24,6 +25,12 @@ def beside_linux(title, name, label="briskfs", linux=LINUX, guest=None):
 def cleanup_line(name, cleanup):
     ours = [(f"clean-{name}", label_of("4.2", mode)) for mode in ("default", "eager")]
     return [cleanup.title, *ours, (f"guest-clean-{name}", SAMPLE)]
+
+
+def day_line(name, job):
+    ours = [(f"day-{name}", label) for label in ("v3", "v4.2", "v3, calls")]
+    guest = [(f"guest-day-{name}", label) for label in (f"{LINUX}, calls", "briskfs", LINUX)]
+    return [job.title, *ours, *guest]
 
 
 def local_line(title, name, suffix=""):
@@ -52,6 +59,10 @@ TABLES = {
         ["A second `ls` of those entries", ("ls-again", "second"), "", ""],
         ["`rm` of one of 100,000 and `ls`, with `nocto`", ("clean-one", "v3, nocto"), "", ""],
         ["Memory for a listing", ("memory", "memory at 200,000"), "", ""],
+    ],
+    "A day's work": [
+        ["Work", "briskfs", "On NFSv4.2", "Its calls", "Linux's calls", *IN_GUEST[2:]],
+        *(day_line(*item) for item in JOBS.items()),
     ],
     "File data": [
         IN_GUEST,

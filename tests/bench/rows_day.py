@@ -93,7 +93,7 @@ def add_job(name, job):
             mounted = trial.briskfs(job.options, version)
             record(trial, job, f"v{version}", *perform(job, mounted, place))
 
-    @guest_row(f"day-{name}", job.title, faster("briskfs", LINUX), by_default=False)
+    @guest_row(f"day-{name}", job.title, faster("briskfs", LINUX))
     def beside_linux(trial):
         clients = {"briskfs": trial.briskfs_in_guest, LINUX: trial.linux_in_guest}
         places = {label: prepare(trial, job) for label in clients}
