@@ -133,15 +133,17 @@ void writes_init(struct buffer_file *file);
 bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *source, size_t size);
 /* Whether all that was written before `moment` is stable or lost. If not, hurries it. */
 bool writes_settle(struct buffer_file *file, uint64_t moment);
-void writes_send(struct buffer_file *file);
-/* Lets a SETATTR that waits for the data travel with it, if one call can do both. */
-void writes_offer_ride(struct buffer_errand *errand);
 bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size);
 /* Where the data that is held here ends, or 0. */
 uint64_t writes_end(const struct buffer_file *file);
 /* Answers a read if all of its data is held here, or lies in the holes of a blank file. */
 bool writes_answer_read(struct buffer_file *file, struct backend_op *op);
 void writes_discard(struct buffer_file *file);
+
+/* flush.c */
+void writes_send(struct buffer_file *file);
+/* Lets a SETATTR that waits for the data travel with it, if one call can do both. */
+void writes_offer_ride(struct buffer_errand *errand);
 
 /* reads.c */
 void reads_init(struct buffer_opener *opener);
