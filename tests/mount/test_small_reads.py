@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -264,6 +265,26 @@ def test_a_late_reply_brings_no_old_bytes_to_a_later_open(share, mount, link):
     with first, second:
         first.read()
         assert second.read() == b"new!"
+
+
+@pytest.mark.reads_ahead
+def test_a_late_reply_does_not_take_back_the_size_of_a_write(share, link):
+    (share / "f").write_bytes(b"old")
+    mount = share.mount(PATIENT)
+    os.stat(mount / "f")
+    with ThreadPoolExecutor() as threads, link.hold_reply("read") as early:
+        with link.hold_reply("access") as check:
+            opening = threads.submit(open, mount / "f", "r+b", buffering=0)
+            check.wait()
+            reading = threads.submit(open, mount / "f", "rb")
+            early.wait()
+        with opening.result() as writer, reading.result():
+            os.pwrite(writer.fileno(), b"+one", 3)
+            early.release()
+            os.statvfs(mount)
+            writer.seek(0, os.SEEK_END)
+            writer.write(b"+two")
+    assert (share / "f").read_bytes() == b"old+one+two"
 
 
 @pytest.mark.reads_ahead

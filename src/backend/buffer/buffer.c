@@ -45,8 +45,7 @@ static void merge_reply(struct buffer_errand *errand)
     struct backend_op *op = errand->op;
     const struct backend_object *subject = op->kind == OP_LINK ? &op->other : &op->target;
 
-    /* A peek's attributes say which version its bytes are of, so newer ones must not replace them.
-     */
+    /* A peek's attributes say which version its bytes are of, so they stay as they came. */
     if (op->kind == OP_READ)
         return;
     if (op->kind == OP_LOOKUP || op->kind == OP_CREATE || op->kind == OP_RENAME)

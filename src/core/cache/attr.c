@@ -76,9 +76,9 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
         node->quiet_checks++;
     }
     if (!dir && !(same_version && same_rights) && node_grants(node))
-        node_grants(node)->doubted_at = sent;
+        node_grants(node)->doubted_at = max_u64(node_grants(node)->doubted_at, sent);
     if (dir && !same_rights) {
-        dir->grants.doubted_at = sent;
+        dir->grants.doubted_at = max_u64(dir->grants.doubted_at, sent);
         if (!own_change) {
             dir->mode_changed_at = core_tick(core);
             if (node->lookups > 0 || node == core->root)

@@ -86,12 +86,17 @@ static void fill(struct core *core, struct core_contents *contents, const void *
     waiters_wake(core, &contents->node->use->waiters);
 }
 
+bool contents_are_expected(const struct core_node *node, uint64_t asked)
+{
+    return node_contents(node) && node_contents(node)->asked == asked;
+}
+
 void contents_arrived(struct core *core, struct core_node *node, uint64_t asked,
                       const struct backend_op *op)
 {
     struct core_contents *contents = node_contents(node);
 
-    if (!contents || contents->asked != asked)
+    if (!contents_are_expected(node, asked))
         return;
     bool is_whole = op->kind == OP_READLINK || (op->end_of_file && op->count == node->attr.size);
     bool is_current =

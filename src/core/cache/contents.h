@@ -28,6 +28,8 @@ bool contents_fit(const struct core *core, const struct core_node *node);
 /* A call is about to be sent for them. They replace any that the node has. */
 struct core_contents *contents_expect(struct core *core, struct core_node *node,
                                       struct backend_credentials *credentials);
+/* Whether the call that was sent for them at `asked` is still wanted. */
+bool contents_are_expected(const struct core_node *node, uint64_t asked);
 /* Takes in the reply to the call that was sent for them at `asked`. */
 void contents_arrived(struct core *core, struct core_node *node, uint64_t asked,
                       const struct backend_op *op);

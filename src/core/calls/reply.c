@@ -6,6 +6,7 @@
 #include "reply.h"
 
 #include "cache/attr.h"
+#include "cache/contents.h"
 #include "cache/freshness.h"
 
 #include <fcntl.h>
@@ -72,6 +73,16 @@ static int fault_in(struct core_call *call)
     return is_sized && op->count > op->size ? -EIO : 0;
 }
 
+/*
+ * A peek's attributes are the server's own, and know nothing of data that is buffered here. Any
+ * write since it was sent has abandoned it.
+ */
+static bool is_abandoned_peek(const struct core_call *call)
+{
+    return call->op.kind == OP_READ && !call->file &&
+           !contents_are_expected(call->target, call->sent);
+}
+
 static void take_attributes(struct core_call *call)
 {
     struct core *core = call->core;
@@ -96,7 +107,7 @@ static void take_attributes(struct core_call *call)
         node_extended(core, call->target, op->offset + op->count);
     } else if (op_changes_target(op->kind) && !(op_changes_range(op) && op_was_declined(op))) {
         node_changed(core, call->target, &op->attr, call->sent);
-    } else {
+    } else if (!is_abandoned_peek(call)) {
         node_learn_attr(core, call->target, &op->attr, call->sent);
     }
 }

@@ -151,8 +151,8 @@ int rights_check_above(struct core_job *job, struct core_node *node)
 }
 
 /*
- * A directory that its owner has just made has nothing to give away, and the backend judges the
- * change that ends that. So the owner's rights are asked for beside that change, not before it.
+ * An empty directory has nothing to give away, and the backend judges the change that ends that.
+ * So its owner's rights are asked for beside that change, not before it.
  */
 static int check_search(struct core_job *job, struct core_node *node)
 {
