@@ -27,7 +27,7 @@ char *escape_bytes(const char *text);
 
 /* Why start-up failed: one line that names the cause and the remedy. */
 struct log_complaint {
-    char text[512];
+    char text[2048];
 };
 
 /* Fills in the complaint and returns `error`, a negative errno. */

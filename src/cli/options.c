@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,12 +11,48 @@
 #include <unistd.h>
 
 #define TRANSFER_SIZE_MAX ((size_t)1 << 20)
+#define FAULT_SIZE_MAX 256
 #define DECISECOND (100 * MILLISECOND)
 
 struct settings {
     bool given[SETTING_COUNT];
     uint64_t values[SETTING_COUNT];
 };
+
+/* Everything that is wrong with a line is told at once, so that one edit can mend it. */
+struct faults {
+    struct log_complaint *complaint;
+    unsigned count, untold;
+};
+
+__attribute__((format(printf, 2, 3))) static void refuse(struct faults *faults, const char *format,
+                                                         ...)
+{
+    char *all = faults->complaint->text, fault[FAULT_SIZE_MAX];
+    size_t used = faults->count++ ? strlen(all) : 0;
+    size_t room = sizeof(faults->complaint->text) - used;
+    va_list arguments;
+
+    /* The spare half is for the words between faults, and for the count of those left out. */
+    if (room < 2 * sizeof(fault)) {
+        faults->untold++;
+        return;
+    }
+    va_start(arguments, format);
+    vsnprintf(fault, sizeof(fault), format, arguments);
+    va_end(arguments);
+    snprintf(all + used, room, "%s%s", used ? ". Also, " : "", fault);
+}
+
+static int conclude(const struct faults *faults)
+{
+    if (faults->untold) {
+        AUTO_FREE char *told = xstrdup(faults->complaint->text);
+
+        complain(faults->complaint, 0, "%s. And %u more", told, faults->untold);
+    }
+    return faults->count ? -EINVAL : 0;
+}
 
 static void set(struct settings *settings, enum cli_setting setting, uint64_t value)
 {
@@ -70,8 +107,8 @@ static bool has_open_quote(const char *text)
     return quoted;
 }
 
-static int parse_number(const struct cli_option_row *row, const char *option, uint64_t *number,
-                        struct log_complaint *complaint)
+static bool parse_number(const struct cli_option_row *row, const char *option, uint64_t *number,
+                         struct faults *faults)
 {
     static const char units[] = "KkMmGgTt";
     const char *text = strchr(option, '=') + 1;
@@ -82,15 +119,15 @@ static int parse_number(const struct cli_option_row *row, const char *option, ui
 
     *number = count << shift;
     if (rest > text && !rest[unit ? 1 : 0] && count <= row->most >> shift && *number >= row->value)
-        return 0;
+        return true;
     if (row->effect == EFFECT_SIZE)
-        return complain(complaint, -EINVAL,
-                        "bad option '%.100s': give a size from %" PRIu64 "K to %" PRIu64
-                        "T, such as 512M",
-                        option, row->value >> 10, row->most >> 40);
-    return complain(complaint, -EINVAL,
-                    "bad option '%.100s': give a whole number from %" PRIu64 " to %" PRIu64, option,
-                    row->value, row->most);
+        refuse(faults,
+               "bad option '%.100s': give a size from %" PRIu64 "K to %" PRIu64 "T, such as 512M",
+               option, row->value >> 10, row->most >> 40);
+    else
+        refuse(faults, "bad option '%.100s': give a whole number from %" PRIu64 " to %" PRIu64,
+               option, row->value, row->most);
+    return false;
 }
 
 static bool allows_auth_sys(const char *option)
@@ -100,27 +137,27 @@ static bool allows_auth_sys(const char *option)
     return strstr(flavours, ":sys:") != NULL;
 }
 
-static int add_label(struct cli_options *options, const char *option,
-                     struct log_complaint *complaint)
+static void add_label(struct cli_options *options, const char *option, struct faults *faults)
 {
     size_t used = strlen(options->labels), room = sizeof(options->labels) - used;
 
     if ((size_t)snprintf(options->labels + used, room, ",%s", option) < room)
-        return 0;
-    return complain(complaint, -EINVAL, "the SELinux options exceed %zu bytes; shorten them",
-                    sizeof(options->labels) - 1);
+        return;
+    options->labels[used] = '\0';
+    refuse(faults, "the SELinux options exceed %zu bytes; shorten them",
+           sizeof(options->labels) - 1);
 }
 
-static int apply(const struct cli_option_row *row, const char *option, struct settings *settings,
-                 struct cli_options *options, struct log_complaint *complaint)
+static void apply(const struct cli_option_row *row, const char *option, struct settings *settings,
+                  struct cli_options *options, struct faults *faults)
 {
     uint64_t number = 0;
-    int error = 0;
 
     if (row->verdict == VERDICT_REFUSED ||
-        (row->effect == EFFECT_FLAVOURS && !allows_auth_sys(option)))
-        return complain(complaint, -EINVAL, "option '%.100s' is not supported: %s", option,
-                        row->remedy);
+        (row->effect == EFFECT_FLAVOURS && !allows_auth_sys(option))) {
+        refuse(faults, "option '%.100s' is not supported: %s", option, row->remedy);
+        return;
+    }
 
     switch (row->effect) {
     case EFFECT_CONSTANT:
@@ -128,63 +165,58 @@ static int apply(const struct cli_option_row *row, const char *option, struct se
         break;
     case EFFECT_NUMBER:
     case EFFECT_SIZE:
-        error = parse_number(row, option, &number, complaint);
-        set(settings, row->setting, number);
+        if (parse_number(row, option, &number, faults))
+            set(settings, row->setting, number);
         break;
     case EFFECT_ALL_TIMES:
-        error = parse_number(row, option, &number, complaint);
-        for (enum cli_setting time = SETTING_ACREGMIN; time <= SETTING_ACDIRMAX; time++)
-            set(settings, time, number);
+        if (parse_number(row, option, &number, faults))
+            for (enum cli_setting time = SETTING_ACREGMIN; time <= SETTING_ACDIRMAX; time++)
+                set(settings, time, number);
         break;
     case EFFECT_MOUNT_FLAG:
         options->mount_flags = (options->mount_flags & ~row->most) | row->value;
         break;
     case EFFECT_LABEL:
-        error = add_label(options, option, complaint);
+        add_label(options, option, faults);
         break;
     default:
         break;
     }
-    return error;
 }
 
-static int complain_of_unknown(const char *option, struct log_complaint *complaint)
+static void refuse_unknown(const char *option, struct faults *faults)
 {
     int name_length = (int)strcspn(option, "=");
     AUTO_FREE char *name = xasprintf("%.*s", name_length, option);
     AUTO_FREE char *with_value = xasprintf("%s=", name);
 
     if (options_find(with_value))
-        return complain(complaint, -EINVAL, "option '%.100s' needs a value; see briskfs(8)", name);
-    if (options_find(name))
-        return complain(complaint, -EINVAL, "option '%.100s' takes no such value; write '%.100s'",
-                        option, name);
-    return complain(complaint, -EINVAL,
-                    "unknown option '%.100s'; see briskfs(8), or add 'sloppy' to ignore it",
-                    option);
+        refuse(faults, "option '%.100s' needs a value; see briskfs(8)", name);
+    else if (options_find(name))
+        refuse(faults, "option '%.100s' takes no such value; write '%.100s'", option, name);
+    else
+        refuse(faults, "unknown option '%.100s'; see briskfs(8), or add 'sloppy' to ignore it",
+               option);
 }
 
-static int read_options(const char *text, struct settings *settings, struct cli_options *options,
-                        struct log_complaint *complaint)
+static void read_options(const char *text, struct settings *settings, struct cli_options *options,
+                         struct faults *faults)
 {
-    AUTO_FREE char *copy = xstrdup(text);
-    const char *unknown = NULL;
-    char *list = copy;
+    AUTO_FREE char *first_pass = xstrdup(text), *second_pass = xstrdup(text);
+    const char *option;
 
-    if (has_open_quote(text))
-        return complain(complaint, -EINVAL, "the options have an unclosed quote; close it");
-    for (const char *option; (option = next_option(&list));) {
+    for (char *list = first_pass; (option = next_option(&list));) {
         const struct cli_option_row *row = options_find(option);
-        int error = row ? apply(row, option, settings, options, complaint) : 0;
 
-        if (error)
-            return error;
-        if (!row && !unknown)
-            unknown = option;
+        if (row)
+            apply(row, option, settings, options, faults);
     }
-    if (unknown && !get(settings, SETTING_SLOPPY, false))
-        return complain_of_unknown(unknown, complaint);
-    return 0;
+    /* `sloppy` counts wherever it stands. */
+    if (get(settings, SETTING_SLOPPY, false))
+        return;
+    for (char *list = second_pass; (option = next_option(&list));)
+        if (!options_find(option))
+            refuse_unknown(option, faults);
 }
 
 static uint64_t cache_time(const struct settings *settings, enum cli_setting setting,
@@ -220,8 +252,8 @@ static struct core_config configure_core(const struct settings *settings, unsign
     return core;
 }
 
-static int choose_permissions(const struct settings *settings, const struct cli_source *source,
-                              struct cli_options *options, struct log_complaint *complaint)
+static void choose_permissions(const struct settings *settings, const struct cli_source *source,
+                               struct cli_options *options, struct faults *faults)
 {
     enum cli_permissions asked = get(settings, SETTING_PERMISSIONS, PERMISSIONS_AUTO);
     bool devices = !(options->mount_flags & MS_NODEV);
@@ -229,23 +261,19 @@ static int choose_permissions(const struct settings *settings, const struct cli_
 
     /* The kernel opens a device without asking the daemon. */
     if (asked == PERMISSIONS_SERVER && devices)
-        return complain(complaint, -EINVAL,
-                        "option 'dev' with permissions=server would let anybody open a device; "
-                        "drop it, or use permissions=kernel");
+        refuse(faults, "option 'dev' with permissions=server would let anybody open a device; "
+                       "drop it, or use permissions=kernel");
     if (asked == PERMISSIONS_SERVER && mode_bits)
-        return complain(complaint, -EINVAL,
-                        "option 'default_permissions' contradicts permissions=server; "
-                        "drop it, or use permissions=kernel");
+        refuse(faults, "option 'default_permissions' contradicts permissions=server; "
+                       "drop it, or use permissions=kernel");
     /* Only root's daemon can act as its callers, so nobody would judge the others. */
     if (asked == PERMISSIONS_SERVER && !source->host && geteuid() != 0 &&
         get(settings, SETTING_ALLOW_OTHER, false))
-        return complain(complaint, -EINVAL,
-                        "option 'allow_other' with permissions=server would give everybody your "
-                        "rights in a local source; drop it, or use permissions=kernel");
+        refuse(faults, "option 'allow_other' with permissions=server would give everybody your "
+                       "rights in a local source; drop it, or use permissions=kernel");
     options->permissions = asked == PERMISSIONS_AUTO && (devices || mode_bits || !source->host)
                                ? PERMISSIONS_KERNEL
                                : asked;
-    return 0;
 }
 
 /* As nfs(5) rounds it. */
@@ -256,8 +284,8 @@ static size_t transfer_size(uint64_t asked)
     return asked < 1024 ? 4096 : min_u64(asked, TRANSFER_SIZE_MAX) / 1024 * 1024;
 }
 
-static int choose_version(const struct settings *settings, struct nfs_config *nfs,
-                          struct log_complaint *complaint)
+static void choose_version(const struct settings *settings, struct nfs_config *nfs,
+                           struct faults *faults)
 {
     enum cli_version version = get(settings, SETTING_VERSION, VERSION_4);
     bool has_minor = settings->given[SETTING_MINOR_VERSION];
@@ -265,19 +293,17 @@ static int choose_version(const struct settings *settings, struct nfs_config *nf
     int named_minor = version >= VERSION_4_0 ? (int)(version - VERSION_4_0) : 0;
 
     if (has_minor && version != VERSION_4 && minor != named_minor)
-        return complain(complaint, -EINVAL, "minorversion=%d contradicts vers; drop one of them",
-                        minor);
+        refuse(faults, "minorversion=%d contradicts vers; drop one of them", minor);
     if (has_minor || settings->given[SETTING_VERSION])
         nfs->version = version == VERSION_3 ? 3 : 4;
     if (version >= VERSION_4_0)
         nfs->minor_version = named_minor;
     else
         nfs->minor_version = has_minor && version == VERSION_4 ? minor : -1;
-    return 0;
 }
 
-static int configure_nfs(const struct settings *settings, const struct cli_source *source,
-                         struct cli_options *options, struct log_complaint *complaint)
+static void configure_nfs(const struct settings *settings, const struct cli_source *source,
+                          struct cli_options *options, struct faults *faults)
 {
     int soft_error = (int)get(settings, SETTING_SOFT_ERROR, 0);
 
@@ -304,25 +330,25 @@ static int configure_nfs(const struct settings *settings, const struct cli_sourc
                        get(settings, SETTING_WAIT_FOR_WRITES, false),
     };
     if (source->port && options->nfs.port != source->port)
-        return complain(complaint, -EINVAL,
-                        "port=%u contradicts the source's port; drop one of them",
-                        options->nfs.port);
+        refuse(faults, "port=%u contradicts the source's port; drop one of them",
+               options->nfs.port);
     if (options->nfs.single_connection && options->nfs.nconnect > 1)
-        return complain(complaint, -EINVAL,
-                        "nconnect=%u contradicts single_connection; drop one of them",
-                        options->nfs.nconnect);
-    return choose_version(settings, &options->nfs, complaint);
+        refuse(faults, "nconnect=%u contradicts single_connection; drop one of them",
+               options->nfs.nconnect);
+    choose_version(settings, &options->nfs, faults);
 }
 
 int options_parse(const char *text, const struct cli_source *source, struct cli_options *options,
                   struct log_complaint *complaint)
 {
     struct settings settings = {0};
+    struct faults faults = {.complaint = complaint};
 
     *options = (struct cli_options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
-    int error = read_options(text, &settings, options, complaint);
-    if (error || (error = choose_permissions(&settings, source, options, complaint)))
-        return error;
+    if (has_open_quote(text))
+        return complain(complaint, -EINVAL, "the options have an unclosed quote; close it");
+    read_options(text, &settings, options, &faults);
+    choose_permissions(&settings, source, options, &faults);
 
     uint64_t local_locks = get(&settings, SETTING_NOLOCK, false)
                                ? LOCAL_POSIX_LOCKS | LOCAL_FLOCKS
@@ -335,8 +361,7 @@ int options_parse(const char *text, const struct cli_source *source, struct cli_
         .debug = get(&settings, SETTING_DEBUG, false),
     };
     if (options->frontend.xattr && source->host)
-        return complain(complaint, -EINVAL,
-                        "option 'xattr' needs a local source; drop it, or mount the share with the "
+        refuse(&faults, "option 'xattr' needs a local source; drop it, or mount the share with the "
                         "kernel's client and give that directory as the source");
 
     options->core = configure_core(&settings, options->mount_flags);
@@ -346,5 +371,6 @@ int options_parse(const char *text, const struct cli_source *source, struct cli_
     options->shutdown_timeout = get(&settings, SETTING_SHUTDOWN_TIMEOUT, 60) * SECOND;
     if (settings.given[SETTING_RETRY])
         options->retry = settings.values[SETTING_RETRY] * 60 * SECOND;
-    return configure_nfs(&settings, source, options, complaint);
+    configure_nfs(&settings, source, options, &faults);
+    return conclude(&faults);
 }

@@ -299,6 +299,37 @@ static void test_refusals(void **state)
     expect_refusal(&remote, long_label, "shorten");
 }
 
+static void test_every_fault_of_a_line_is_named(void **state)
+{
+    static const char line[] = "colour=blue,sec=krb5,hard,timeo=0,dev,permissions=server,xattr,"
+                               "size,vers=3,minorversion=1";
+    static const char *const faults[] = {"'colour=blue'", "'sec=krb5'", "'timeo=0'",     "'dev'",
+                                         "'xattr'",       "'size'",     "minorversion=1"};
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
+        expect_refusal(&remote, line, faults[i]);
+}
+
+static void test_faults_that_do_not_fit_are_counted(void **state)
+{
+    struct log_complaint complaint;
+    struct cli_options options;
+    char line[2 * 100 + 1], *end = line;
+    unsigned told = 0;
+
+    (void)state;
+    for (unsigned i = 0; i < 100; i++)
+        end = stpcpy(end, "q,");
+    assert_int_equal(options_parse(line, &remote, &options, &complaint), -EINVAL);
+    for (const char *next = complaint.text; (next = strstr(next, "'q'")); next++)
+        told++;
+
+    AUTO_FREE char *ending = xasprintf("ignore it. And %u more", 100 - told);
+    assert_in_range(told, 10, 99);
+    assert_string_equal(complaint.text + strlen(complaint.text) - strlen(ending), ending);
+}
+
 static void test_sloppy_counts_wherever_it_stands(void **state)
 {
     (void)state;
@@ -321,6 +352,8 @@ int main(void)
         cmocka_unit_test(test_mount_flags),
         cmocka_unit_test(test_a_kernel_mount_line_moves_over),
         cmocka_unit_test(test_refusals),
+        cmocka_unit_test(test_every_fault_of_a_line_is_named),
+        cmocka_unit_test(test_faults_that_do_not_fit_are_counted),
         cmocka_unit_test(test_sloppy_counts_wherever_it_stands),
     };
 
