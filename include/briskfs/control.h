@@ -6,15 +6,18 @@
 
 struct control;
 
-/*
- * Starts listening for the fuse.briskfs mount just made on `mountpoint`, a canonical path, which
- * is looked up in the mount table and never touched. NULL, with a complaint, on failure.
- */
+struct control_config {
+    const char *source;
+    const char *mountpoint; /* canonical; it is looked up in the mount table, and never touched */
+    const char *options;    /* those in effect */
+};
+
+/* Starts listening for the mount that was just made. NULL, with a complaint, on failure. */
 struct control *control_new(struct loop *loop, struct core *core, struct backend *backend,
-                            const char *mountpoint, struct log_complaint *complaint);
+                            const struct control_config *config, struct log_complaint *complaint);
 /*
- * The mount is gone, and the kernel may give its device number to another. Takes no new clients,
- * and keeps those that wait for the backlog. May be called more than once.
+ * The mount is gone, and the kernel may give its device number to another. From now on new clients
+ * get only a status, and those that wait for the backlog are kept. May be called more than once.
  */
 void control_unmounted(struct control *control);
 /* Call it just before core_free(): the umount helper takes it as the daemon's end. */

@@ -9,7 +9,7 @@ _briskctl() {
         case $word in status | sync | refresh | metrics) command=$word ;; esac
     done
     if [[ $current == -* ]]; then
-        mapfile -t COMPREPLY < <(compgen -W '--json --timeout --help --version' -- "$current")
+        mapfile -t COMPREPLY < <(compgen -W '--json --serving --timeout --help --version' -- "$current")
     elif [[ -z $command ]]; then
         mapfile -t COMPREPLY < <(compgen -W 'status sync refresh metrics' -- "$current")
     elif [[ -z $current ]]; then

@@ -7,6 +7,7 @@
 #include "access_probe.h"
 #include "briskfs/control.h"
 #include "briskfs/local.h"
+#include "in_effect.h"
 #include "process.h"
 
 #include <errno.h>
@@ -209,8 +210,12 @@ static int start(struct daemon *daemon, struct log_complaint *complaint)
     make_frontend_and_core(daemon);
     if ((error = attach(daemon, complaint)))
         return error;
-    daemon->control =
-        control_new(daemon->loop, daemon->core, daemon->backend, plan->mount_point, complaint);
+
+    AUTO_FREE char *options =
+        options_in_effect(&plan->options, daemon->backend, daemon->server_permissions);
+    struct control_config config = {
+        .source = plan->shown_source, .mountpoint = plan->mount_point, .options = options};
+    daemon->control = control_new(daemon->loop, daemon->core, daemon->backend, &config, complaint);
     if (!daemon->control)
         return -EIO;
 

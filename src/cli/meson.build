@@ -13,7 +13,7 @@ cli_deps = [cli_parsers, fuse_frontend, control, local_backend, nfs_backend]
 cli = declare_dependency(
   link_with: static_library(
     'cli',
-    files('access_probe.c', 'daemon.c', 'plan.c', 'process.c'),
+    files('access_probe.c', 'daemon.c', 'in_effect.c', 'plan.c', 'process.c'),
     dependencies: cli_deps,
   ),
   dependencies: cli_deps,

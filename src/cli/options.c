@@ -12,7 +12,6 @@
 
 #define TRANSFER_SIZE_MAX ((size_t)1 << 20)
 #define FAULT_SIZE_MAX 256
-#define DECISECOND (100 * MILLISECOND)
 
 struct settings {
     bool given[SETTING_COUNT];

@@ -8,6 +8,7 @@
 #include "source.h"
 
 #define RETRY_UNSET UINT64_MAX
+#define DECISECOND (100 * MILLISECOND) /* the unit of timeo */
 
 struct cli_options {
     struct core_config core;

@@ -1,6 +1,7 @@
 /* briskctl's command line: picks the mounts, runs one command on them, and sets the exit status. */
 #include "locate.h"
 #include "status.h"
+#include "unmounted.h"
 #include "waiting.h"
 
 #include <errno.h>
@@ -23,6 +24,7 @@ enum exit_status {
 struct invocation {
     const char *command, *path;
     bool json, waits;
+    bool by_serving;  /* --serving */
     uint64_t timeout; /* 0 for the command's default */
 
     struct mount_table table;
@@ -37,17 +39,18 @@ struct json_errand {
 };
 
 static const char usage[] =
-    "Usage: briskctl COMMAND [--json] [--timeout SECONDS] [PATH]\n"
+    "Usage: briskctl COMMAND [--json] [--serving] [--timeout SECONDS] [PATH]\n"
     "Shows and controls the briskfs mount that holds PATH, or all of them.\n"
     "\n"
     "Commands:\n"
-    "  status    server, cache, delete backlog and recent failures\n"
+    "  status    server, options, cache, delete backlog and recent failures\n"
     "  sync      wait for the deletes and writes below PATH, and name those that failed\n"
     "  refresh   forget what is cached below PATH\n"
     "  metrics   print counters and histograms for Prometheus\n"
     "\n"
     "Options:\n"
     "  -j, --json             print JSON\n"
+    "  -s, --serving          with status: exit 0 if the mounts serve, despite failed deletes\n"
     "  -t, --timeout SECONDS  give up after this long (default: 10, and never for sync)\n"
     "  -h, --help             print this help\n"
     "  -V, --version          print the version\n"
@@ -82,6 +85,10 @@ static bool parse_operands(struct invocation *invocation, int count, char **oper
         print_error("unknown command '%s'; use status, sync, refresh or metrics", command);
         return false;
     }
+    if (invocation->by_serving && strcmp(command, "status") != 0) {
+        print_error("--serving goes only with status");
+        return false;
+    }
     if (invocation->timeout == 0)
         invocation->timeout = strcmp(command, "sync") == 0 ? NO_LIMIT : ANSWER_LIMIT;
     return true;
@@ -90,14 +97,12 @@ static bool parse_operands(struct invocation *invocation, int count, char **oper
 static bool parse_arguments(struct invocation *invocation, int argc, char **argv)
 {
     static const struct option options[] = {
-        {"json", no_argument, NULL, 'j'},
-        {"timeout", required_argument, NULL, 't'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},
-        {0},
+        {"json", no_argument, NULL, 'j'},          {"serving", no_argument, NULL, 's'},
+        {"timeout", required_argument, NULL, 't'}, {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},       {0},
     };
 
-    for (int option; (option = getopt_long(argc, argv, ":jt:hV", options, NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, ":jst:hV", options, NULL)) != -1;) {
         if (option == 'h' || option == 'V') {
             fputs(option == 'h' ? usage : "briskctl " BRISKFS_VERSION "\n", stdout);
             exit(EXIT_OK);
@@ -109,6 +114,8 @@ static bool parse_arguments(struct invocation *invocation, int argc, char **argv
         }
         if (option == 'j')
             invocation->json = true;
+        else if (option == 's')
+            invocation->by_serving = true;
         else if (!parse_timeout(optarg, &invocation->timeout))
             return false;
     }
@@ -172,15 +179,22 @@ static enum exit_status show(struct invocation *invocation)
     size_t denied = 0, unhealthy = 0;
 
     fetch_statuses(invocation->targets, invocation->count, invocation->timeout);
+
+    AUTO_PUT json_object *unmounted =
+        invocation->path || (is_metrics && !invocation->json)
+            ? json_object_new_array()
+            : fetch_unmounted(&invocation->table, invocation->timeout);
     if (invocation->json)
-        print_status_json(invocation->targets, invocation->count);
+        print_status_json(invocation->targets, invocation->count, unmounted);
     else if (is_metrics)
         print_metrics(invocation->targets, invocation->count);
     else
-        print_status_text(invocation->targets, invocation->count);
+        print_status_text(invocation->targets, invocation->count, unmounted);
     for (size_t i = 0; i < invocation->count; i++) {
-        denied += invocation->targets[i].state == STATE_DENIED;
-        unhealthy += invocation->targets[i].state != STATE_OK;
+        const struct control_status *target = &invocation->targets[i];
+
+        denied += target->state == STATE_DENIED;
+        unhealthy += invocation->by_serving ? !is_serving(target) : target->state != STATE_OK;
     }
     if (denied > 0 && denied == invocation->count) {
         if (is_metrics)

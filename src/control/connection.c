@@ -31,48 +31,79 @@ uint64_t monotonic_now(void)
 }
 
 /* Never blocks: an impostor could leave its queue full for ever. */
-static int connect_to(const char *name, uid_t owner)
+static int connect_to(const char *name)
 {
     struct sockaddr_un address;
     socklen_t length = socket_address(name, &address);
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    int error = -ESRCH;
 
     if (fd < 0)
         return -errno;
-    if (connect(fd, (struct sockaddr *)&address, length) < 0)
-        error = errno == EAGAIN ? -EAGAIN : -ESRCH;
-    else if (peer_is_trusted(fd, owner))
+    if (connect(fd, (struct sockaddr *)&address, length) == 0)
         return fd;
+
+    int error = errno == EAGAIN ? -EAGAIN : -ESRCH;
     close(fd);
     return error;
+}
+
+int each_listening_socket(const char *prefix, bool (*visit)(void *context, const char *name),
+                          void *context)
+{
+    AUTO_FREE char *marker = xasprintf(" @%s", prefix);
+    AUTO_FREE char *line = NULL;
+    size_t line_size = 0;
+    FILE *sockets = fopen("/proc/self/net/unix", "re");
+
+    if (!sockets)
+        return -errno;
+    while (getline(&line, &line_size, sockets) > 0) {
+        char *name = strstr(line, marker);
+
+        if (!name || !strstr(line, LISTENING_FLAGS))
+            continue;
+        name[strcspn(name, "\n")] = '\0';
+        if (!visit(context, name + 2))
+            break;
+    }
+    fclose(sockets);
+    return 0;
+}
+
+struct daemon_search {
+    uid_t owner;
+    int result; /* a descriptor, or why there is none */
+};
+
+static bool try_socket(void *context, const char *name)
+{
+    struct daemon_search *search = context;
+    int fd = connect_to(name);
+
+    if (fd >= 0 && !peer_is_trusted(fd, search->owner))
+        close(fd);
+    else if (fd != -ESRCH)
+        search->result = fd;
+    return search->result < 0;
 }
 
 /* Tries each socket with the right kind of name until one belongs to root or the owner. */
 static int connect_to_daemon(const struct mount *mount)
 {
     AUTO_FREE char *prefix = socket_prefix(mount->device);
-    AUTO_FREE char *marker = xasprintf(" @%s", prefix);
-    AUTO_FREE char *line = NULL;
-    size_t line_size = 0;
-    FILE *sockets = fopen("/proc/self/net/unix", "re");
-    int result = -ESRCH;
+    struct daemon_search search = {.owner = mount->owner, .result = -ESRCH};
+    int error = each_listening_socket(prefix, try_socket, &search);
 
-    if (!sockets)
-        return -errno;
-    while (result < 0 && getline(&line, &line_size, sockets) > 0) {
-        char *name = strstr(line, marker);
+    return error ? error : search.result;
+}
 
-        if (!name || !strstr(line, LISTENING_FLAGS))
-            continue;
-        name[strcspn(name, "\n")] = '\0';
+static struct control_connection *connection_new(int fd)
+{
+    struct control_connection *connection = xzalloc(sizeof(*connection));
 
-        int fd = connect_to(name + 2, mount->owner);
-        if (fd != -ESRCH)
-            result = fd;
-    }
-    fclose(sockets);
-    return result;
+    connection->fd = fd;
+    connection->input = xmalloc(REPLY_SIZE_MAX);
+    return connection;
 }
 
 bool may_ask(const struct mount *mount)
@@ -96,10 +127,25 @@ int connection_open(const struct mount *mount, uint64_t deadline,
     }
     if (fd < 0)
         return fd;
-    *connection = xzalloc(sizeof(**connection));
-    (*connection)->fd = fd;
-    (*connection)->input = xmalloc(REPLY_SIZE_MAX);
+    *connection = connection_new(fd);
     return 0;
+}
+
+struct control_connection *connection_open_socket(const char *name)
+{
+    int fd = connect_to(name);
+
+    if (fd < 0)
+        return NULL;
+    if (geteuid() == 0 || peer_user(fd) == geteuid())
+        return connection_new(fd);
+    close(fd);
+    return NULL;
+}
+
+uid_t connection_peer(const struct control_connection *connection)
+{
+    return peer_user(connection->fd);
 }
 
 void connection_close(struct control_connection *connection)
@@ -178,4 +224,16 @@ int connection_receive(struct control_connection *connection, uint64_t deadline,
 int reply_error(json_object *reply)
 {
     return -(int)min_u64(get_count(reply, "errno"), ERRNO_MAX);
+}
+
+int connection_receive_report(struct control_connection *connection, uint64_t deadline,
+                              json_object **report)
+{
+    AUTO_PUT json_object *reply = NULL;
+    int error = connection_receive(connection, deadline, &reply);
+
+    if (error || reply_error(reply))
+        return error ? error : reply_error(reply);
+    *report = json_object_get(get_member(reply, "status", json_type_object));
+    return *report ? 0 : -EPROTO;
 }

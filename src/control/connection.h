@@ -9,6 +9,9 @@ struct control_connection;
 uint64_t monotonic_now(void);
 /* Whether this process is root or the mount's owner. The daemon checks too. */
 bool may_ask(const struct mount *mount);
+/* Visits the abstract sockets whose names start with `prefix`, until `visit` gives false. */
+int each_listening_socket(const char *prefix, bool (*visit)(void *context, const char *name),
+                          void *context);
 
 /*
  * -EACCES when the caller is neither root nor the mount's owner, -ESRCH when no daemon listens in
@@ -16,6 +19,9 @@ bool may_ask(const struct mount *mount);
  */
 int connection_open(const struct mount *mount, uint64_t deadline,
                     struct control_connection **connection);
+/* NULL unless it takes a connection at once, and this process is root or its owner. */
+struct control_connection *connection_open_socket(const char *name);
+uid_t connection_peer(const struct control_connection *connection);
 void connection_close(struct control_connection *connection);
 
 /*
@@ -27,5 +33,8 @@ void connection_ask(struct control_connection *connection, const char *command, 
 /* -ETIMEDOUT at the deadline, -ECONNRESET when the daemon has hung up, -EPROTO for nonsense. */
 int connection_receive(struct control_connection *connection, uint64_t deadline,
                        json_object **reply);
+/* The answer to a status. */
+int connection_receive_report(struct control_connection *connection, uint64_t deadline,
+                              json_object **report);
 /* The error that a last reply carries, or 0. */
 int reply_error(json_object *reply);

@@ -28,7 +28,7 @@ control_client = declare_dependency(
 
 briskctl = executable(
   'briskctl',
-  files('briskctl.c', 'metrics.c', 'status.c'),
+  files('briskctl.c', 'metrics.c', 'status.c', 'unmounted.c'),
   dependencies: control_client,
   install: true,
 )

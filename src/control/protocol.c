@@ -17,7 +17,7 @@ void put_indirect(json_object **object)
 
 char *socket_prefix(dev_t device)
 {
-    return xasprintf("briskfs/%u:%u/", major(device), minor(device));
+    return xasprintf(SOCKET_FAMILY "%u:%u/", major(device), minor(device));
 }
 
 socklen_t socket_address(const char *name, struct sockaddr_un *address)
@@ -31,13 +31,19 @@ socklen_t socket_address(const char *name, struct sockaddr_un *address)
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
-bool peer_is_trusted(int fd, uid_t owner)
+uid_t peer_user(int fd)
 {
     struct ucred peer;
     socklen_t size = sizeof(peer);
 
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-           (peer.uid == 0 || peer.uid == owner);
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.uid : (uid_t)-1;
+}
+
+bool peer_is_trusted(int fd, uid_t owner)
+{
+    uid_t peer = peer_user(fd);
+
+    return peer == 0 || peer == owner;
 }
 
 size_t decode_utf8(const char *text, uint32_t *code)

@@ -26,6 +26,8 @@
 #include <sys/un.h>
 
 #define PROTOCOL_VERSION 1
+/* What the name of every daemon's socket starts with. */
+#define SOCKET_FAMILY "briskfs/"
 #define REQUEST_SIZE_MAX ((size_t)64 * 1024)
 #define REPLY_SIZE_MAX ((size_t)16 * 1024 * 1024)
 
@@ -36,6 +38,8 @@ void put_indirect(json_object **object);
 char *socket_prefix(dev_t device);
 /* The address's length, or 0 if the name does not fit. */
 socklen_t socket_address(const char *name, struct sockaddr_un *address);
+/* The user at the other end, or -1, which is nobody's id. */
+uid_t peer_user(int fd);
 /* Whether the other end is root or `owner`. */
 bool peer_is_trusted(int fd, uid_t owner);
 

@@ -48,12 +48,17 @@ static void report_latency(json_object *parent, const char *name,
     }
 }
 
-void report_status(json_object *status, struct core *core, const struct backend_status *link)
+void report_status(json_object *status, const struct control_config *config, struct core *core,
+                   const struct backend_status *link)
 {
     const struct core_stats *stats = core_stats(core);
     json_object *group = add_object(status, "daemon");
     add_count(group, "pid", getpid());
     add_text(group, "version", BRISKFS_VERSION);
+    add_name(group, "mountpoint", config->mountpoint);
+    add_name(group, "source", config->source);
+
+    add_text(status, "options", config->options);
 
     group = add_object(status, "server");
     add_text(group, "protocol", link->protocol);

@@ -24,12 +24,16 @@
 #define PROGRESS_INTERVAL (200 * MILLISECOND)
 #define PROBE_POLL_INTERVAL MILLISECOND
 #define ACCEPT_PAUSE (100 * MILLISECOND)
+/* No mount has this number. */
+#define NO_DEVICE 0
 
 struct control {
     struct loop *loop;
     struct core *core;
     struct control_probe *probe;
-    int fd; /* -1 once unmounted */
+    char *source, *mountpoint, *options;
+    bool mounted;
+    int fd; /* negative if it could not listen again after the unmount */
     struct loop_watch listener;
     struct loop_timer pause;
     struct list clients; /* oldest first */
@@ -120,7 +124,7 @@ static void queue_progress(struct client *client)
     add_count(progress, "finished", stats->ops[OP_UNLINK].count + stats->ops[OP_RMDIR].count);
     add_count(progress, "per_second", stats->removals_per_second);
     add_flag(progress, "reachable", probe_status(control->probe).reachable);
-    add_flag(progress, "mounted", control->fd >= 0);
+    add_flag(progress, "mounted", control->mounted);
     queue_reply(client, reply);
 }
 
@@ -136,7 +140,9 @@ static void queue_status_when_known(struct client *client)
 
     AUTO_PUT json_object *reply = json_object_new_object();
     struct backend_status link = probe_status(control->probe);
-    report_status(add_object(reply, "status"), control->core, &link);
+    struct control_config config = {
+        .source = control->source, .mountpoint = control->mountpoint, .options = control->options};
+    report_status(add_object(reply, "status"), &config, control->core, &link);
     queue_last_reply(client, reply, 0);
 }
 
@@ -146,7 +152,9 @@ static void start_status(struct client *client, json_object *message)
     uint64_t wait = min_u64(get_count(message, "probe_ms"), IDLE_LIMIT / MILLISECOND) * MILLISECOND;
 
     client->probe_deadline = loop_now(control->loop) + wait;
-    probe_start(control->probe);
+    /* A daemon that is ending sends nothing that it would have to wait for. */
+    if (control->mounted)
+        probe_start(control->probe);
     queue_status_when_known(client);
 }
 
@@ -231,7 +239,7 @@ static int submit(struct client *client, enum core_request_kind kind, json_objec
     client->path = get_name(message, "path");
     if (!path_is_valid(client->path))
         return -EINVAL;
-    if (client->control->fd < 0)
+    if (!client->control->mounted)
         return -ESHUTDOWN;
 
     int error = start_waiting(client);
@@ -437,14 +445,14 @@ static int listen_for(dev_t device)
 }
 
 struct control *control_new(struct loop *loop, struct core *core, struct backend *backend,
-                            const char *mountpoint, struct log_complaint *complaint)
+                            const struct control_config *config, struct log_complaint *complaint)
 {
     dev_t device = 0;
-    int error = find_device(mountpoint, &device);
+    int error = find_device(config->mountpoint, &device);
 
     if (error) {
         complain(complaint, error, "cannot find %s in /proc/self/mountinfo: %s; is /proc mounted?",
-                 mountpoint, strerror(-error));
+                 config->mountpoint, strerror(-error));
         return NULL;
     }
 
@@ -456,7 +464,10 @@ struct control *control_new(struct loop *loop, struct core *core, struct backend
     }
 
     struct control *control = xmalloc(sizeof(*control));
-    *control = (struct control){.loop = loop, .core = core, .fd = fd};
+    *control = (struct control){.loop = loop, .core = core, .mounted = true, .fd = fd};
+    control->source = xstrdup(config->source);
+    control->mountpoint = xstrdup(config->mountpoint);
+    control->options = xstrdup(config->options);
     control->probe = probe_new(loop, core, backend);
     control->listener.ready = on_connection;
     control->pause.expired = resume_accepting;
@@ -465,9 +476,9 @@ struct control *control_new(struct loop *loop, struct core *core, struct backend
     return control;
 }
 
-void control_unmounted(struct control *control)
+static void stop_listening(struct control *control)
 {
-    if (!control || control->fd < 0)
+    if (control->fd < 0)
         return;
     loop_unwatch(control->loop, &control->listener);
     loop_stop_timer(control->loop, &control->pause);
@@ -475,13 +486,27 @@ void control_unmounted(struct control *control)
     control->fd = -1;
 }
 
+void control_unmounted(struct control *control)
+{
+    if (!control || !control->mounted)
+        return;
+    control->mounted = false;
+    stop_listening(control);
+    control->fd = listen_for(NO_DEVICE);
+    if (control->fd >= 0)
+        resume_accepting(&control->pause);
+}
+
 void control_free(struct control *control)
 {
     if (!control)
         return;
-    control_unmounted(control);
+    stop_listening(control);
     list_for_each (client, &control->clients, struct client, link)
         dismiss_client(client);
     probe_free(control->probe);
+    free(control->source);
+    free(control->mountpoint);
+    free(control->options);
     free(control);
 }

@@ -37,18 +37,6 @@ static enum control_mount_state judge(const struct control_status *status)
                                                                       : STATE_OK;
 }
 
-static int receive_report(struct control_connection *connection, uint64_t deadline,
-                          json_object **report)
-{
-    AUTO_PUT json_object *reply = NULL;
-    int error = connection_receive(connection, deadline, &reply);
-
-    if (error || reply_error(reply))
-        return error ? error : reply_error(reply);
-    *report = json_object_get(get_member(reply, "status", json_type_object));
-    return *report ? 0 : -EPROTO;
-}
-
 void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limit)
 {
     AUTO_FREE struct control_connection **connections = xzalloc(count * sizeof(*connections));
@@ -62,10 +50,16 @@ void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limi
     for (size_t i = 0; i < count; i++) {
         deadline = max_u64(deadline, monotonic_now() + GRACE);
         if (connections[i])
-            statuses[i].error = receive_report(connections[i], deadline, &statuses[i].report);
+            statuses[i].error =
+                connection_receive_report(connections[i], deadline, &statuses[i].report);
         connection_close(connections[i]);
         statuses[i].state = judge(&statuses[i]);
     }
+}
+
+bool is_serving(const struct control_status *status)
+{
+    return status->state == STATE_OK || status->state == STATE_FAILED_DELETES;
 }
 
 /* What the mount table says is not the daemon's to override. */
@@ -84,6 +78,8 @@ static json_object *status_as_json(const struct control_status *status)
     add_count(entry, "owner_uid", status->mount->owner);
     add_text(entry, "state", state_names[status->state]);
     add_flag(entry, "healthy", status->state == STATE_OK);
+    if (status->state != STATE_DENIED)
+        add_flag(entry, "serving", is_serving(status));
     if (!status->report)
         return entry;
 
@@ -96,13 +92,15 @@ static json_object *status_as_json(const struct control_status *status)
     return entry;
 }
 
-void print_status_json(const struct control_status *statuses, size_t count)
+void print_status_json(const struct control_status *statuses, size_t count, json_object *unmounted)
 {
     AUTO_PUT json_object *document = json_object_new_object();
     json_object *mounts = add_array(document, "mounts");
 
     for (size_t i = 0; i < count; i++)
         json_object_array_add(mounts, status_as_json(&statuses[i]));
+    if (json_object_array_length(unmounted) > 0)
+        json_object_object_add(document, "unmounted", json_object_get(unmounted));
 
     AUTO_FREE char *text = format_message(document);
     puts(text);
@@ -122,10 +120,27 @@ static char *format_size(uint64_t bytes)
 static void print_server(json_object *server)
 {
     AUTO_FREE char *protocol = escape_bytes(get_text(server, "protocol"));
+    double round_trip = get_seconds(server, "round_trip_seconds");
 
-    printf("  server    %s, %s, round trip %.2f ms, %" PRIu64 " reconnects\n", protocol,
-           get_flag(server, "reachable") ? "up" : "NOT ANSWERING",
-           1000 * get_seconds(server, "round_trip_seconds"), get_count(server, "reconnects"));
+    printf("  server    %s, %s", protocol, get_flag(server, "reachable") ? "up" : "NOT ANSWERING");
+    if (round_trip > 0)
+        printf(", round trip %.2f ms", 1000 * round_trip);
+    printf(", %" PRIu64 " reconnects\n", get_count(server, "reconnects"));
+}
+
+static void print_options(json_object *report)
+{
+    AUTO_FREE char *options = escape_bytes(get_text(report, "options"));
+
+    if (*options)
+        printf("  options   %s\n", options);
+}
+
+static void print_daemon(json_object *daemon)
+{
+    AUTO_FREE char *version = escape_bytes(get_text(daemon, "version"));
+
+    printf("  daemon    pid %" PRIu64 ", version %s\n", get_count(daemon, "pid"), version);
 }
 
 static void print_permissions(json_object *permissions)
@@ -172,9 +187,9 @@ static void print_failures(const struct control_status *status)
 static void print_report(const struct control_status *status)
 {
     json_object *listings = group(status, "listings"), *deletes = group(status, "deletes");
-    AUTO_FREE char *version = escape_bytes(get_text(group(status, "daemon"), "version"));
 
     print_server(group(status, "server"));
+    print_options(status->report);
     print_permissions(group(status, "permissions"));
     print_cache(group(status, "cache"));
     printf("  listings  %" PRIu64 " fetched, %" PRIu64 " readers shared a fetch, %" PRIu64
@@ -185,14 +200,36 @@ static void print_report(const struct control_status *status)
            " failed late\n",
            get_count(deletes, "backlog"), get_count(deletes, "per_second"),
            get_count(deletes, "total"), get_count(deletes, "late_failures"));
-    printf("  daemon    pid %" PRIu64 ", version %s\n", get_count(group(status, "daemon"), "pid"),
-           version);
+    print_daemon(group(status, "daemon"));
     print_failures(status);
     if (get_count(deletes, "unreported_failures"))
         puts("  'briskctl sync' lists the failed deletes and clears this state");
 }
 
-void print_status_text(const struct control_status *statuses, size_t count)
+/* A daemon of the first release does not say what it mounted. */
+static char *describe_name(json_object *daemon, const char *key)
+{
+    AUTO_FREE char *name = get_name(daemon, key);
+
+    return escape_bytes(name ? name : "?");
+}
+
+static void print_unmounted(json_object *report)
+{
+    json_object *daemon = get_member(report, "daemon", json_type_object);
+    AUTO_FREE char *mountpoint = describe_name(daemon, "mountpoint");
+    AUTO_FREE char *source = describe_name(daemon, "source");
+
+    printf("\n%s from %s: not mounted here, but a daemon of user %" PRIu64 " still runs\n",
+           mountpoint, source, get_count(report, "owner_uid"));
+    print_server(get_member(report, "server", json_type_object));
+    printf("  left      %" PRIu64 " open files, %" PRIu64 " deletes pending\n",
+           get_count(get_member(report, "files", json_type_object), "open"),
+           get_count(get_member(report, "deletes", json_type_object), "backlog"));
+    print_daemon(daemon);
+}
+
+void print_status_text(const struct control_status *statuses, size_t count, json_object *unmounted)
 {
     if (count == 0)
         puts("no briskfs mounts");
@@ -209,4 +246,6 @@ void print_status_text(const struct control_status *statuses, size_t count)
         else
             printf("  %s\n", explain_error(status->error));
     }
+    for (size_t i = 0; i < json_object_array_length(unmounted); i++)
+        print_unmounted(json_object_array_get_idx(unmounted, i));
 }

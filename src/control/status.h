@@ -22,6 +22,10 @@ struct control_status {
 /* Fills in the rest from `mount`. It asks all daemons at once, so they share the time limit. */
 void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limit);
 
-void print_status_text(const struct control_status *statuses, size_t count);
-void print_status_json(const struct control_status *statuses, size_t count);
+/* Whether the daemon and its server answer, whatever has become of anybody's deletes. */
+bool is_serving(const struct control_status *status);
+
+/* `unmounted` is what fetch_unmounted() gave. */
+void print_status_text(const struct control_status *statuses, size_t count, json_object *unmounted);
+void print_status_json(const struct control_status *statuses, size_t count, json_object *unmounted);
 void print_metrics(const struct control_status *statuses, size_t count);

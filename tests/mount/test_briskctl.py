@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from lab import listing, make_files, namespaces, run, wait_until
+from lab import ALICE, listing, make_files, namespaces, run, wait_until
 from lab.control import briskctl, fail_late, leave_backlog, parse_metrics, status
 
 ODD_NAME = os.fsdecode(b'a\n\x1b[2J"\\ \xff\xc2\x9b\xc3\xa9\xf0\x9f\x98\x80')
@@ -32,6 +32,60 @@ def test_status_shows_what_the_mount_has_done(lab, share):
     assert (found["deletes"]["total"], found["deletes"]["backlog"]) == (41, 0)
     text = briskctl(lab, "status", mount).stdout
     assert text.startswith(f"{mount} from {mount.source}: ok\n") and "41 in all" in text
+
+
+def test_status_shows_the_options_in_effect_as_a_mount_would_take_them(lab, share):
+    asked = "softerr,timeo=70,rsize=70000,acregmax=0,nolock,cache_size=2048K,permissions=server"
+    mount = share.mount(asked)
+    shown = status(lab, mount)["options"]
+    expected = {"acregmin=0", "acdirmax=60", "prefetch=off", "delete=sync", "local_lock=all"}
+    expected |= {"cache_size=2M", "permissions=server", "max_inflight=1024"}
+    if share.backend == "local":
+        assert "vers=" not in shown and "timeo=" not in shown
+    else:
+        expected |= {f"vers={share.backend[3:]}", "softerr", "timeo=70", "rsize=69632"}
+    assert expected <= set(shown.split(","))
+    assert f"  options   {shown}\n" in briskctl(lab, "status", mount).stdout
+    assert status(lab, share.second_mount(shown))["options"] == shown
+
+
+@pytest.mark.backends("nfs3")
+def test_status_shows_no_round_trip_until_it_has_one(lab, mount):
+    assert "round trip" not in briskctl(lab, "status", mount).stdout
+    assert not (mount / "missing").exists()
+    assert "round trip" in briskctl(lab, "status", mount).stdout
+
+
+def unmounted(lab, **settings):
+    printed = briskctl(lab, "status", "--json", **settings).stdout
+    return json.loads(printed).get("unmounted", [])
+
+
+@pytest.mark.backends("nfs3")
+def test_a_daemon_is_listed_until_it_has_finished_its_deletes(lab, share, mount):
+    with leave_backlog(share, mount):
+        assert unmounted(lab) == []
+        namespaces.unmount(mount.path)
+        mount.wait_for_log("finishing the work")
+        # The new mount usually gets the old one's device number.
+        again = share.mount(at=mount.path)
+        (found,) = unmounted(lab)
+        text = briskctl(lab, "status").stdout
+        assert status(lab, again)["daemon"]["pid"] == again.pid
+        assert unmounted(lab, user=ALICE, check=False) == []
+    assert (found["daemon"]["pid"], found["deletes"]["backlog"]) == (mount.pid, 1)
+    assert f"{mount} from {mount.source}: not mounted here" in text and "1 deletes pending" in text
+    assert mount.wait() == 0 and unmounted(lab) == [] and listing(share / "d") == []
+
+
+@pytest.mark.backends("local", "nfs4.2")
+def test_a_daemon_is_listed_while_it_serves_a_file_after_a_lazy_unmount(lab, share, mount):
+    with open(mount / "f", "w") as file:
+        namespaces.unmount(mount.path, namespaces.MNT_DETACH)
+        (found,) = unmounted(lab)
+        file.write("late")
+    assert (found["daemon"]["mountpoint"], found["files"]["open"]) == (str(mount), 1)
+    assert mount.wait() == 0 and (share / "f").read_text() == "late"
 
 
 @pytest.mark.backends("local")
@@ -71,6 +125,7 @@ def test_a_covered_mount_is_not_the_one_that_holds_a_path(lab, share):
         (["sync", "--timeout"], "missing value"),
         (["sync", "--timeout=nan"], "bad timeout"),
         (["sync", "--timeout=1m"], "bad timeout"),
+        (["sync", "--serving"], "only with status"),
         (["status", "/"], "not in a briskfs mount"),
         (["refresh", ""], "No such file"),
         (["sync", "/no\nwhere"], "/no\\x0awhere: No such file"),
@@ -102,11 +157,13 @@ def test_it_answers_while_the_server_does_not(lab, share, link, hangs):
             path = mount / "also/uncached"
             wait_until(lambda: status(lab, path)["state"] == "server-down", "the verdict")
             result = briskctl(lab, "status", path, check=False)
+            serving = briskctl(lab, "status", "--serving", "--json", path, check=False)
             samples = parse_metrics(briskctl(lab, "metrics", path).stdout)
             briskctl(lab, "refresh", mount)
         finally:
             link.heal()
     assert result.returncode == 1 and "NOT ANSWERING" in result.stdout
+    assert serving.returncode == 1 and not json.loads(serving.stdout)["mounts"][0]["serving"]
     assert samples["briskfs_server_up", str(mount)] == 0
     wait_until(lambda: status(lab, mount)["healthy"], "the mount to recover")
 
@@ -176,6 +233,8 @@ def test_a_stopped_or_dead_daemon_is_unhealthy(lab, share):
     dead = briskctl(lab, "status", "--json", check=False)
     assert dead.returncode == 1
     assert [each["state"] for each in json.loads(dead.stdout)["mounts"]] == ["dead", "ok"]
+    assert [each["serving"] for each in json.loads(dead.stdout)["mounts"]] == [False, True]
+    assert briskctl(lab, "status", "--serving", check=False).returncode == 1
     assert briskctl(lab, "sync", mount / "x", check=False).returncode == 1
     samples = parse_metrics(briskctl(lab, "metrics").stdout)
     assert [samples["briskfs_up", str(m), m.source] for m in (mount, other)] == [0, 1]
@@ -216,6 +275,8 @@ def test_a_late_failure_is_shown_until_sync_has_named_it(lab, share, mount):
     shown = briskctl(lab, "status", mount, check=False)
     assert shown.returncode == 1 and ": failed-deletes\n" in shown.stdout
     assert f"{mount}/d/stuck: Operation not permitted" in shown.stdout
+    (found,) = json.loads(briskctl(lab, "status", "--serving", "--json").stdout)["mounts"]
+    assert (found["state"], found["healthy"], found["serving"]) == ("failed-deletes", False, True)
 
     result = briskctl(lab, "sync", mount / "d", check=False)
     assert result.returncode == 1

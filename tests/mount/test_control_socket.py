@@ -81,6 +81,25 @@ def test_another_users_socket_is_not_taken_for_the_daemon(lab, mount):
         assert status(lab, mount)["state"] == "dead"
 
 
+def test_what_poses_as_an_unmounted_daemon_stays_data_under_its_real_user(lab, mount):
+    odd = "\x1b[2J\n"
+    report = {"owner_uid": 0, "daemon": {"mountpoint": odd, "source": odd, "version": odd}}
+
+    def serve():
+        for _ in range(2):
+            with talker.accept()[0] as client:
+                client.makefile().readline()
+                client.sendall(json.dumps({"done": True, "status": report}).encode() + b"\n")
+
+    with listen("\0briskfs/0:0/silent", BOB), listen("\0briskfs/0:0/talker", BOB) as talker:
+        server = Background(serve)
+        text = briskctl(lab, "status").stdout
+        (found,) = json.loads(briskctl(lab, "status", "--json").stdout)["unmounted"]
+        server.result()
+    assert re.fullmatch(r"[ -~\n]+", text) and f"a daemon of user {BOB.uid} " in text
+    assert found["owner_uid"] == BOB.uid
+
+
 def test_bad_requests_get_an_error(lab, mount):
     name = socket_name(lab, mount)
     for line in (b"", b"\xff\0", b"[]", b"[" * 9000, b'{"command":"status"}', b'{"protocol":-1}'):
