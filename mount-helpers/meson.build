@@ -13,3 +13,8 @@ install_data(
   rename: ['briskctl', 'briskfs'],
   install_dir: get_option('datadir') / 'bash-completion/completions',
 )
+install_data(
+  'prune-updatedb',
+  install_dir: get_option('libexecdir') / 'briskfs',
+  install_mode: 'rwxr-xr-x',
+)
