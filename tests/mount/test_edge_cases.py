@@ -13,7 +13,7 @@ import pytest
 
 from lab import ALICE, BOB, Background, listing, make_files, make_tree, run, run_as, snapshot
 from lab import wait_until
-from lab.files import error_of
+from lab.files import error_of, fails_with
 from lab.namespaces import checked, libc
 
 PR_SET_NAME = 15
@@ -431,3 +431,13 @@ def test_another_users_sync_does_not_swallow_a_late_failure(share):
     assert not any(errors[:-1])
     # A contained daemon gives no early answers.
     assert (bool(errors[-1]), was_reported_late) == (share.mode.contained, not share.mode.contained)
+
+
+def test_the_differences_that_the_manual_lists(share, mount):
+    other = share.second_mount()
+    with fails_with(errno.EOPNOTSUPP):
+        os.open(mount, os.O_TMPFILE | os.O_RDWR)
+    assert run("flock", mount, "flock", "-n", mount, "true", check=False).returncode == 1
+    run("flock", mount, "flock", "-n", other, "true")
+    os.symlink("a" * 4095, mount / "link")
+    assert os.readlink(other / "link") == "a" * 4095

@@ -1,5 +1,6 @@
 """umount.fuse.briskfs, run as umount(8) runs it. tests/systemd has it at shutdown."""
 
+import fcntl
 import os
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 
 from lab import ALICE, listing, namespaces, run
 from lab.control import fail_late, leave_backlog, status
+from lab.locks import is_free
 
 
 @pytest.fixture
@@ -106,3 +108,18 @@ def test_it_unmounts_nothing_but_a_briskfs_mount_point(lab, helper, mount):
         assert result.returncode == 32 and "not a briskfs mount point" in result.stderr
     assert run(helper, check=False).returncode == 1
     assert mount.is_mounted() and os.path.ismount(other)
+
+
+def test_a_busy_mount_moves_to_a_new_daemon_and_old_files_finish_on_the_old(lab, helper, share):
+    old = share.mount()
+    with open(old / "held", "w+b", buffering=0) as held:
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        held.write(b"before")
+        run(helper, old, "-l")
+        new = share.mount(at=old.path)
+        (new / "fresh").write_text("new")
+        assert status(lab, new)["daemon"]["pid"] == new.pid
+        assert not is_free(new / "held")
+        held.write(b", after")
+    assert old.wait() == 0 and is_free(new / "held")
+    assert (new / "held").read_text() == "before, after" and (share / "fresh").read_text() == "new"

@@ -86,6 +86,22 @@ def test_an_upgrade_leaves_the_mount_running(system, share):
     assert after["healthy"] and after["daemon"]["pid"] == pid
 
 
+def test_a_busy_mount_moves_to_the_new_version(system, share):
+    (share / "shared").write_text("old, ")
+    printed = system(
+        """exec 3>>/mnt/home/shared
+        umount -l /mnt/home && mount /mnt/home
+        briskctl status --json; printf late >&3"""
+    )
+    found = json.loads(printed)
+    (old,) = found["unmounted"]
+    assert (old["daemon"]["mountpoint"], old["files"]["open"]) == ("/mnt/home", 1)
+    system(f"while [ -e /proc/{old['daemon']['pid']} ]; do sleep 0.1; done")
+    assert system("cat /mnt/home/shared") == "old, late"
+    pid = status(system, "/mnt/home")["daemon"]["pid"]
+    assert not system(f"readlink /proc/{pid}/exe").endswith("(deleted)")
+
+
 @pytest.mark.parametrize("path", ["/mnt/home", "/mnt/auto"])
 def test_one_command_recovers_from_a_crash(system, path):
     system(f"echo closed >{path}/saved; cd {path}; sleep 200 </dev/null >/dev/null 2>&1 &")
@@ -137,16 +153,24 @@ def test_an_idle_automount_of_a_local_source_ends(system):
 
 def test_autofs_mounts_on_first_use_and_unmounts_when_idle(system, share):
     (share / "mapped").write_text("remote\n")
+    (share / "wild").mkdir()
+    (share / "wild/mapped").write_text("wild\n")
     system(
         f"""mkdir /run/source; echo local >/run/source/mapped
         echo '/run/auto file:/run/map --timeout=1' >/run/master
         echo 'remote -fstype=briskfs,vers=3,intr server:{share.served_as}' >/run/map
         echo 'local -fstype=briskfs :/run/source' >>/run/map
+        echo 'replicated -fstype=briskfs server,other:{share.served_as}' >>/run/map
+        echo '* -fstype=briskfs server:{share.served_as}/&' >>/run/map
         systemd-run --quiet --unit=maps --service-type=forking automount /run/master"""
     )
     for _ in range(2):
-        assert system("cat /run/auto/remote/mapped /run/auto/local/mapped") == "remote\nlocal"
+        read = system("cd /run/auto; cat remote/mapped local/mapped wild/mapped")
+        assert read.split() == ["remote", "local", "wild"]
         wait_until(lambda: "/run/auto/" not in system("cat /proc/mounts"), "the expiry", timeout=30)
+    for key in ("unknown", "replicated"):
+        assert "No such file" in system(f"! ls /run/auto/{key} 2>&1")
+    wait_until(lambda: "must be one host" in system("journalctl --unit=maps"), "the reason")
     system("systemctl stop maps")
 
 
