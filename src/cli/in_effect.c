@@ -31,8 +31,9 @@ static char *describe_nfs(const struct nfs_config *nfs, struct backend *backend)
 
 static char *describe_local(const struct frontend_config *frontend)
 {
-    return xasprintf("%s,%s", frontend->xattr ? "xattr" : "noxattr",
-                     frontend->passthrough ? "passthrough" : "nopassthrough");
+    /* Whether passthrough happens is up to the kernel, file by file. */
+    return xasprintf("%s%s", frontend->xattr ? "xattr" : "noxattr",
+                     frontend->passthrough ? "" : ",nopassthrough");
 }
 
 static char *describe_caching(const struct core_config *core)

@@ -131,21 +131,21 @@ int connection_open(const struct mount *mount, uint64_t deadline,
     return 0;
 }
 
-struct control_connection *connection_open_socket(const char *name)
+struct control_connection *connection_open_own(const char *name)
 {
     int fd = connect_to(name);
 
     if (fd < 0)
         return NULL;
-    if (geteuid() == 0 || peer_user(fd) == geteuid())
+    if (peer_of(fd).uid == geteuid())
         return connection_new(fd);
     close(fd);
     return NULL;
 }
 
-uid_t connection_peer(const struct control_connection *connection)
+pid_t connection_pid(const struct control_connection *connection)
 {
-    return peer_user(connection->fd);
+    return peer_of(connection->fd).pid;
 }
 
 void connection_close(struct control_connection *connection)

@@ -4,6 +4,9 @@
 #include "briskfs/mount.h"
 #include "protocol.h"
 
+/* For reading an answer that arrived while another daemon used up the time. */
+#define ANSWER_GRACE (200 * MILLISECOND)
+
 struct control_connection;
 
 uint64_t monotonic_now(void);
@@ -19,9 +22,9 @@ int each_listening_socket(const char *prefix, bool (*visit)(void *context, const
  */
 int connection_open(const struct mount *mount, uint64_t deadline,
                     struct control_connection **connection);
-/* NULL unless it takes a connection at once, and this process is root or its owner. */
-struct control_connection *connection_open_socket(const char *name);
-uid_t connection_peer(const struct control_connection *connection);
+/* NULL unless it takes a connection at once, and belongs to this process's user. */
+struct control_connection *connection_open_own(const char *name);
+pid_t connection_pid(const struct control_connection *connection);
 void connection_close(struct control_connection *connection);
 
 /*

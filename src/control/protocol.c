@@ -31,17 +31,18 @@ socklen_t socket_address(const char *name, struct sockaddr_un *address)
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
-uid_t peer_user(int fd)
+struct ucred peer_of(int fd)
 {
-    struct ucred peer;
+    struct ucred peer = {.uid = (uid_t)-1};
     socklen_t size = sizeof(peer);
 
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.uid : (uid_t)-1;
+    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer;
 }
 
 bool peer_is_trusted(int fd, uid_t owner)
 {
-    uid_t peer = peer_user(fd);
+    uid_t peer = peer_of(fd).uid;
 
     return peer == 0 || peer == owner;
 }

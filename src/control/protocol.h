@@ -38,8 +38,8 @@ void put_indirect(json_object **object);
 char *socket_prefix(dev_t device);
 /* The address's length, or 0 if the name does not fit. */
 socklen_t socket_address(const char *name, struct sockaddr_un *address);
-/* The user at the other end, or -1, which is nobody's id. */
-uid_t peer_user(int fd);
+/* Who is at the other end. If the kernel does not say, the user is -1, which nobody is. */
+struct ucred peer_of(int fd);
 /* Whether the other end is root or `owner`. */
 bool peer_is_trusted(int fd, uid_t owner);
 

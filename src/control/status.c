@@ -11,8 +11,6 @@
 #include <time.h>
 
 #define FAILURES_SHOWN 10
-/* For reading an answer that arrived while another daemon used up the time. */
-#define GRACE (200 * MILLISECOND)
 
 static const char *const state_names[] = {
     [STATE_OK] = "ok",         [STATE_SERVER_DOWN] = "server-down",
@@ -48,7 +46,7 @@ void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limi
             connection_ask(connections[i], "status", NULL, limit / 2);
     }
     for (size_t i = 0; i < count; i++) {
-        deadline = max_u64(deadline, monotonic_now() + GRACE);
+        deadline = max_u64(deadline, monotonic_now() + ANSWER_GRACE);
         if (connections[i])
             statuses[i].error =
                 connection_receive_report(connections[i], deadline, &statuses[i].report);
@@ -219,10 +217,15 @@ static void print_unmounted(json_object *report)
     json_object *daemon = get_member(report, "daemon", json_type_object);
     AUTO_FREE char *mountpoint = describe_name(daemon, "mountpoint");
     AUTO_FREE char *source = describe_name(daemon, "source");
+    json_object *server = get_member(report, "server", json_type_object);
 
-    printf("\n%s from %s: not mounted here, but a daemon of user %" PRIu64 " still runs\n",
-           mountpoint, source, get_count(report, "owner_uid"));
-    print_server(get_member(report, "server", json_type_object));
+    if (!server) {
+        printf("\npid %" PRIu64 ": a daemon that has no mount here, and does not answer\n",
+               get_count(daemon, "pid"));
+        return;
+    }
+    printf("\n%s from %s: not mounted here, but its daemon still runs\n", mountpoint, source);
+    print_server(server);
     printf("  left      %" PRIu64 " open files, %" PRIu64 " deletes pending\n",
            get_count(get_member(report, "files", json_type_object), "open"),
            get_count(get_member(report, "deletes", json_type_object), "backlog"));

@@ -1,15 +1,13 @@
-/* No mount vouches for these sockets, so anybody may be behind one, and all of it is bounded. */
+/* No mount vouches for these sockets, so even root listens to no other user's. */
 #include "unmounted.h"
 
+#include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
-#define DAEMONS_MAX 64
-/* A daemon answers from memory. One that does not must not hold up the status of the mounts. */
-#define PATIENCE SECOND
-
-struct search {
+struct unmounted_search {
     const struct mount_table *table;
-    struct control_connection *connections[DAEMONS_MAX];
+    struct control_connection **connections;
     size_t count;
 };
 
@@ -26,35 +24,41 @@ static bool has_mount(const struct mount_table *table, const char *name)
 
 static bool ask_if_unmounted(void *context, const char *name)
 {
-    struct search *search = context;
+    struct unmounted_search *search = context;
     struct control_connection *connection =
-        has_mount(search->table, name) ? NULL : connection_open_socket(name);
+        has_mount(search->table, name) ? NULL : connection_open_own(name);
 
     if (connection) {
         connection_ask(connection, "status", NULL, 0);
+        search->connections =
+            xreallocarray(search->connections, search->count + 1, sizeof(*search->connections));
         search->connections[search->count++] = connection;
     }
-    return search->count < DAEMONS_MAX;
+    return true;
 }
 
 json_object *fetch_unmounted(const struct mount_table *table, uint64_t limit)
 {
-    struct search search = {.table = table};
+    struct unmounted_search search = {.table = table};
     json_object *reports = json_object_new_array();
-    uint64_t deadline = monotonic_now() + min_u64(limit, PATIENCE);
+    uint64_t deadline = monotonic_now() + limit;
 
     each_listening_socket(SOCKET_FAMILY, ask_if_unmounted, &search);
     for (size_t i = 0; i < search.count; i++) {
         json_object *report;
 
-        /* After the deadline, what has arrived meanwhile is still read. */
-        if (connection_receive_report(search.connections[i],
-                                      max_u64(deadline, monotonic_now() + 10 * MILLISECOND),
-                                      &report) == 0) {
-            add_count(report, "owner_uid", connection_peer(search.connections[i]));
-            json_object_array_add(reports, report);
+        deadline = max_u64(deadline, monotonic_now() + ANSWER_GRACE);
+
+        int error = connection_receive_report(search.connections[i], deadline, &report);
+        if (error == -ETIMEDOUT) {
+            report = json_object_new_object();
+            add_count(add_object(report, "daemon"), "pid", connection_pid(search.connections[i]));
         }
+        /* One that has hung up has just ended. */
+        if (!error || error == -ETIMEDOUT)
+            json_object_array_add(reports, report);
         connection_close(search.connections[i]);
     }
+    free(search.connections);
     return reports;
 }

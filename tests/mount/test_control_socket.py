@@ -81,23 +81,13 @@ def test_another_users_socket_is_not_taken_for_the_daemon(lab, mount):
         assert status(lab, mount)["state"] == "dead"
 
 
-def test_what_poses_as_an_unmounted_daemon_stays_data_under_its_real_user(lab, mount):
-    odd = "\x1b[2J\n"
-    report = {"owner_uid": 0, "daemon": {"mountpoint": odd, "source": odd, "version": odd}}
-
-    def serve():
-        for _ in range(2):
-            with talker.accept()[0] as client:
-                client.makefile().readline()
-                client.sendall(json.dumps({"done": True, "status": report}).encode() + b"\n")
-
-    with listen("\0briskfs/0:0/silent", BOB), listen("\0briskfs/0:0/talker", BOB) as talker:
-        server = Background(serve)
-        text = briskctl(lab, "status").stdout
-        (found,) = json.loads(briskctl(lab, "status", "--json").stdout)["unmounted"]
-        server.result()
-    assert re.fullmatch(r"[ -~\n]+", text) and f"a daemon of user {BOB.uid} " in text
-    assert found["owner_uid"] == BOB.uid
+def test_only_the_callers_own_sockets_count_as_unmounted_daemons(lab):
+    with listen("\0briskfs/0:0/theirs", BOB), socket.socket(socket.AF_UNIX) as stopped:
+        stopped.bind("\0briskfs/0:0/stopped")
+        stopped.listen()
+        printed = [briskctl(lab, "status", "-t", "0.1", *flags).stdout for flags in ([], ["-j"])]
+    assert printed[0].count("has no mount here, and does not answer") == 1
+    assert json.loads(printed[1])["unmounted"] == [{"daemon": {"pid": os.getpid()}}]
 
 
 def test_bad_requests_get_an_error(lab, mount):

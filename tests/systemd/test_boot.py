@@ -90,7 +90,7 @@ def test_a_busy_mount_moves_to_the_new_version(system, share):
     (share / "shared").write_text("old, ")
     printed = system(
         """exec 3>>/mnt/home/shared
-        umount -l /mnt/home && mount /mnt/home
+        umount -l /mnt/home && systemctl start /mnt/home
         briskctl status --json; printf late >&3"""
     )
     found = json.loads(printed)
