@@ -48,6 +48,7 @@ core = declare_dependency(
       'cache/describe.c',
       'cache/dir.c',
       'cache/evict.c',
+      'cache/file_use.c',
       'cache/freshness.c',
       'cache/grant.c',
       'cache/listing.c',

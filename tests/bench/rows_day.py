@@ -1,4 +1,4 @@
-"""The rest of a day's work: each job as an ordinary user on a new mount, and beside Linux's client."""
+"""A day's work: each job as an ordinary user on a new mount, and beside Linux's client."""
 
 import os
 import shlex

@@ -51,8 +51,7 @@ static void drop_idle_grants(struct core *core, struct core_grants *grants)
 struct core_grant *grant_new(struct core *core, struct core_node *node,
                              struct backend_credentials *credentials)
 {
-    struct core_grants *grants =
-        node_is_dir(node) ? &dir_of(core, node)->grants : &node_use(node)->grants;
+    struct core_grants *grants = node_is_dir(node) ? &node->dir->grants : &node_use(node)->grants;
     struct core_grant *grant = xzalloc(sizeof(*grant));
 
     drop_idle_grants(core, grants);

@@ -16,6 +16,7 @@ struct core_grant {
 
 struct core_grant *grant_find(const struct core_node *node,
                               const struct backend_credentials *credentials);
+/* A directory must have its `dir` already. */
 struct core_grant *grant_new(struct core *core, struct core_node *node,
                              struct backend_credentials *credentials);
 void grants_free(struct core *core, struct core_grants *grants);

@@ -178,6 +178,7 @@ uint64_t node_map_inode(const struct core *core, const struct core_node *node, u
 /* The backend no longer knows the node: looks up every name that leads to it again. */
 void node_doubt_path(struct core *core, struct core_node *node);
 
+/* file_use.c */
 struct core_file_use *node_use(struct core_node *node);
 /* Frees the node's file_use if nothing needs it. */
 void node_trim_use(struct core_node *node);

@@ -24,12 +24,20 @@ static void answered(struct core_call *call)
     record(grant, call);
 }
 
+static struct core_grant *add_grant(struct core *core, struct core_node *node,
+                                    struct backend_credentials *credentials)
+{
+    if (node_is_dir(node))
+        dir_of(core, node);
+    return grant_new(core, node, credentials);
+}
+
 void access_learn(const struct core_call *call)
 {
     struct core_grant *grant = grant_find(call->target, call->op.credentials);
 
     if (!grant)
-        grant = grant_new(call->core, call->target, call->op.credentials);
+        grant = add_grant(call->core, call->target, call->op.credentials);
     grant->asked = max_u64(grant->asked, call->sent);
     record(grant, call);
 }
@@ -40,7 +48,7 @@ void access_ask(struct core *core, struct core_node *node, struct backend_creden
     struct core_grant *grant = grant_find(node, credentials);
 
     if (!grant) {
-        grant = grant_new(core, node, credentials);
+        grant = add_grant(core, node, credentials);
     } else if (grant->asked >= since && (grant->calls_in_flight > 0 || !grant->error)) {
         return;
     }
