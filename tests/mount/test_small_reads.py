@@ -290,6 +290,8 @@ def test_a_late_reply_does_not_take_back_the_size_of_a_write(share, link):
 @pytest.mark.reads_ahead
 def test_an_open_drops_what_was_fetched_for_an_earlier_one(share, mount, link):
     """A store through a mapping stands for a second write within one timestamp."""
+    if hasattr(share.server, "guest"):
+        pytest.skip("the files of a server in the guest cannot be mapped from here")
     (share / "f").write_bytes(b"....")
     with open(share / "f", "r+b") as theirs, mmap.mmap(theirs.fileno(), 4) as mapped:
         mapped[:] = b"old!"
