@@ -162,7 +162,7 @@ def test_autofs_mounts_on_first_use_and_unmounts_when_idle(system, share):
         echo 'local -fstype=briskfs :/run/source' >>/run/map
         echo 'replicated -fstype=briskfs server,other:{share.served_as}' >>/run/map
         echo '* -fstype=briskfs server:{share.served_as}/&' >>/run/map
-        systemd-run --quiet --unit=maps --service-type=forking automount /run/master"""
+        systemd-run --quiet --unit=maps --service-type=forking automount -v /run/master"""
     )
     for _ in range(2):
         read = system("cd /run/auto; cat remote/mapped local/mapped wild/mapped")
@@ -170,7 +170,7 @@ def test_autofs_mounts_on_first_use_and_unmounts_when_idle(system, share):
         wait_until(lambda: "/run/auto/" not in system("cat /proc/mounts"), "the expiry", timeout=30)
     for key in ("unknown", "replicated"):
         assert "No such file" in system(f"! ls /run/auto/{key} 2>&1")
-    wait_until(lambda: "must be one host" in system("journalctl --unit=maps"), "the reason")
+    wait_until(lambda: "must be one host" in system("journalctl -t automount"), "the reason")
     system("systemctl stop maps")
 
 
