@@ -84,7 +84,7 @@ def target(what, bound):
     )
 
 
-def add_job(name, job):
+def add_job_alone(name, job):
     @row(f"day-{name}", SECTION, job.title, *(target(*t) for t in job.at_most.items()), repeats=1)
     def alone(trial):
         places = {version: prepare(trial, job) for version in VERSIONS}
@@ -93,6 +93,8 @@ def add_job(name, job):
             mounted = trial.briskfs(job.options, version)
             record(trial, job, f"v{version}", *perform(job, mounted, place))
 
+
+def add_job_beside_linux(name, job):
     @guest_row(f"day-{name}", job.title, faster("briskfs", LINUX))
     def beside_linux(trial):
         clients = {"briskfs": trial.briskfs_in_guest, LINUX: trial.linux_in_guest}
@@ -102,5 +104,7 @@ def add_job(name, job):
             record(trial, job, label, *perform(job, mount(job.options), places[label]))
 
 
-for key, each in JOBS.items():
-    add_job(key, each)
+# The guest is stopped for every row that does not need it, so its rows come together.
+for add in (add_job_beside_linux, add_job_alone):
+    for key, each in JOBS.items():
+        add(key, each)
