@@ -6,6 +6,7 @@
 
 struct control;
 
+/* The strings must outlive the control. */
 struct control_config {
     const char *source;
     const char *mountpoint; /* canonical; it is looked up in the mount table, and never touched */

@@ -36,6 +36,7 @@ struct daemon {
     struct frontend *frontend;
     struct core *core;
     struct control *control;
+    char *options_in_effect;
     bool server_permissions;
     bool mounted;
     struct mount_numbers mount; /* zeros until it is mounted */
@@ -211,10 +212,11 @@ static int start(struct daemon *daemon, struct log_complaint *complaint)
     if ((error = attach(daemon, complaint)))
         return error;
 
-    AUTO_FREE char *options =
+    daemon->options_in_effect =
         options_in_effect(&plan->options, daemon->backend, daemon->server_permissions);
-    struct control_config config = {
-        .source = plan->shown_source, .mountpoint = plan->mount_point, .options = options};
+    struct control_config config = {.source = plan->shown_source,
+                                    .mountpoint = plan->mount_point,
+                                    .options = daemon->options_in_effect};
     daemon->control = control_new(daemon->loop, daemon->core, daemon->backend, &config, complaint);
     if (!daemon->control)
         return -EIO;
@@ -317,6 +319,7 @@ static void take_apart(struct daemon *daemon)
     if (daemon->frontend)
         frontend_stop(daemon->frontend);
     control_free(daemon->control);
+    free(daemon->options_in_effect);
     if (daemon->core)
         core_free(daemon->core);
     else if (daemon->backend)

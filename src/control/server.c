@@ -31,7 +31,7 @@ struct control {
     struct loop *loop;
     struct core *core;
     struct control_probe *probe;
-    char *source, *mountpoint, *options;
+    struct control_config config;
     bool mounted;
     int fd; /* negative if it could not listen again after the unmount */
     struct loop_watch listener;
@@ -140,9 +140,7 @@ static void queue_status_when_known(struct client *client)
 
     AUTO_PUT json_object *reply = json_object_new_object();
     struct backend_status link = probe_status(control->probe);
-    struct control_config config = {
-        .source = control->source, .mountpoint = control->mountpoint, .options = control->options};
-    report_status(add_object(reply, "status"), &config, control->core, &link);
+    report_status(add_object(reply, "status"), &control->config, control->core, &link);
     queue_last_reply(client, reply, 0);
 }
 
@@ -464,10 +462,8 @@ struct control *control_new(struct loop *loop, struct core *core, struct backend
     }
 
     struct control *control = xmalloc(sizeof(*control));
-    *control = (struct control){.loop = loop, .core = core, .mounted = true, .fd = fd};
-    control->source = xstrdup(config->source);
-    control->mountpoint = xstrdup(config->mountpoint);
-    control->options = xstrdup(config->options);
+    *control =
+        (struct control){.loop = loop, .core = core, .config = *config, .mounted = true, .fd = fd};
     control->probe = probe_new(loop, core, backend);
     control->listener.ready = on_connection;
     control->pause.expired = resume_accepting;
@@ -505,8 +501,5 @@ void control_free(struct control *control)
     list_for_each (client, &control->clients, struct client, link)
         dismiss_client(client);
     probe_free(control->probe);
-    free(control->source);
-    free(control->mountpoint);
-    free(control->options);
     free(control);
 }
