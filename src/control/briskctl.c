@@ -176,14 +176,14 @@ static bool select_targets(struct invocation *invocation)
 static enum exit_status show(struct invocation *invocation)
 {
     bool is_metrics = strcmp(invocation->command, "metrics") == 0;
+    uint64_t deadline = monotonic_now() + invocation->timeout;
     size_t denied = 0, unhealthy = 0;
 
     fetch_statuses(invocation->targets, invocation->count, invocation->timeout);
 
-    AUTO_PUT json_object *unmounted =
-        invocation->path || (is_metrics && !invocation->json)
-            ? json_object_new_array()
-            : fetch_unmounted(&invocation->table, invocation->timeout);
+    AUTO_PUT json_object *unmounted = invocation->path || (is_metrics && !invocation->json)
+                                          ? json_object_new_array()
+                                          : fetch_unmounted(&invocation->table, deadline);
     if (invocation->json)
         print_status_json(invocation->targets, invocation->count, unmounted);
     else if (is_metrics)

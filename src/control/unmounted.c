@@ -37,11 +37,10 @@ static bool ask_if_unmounted(void *context, const char *name)
     return true;
 }
 
-json_object *fetch_unmounted(const struct mount_table *table, uint64_t limit)
+json_object *fetch_unmounted(const struct mount_table *table, uint64_t deadline)
 {
     struct unmounted_search search = {.table = table};
     json_object *reports = json_object_new_array();
-    uint64_t deadline = monotonic_now() + limit;
 
     each_listening_socket(SOCKET_FAMILY, ask_if_unmounted, &search);
     for (size_t i = 0; i < search.count; i++) {

@@ -7,4 +7,4 @@
 #include "connection.h"
 
 /* An array of their reports. One that does not answer in time has only its process id. */
-json_object *fetch_unmounted(const struct mount_table *table, uint64_t limit);
+json_object *fetch_unmounted(const struct mount_table *table, uint64_t deadline);
