@@ -11,7 +11,8 @@
 #include <unistd.h>
 
 #define TRANSFER_SIZE_MAX ((size_t)1 << 20)
-#define FAULT_SIZE_MAX 256
+/* Room for 100 bytes of an option and the longest remedy. */
+#define FAULT_SIZE_MAX 320
 
 struct settings {
     bool given[SETTING_COUNT];
@@ -21,14 +22,14 @@ struct settings {
 /* Everything that is wrong with a line is told at once, so that one edit can mend it. */
 struct faults {
     struct log_complaint *complaint;
-    unsigned count, untold;
+    unsigned untold;
 };
 
 __attribute__((format(printf, 2, 3))) static void refuse(struct faults *faults, const char *format,
                                                          ...)
 {
     char *all = faults->complaint->text, fault[FAULT_SIZE_MAX];
-    size_t used = faults->count++ ? strlen(all) : 0;
+    size_t used = strlen(all);
     size_t room = sizeof(faults->complaint->text) - used;
     va_list arguments;
 
@@ -50,7 +51,7 @@ static int conclude(const struct faults *faults)
 
         complain(faults->complaint, 0, "%s. And %u more", told, faults->untold);
     }
-    return faults->count ? -EINVAL : 0;
+    return faults->complaint->text[0] ? -EINVAL : 0;
 }
 
 static void set(struct settings *settings, enum cli_setting setting, uint64_t value)
@@ -346,6 +347,7 @@ int options_parse(const char *text, const struct cli_source *source, struct cli_
     *options = (struct cli_options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
     if (has_open_quote(text))
         return complain(complaint, -EINVAL, "the options have an unclosed quote; close it");
+    complaint->text[0] = '\0';
     read_options(text, &settings, options, &faults);
     choose_permissions(&settings, source, options, &faults);
 

@@ -292,11 +292,13 @@ static void test_refusals(void **state)
         {"context=\"a,b", "quote"},
     };
     AUTO_FREE char *long_label = xasprintf("context=%02000d", 0);
+    AUTO_FREE char *long_flavour = xasprintf("sec=%0200d", 0);
 
     (void)state;
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
         expect_refusal(&remote, cases[i][0], cases[i][1]);
     expect_refusal(&remote, long_label, "shorten");
+    expect_refusal(&remote, long_flavour, "give that directory as the source");
 }
 
 static void test_every_fault_of_a_line_is_named(void **state)
