@@ -284,6 +284,7 @@ struct backend {
     bool flock_locks_bytes;                /* so that flock(2) is in the way of fcntl(2) */
     bool can_allocate, can_seek, can_copy; /* if not, it is never sent that operation */
     bool sets_times_with_write;
+    bool can_create_unnamed;    /* OP_CREATE without a name, which OP_LINK reaches by `file` */
     bool can_peek;              /* see OP_OPEN and OP_READ */
     bool opens_hold_state;      /* so an open that is checked does more than check */
     unsigned rename_flags;      /* the RENAME_* flags that it honours */

@@ -102,7 +102,7 @@ struct core_caller {
 enum core_request_kind {
     /* `node` is a directory, and `name` is in it. */
     REQUEST_LOOKUP,  /* -> found */
-    REQUEST_CREATE,  /* mode, flags -> found, file */
+    REQUEST_CREATE,  /* mode, flags -> found, file; without a name for O_TMPFILE */
     REQUEST_MKDIR,   /* mode -> found */
     REQUEST_MKNOD,   /* mode, rdev -> found */
     REQUEST_SYMLINK, /* text -> found */
@@ -148,6 +148,7 @@ enum core_request_kind {
 /* A node as the kernel is told of it. Telling counts one lookup, which core_forget() takes back. */
 struct core_found {
     uint64_t node;
+    uint32_t generation;      /* differs each time that the id is used again */
     struct backend_attr attr; /* `inode` is unique in the mount */
     uint64_t name_lifetime, attr_lifetime;
 };
@@ -181,6 +182,8 @@ struct core_requester {
      * not for an open file (F_OFD_SETLKW).
      */
     bool (*waits_as_process)(struct core_request *request);
+    /* Optional: whether an open is known to come from open_by_handle_at(2), and not by a name. */
+    bool (*opens_by_handle)(struct core_request *request);
     void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
 };
 

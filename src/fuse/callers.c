@@ -18,6 +18,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define RECENT_THREADS 16
@@ -301,4 +302,12 @@ bool callers_waits_as_process(struct frontend_callers *callers, pid_t thread)
     const char *descriptor = strchr(text, ' ');
     const char *command = descriptor ? strchr(descriptor + 1, ' ') : NULL;
     return command && (uint32_t)strtoull(command, NULL, 16) != F_OFD_SETLKW;
+}
+
+bool callers_opens_by_handle(struct frontend_callers *callers, pid_t thread)
+{
+    char text[32];
+
+    return thread != 0 && proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", thread) &&
+           strtol(text, NULL, 10) == SYS_open_by_handle_at;
 }

@@ -53,6 +53,7 @@ static struct fuse_entry_param entry_of(const struct core_found *found)
 {
     return (struct fuse_entry_param){
         .ino = found->node,
+        .generation = found->generation,
         .attr = stat_of(&found->attr),
         .attr_timeout = seconds_of(found->attr_lifetime),
         .entry_timeout = seconds_of(found->name_lifetime),
@@ -290,11 +291,19 @@ static bool waits_as_process(struct core_request *request)
     return exchange->req && callers_waits_as_process(exchange->frontend->callers, request->thread);
 }
 
+static bool opens_by_handle(struct core_request *request)
+{
+    struct frontend_exchange *exchange = exchange_of(request);
+
+    return exchange->req && callers_opens_by_handle(exchange->frontend->callers, request->thread);
+}
+
 static const struct core_requester kernel_requester = {
     .finish = finish,
     .identify = identify,
     .add_entry = add_entry,
     .waits_as_process = waits_as_process,
+    .opens_by_handle = opens_by_handle,
 };
 
 static struct frontend_exchange *allocate(struct frontend *frontend, enum core_request_kind kind,

@@ -26,7 +26,7 @@ static const char *copy_text(struct frontend_exchange *exchange, const char *tex
 /* FUSE lets through longer names than any backend takes. */
 static bool refuse_long_name(fuse_req_t req, const char *name)
 {
-    if (strlen(name) <= NAME_LENGTH_MAX)
+    if (!name || strlen(name) <= NAME_LENGTH_MAX)
         return false;
     fuse_reply_err(req, ENAMETOOLONG);
     return true;
@@ -103,7 +103,7 @@ static void handle_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode
                           struct fuse_file_info *info)
 {
     submit_named(
-        req, dir, name,
+        req, dir, (info->flags & O_TMPFILE) == O_TMPFILE ? NULL : name,
         &(struct core_request){.kind = REQUEST_CREATE, .mode = mode, .flags = info->flags});
 }
 

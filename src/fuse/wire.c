@@ -5,6 +5,7 @@
  *   - Before 3.17, the INIT reply lacks PARALLEL_DIROPS and HANDLE_KILLPRIV, and an open cannot
  *     pass through. 3.10 has no hook on replies, so these two are caught in a pipe and amended.
  *   - 3.10 cannot expire an entry, 3.14 and 3.17 have different signatures for it, and none prunes.
+ *   - Before 3.17 there is no TMPFILE. It is laid out like CREATE, and O_TMPFILE tells them apart.
  *   - 3.18 never answers STATX if it was built without statx(2).
  */
 #include "wire.h"
@@ -26,7 +27,7 @@
 #define INIT_HAS_EXPIRE_ONLY (UINT64_C(1) << 35)
 #define INIT_DIRECT_IO_ALLOW_MMAP (UINT64_C(1) << 36)
 #define INIT_PASSTHROUGH (UINT64_C(1) << 37)
-#define INIT_NO_EXPORT_SUPPORT (UINT64_C(1) << 38)
+#define OPCODE_TMPFILE 51
 #define OPCODE_STATX 52
 #define NOTIFY_PRUNE 9
 #define ENTRY_EXPIRE_ONLY 1
@@ -82,8 +83,7 @@ static uint64_t wanted_flags(const struct frontend_config *config)
     /* Not ASYNC_DIO: it would let the pieces of one appending write overtake each other. */
     uint64_t flags = FUSE_ASYNC_READ | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_MAX_PAGES |
                      FUSE_AUTO_INVAL_DATA | FUSE_DO_READDIRPLUS | FUSE_PARALLEL_DIROPS |
-                     FUSE_HANDLE_KILLPRIV | INIT_EXTENDED | INIT_DIRECT_IO_ALLOW_MMAP |
-                     INIT_NO_EXPORT_SUPPORT;
+                     FUSE_HANDLE_KILLPRIV | INIT_EXTENDED | INIT_DIRECT_IO_ALLOW_MMAP;
 
     if (!config->local_posix_locks)
         flags |= FUSE_POSIX_LOCKS;
@@ -248,9 +248,11 @@ static void reply_error(const struct wire *wire, const struct fuse_in_header *re
 
 void wire_dispatch(struct wire *wire, void *message, size_t size)
 {
-    const struct fuse_in_header *header = message;
+    struct fuse_in_header *header = message;
     struct fuse_buf buffer = {.mem = message, .size = size};
 
+    if (header->opcode == OPCODE_TMPFILE)
+        header->opcode = FUSE_CREATE;
     if (header->opcode == OPCODE_STATX)
         reply_error(wire, header, -ENOSYS);
     else if (header->opcode == FUSE_INIT)

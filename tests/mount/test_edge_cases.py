@@ -435,8 +435,6 @@ def test_another_users_sync_does_not_swallow_a_late_failure(share):
 
 def test_the_differences_that_the_manual_lists(share, mount):
     other = share.second_mount()
-    with fails_with(errno.EOPNOTSUPP):
-        os.open(mount, os.O_TMPFILE | os.O_RDWR)
     assert run("flock", mount, "flock", "-n", mount, "true", check=False).returncode == 1
     run("flock", mount, "flock", "-n", other, "true")
     os.symlink("a" * 4095, mount / "link")

@@ -40,8 +40,10 @@ int local_create(struct local_worker *worker, struct backend_op *op, struct loca
 
     if (error)
         return error;
-    int fd = openat(target->fd, op->name, (op->flags & O_ACCMODE) | O_CREAT | O_EXCL | O_CLOEXEC,
-                    creation_mode(op, target) & PERMISSION_BITS);
+    int how = op->name ? O_CREAT | O_EXCL : O_TMPFILE | (op->flags & O_EXCL);
+    int fd =
+        openat(target->fd, op->name ? op->name : ".", (op->flags & O_ACCMODE) | how | O_CLOEXEC,
+               creation_mode(op, target) & PERMISSION_BITS);
     return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
 }
 

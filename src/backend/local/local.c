@@ -83,7 +83,7 @@ static int perform(struct local_worker *worker, struct backend_op *op)
 
     /* Closing takes no rights, and must not fail for want of them. */
     int error = op->kind == OP_CLOSE ? 0 : become(worker, op->credentials);
-    if (error == 0 && route->has_name)
+    if (error == 0 && route->has_name && (op->name || op->kind != OP_CREATE))
         error = check_name(op->name);
     if (error == 0 && op->kind == OP_RENAME)
         error = check_name(op->other_name);
@@ -353,6 +353,7 @@ int local_backend_open(struct loop *loop, const struct local_config *config,
         .root = local->root.handle,
         .root_attr = local->root.attr,
         .needs_paths = true,
+        .can_create_unnamed = true,
         .keeps_unlinked = !volume->is_remote,
         .ignores_case = volume->ignores_case || (!volume->is_remote && folds_case(local->root.fd)),
         .can_allocate = true,

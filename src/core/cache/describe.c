@@ -68,6 +68,7 @@ void node_describe_by_name(struct core *core, struct core_node *node, uint64_t l
 {
     describe(core, node, lifetime, found);
     found->node = node_id(core, node);
+    found->generation = node_generation(core, node);
     if (node_is_dir(node))
         return;
     /* Changes that overlap can leave the count behind. It is at least the names known. */

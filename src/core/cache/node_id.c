@@ -1,6 +1,10 @@
 /*
  * Owns the table that node ids index. Every id that comes from the kernel is checked against it, so
  * a wrong one cannot reach memory. An id is used again only after the kernel has forgotten it.
+ *
+ * A program's file handle is an id and its generation, and may outlive both the node and the
+ * daemon. So every use of an id has a new generation, and each daemon starts counting somewhere
+ * else.
  */
 #include "node_id.h"
 
@@ -16,18 +20,21 @@ union slot {
 
 struct core_node_ids {
     union slot *slots;
-    uint32_t count, capacity, first_free;
+    uint32_t *generations;
+    uint32_t count, capacity, first_free, last_generation;
 };
 
 void node_ids_init(struct core *core)
 {
     core->ids = xzalloc(sizeof(*core->ids));
     core->ids->count = CORE_ROOT_ID;
+    core->ids->last_generation = stable_hash(&core->host->daemon_id, sizeof(core->host->daemon_id));
 }
 
 void node_ids_free(struct core *core)
 {
     free(core->ids->slots);
+    free(core->ids->generations);
     free(core->ids);
 }
 
@@ -44,12 +51,20 @@ uint64_t node_id(struct core *core, struct core_node *node)
         if (ids->count >= ids->capacity) {
             ids->capacity = ids->count + ids->count / 2 + 64;
             ids->slots = xreallocarray(ids->slots, ids->capacity, sizeof(*ids->slots));
+            ids->generations =
+                xreallocarray(ids->generations, ids->capacity, sizeof(*ids->generations));
         }
         node->id = ids->count++;
     }
     ids->slots[node->id].tagged = 0;
     ids->slots[node->id].node = node;
+    ids->generations[node->id] = ++ids->last_generation;
     return node->id;
+}
+
+uint32_t node_generation(const struct core *core, const struct core_node *node)
+{
+    return core->ids->generations[node->id];
 }
 
 struct core_node *node_by_id(const struct core *core, uint64_t id)

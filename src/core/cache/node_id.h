@@ -8,6 +8,8 @@ void node_ids_free(struct core *core);
 
 /* Gives the node an id if it has none. */
 uint64_t node_id(struct core *core, struct core_node *node);
+/* Of a node that has an id. */
+uint32_t node_generation(const struct core *core, const struct core_node *node);
 /* NULL for an id that no node has. */
 struct core_node *node_by_id(const struct core *core, uint64_t id);
 /* The node is being freed. */

@@ -73,6 +73,18 @@ static bool was_unlinked(const struct core_node *file)
     return last && entry_is(dir_find(last->dir->dir, last->name), ENTRY_ABSENT);
 }
 
+static struct core_call *new_making_call(struct core_job *job, enum backend_op_kind kind)
+{
+    struct core_call *call = job_new_call(job, kind, job->node, job->request->name);
+
+    call->op.mode = job->request->mode;
+    call->op.umasked_bits = job->request->umasked_bits;
+    call->op.rdev = job->request->rdev;
+    call->op.text = job->request->text;
+    call->op.flags = job->request->flags;
+    return call;
+}
+
 static int make(struct core_job *job, enum backend_op_kind kind)
 {
     const struct backend_op *op = job_result(job, kind);
@@ -89,14 +101,11 @@ static int make(struct core_job *job, enum backend_op_kind kind)
     if (kind == OP_LINK && (job->other->flags & NODE_GONE))
         return was_unlinked(job->other) ? -ENOENT : -ESTALE;
 
-    struct core_call *call = job_new_call(job, kind, job->node, job->request->name);
+    struct core_call *call = new_making_call(job, kind);
     if (kind == OP_LINK)
         call_set_other(call, job->other, NULL);
-    call->op.mode = job->request->mode;
-    call->op.umasked_bits = job->request->umasked_bits;
-    call->op.rdev = job->request->rdev;
-    call->op.text = job->request->text;
-    call->op.flags = job->request->flags;
+    if (kind == OP_LINK && job->core->backend->can_create_unnamed && !job->other->entry)
+        call_set_file(call, file_of(job->other));
     call->done = name_made;
     return job_send(job, call, ASKED_FOR);
 }
@@ -148,8 +157,41 @@ static bool mark_raced(struct core_job *job)
     return was_marked;
 }
 
+static void unnamed_made(struct core_call *call)
+{
+    struct core_job *job = call->job;
+
+    if (call->op.error != 0)
+        return;
+    struct core_node *node = call_result_node(call);
+    job_set_subject(job, node);
+    job->file =
+        open_file_new(call->core, node, call->op.file, call->op.credentials, job->request->flags);
+    node_unref(call->core, node);
+}
+
+/* O_TMPFILE. Nobody can see the file before it is linked, so it waits for no other change. */
+static int create_unnamed(struct core_job *job)
+{
+    const struct backend_op *op = job_result(job, OP_CREATE);
+
+    if (op)
+        return op->error != 0 ? op->error : job_found(job, job->subject, NULL);
+    if (!job->core->backend->can_create_unnamed)
+        return -EOPNOTSUPP;
+    int result = change_check(job);
+    if (result != 0)
+        return result;
+
+    struct core_call *call = new_making_call(job, OP_CREATE);
+    call->done = unnamed_made;
+    return job_send(job, call, ASKED_FOR);
+}
+
 int step_create(struct core_job *job)
 {
+    if (!job->request->name)
+        return create_unnamed(job);
     if (job->phase == 1) {
         int result = open_existing(job);
         if (result != -ENOENT || job->file)

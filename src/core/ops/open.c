@@ -174,6 +174,12 @@ int open_subject(struct core_job *job)
     return op->unchecked ? confirm_rights(job, node) : 0;
 }
 
+/* A handle means one file, whatever has its name now. */
+static bool is_by_handle(struct core_request *request)
+{
+    return request->requester->opens_by_handle && request->requester->opens_by_handle(request);
+}
+
 /* The file is gone, or has lost the name. If that is known, looks for the one that has it now. */
 static int find_successor(struct core_job *job)
 {
@@ -183,7 +189,7 @@ static int find_successor(struct core_job *job)
     if (entry && !last->is_only_way)
         entry->flags |= ENTRY_CONTESTED;
     if (!last || !last->is_only_way || (job->node->flags & NODE_UNCHECKED) || job->file ||
-        ++job->attempts > SUCCESSOR_ATTEMPTS)
+        ++job->attempts > SUCCESSOR_ATTEMPTS || is_by_handle(job->request))
         return -ESTALE;
 
     struct core_node *chosen = job->node->use->successor;
