@@ -11,7 +11,9 @@ BuildRequires:  meson >= 0.56
 BuildRequires:  pkgconfig(fuse3) >= 3.10
 BuildRequires:  pkgconfig(json-c)
 BuildRequires:  pkgconfig(libnfs)
+BuildRequires:  pkgconfig(libnfsidmap)
 BuildRequires:  pkgconfig(libsodium)
+BuildRequires:  pkgconfig(mount)
 Requires:       fuse3
 Requires:       util-linux
 Requires(post): grep sed

@@ -1,9 +1,9 @@
-libnfs = dependency('libnfs')
+nfs_libraries = [dependency('libnfs'), dependency('libnfsidmap')]
 
 # For code that includes the headers under this directory.
 nfs_internals = declare_dependency(
   include_directories: include_directories('.'),
-  dependencies: [base, libnfs],
+  dependencies: [base, nfs_libraries],
 )
 
 subdir('nfs4')
@@ -48,5 +48,5 @@ nfs_library = static_library(
 )
 nfs_backend = declare_dependency(
   link_with: nfs_library,
-  dependencies: [base, libnfs, buffer_backend],
+  dependencies: [base, nfs_libraries, buffer_backend],
 )

@@ -4,13 +4,14 @@ import contextlib
 import errno
 import fcntl
 import os
+import pwd
 import time
 from concurrent.futures import ThreadPoolExecutor
 from fcntl import F_WRLCK, LOCK_EX
 
 import pytest
 
-from lab import ALICE, BOB, Background, listing, make_files, wait_until
+from lab import ALICE, BOB, Background, listing, make_files, namespaces, wait_until
 from lab.files import fails_with
 from lab.forger import GETATTR, PUTFH, SEQUENCE, cut_before, opaque, words
 from lab.locks import assert_lock_is_lost, is_free, open_file, set_lock
@@ -335,7 +336,7 @@ def test_an_unknown_owner_shows_as_nobody(share, forger, forged):
     (share / "f").touch()
     os.chown(share / "f", 1000000001, 0)
     assert os.stat(forged / "f").st_uid == 65534
-    forged.wait_for_log('"who" is not known')
+    forged.wait_for_log('"who@x.test" is not known')
 
 
 @pytest.mark.own_server(domain="x.test")
@@ -352,3 +353,23 @@ def test_owners_go_as_names_to_a_server_that_refuses_numbers(share, forger, forg
     assert any(opaque(b"bob@x.test") + opaque(b"alice@x.test") in call for call in sent)
     for top in (share, forged):
         assert (os.stat(top / "f").st_uid, os.stat(top / "f").st_gid) == (BOB.uid, ALICE.gid)
+
+
+def test_owners_are_mapped_as_idmapd_conf_says(lab, share, forger):
+    conf = lab.directory() / "idmapd.conf"
+    conf.write_text(
+        "[General]\nDomain = x.test\n[Mapping]\nNobody-User = daemon\n"
+        "[Translation]\nMethod = static,nsswitch\n[Static]\nrob@y.test = bob\n"
+    )
+    names = {1000000001: b"alice@x.test", 1000000002: b"rob@y.test", 1000000003: b"alice@y.test"}
+    spell_owners(forger, names)
+    for number in names:
+        (share / str(number)).touch()
+        os.chown(share / str(number), number, 0)
+    namespaces.mount(conf, "/etc/idmapd.conf", flags=namespaces.MS_BIND)
+    try:
+        mount = lab.mount(share.source_through(forger), share.options)
+        owners = [os.stat(mount / str(number)).st_uid for number in names]
+    finally:
+        namespaces.unmount("/etc/idmapd.conf")
+    assert owners == [ALICE.uid, BOB.uid, pwd.getpwnam("daemon").pw_uid]

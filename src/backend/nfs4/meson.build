@@ -6,6 +6,7 @@ nfs4_sources = files(
   'copy.c',
   'create.c',
   'holder.c',
+  'idmap.c',
   'io.c',
   'list.c',
   'lock.c',

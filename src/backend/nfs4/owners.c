@@ -9,10 +9,7 @@
 #include "briskfs/table.h"
 #include "briskfs/thread.h"
 
-#include <errno.h>
-#include <grp.h>
 #include <pthread.h>
-#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,15 +17,13 @@
 #define MAPPINGS_MAX 65536
 #define KNOWN_LIFETIME (600 * SECOND)
 #define UNKNOWN_LIFETIME (30 * SECOND)
-#define RECORD_SIZE_MAX (16 * 1024 * 1024)
-#define IDMAPD_CONF "/etc/idmapd.conf"
 
 struct nfs4_mapping {
     struct table_link by_key;
     struct list by_age; /* off it while the thread is asked, so that it is not evicted */
     enum nfs4_owner_kind kind;
     bool from_name; /* which of the two below is the key */
-    char *name;     /* without the domain; NULL if the id has none */
+    char *name;     /* as it travels; NULL if the id has none */
     uint32_t id;
     uint64_t expires; /* 0 until the first answer */
 };
@@ -37,7 +32,8 @@ struct nfs4_question {
     struct list link;
     struct nfs4_mapping *mapping; /* not for the thread */
     enum nfs4_owner_kind kind;
-    char *name; /* NULL asks for it */
+    char *name;   /* NULL asks for it */
+    char *domain; /* the server's, if that is known */
     uint32_t id;
     bool found;
 };
@@ -58,48 +54,17 @@ struct nfs4_owners {
     struct nfs4_mailbox *mailbox;
     struct table mappings;
     struct list by_age;
-    char *domain;
-    bool domain_is_configured; /* otherwise it is the first that the server used */
+    char *domain; /* the first that the server used */
     bool warned;
 };
 
-static int ask_database_once(struct nfs4_question *question, char *buffer, size_t size)
-{
-    const char *name;
-    int error;
-
-    if (question->kind == OWNER_USER) {
-        struct passwd record, *found;
-
-        error = question->name ? getpwnam_r(question->name, &record, buffer, size, &found)
-                               : getpwuid_r(question->id, &record, buffer, size, &found);
-        if (error || !found)
-            return error;
-        name = found->pw_name;
-        question->id = found->pw_uid;
-    } else {
-        struct group record, *found;
-
-        error = question->name ? getgrnam_r(question->name, &record, buffer, size, &found)
-                               : getgrgid_r(question->id, &record, buffer, size, &found);
-        if (error || !found)
-            return error;
-        name = found->gr_name;
-        question->id = found->gr_gid;
-    }
-    if (!question->name)
-        question->name = xstrdup(name);
-    question->found = true;
-    return 0;
-}
-
 static void ask_database(struct nfs4_question *question)
 {
-    for (size_t size = 4096; size <= RECORD_SIZE_MAX; size *= 4) {
-        AUTO_FREE char *buffer = xmalloc(size);
-
-        if (ask_database_once(question, buffer, size) != ERANGE)
-            break;
+    if (question->name) {
+        question->found = idmap_find_id(question->kind, question->name, &question->id);
+    } else {
+        question->name = idmap_find_name(question->kind, question->id, question->domain);
+        question->found = question->name != NULL;
     }
 }
 
@@ -109,6 +74,7 @@ static void free_questions(struct list *questions)
         struct nfs4_question *question = container_of(link, struct nfs4_question, link);
 
         free(question->name);
+        free(question->domain);
         free(question);
     }
 }
@@ -151,10 +117,11 @@ static void take_answer(struct nfs4_owners *owners, struct nfs4_question *questi
     struct nfs4_mapping *mapping = question->mapping;
 
     if (mapping->from_name) {
-        mapping->id = question->found ? question->id : ID_NOBODY;
+        mapping->id = question->id;
         if (!question->found && !owners->warned) {
             owners->warned = true;
-            log_warning("the server's owner \"%s\" is not known here; such owners show as nobody",
+            log_warning("the server's owner \"%s\" is not known here, and shows as nobody; "
+                        "check the user database, and Domain in /etc/idmapd.conf",
                         mapping->name);
         }
     } else {
@@ -207,6 +174,7 @@ static void ask(struct nfs4_owners *owners, struct nfs4_mapping *mapping)
     question->mapping = mapping;
     question->kind = mapping->kind;
     question->name = mapping->from_name ? xstrdup(mapping->name) : NULL;
+    question->domain = owners->domain ? xstrdup(owners->domain) : NULL;
     question->id = mapping->id;
     list_remove(&mapping->by_age);
 
@@ -251,7 +219,7 @@ static struct nfs4_mapping *find_mapping(struct nfs4_owners *owners, enum nfs4_o
     mapping->kind = kind;
     mapping->from_name = name != NULL;
     mapping->name = name ? xstrdup(name) : NULL;
-    mapping->id = id;
+    mapping->id = name ? ID_NOBODY : id;
     table_insert(&owners->mappings, &mapping->by_key, hash);
     ask(owners, mapping);
     return NULL;
@@ -284,21 +252,10 @@ bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struc
     memcpy(name, owner.data, owner.length);
     name[owner.length] = '\0';
 
-    char *at = strrchr(name, '@');
+    const char *at = strrchr(name, '@');
 
-    if (at) {
-        *at = '\0';
-        if (!owners->domain)
-            owners->domain = xstrdup(at + 1);
-        if (owners->domain_is_configured && strcasecmp(owners->domain, at + 1) != 0) {
-            if (!owners->warned)
-                log_warning("the server's owners in \"%s\" show as nobody, because " IDMAPD_CONF
-                            " has Domain = %s",
-                            at + 1, owners->domain);
-            owners->warned = true;
-            return true;
-        }
-    }
+    if (at && !owners->domain)
+        owners->domain = xstrdup(at + 1);
 
     const struct nfs4_mapping *mapping = find_mapping(owners, kind, name, 0);
 
@@ -311,29 +268,12 @@ bool owners_find_name(struct nfs4_owners *owners, enum nfs4_owner_kind kind, uin
                       char name[OWNER_LENGTH_MAX + 1])
 {
     const struct nfs4_mapping *mapping = find_mapping(owners, kind, NULL, id);
-    const char *domain = owners->domain ? owners->domain : "localdomain";
 
-    if (!mapping || !mapping->name ||
-        snprintf(name, OWNER_LENGTH_MAX + 1, "%s@%s", mapping->name, domain) > OWNER_LENGTH_MAX)
+    if (mapping && mapping->name)
+        snprintf(name, OWNER_LENGTH_MAX + 1, "%s", mapping->name);
+    else
         snprintf(name, OWNER_LENGTH_MAX + 1, "%u", id);
     return mapping != NULL;
-}
-
-/* The domain that the kernel's client would use, if one is set. */
-static char *read_configured_domain(void)
-{
-    FILE *file = fopen(IDMAPD_CONF, "re");
-    char line[512], key[16], value[256], *domain = NULL;
-
-    if (!file)
-        return NULL;
-    while (!domain && fgets(line, sizeof(line), file)) {
-        if (sscanf(line, " %15[A-Za-z-] = %255s", key, value) == 2 &&
-            strcasecmp(key, "Domain") == 0)
-            domain = xstrdup(value);
-    }
-    fclose(file);
-    return domain;
 }
 
 struct nfs4_owners *owners_new(struct loop *loop, void (*answered)(void *context), void *context)
@@ -353,8 +293,6 @@ struct nfs4_owners *owners_new(struct loop *loop, void (*answered)(void *context
     owners->context = context;
     owners->mailbox = mailbox;
     list_init(&owners->by_age);
-    owners->domain = read_configured_domain();
-    owners->domain_is_configured = owners->domain != NULL;
     return owners;
 }
 

@@ -3,13 +3,7 @@
 
 #include "attributes.h"
 #include "briskfs/loop.h"
-
-#define ID_NOBODY 65534
-
-enum nfs4_owner_kind {
-    OWNER_USER,
-    OWNER_GROUP,
-};
+#include "idmap.h"
 
 struct nfs4_owners;
 
@@ -19,7 +13,7 @@ void owners_free(struct nfs4_owners *owners);
 
 /*
  * Neither waits. False means that the user database is being asked, and gives a stand-in for the
- * meantime: ID_NOBODY, or the id in digits. Those are the answers for an unknown owner, too.
+ * meantime: ID_NOBODY, or the id in digits. An unknown owner gets much the same.
  */
 bool owners_find_id(struct nfs4_owners *owners, enum nfs4_owner_kind kind, struct rpc_bytes owner,
                     uint32_t *id);
