@@ -104,6 +104,8 @@ static void finish(struct core_job *job, int error)
     process_note_activity(core, job->identified ? job->caller.pid : request->thread, job->began);
     if (error == 0 && job->claims_subject)
         change_note_removal(job);
+    if (job->stats_dir)
+        getattr_end(job, error);
     settle_results(job, error);
     open_file_unref(core, request->source_file);
     job_drop_call(job);

@@ -81,7 +81,8 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
         dir->grants.doubted_at = max_u64(dir->grants.doubted_at, sent);
         if (!own_change) {
             dir->mode_changed_at = core_tick(core);
-            if (node->lookups > 0 || node == core->root)
+            /* That would void a GETATTR's answer, and its caller be judged by the old mode. */
+            if ((node->lookups > 0 || node == core->root) && dir->stats_waiting == 0)
                 core->host->expire_attr(core->host, node->id);
         }
     }

@@ -107,6 +107,7 @@ struct core_dir {
 
     struct core_grants grants;
     uint64_t mode_changed_at;
+    unsigned stats_waiting; /* GETATTRs, each of which will tell the kernel the mode */
 
     struct core_visit visit;
     uint64_t refused_to; /* the last process whose rmdir found it full */

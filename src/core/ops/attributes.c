@@ -62,6 +62,15 @@ static uint64_t lifetime_for_caller(struct core_job *job, struct core_node *node
                               now);
 }
 
+void getattr_end(struct core_job *job, int error)
+{
+    struct core_dir *dir = job->node->dir;
+
+    dir->stats_waiting--;
+    if (error != 0 && dir->mode_changed_at > job->began && !job->core->freeing)
+        job->core->host->expire_attr(job->core->host, job->request->node);
+}
+
 /* Also finishes a SETATTR. */
 int step_getattr(struct core_job *job)
 {
@@ -99,6 +108,10 @@ int step_getattr(struct core_job *job)
         return answer(job, node, 0);
     }
 
+    if (node_is_dir(node) && job->request->kind == REQUEST_GETATTR && !job->stats_dir) {
+        job->stats_dir = true;
+        dir_of(core, node)->stats_waiting++;
+    }
     if (node->entry && !is_expired && !node_is_open(node) &&
         stat_run_miss(core, job_caller(job), node->parent->dir, node->entry, &job->page_wait))
         return job_park(job, &node->parent->dir->waiters);

@@ -5,6 +5,8 @@
 
 int step_lookup(struct core_job *job);
 int step_getattr(struct core_job *job);
+/* For a job that `stats_dir`. */
+void getattr_end(struct core_job *job, int error);
 int step_setattr(struct core_job *job);
 int step_access(struct core_job *job);
 int step_readlink(struct core_job *job);
