@@ -127,8 +127,9 @@ static int detach(const struct unmount *unmount, const struct mount *mount)
 static void wait_for_exit(struct control_connection *connection)
 {
     uint64_t deadline = monotonic_now() + EXIT_LIMIT;
+    AUTO_PUT json_object *request = new_request("watch");
 
-    connection_ask(connection, "watch", NULL, 0);
+    connection_ask(connection, request);
     for (;;) {
         AUTO_PUT json_object *reply = NULL;
 

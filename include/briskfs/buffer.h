@@ -16,3 +16,5 @@ struct buffer_config {
 /* The result owns `remote`. */
 struct backend *buffer_backend_new(struct loop *loop, struct backend *remote,
                                    const struct buffer_config *config);
+/* Holds for the reads and writes that come from now on. */
+void buffer_reconfigure(struct backend *backend, const struct buffer_config *config);

@@ -139,7 +139,7 @@ enum core_request_kind {
     REQUEST_RELEASEDIR, /* dir */
 
     /* For briskctl. `text` is a path from the root, which is "". They have no node or caller. */
-    REQUEST_SYNC,    /* -> report_failure() for each, and then the first one's error */
+    REQUEST_SYNC,    /* -> report_failure() for each of `uid`'s, and then the first one's error */
     REQUEST_REFRESH, /* forgets what is cached there and below */
 
     REQUEST_KIND_COUNT
@@ -165,6 +165,7 @@ struct core_late_failure {
     const char *action; /* "remove" or "write" */
     const char *path;   /* from the root */
     int error;
+    uid_t uid; /* whose change it was */
     int64_t wall_clock;
     bool reported; /* by fsync or briskctl sync */
 };
@@ -185,6 +186,8 @@ struct core_requester {
     /* Optional: whether an open is known to come from open_by_handle_at(2), and not by a name. */
     bool (*opens_by_handle)(struct core_request *request);
     void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
+    /* Optional: one that an fsync has reported, which could not say what had failed. */
+    void (*recall_failure)(struct core_request *request, const struct core_late_failure *failure);
 };
 
 /* Starts out zeroed. It and all that it points to stay valid until finish(). */
@@ -227,6 +230,12 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
  */
 void core_free(struct core *core);
 
+/*
+ * For a remount. Only `deletes`, `prefetch`, `read_only`, `sync_writes`, `cache_size` and
+ * `max_inflight` may differ from before.
+ */
+void core_reconfigure(struct core *core, const struct core_config *config);
+
 void core_submit(struct core *core, struct core_request *request);
 void core_forget(struct core *core, uint64_t node, uint64_t lookups);
 /*
@@ -261,6 +270,7 @@ struct core_latency {
 
 struct core_stats {
     uint64_t round_trip; /* smoothed, of small operations */
+    uint64_t calls_in_flight;
     uint64_t cache_bytes, cache_limit, entries, nodes;
     uint64_t cache_hits, cache_misses; /* lookups, attributes and passes */
     uint64_t fetches, shared_fetches;  /* the latter: passes that joined one in flight */
@@ -277,8 +287,10 @@ struct core_stats {
 
 /* Valid until the next call into the core. */
 const struct core_stats *core_stats(struct core *core);
+/* Here and below, a user is shown their own, and root everybody's. */
+uint64_t core_unreported_failures(const struct core *core, uid_t uid);
 /* The most recent ones, oldest first. */
-void core_each_late_failure(struct core *core,
+void core_each_late_failure(struct core *core, uid_t uid,
                             void (*visit)(void *context, const struct core_late_failure *failure),
                             void *context);
 const char *request_kind_name(enum core_request_kind kind);

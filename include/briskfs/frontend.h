@@ -29,6 +29,19 @@ struct core_host *frontend_host(struct frontend *frontend);
 int frontend_start(struct frontend *frontend, struct core *core, int fd,
                    struct log_complaint *complaint);
 enum frontend_state frontend_state(const struct frontend *frontend);
+
+/* One request from the kernel, as `briskctl top` counts it. */
+struct frontend_activity {
+    uid_t uid;
+    pid_t pid;        /* 0 when it cannot be named */
+    const char *name; /* of the program; "" when unknown */
+    uint64_t bytes;   /* to be read or written */
+};
+
+typedef void frontend_observer(void *context, const struct frontend_activity *activity);
+/* Naming the senders costs time, so take the observer away, with NULL, when nobody looks. */
+void frontend_observe(struct frontend *frontend, frontend_observer *observer, void *context);
+
 /* New requests get ENOTCONN. Those that the core has are still answered. */
 void frontend_close(struct frontend *frontend);
 /* Fails every caller that still waits, and ends the threads. Before core_free(). */

@@ -21,6 +21,8 @@ struct mount_config {
 bool mount_serves_one_user(bool allow_other);
 /* Returns the mount's /dev/fuse descriptor. Ordinary users go through fusermount3. */
 int mount_attach(const struct mount_config *config, struct log_complaint *complaint);
+/* Changes the flags of a mount. Only root may. */
+int mount_change(const struct mount_config *config, struct log_complaint *complaint);
 /* Lazily, so that it works while the mount is busy or dead. */
 int mount_detach(const char *mount_point, struct log_complaint *complaint);
 /* Serves the file system for a moment. False means: give up. */
@@ -30,13 +32,14 @@ typedef bool mount_wait(void *context);
  * stay. `fd` is its /dev/fuse descriptor. Calls `wait` for as long as an unmount is under way.
  */
 void mount_detach_all(dev_t device, int fd, mount_wait *wait, void *context);
-/* Lets the kernel read ahead by whole requests, where this process may say so. */
-void mount_widen_read_ahead(dev_t device);
+/* Has the kernel read ahead by whole requests, or as little as it does by itself, if we may. */
+void mount_set_read_ahead(dev_t device, bool is_wide);
 
 struct mount_entry {
     unsigned id, parent_id;
     dev_t device;
-    uid_t owner; /* of a FUSE mount; otherwise 0 */
+    uid_t owner;         /* of a FUSE mount; otherwise 0 */
+    unsigned long flags; /* those that each mount has for itself, such as MS_NOSUID */
     const char *root, *mount_point, *type, *source;
 };
 
@@ -62,6 +65,7 @@ struct mount {
     char *root; /* "/", or the directory that a bind mount shows */
     char *mountpoint, *type, *source;
     uid_t owner;
+    unsigned long flags;
 };
 
 struct mount_table {

@@ -40,3 +40,5 @@ struct nfs_config {
  */
 int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
                      struct log_complaint *complaint);
+/* For a remount: takes `sync_writes` and `no_read_ahead`, and keeps nothing of the config. */
+void nfs_backend_reconfigure(struct backend *backend, const struct nfs_config *config);

@@ -4,14 +4,15 @@
 _briskctl() {
     local current=${COMP_WORDS[COMP_CWORD]} word command=
     COMPREPLY=()
-    case ${COMP_WORDS[COMP_CWORD - 1]} in -t | --timeout) return ;; esac
+    case ${COMP_WORDS[COMP_CWORD - 1]} in -t | --timeout | -i | --interval | -n | --count) return ;; esac
     for word in "${COMP_WORDS[@]:1:COMP_CWORD-1}"; do
-        case $word in status | sync | refresh | metrics) command=$word ;; esac
+        case $word in status | sync | refresh | top | metrics) command=$word ;; esac
     done
     if [[ $current == -* ]]; then
-        mapfile -t COMPREPLY < <(compgen -W '--json --serving --timeout --help --version' -- "$current")
+        mapfile -t COMPREPLY < <(compgen -W '--json --serving --interval --count --timeout --help
+            --version' -- "$current")
     elif [[ -z $command ]]; then
-        mapfile -t COMPREPLY < <(compgen -W 'status sync refresh metrics' -- "$current")
+        mapfile -t COMPREPLY < <(compgen -W 'status sync refresh top metrics' -- "$current")
     elif [[ -z $current ]]; then
         while IFS= read -r word; do
             printf -v word %q "$(printf %b "$word")"

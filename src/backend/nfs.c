@@ -109,8 +109,13 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
         error = open_best(loop, config, &remote, complaint);
     if (error)
         return error;
-    *backend = buffer_backend_new(loop, remote,
-                                  &(struct buffer_config){.sync_writes = config->sync_writes,
-                                                          .no_read_ahead = config->no_read_ahead});
+    *backend = buffer_backend_new(loop, remote, &(struct buffer_config){0});
+    nfs_backend_reconfigure(*backend, config);
     return 0;
+}
+
+void nfs_backend_reconfigure(struct backend *backend, const struct nfs_config *config)
+{
+    buffer_reconfigure(backend, &(struct buffer_config){.sync_writes = config->sync_writes,
+                                                        .no_read_ahead = config->no_read_ahead});
 }

@@ -27,6 +27,7 @@
 
 struct daemon {
     const struct cli_plan *plan;
+    struct cli_options options; /* the plan's, as remounts have left them */
     struct loop *loop;
     struct loop_watch signal_watch;
     unsigned signals;
@@ -36,7 +37,7 @@ struct daemon {
     struct frontend *frontend;
     struct core *core;
     struct control *control;
-    char *options_in_effect;
+    struct control_settings settings;
     bool server_permissions;
     bool mounted;
     struct mount_numbers mount; /* zeros until it is mounted */
@@ -187,18 +188,59 @@ static int attach(struct daemon *daemon, struct log_complaint *complaint)
     return frontend_start(daemon->frontend, daemon->core, fd, complaint);
 }
 
+static struct core_config configure_core(const struct daemon *daemon)
+{
+    struct core_config core = daemon->options.core;
+
+    core.server_permissions = daemon->server_permissions;
+    core.serves_one_user = mount_serves_one_user(daemon->options.allow_other);
+    core.sync_writes = daemon->options.mount_flags & MS_SYNCHRONOUS;
+    core.protected_hardlinks = process_has_protected_hardlinks();
+    return core;
+}
+
 static void make_frontend_and_core(struct daemon *daemon)
 {
-    const struct cli_options *options = &daemon->plan->options;
-    struct frontend_config frontend = options->frontend;
-    struct core_config core = options->core;
+    struct frontend_config frontend = daemon->options.frontend;
+    struct core_config core = configure_core(daemon);
 
-    frontend.server_permissions = core.server_permissions = daemon->server_permissions;
-    core.serves_one_user = mount_serves_one_user(options->allow_other);
-    core.sync_writes = options->mount_flags & MS_SYNCHRONOUS;
-    core.protected_hardlinks = process_has_protected_hardlinks();
+    frontend.server_permissions = daemon->server_permissions;
     daemon->frontend = frontend_new(daemon->loop, &frontend);
     daemon->core = core_new(daemon->loop, daemon->backend, frontend_host(daemon->frontend), &core);
+}
+
+static void describe_options(struct daemon *daemon)
+{
+    free(daemon->settings.in_effect);
+    daemon->settings.in_effect =
+        options_in_effect(&daemon->options, daemon->backend, daemon->server_permissions);
+}
+
+static int remount(struct control_settings *settings, const char *text, bool only_check,
+                   struct log_complaint *complaint)
+{
+    struct daemon *daemon = container_of(settings, struct daemon, settings);
+    struct cli_options options = daemon->options;
+    /* Without an fstab line, mount(8) passes on what the mount table shows. */
+    AUTO_FREE char *facts = xasprintf(
+        "%s%s%s%s", settings->in_effect, daemon->server_permissions ? "" : ",default_permissions",
+        geteuid() == 0 ? ",allow_other" : "", options.frontend.passthrough ? ",passthrough" : "");
+    int error = options_remount(text, facts, &daemon->plan->source, &options, complaint);
+
+    if (error || only_check)
+        return error;
+    if (options.core.prefetch != daemon->options.core.prefetch)
+        mount_set_read_ahead(daemon->mount.device, options.core.prefetch);
+    daemon->options = options;
+
+    struct core_config core = configure_core(daemon);
+    core_reconfigure(daemon->core, &core);
+    if (daemon->plan->source.host)
+        nfs_backend_reconfigure(daemon->backend, &options.nfs);
+    describe_options(daemon);
+    log_at(LOG_INFO, "remounted %s: %s,%s", daemon->plan->mount_point, core.read_only ? "ro" : "rw",
+           settings->in_effect);
+    return 0;
 }
 
 static int start(struct daemon *daemon, struct log_complaint *complaint)
@@ -212,12 +254,12 @@ static int start(struct daemon *daemon, struct log_complaint *complaint)
     if ((error = attach(daemon, complaint)))
         return error;
 
-    daemon->options_in_effect =
-        options_in_effect(&plan->options, daemon->backend, daemon->server_permissions);
+    describe_options(daemon);
     struct control_config config = {.source = plan->shown_source,
                                     .mountpoint = plan->mount_point,
-                                    .options = daemon->options_in_effect};
-    daemon->control = control_new(daemon->loop, daemon->core, daemon->backend, &config, complaint);
+                                    .settings = &daemon->settings};
+    daemon->control = control_new(daemon->loop, daemon->frontend, daemon->core, daemon->backend,
+                                  &config, complaint);
     if (!daemon->control)
         return -EIO;
 
@@ -226,7 +268,7 @@ static int start(struct daemon *daemon, struct log_complaint *complaint)
     if (frontend_state(daemon->frontend) != FRONTEND_SERVING)
         return complain(complaint, -EPROTO, "the kernel did not start the mount; see dmesg");
     if (plan->options.core.prefetch)
-        mount_widen_read_ahead(daemon->mount.device);
+        mount_set_read_ahead(daemon->mount.device, true);
     return 0;
 }
 
@@ -290,7 +332,7 @@ static uint64_t progress_of(struct daemon *daemon)
 
 static bool finish_backlog(struct daemon *daemon)
 {
-    uint64_t patience = daemon->plan->options.shutdown_timeout;
+    uint64_t patience = daemon->options.shutdown_timeout;
     uint64_t completed = 0, deadline = loop_now(daemon->loop) + patience;
 
     core_shut_down(daemon->core);
@@ -319,7 +361,7 @@ static void take_apart(struct daemon *daemon)
     if (daemon->frontend)
         frontend_stop(daemon->frontend);
     control_free(daemon->control);
-    free(daemon->options_in_effect);
+    free(daemon->settings.in_effect);
     if (daemon->core)
         core_free(daemon->core);
     else if (daemon->backend)
@@ -332,7 +374,7 @@ static void take_apart(struct daemon *daemon)
 
 static bool run(const struct cli_plan *plan)
 {
-    struct daemon daemon = {.plan = plan};
+    struct daemon daemon = {.plan = plan, .options = plan->options, .settings.remount = remount};
     struct log_complaint complaint;
     bool succeeded = start(&daemon, &complaint) == 0;
 

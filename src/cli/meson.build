@@ -22,8 +22,8 @@ cli = declare_dependency(
 briskfs = executable('briskfs', 'briskfs.c', dependencies: cli, install: true)
 mount_helper = executable(
   'mount.briskfs',
-  files('mount_helper.c', 'mount_line.c'),
-  dependencies: cli,
+  files('mount_helper.c', 'mount_line.c', 'remount.c'),
+  dependencies: [cli, control_client],
   install: true,
   install_dir: helper_dir,
 )

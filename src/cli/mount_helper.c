@@ -2,6 +2,7 @@
 #include "daemon.h"
 #include "mount_line.h"
 #include "process.h"
+#include "remount.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -68,6 +69,19 @@ static int mount_planned(const struct helper_invocation *invocation, struct cli_
     return invocation->fake || daemon_run(plan, false) ? EXIT_SUCCESS : EXIT_MOUNT_FAILED;
 }
 
+static int remount_invoked(const struct helper_invocation *invocation, const char *options)
+{
+    struct log_complaint complaint;
+    int error = invocation->namespace ? enter_namespace(invocation->namespace, &complaint) : 0;
+
+    if (!error)
+        error = remount_run(invocation->mount_point, options, invocation->fake, &complaint);
+    if (!error)
+        return EXIT_SUCCESS;
+    log_error("%s", complaint.text);
+    return error == -EINVAL ? EXIT_USAGE : EXIT_MOUNT_FAILED;
+}
+
 static int mount_invoked(const struct helper_invocation *invocation)
 {
     AUTO_FREE char *line = mount_line_in_fstab(invocation->source, invocation->mount_point);
@@ -78,6 +92,8 @@ static int mount_invoked(const struct helper_invocation *invocation)
 
     if (invocation->options)
         plan_add_options(&options, invocation->options);
+    if (mount_line_names(options, "remount"))
+        return remount_invoked(invocation, options);
     if (plan_parse(&plan, invocation->source, options, &complaint) < 0)
         log_error("%s", complaint.text);
     else

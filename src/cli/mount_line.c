@@ -4,7 +4,7 @@
 
 #include "briskfs/mount.h"
 
-#include <mntent.h>
+#include <libmount.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,33 +13,34 @@
 /* mount(8)'s short flags that take no value, and so may stand before the o of -o. */
 #define PLAIN_FLAGS "acfFilnrsvw"
 
-/* Not realpath(3), which could hang on another line's server. */
-static bool same_path(const char *a, const char *b)
+static int is_our_line(struct libmnt_fs *line, void *context)
 {
-    while (*a && *a == *b) {
-        a++;
-        b++;
-    }
-    return !a[strspn(a, "/")] && !b[strspn(b, "/")];
+    const char *const *wanted = context;
+
+    /* These compare the words alone. Resolving a path could hang on another line's server. */
+    return mnt_fs_match_fstype(line, "briskfs," MOUNT_TYPE) &&
+           mnt_fs_streq_srcpath(line, wanted[0]) && mnt_fs_streq_target(line, wanted[1]);
 }
 
 char *mount_line_in_fstab(const char *source, const char *mount_point)
 {
-    FILE *fstab = setmntent("/etc/fstab", "re");
+    struct libmnt_table *fstab = mnt_new_table();
+    struct libmnt_iter *lines = mnt_new_iter(MNT_ITER_FORWARD);
+    const char *wanted[] = {source, mount_point};
+    struct libmnt_fs *line = NULL;
     char *options = NULL;
 
-    for (const struct mntent *line; fstab && !options && (line = getmntent(fstab));)
-        if ((strcmp(line->mnt_type, "briskfs") == 0 || strcmp(line->mnt_type, MOUNT_TYPE) == 0) &&
-            same_path(line->mnt_fsname, source) && same_path(line->mnt_dir, mount_point))
-            options = xstrdup(line->mnt_opts);
-    if (fstab)
-        endmntent(fstab);
+    if (fstab && lines && mnt_table_parse_fstab(fstab, NULL) == 0 &&
+        mnt_table_find_next_fs(fstab, lines, is_our_line, wanted, &line) == 0)
+        options = xstrdup(mnt_fs_get_options(line) ? mnt_fs_get_options(line) : "");
+    mnt_free_iter(lines);
+    mnt_unref_table(fstab);
     return options;
 }
 
-static bool names(const char *options, const char *word)
+bool mount_line_names(const char *options, const char *word)
 {
-    return options && hasmntopt(&(struct mntent){.mnt_opts = (char *)options}, word);
+    return options && mnt_optstr_get_option(options, word, NULL, NULL) == 0;
 }
 
 /* The options in this argument; "" if they are in the next one, and NULL if it is no -o. */
@@ -68,7 +69,7 @@ static bool parent_names(const char *word)
         for (bool is_value = false; !found && getdelim(&argument, &size, '\0', arguments) > 0;) {
             const char *options = is_value ? argument : options_in(argument);
 
-            found = names(options, word);
+            found = mount_line_names(options, word);
             is_value = !is_value && options && !*options;
         }
     }
@@ -78,8 +79,8 @@ static bool parent_names(const char *word)
 
 char *mount_line_dropped_options(const char *fstab_options)
 {
-    bool suid = names(fstab_options, "suid") || parent_names("suid");
-    bool dev = names(fstab_options, "dev") || parent_names("dev");
+    bool suid = mount_line_names(fstab_options, "suid") || parent_names("suid");
+    bool dev = mount_line_names(fstab_options, "dev") || parent_names("dev");
 
     return xasprintf("%s,%s", suid ? "suid" : "", dev ? "dev" : "");
 }

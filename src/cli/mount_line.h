@@ -10,3 +10,5 @@ char *mount_line_in_fstab(const char *source, const char *mount_point);
  * its arguments or `fstab_options` name, to go before the options that it did pass.
  */
 char *mount_line_dropped_options(const char *fstab_options);
+/* Whether a list of options, which may be NULL, has this one. */
+bool mount_line_names(const char *options, const char *word);

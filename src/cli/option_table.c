@@ -157,15 +157,14 @@ const struct cli_option_row option_rows[] = {
     {ACCEPTED("user user= nouser users nousers owner noowner group nogroup")},
     {ACCEPTED("lazytime nolazytime iversion noiversion silent loud nomand seclabel")},
     {REFUSED("mand", "Linux has no mandatory locks any more; drop it")},
-    {REFUSED("remount", "a running daemon keeps its options; unmount and mount again, or change "
-                        "ro, nosuid, nodev and noexec with 'mount -o remount,bind,...'")},
+    {SETS("remount", REMOUNT, true)},
     {REFUSED("bind rbind move shared rshared slave rslave private rprivate unbindable runbindable",
              "that is mount(8)'s job; mount first, and then give it to mount")},
 
     /* FUSE */
     {SETS("allow_other", ALLOW_OTHER, true)},
     {SETS("default_permissions", DEFAULT_PERMISSIONS, true)},
-    {ACCEPTED("nonempty")},
+    {ACCEPTED("nonempty user_id= group_id=")},
     {REFUSED("allow_root", "use allow_other; permissions are checked for every user")},
     {REFUSED("auto_unmount", "it would expose the bare directory after a crash; drop it, since "
                              "mounting again clears a dead mount")},

@@ -50,6 +50,7 @@ enum cli_setting {
     SETTING_DEBUG,
     SETTING_SLOPPY,
     SETTING_NETDEV,
+    SETTING_REMOUNT,
     SETTING_COUNT
 };
 

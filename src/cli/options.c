@@ -10,14 +10,10 @@
 #include <sys/mount.h>
 #include <unistd.h>
 
+#define DEFAULT_FLAGS (MS_NOSUID | MS_NODEV)
 #define TRANSFER_SIZE_MAX ((size_t)1 << 20)
 /* Room for 100 bytes of an option and the longest remedy. */
 #define FAULT_SIZE_MAX 320
-
-struct settings {
-    bool given[SETTING_COUNT];
-    uint64_t values[SETTING_COUNT];
-};
 
 /* Everything that is wrong with a line is told at once, so that one edit can mend it. */
 struct faults {
@@ -54,13 +50,14 @@ static int conclude(const struct faults *faults)
     return faults->complaint->text[0] ? -EINVAL : 0;
 }
 
-static void set(struct settings *settings, enum cli_setting setting, uint64_t value)
+static void set(struct cli_settings *settings, enum cli_setting setting, uint64_t value)
 {
     settings->given[setting] = true;
     settings->values[setting] = value;
 }
 
-static uint64_t get(const struct settings *settings, enum cli_setting setting, uint64_t fallback)
+static uint64_t get(const struct cli_settings *settings, enum cli_setting setting,
+                    uint64_t fallback)
 {
     return settings->given[setting] ? settings->values[setting] : fallback;
 }
@@ -148,8 +145,8 @@ static void add_label(struct cli_options *options, const char *option, struct fa
            sizeof(options->labels) - 1);
 }
 
-static void apply(const struct cli_option_row *row, const char *option, struct settings *settings,
-                  struct cli_options *options, struct faults *faults)
+static void apply(const struct cli_option_row *row, const char *option,
+                  struct cli_settings *settings, struct cli_options *options, struct faults *faults)
 {
     uint64_t number = 0;
 
@@ -199,8 +196,8 @@ static void refuse_unknown(const char *option, struct faults *faults)
                option);
 }
 
-static void read_options(const char *text, struct settings *settings, struct cli_options *options,
-                         struct faults *faults)
+static void read_options(const char *text, struct cli_settings *settings,
+                         struct cli_options *options, struct faults *faults)
 {
     AUTO_FREE char *first_pass = xstrdup(text), *second_pass = xstrdup(text);
     const char *option;
@@ -219,7 +216,7 @@ static void read_options(const char *text, struct settings *settings, struct cli
             refuse_unknown(option, faults);
 }
 
-static uint64_t cache_time(const struct settings *settings, enum cli_setting setting,
+static uint64_t cache_time(const struct cli_settings *settings, enum cli_setting setting,
                            uint64_t fallback)
 {
     if (get(settings, SETTING_NOAC, false))
@@ -227,7 +224,8 @@ static uint64_t cache_time(const struct settings *settings, enum cli_setting set
     return settings->given[setting] ? settings->values[setting] * SECOND : fallback;
 }
 
-static struct core_config configure_core(const struct settings *settings, unsigned long mount_flags)
+static struct core_config configure_core(const struct cli_settings *settings,
+                                         unsigned long mount_flags)
 {
     struct core_config core = core_default_config();
 
@@ -252,7 +250,7 @@ static struct core_config configure_core(const struct settings *settings, unsign
     return core;
 }
 
-static void choose_permissions(const struct settings *settings, const struct cli_source *source,
+static void choose_permissions(const struct cli_settings *settings, const struct cli_source *source,
                                struct cli_options *options, struct faults *faults)
 {
     enum cli_permissions asked = get(settings, SETTING_PERMISSIONS, PERMISSIONS_AUTO);
@@ -284,7 +282,7 @@ static size_t transfer_size(uint64_t asked)
     return asked < 1024 ? 4096 : min_u64(asked, TRANSFER_SIZE_MAX) / 1024 * 1024;
 }
 
-static void choose_version(const struct settings *settings, struct nfs_config *nfs,
+static void choose_version(const struct cli_settings *settings, struct nfs_config *nfs,
                            struct faults *faults)
 {
     enum cli_version version = get(settings, SETTING_VERSION, VERSION_4);
@@ -302,7 +300,7 @@ static void choose_version(const struct settings *settings, struct nfs_config *n
         nfs->minor_version = has_minor && version == VERSION_4 ? minor : -1;
 }
 
-static void configure_nfs(const struct settings *settings, const struct cli_source *source,
+static void configure_nfs(const struct cli_settings *settings, const struct cli_source *source,
                           struct cli_options *options, struct faults *faults)
 {
     int soft_error = (int)get(settings, SETTING_SOFT_ERROR, 0);
@@ -338,40 +336,133 @@ static void configure_nfs(const struct settings *settings, const struct cli_sour
     choose_version(settings, &options->nfs, faults);
 }
 
+/* Fills in all but the flags and the labels. */
+static void work_out(struct cli_options *options, const struct cli_source *source,
+                     struct faults *faults)
+{
+    const struct cli_settings *settings = &options->asked;
+
+    choose_permissions(settings, source, options, faults);
+
+    uint64_t local_locks = get(settings, SETTING_NOLOCK, false)
+                               ? LOCAL_POSIX_LOCKS | LOCAL_FLOCKS
+                               : get(settings, SETTING_LOCAL_LOCKS, 0);
+    options->frontend = (struct frontend_config){
+        .xattr = get(settings, SETTING_XATTR, false),
+        .local_posix_locks = local_locks & LOCAL_POSIX_LOCKS,
+        .local_flocks = local_locks & LOCAL_FLOCKS,
+        .passthrough = !source->host && get(settings, SETTING_PASSTHROUGH, true),
+        .debug = get(settings, SETTING_DEBUG, false),
+    };
+    if (options->frontend.xattr && source->host)
+        refuse(faults, "option 'xattr' needs a local source; drop it, or mount the share with the "
+                       "kernel's client and give that directory as the source");
+
+    options->core = configure_core(settings, options->mount_flags);
+    options->allow_other = get(settings, SETTING_ALLOW_OTHER, false);
+    options->background = get(settings, SETTING_BACKGROUND, false);
+    options->netdev = get(settings, SETTING_NETDEV, false);
+    options->shutdown_timeout = get(settings, SETTING_SHUTDOWN_TIMEOUT, 60) * SECOND;
+    if (settings->given[SETTING_RETRY])
+        options->retry = settings->values[SETTING_RETRY] * 60 * SECOND;
+    configure_nfs(settings, source, options, faults);
+}
+
+static int read_line(const char *text, struct cli_options *options, struct faults *faults)
+{
+    *options = (struct cli_options){.mount_flags = DEFAULT_FLAGS, .retry = RETRY_UNSET};
+    faults->complaint->text[0] = '\0';
+    if (has_open_quote(text))
+        return complain(faults->complaint, -EINVAL, "the options have an unclosed quote; close it");
+    read_options(text, &options->asked, options, faults);
+    return 0;
+}
+
 int options_parse(const char *text, const struct cli_source *source, struct cli_options *options,
                   struct log_complaint *complaint)
 {
-    struct settings settings = {0};
     struct faults faults = {.complaint = complaint};
+    int error = read_line(text, options, &faults);
 
-    *options = (struct cli_options){.mount_flags = MS_NOSUID | MS_NODEV, .retry = RETRY_UNSET};
-    if (has_open_quote(text))
-        return complain(complaint, -EINVAL, "the options have an unclosed quote; close it");
-    complaint->text[0] = '\0';
-    read_options(text, &settings, options, &faults);
-    choose_permissions(&settings, source, options, &faults);
+    if (error)
+        return error;
+    if (options->asked.given[SETTING_REMOUNT])
+        refuse(&faults, "option 'remount' is for mount(8); run 'mount -o remount,OPTION DIR'");
+    work_out(options, source, &faults);
+    return conclude(&faults);
+}
 
-    uint64_t local_locks = get(&settings, SETTING_NOLOCK, false)
-                               ? LOCAL_POSIX_LOCKS | LOCAL_FLOCKS
-                               : get(&settings, SETTING_LOCAL_LOCKS, 0);
-    options->frontend = (struct frontend_config){
-        .xattr = get(&settings, SETTING_XATTR, false),
-        .local_posix_locks = local_locks & LOCAL_POSIX_LOCKS,
-        .local_flocks = local_locks & LOCAL_FLOCKS,
-        .passthrough = !source->host && get(&settings, SETTING_PASSTHROUGH, true),
-        .debug = get(&settings, SETTING_DEBUG, false),
-    };
-    if (options->frontend.xattr && source->host)
-        refuse(&faults, "option 'xattr' needs a local source; drop it, or mount the share with the "
-                        "kernel's client and give that directory as the source");
+void options_read(const char *text, struct cli_options *options)
+{
+    struct log_complaint ignored;
 
-    options->core = configure_core(&settings, options->mount_flags);
-    options->allow_other = get(&settings, SETTING_ALLOW_OTHER, false);
-    options->background = get(&settings, SETTING_BACKGROUND, false);
-    options->netdev = get(&settings, SETTING_NETDEV, false);
-    options->shutdown_timeout = get(&settings, SETTING_SHUTDOWN_TIMEOUT, 60) * SECOND;
-    if (settings.given[SETTING_RETRY])
-        options->retry = settings.values[SETTING_RETRY] * 60 * SECOND;
-    configure_nfs(&settings, source, options, &faults);
+    read_line(text, options, &(struct faults){.complaint = &ignored});
+}
+
+/* The second kind matters only while mounting, and comes along with the rest of an fstab line. */
+static const bool may_change[SETTING_COUNT] = {
+    [SETTING_DELETE] = true,       [SETTING_PREFETCH] = true,         [SETTING_CACHE_SIZE] = true,
+    [SETTING_MAX_INFLIGHT] = true, [SETTING_SHUTDOWN_TIMEOUT] = true,
+
+    [SETTING_RETRY] = true,        [SETTING_BACKGROUND] = true,       [SETTING_SLOPPY] = true,
+    [SETTING_NETDEV] = true,       [SETTING_REMOUNT] = true,
+};
+
+static bool holds_already(enum cli_setting setting, uint64_t value,
+                          const struct cli_settings *asked, const struct cli_settings *in_effect)
+{
+    if (setting == SETTING_PERMISSIONS && value == PERMISSIONS_AUTO)
+        return true;
+    if (setting == SETTING_VERSION && value == VERSION_4)
+        return in_effect->values[setting] != VERSION_3;
+    if (setting == SETTING_MINOR_VERSION)
+        return in_effect->values[SETTING_VERSION] == VERSION_4_0 + value;
+    /* What a mount says of itself leaves out the settings that are 0. */
+    return (asked->given[setting] && asked->values[setting] == value) ||
+           get(in_effect, setting, asked->values[setting]) == value;
+}
+
+/* An option that a later one overrides asks for nothing. */
+static bool changes_fixed_setting(const char *option, const struct cli_options *line,
+                                  const struct cli_options *old,
+                                  const struct cli_options *in_effect)
+{
+    struct cli_options one;
+
+    options_read(option, &one);
+    for (enum cli_setting setting = 0; setting < SETTING_COUNT; setting++) {
+        uint64_t value = one.asked.values[setting];
+
+        if (one.asked.given[setting] && !may_change[setting] &&
+            value == line->asked.values[setting] &&
+            !holds_already(setting, value, &old->asked, &in_effect->asked))
+            return true;
+    }
+    /* The kernel would ignore it. */
+    return one.mount_flags & ~old->mount_flags & MS_DIRSYNC;
+}
+
+int options_remount(const char *text, const char *in_effect, const struct cli_source *source,
+                    struct cli_options *options, struct log_complaint *complaint)
+{
+    struct faults faults = {.complaint = complaint};
+    AUTO_FREE char *words = xstrdup(text);
+    struct cli_options line, present;
+    const char *option;
+    int error = read_line(text, &line, &faults);
+
+    if (error)
+        return error;
+    options_read(in_effect, &present);
+    for (char *list = words; (option = next_option(&list));)
+        if (changes_fixed_setting(option, &line, options, &present))
+            refuse(&faults, "option '%.100s' cannot change on a remount; unmount and mount again",
+                   option);
+    for (enum cli_setting setting = 0; setting < SETTING_COUNT; setting++)
+        if (may_change[setting] && line.asked.given[setting])
+            set(&options->asked, setting, line.asked.values[setting]);
+    set(&options->asked, SETTING_PERMISSIONS, present.asked.values[SETTING_PERMISSIONS]);
+    options->mount_flags = line.mount_flags | (options->mount_flags & MS_DIRSYNC);
+    work_out(options, source, &faults);
     return conclude(&faults);
 }

@@ -1,6 +1,7 @@
 /* briskctl's command line: picks the mounts, runs one command on them, and sets the exit status. */
 #include "locate.h"
 #include "status.h"
+#include "top.h"
 #include "unmounted.h"
 #include "waiting.h"
 
@@ -23,9 +24,11 @@ enum exit_status {
 
 struct invocation {
     const char *command, *path;
-    bool json, waits;
+    bool json, waits, is_top;
     bool by_serving;  /* --serving */
     uint64_t timeout; /* 0 for the command's default */
+    struct control_top top;
+    bool has_top_option;
 
     struct mount_table table;
     struct control_place place;
@@ -35,22 +38,25 @@ struct invocation {
 
 struct json_errand {
     struct control_errand errand;
-    json_object *failures;
+    json_object *failures, *earlier_failures;
 };
 
 static const char usage[] =
-    "Usage: briskctl COMMAND [--json] [--serving] [--timeout SECONDS] [PATH]\n"
+    "Usage: briskctl COMMAND [OPTION...] [PATH]\n"
     "Shows and controls the briskfs mount that holds PATH, or all of them.\n"
     "\n"
     "Commands:\n"
     "  status    server, options, cache, delete backlog and recent failures\n"
     "  sync      wait for the deletes and writes below PATH, and name those that failed\n"
     "  refresh   forget what is cached below PATH\n"
+    "  top       live rates and latencies, and the busiest users and processes\n"
     "  metrics   print counters and histograms for Prometheus\n"
     "\n"
     "Options:\n"
     "  -j, --json             print JSON\n"
     "  -s, --serving          with status: exit 0 if the mounts serve, despite failed deletes\n"
+    "  -i, --interval SECONDS with top: the time between samples (default: 1)\n"
+    "  -n, --count N          with top: stop after this many samples\n"
     "  -t, --timeout SECONDS  give up after this long (default: 10, and never for sync)\n"
     "  -h, --help             print this help\n"
     "  -V, --version          print the version\n"
@@ -58,17 +64,38 @@ static const char usage[] =
     "Exit status: 0 all is well, 1 a mount is unhealthy or a delete or write failed,\n"
     "2 wrong usage, no such mount or not allowed, 3 sync or refresh timed out.\n";
 
-static bool parse_timeout(const char *text, uint64_t *timeout)
+static bool parse_seconds(const char *what, double least, double most, uint64_t *duration)
 {
     char *end;
-    double seconds = strtod(text, &end);
+    double seconds = strtod(optarg, &end);
 
-    if (*end || !(seconds >= 0.001 && seconds <= TIMEOUT_MAX_SECONDS)) {
-        print_error("bad timeout '%s'; give seconds from 0.001 to %.0f", text, TIMEOUT_MAX_SECONDS);
+    if (*end || !(seconds >= least && seconds <= most)) {
+        print_error("bad %s '%s'; give seconds from %g to %.0f", what, optarg, least, most);
         return false;
     }
-    *timeout = (uint64_t)(seconds * SECOND);
+    *duration = (uint64_t)(seconds * SECOND);
     return true;
+}
+
+static bool parse_count(uint64_t *count)
+{
+    *count = strtoull(optarg, NULL, 10);
+    if (*count > 0 && !optarg[strspn(optarg, "0123456789")])
+        return true;
+    print_error("bad count '%s'; give a whole number from 1", optarg);
+    return false;
+}
+
+static bool take_option(struct invocation *invocation, int option)
+{
+    invocation->json |= option == 'j';
+    invocation->by_serving |= option == 's';
+    invocation->has_top_option |= option == 'i' || option == 'n';
+    if (option == 't')
+        return parse_seconds("timeout", 0.001, TIMEOUT_MAX_SECONDS, &invocation->timeout);
+    if (option == 'i')
+        return parse_seconds("interval", 0.1, 3600, &invocation->top.interval);
+    return option != 'n' || parse_count(&invocation->top.count);
 }
 
 static bool parse_operands(struct invocation *invocation, int count, char **operands)
@@ -81,8 +108,14 @@ static bool parse_operands(struct invocation *invocation, int count, char **oper
     const char *command = invocation->command = operands[0];
     invocation->path = operands[1];
     invocation->waits = strcmp(command, "sync") == 0 || strcmp(command, "refresh") == 0;
-    if (!invocation->waits && strcmp(command, "status") != 0 && strcmp(command, "metrics") != 0) {
-        print_error("unknown command '%s'; use status, sync, refresh or metrics", command);
+    invocation->is_top = strcmp(command, "top") == 0;
+    if (!invocation->waits && !invocation->is_top && strcmp(command, "status") != 0 &&
+        strcmp(command, "metrics") != 0) {
+        print_error("unknown command '%s'; use status, sync, refresh, top or metrics", command);
+        return false;
+    }
+    if (invocation->has_top_option && !invocation->is_top) {
+        print_error("--interval and --count go only with top");
         return false;
     }
     if (invocation->by_serving && strcmp(command, "status") != 0) {
@@ -97,12 +130,13 @@ static bool parse_operands(struct invocation *invocation, int count, char **oper
 static bool parse_arguments(struct invocation *invocation, int argc, char **argv)
 {
     static const struct option options[] = {
-        {"json", no_argument, NULL, 'j'},          {"serving", no_argument, NULL, 's'},
-        {"timeout", required_argument, NULL, 't'}, {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},       {0},
+        {"json", no_argument, NULL, 'j'},           {"serving", no_argument, NULL, 's'},
+        {"timeout", required_argument, NULL, 't'},  {"help", no_argument, NULL, 'h'},
+        {"interval", required_argument, NULL, 'i'}, {"count", required_argument, NULL, 'n'},
+        {"version", no_argument, NULL, 'V'},        {0},
     };
 
-    for (int option; (option = getopt_long(argc, argv, ":jst:hV", options, NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, ":jst:i:n:hV", options, NULL)) != -1;) {
         if (option == 'h' || option == 'V') {
             fputs(option == 'h' ? usage : "briskctl " BRISKFS_VERSION "\n", stdout);
             exit(EXIT_OK);
@@ -112,11 +146,7 @@ static bool parse_arguments(struct invocation *invocation, int argc, char **argv
                         option == '?' ? "unknown option" : "missing value for", argv[optind - 1]);
             return false;
         }
-        if (option == 'j')
-            invocation->json = true;
-        else if (option == 's')
-            invocation->by_serving = true;
-        else if (!parse_timeout(optarg, &invocation->timeout))
+        if (!take_option(invocation, option))
             return false;
     }
     return parse_operands(invocation, argc - optind, argv + optind);
@@ -211,6 +241,12 @@ static void collect_failure(struct control_errand *errand, json_object *failure)
                           json_object_get(failure));
 }
 
+static void collect_earlier_failure(struct control_errand *errand, json_object *failure)
+{
+    json_object_array_add(container_of(errand, struct json_errand, errand)->earlier_failures,
+                          json_object_get(failure));
+}
+
 static enum exit_status wait_for_mount(const struct invocation *invocation,
                                        const struct mount *mount, uint64_t deadline,
                                        json_object *entry)
@@ -224,19 +260,21 @@ static enum exit_status wait_for_mount(const struct invocation *invocation,
         .errand.stall_limit = NO_LIMIT,
         .errand.show_progress = strcmp(invocation->command, "sync") == 0 && isatty(STDERR_FILENO),
         .errand.failed = invocation->json ? collect_failure : print_failure,
+        .errand.recalled = invocation->json ? collect_earlier_failure : print_earlier_failure,
     };
 
     add_name(entry, "mountpoint", mount->mountpoint);
     job.failures = add_array(entry, "failures");
+    job.earlier_failures = add_array(entry, "earlier_failures");
 
     int error = run_errand(&job.errand);
     add_count(entry, "failure_count", job.errand.failures);
     add_flag(entry, "finished", !error);
     if (error) {
         print_error("%s: %s", mount->mountpoint, explain_error(error));
-        return error == -EACCES      ? EXIT_CANNOT_ASK
-               : error == -ETIMEDOUT ? EXIT_TIMED_OUT
-                                     : EXIT_TROUBLE;
+        return error == -EACCES || error == -EAGAIN ? EXIT_CANNOT_ASK
+               : error == -ETIMEDOUT                ? EXIT_TIMED_OUT
+                                                    : EXIT_TROUBLE;
     }
     if (job.errand.failures && !invocation->json)
         print_error("%s: %" PRIu64 " of the deletes and writes failed", mount->mountpoint,
@@ -271,13 +309,29 @@ static enum exit_status wait_for_all(const struct invocation *invocation)
     return worst;
 }
 
+static enum exit_status run_top(struct invocation *invocation)
+{
+    invocation->top.json = invocation->json;
+    invocation->top.patience = invocation->timeout;
+
+    int error = top_run(&invocation->top, invocation->targets, invocation->count);
+    return !error ? EXIT_OK : error == -EACCES || error == -ENOENT ? EXIT_CANNOT_ASK : EXIT_TROUBLE;
+}
+
+static enum exit_status run(struct invocation *invocation)
+{
+    if (invocation->is_top)
+        return run_top(invocation);
+    return invocation->waits ? wait_for_all(invocation) : show(invocation);
+}
+
 int main(int argc, char **argv)
 {
-    struct invocation invocation = {0};
+    struct invocation invocation = {.top.interval = SECOND};
     enum exit_status result = EXIT_CANNOT_ASK;
 
     if (parse_arguments(&invocation, argc, argv) && select_targets(&invocation))
-        result = invocation.waits ? wait_for_all(&invocation) : show(&invocation);
+        result = run(&invocation);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         print_error("cannot write the output: %s", strerror(errno));
         result = EXIT_CANNOT_ASK;

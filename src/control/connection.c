@@ -17,6 +17,7 @@
 
 struct control_connection {
     int fd;
+    bool is_new_guest; /* on root's mount, and not answered yet */
     char *input;
     size_t size, consumed;
     size_t scanned; /* there is no newline from `consumed` to here */
@@ -80,7 +81,8 @@ static bool try_socket(void *context, const char *name)
     struct daemon_search *search = context;
     int fd = connect_to(name);
 
-    if (fd >= 0 && !peer_is_trusted(fd, search->owner))
+    /* Only root can make such a file, and a user namespace may have no number for root. */
+    if (fd >= 0 && name[0] != '/' && !peer_is_trusted(fd, search->owner))
         close(fd);
     else if (fd != -ESRCH)
         search->result = fd;
@@ -92,8 +94,13 @@ static int connect_to_daemon(const struct mount *mount)
 {
     AUTO_FREE char *prefix = socket_prefix(mount->device);
     struct daemon_search search = {.owner = mount->owner, .result = -ESRCH};
-    int error = each_listening_socket(prefix, try_socket, &search);
 
+    if (mount->owner == 0)
+        each_socket_file(prefix, try_socket, &search);
+    if (search.result >= 0)
+        return search.result;
+
+    int error = each_listening_socket(prefix, try_socket, &search);
     return error ? error : search.result;
 }
 
@@ -108,7 +115,7 @@ static struct control_connection *connection_new(int fd)
 
 bool may_ask(const struct mount *mount)
 {
-    return geteuid() == 0 || geteuid() == mount->owner;
+    return geteuid() == 0 || mount->owner == 0 || geteuid() == mount->owner;
 }
 
 int connection_open(const struct mount *mount, uint64_t deadline,
@@ -128,6 +135,7 @@ int connection_open(const struct mount *mount, uint64_t deadline,
     if (fd < 0)
         return fd;
     *connection = connection_new(fd);
+    (*connection)->is_new_guest = geteuid() != 0 && geteuid() != mount->owner;
     return 0;
 }
 
@@ -157,18 +165,8 @@ void connection_close(struct control_connection *connection)
     free(connection);
 }
 
-void connection_ask(struct control_connection *connection, const char *command, const char *path,
-                    uint64_t probe_time)
+void connection_ask(struct control_connection *connection, json_object *request)
 {
-    AUTO_PUT json_object *request = json_object_new_object();
-
-    add_count(request, "protocol", PROTOCOL_VERSION);
-    add_text(request, "command", command);
-    if (path)
-        add_name(request, "path", path);
-    if (probe_time)
-        add_count(request, "probe_ms", probe_time / MILLISECOND);
-
     AUTO_FREE char *text = format_message(request);
     AUTO_FREE char *line = xasprintf("%s\n", text);
     /* A request fits in the buffer of a new socket. */
@@ -195,8 +193,12 @@ static int read_more(struct control_connection *connection, uint64_t deadline)
 
     ssize_t count = recv(connection->fd, connection->input + connection->size,
                          REPLY_SIZE_MAX - connection->size, 0);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR))
+        return 0;
+    /* The daemon of an earlier release takes no guests. */
     if (count <= 0)
-        return count < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -ECONNRESET;
+        return connection->is_new_guest ? -EACCES : -ECONNRESET;
+    connection->is_new_guest = false;
     connection->size += count;
     return 0;
 }
@@ -221,7 +223,7 @@ int connection_receive(struct control_connection *connection, uint64_t deadline,
     }
 }
 
-int reply_error(json_object *reply)
+int error_in_reply(json_object *reply)
 {
     return -(int)min_u64(get_count(reply, "errno"), ERRNO_MAX);
 }
@@ -232,8 +234,8 @@ int connection_receive_report(struct control_connection *connection, uint64_t de
     AUTO_PUT json_object *reply = NULL;
     int error = connection_receive(connection, deadline, &reply);
 
-    if (error || reply_error(reply))
-        return error ? error : reply_error(reply);
+    if (error || error_in_reply(reply))
+        return error ? error : error_in_reply(reply);
     *report = json_object_get(get_member(reply, "status", json_type_object));
     return *report ? 0 : -EPROTO;
 }

@@ -10,15 +10,15 @@
 struct control_connection;
 
 uint64_t monotonic_now(void);
-/* Whether this process is root or the mount's owner. The daemon checks too. */
+/* Whether the mount is root's or this user's, or this user is root. The daemon checks too. */
 bool may_ask(const struct mount *mount);
 /* Visits the abstract sockets whose names start with `prefix`, until `visit` gives false. */
 int each_listening_socket(const char *prefix, bool (*visit)(void *context, const char *name),
                           void *context);
 
 /*
- * -EACCES when the caller is neither root nor the mount's owner, -ESRCH when no daemon listens in
- * this network namespace, and -ETIMEDOUT when it takes no connections.
+ * -EACCES when the caller may not ask, -ESRCH when no daemon listens within reach, and -ETIMEDOUT
+ * when it takes no connections.
  */
 int connection_open(const struct mount *mount, uint64_t deadline,
                     struct control_connection **connection);
@@ -27,12 +27,8 @@ struct control_connection *connection_open_own(const char *name);
 pid_t connection_pid(const struct control_connection *connection);
 void connection_close(struct control_connection *connection);
 
-/*
- * `path` is from the mount's root, or NULL. A status may wait for the server for `probe_time`. A
- * failure shows in connection_receive().
- */
-void connection_ask(struct control_connection *connection, const char *command, const char *path,
-                    uint64_t probe_time);
+/* Takes what new_request() began. A failure shows in connection_receive(). */
+void connection_ask(struct control_connection *connection, json_object *request);
 /* -ETIMEDOUT at the deadline, -ECONNRESET when the daemon has hung up, -EPROTO for nonsense. */
 int connection_receive(struct control_connection *connection, uint64_t deadline,
                        json_object **reply);
@@ -40,4 +36,4 @@ int connection_receive(struct control_connection *connection, uint64_t deadline,
 int connection_receive_report(struct control_connection *connection, uint64_t deadline,
                               json_object **report);
 /* The error that a last reply carries, or 0. */
-int reply_error(json_object *reply);
+int error_in_reply(json_object *reply);

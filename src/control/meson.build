@@ -8,7 +8,16 @@ control_shared = static_library(
 control = declare_dependency(
   link_with: static_library(
     'control',
-    files('probe.c', 'report.c', 'server.c'),
+    files(
+      'census.c',
+      'client.c',
+      'commands.c',
+      'guests.c',
+      'listeners.c',
+      'probe.c',
+      'report.c',
+      'server.c',
+    ),
     link_with: control_shared,
     dependencies: control_deps,
   ),
@@ -28,7 +37,7 @@ control_client = declare_dependency(
 
 briskctl = executable(
   'briskctl',
-  files('briskctl.c', 'metrics.c', 'status.c', 'unmounted.c'),
+  files('briskctl.c', 'metrics.c', 'status.c', 'top.c', 'top_text.c', 'unmounted.c'),
   dependencies: control_client,
   install: true,
 )

@@ -17,6 +17,7 @@ static const struct family families[] = {
      "Smoothed time of a small operation."},
     {"server_reconnects_total", "counter", "server", "reconnects", "Connections made again."},
     {"server_calls_total", "counter", "server", "calls", "RPCs sent, or jobs run on the source."},
+    {"server_calls_in_flight", "gauge", "server", "in_flight", "Operations that await an answer."},
     {"cache_bytes", "gauge", "cache", "bytes", "Memory that the cache uses."},
     {"cache_limit_bytes", "gauge", "cache", "limit_bytes", "The cache_size option."},
     {"cache_entries", "gauge", "cache", "entries", "Cached names."},

@@ -1,6 +1,7 @@
 /* Socket names and JSON messages. Nothing here trusts its input, and names survive exactly. */
 #include "protocol.h"
 
+#include <glob.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,8 +28,21 @@ socklen_t socket_address(const char *name, struct sockaddr_un *address)
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
     if (length + 1 >= sizeof(address->sun_path))
         return 0;
-    memcpy(address->sun_path + 1, name, length + 1);
+    memcpy(address->sun_path + (name[0] != '/'), name, length + 1);
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
+}
+
+void each_socket_file(const char *prefix, bool (*visit)(void *context, const char *path),
+                      void *context)
+{
+    AUTO_FREE char *pattern = xasprintf(SOCKET_ROOT "%s*", prefix);
+    glob_t found;
+
+    if (glob(pattern, 0, NULL, &found) != 0)
+        return;
+    for (size_t i = 0; i < found.gl_pathc && visit(context, found.gl_pathv[i]);)
+        i++;
+    globfree(&found);
 }
 
 struct ucred peer_of(int fd)
@@ -67,6 +81,15 @@ size_t decode_utf8(const char *text, uint32_t *code)
     }
     bool is_surrogate = *code >= 0xd800 && *code <= 0xdfff;
     return *code < smallest[length] || *code > 0x10ffff || is_surrogate ? 0 : length;
+}
+
+json_object *new_request(const char *command)
+{
+    json_object *request = json_object_new_object();
+
+    add_count(request, "protocol", PROTOCOL_VERSION);
+    add_text(request, "command", command);
+    return request;
 }
 
 json_object *parse_message(const char *line, size_t length)

@@ -48,8 +48,8 @@ static void report_latency(json_object *parent, const char *name,
     }
 }
 
-void report_status(json_object *status, const struct control_config *config, struct core *core,
-                   const struct backend_status *link)
+void report_counters(json_object *status, const struct control_config *config, struct core *core,
+                     const struct backend_status *link, uid_t asker)
 {
     const struct core_stats *stats = core_stats(core);
     json_object *group = add_object(status, "daemon");
@@ -58,7 +58,7 @@ void report_status(json_object *status, const struct control_config *config, str
     add_name(group, "mountpoint", config->mountpoint);
     add_name(group, "source", config->source);
 
-    add_text(status, "options", config->options);
+    add_text(status, "options", config->settings->in_effect);
 
     group = add_object(status, "server");
     add_text(group, "protocol", link->protocol);
@@ -66,6 +66,7 @@ void report_status(json_object *status, const struct control_config *config, str
     add_seconds(group, "round_trip_seconds", stats->round_trip);
     add_count(group, "reconnects", link->reconnects);
     add_count(group, "calls", link->calls);
+    add_count(group, "in_flight", stats->calls_in_flight);
 
     group = add_object(status, "permissions");
     add_text(group, "mode", stats->server_permissions ? "server" : "kernel");
@@ -92,7 +93,7 @@ void report_status(json_object *status, const struct control_config *config, str
     add_count(group, "window", stats->delete_window);
     add_count(group, "per_second", stats->removals_per_second);
     add_count(group, "late_failures", stats->late_failures);
-    add_count(group, "unreported_failures", stats->unreported_failures);
+    add_count(group, "unreported_failures", core_unreported_failures(core, asker));
 
     group = add_object(status, "files");
     add_count(group, "open", stats->open_files);
@@ -105,6 +106,9 @@ void report_status(json_object *status, const struct control_config *config, str
     group = add_object(status, "backend_operations");
     for (enum backend_op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
         report_latency(group, op_kind_name(kind), &stats->ops[kind]);
+}
 
-    core_each_late_failure(core, append_failure, add_array(status, "recent_failures"));
+void report_recent_failures(json_object *status, struct core *core, uid_t asker)
+{
+    core_each_late_failure(core, asker, append_failure, add_array(status, "recent_failures"));
 }

@@ -39,11 +39,13 @@ void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limi
 {
     AUTO_FREE struct control_connection **connections = xzalloc(count * sizeof(*connections));
     uint64_t deadline = monotonic_now() + limit;
+    AUTO_PUT json_object *request = new_request("status");
 
+    add_count(request, "probe_ms", limit / 2 / MILLISECOND);
     for (size_t i = 0; i < count; i++) {
         statuses[i].error = connection_open(statuses[i].mount, deadline, &connections[i]);
         if (connections[i])
-            connection_ask(connections[i], "status", NULL, limit / 2);
+            connection_ask(connections[i], request);
     }
     for (size_t i = 0; i < count; i++) {
         deadline = max_u64(deadline, monotonic_now() + ANSWER_GRACE);
@@ -104,10 +106,10 @@ void print_status_json(const struct control_status *statuses, size_t count, json
     puts(text);
 }
 
-static char *format_size(uint64_t bytes)
+char *format_size(double bytes)
 {
     static const char *const units[] = {"KiB", "MiB", "GiB"};
-    double size = (double)bytes / 1024;
+    double size = bytes / 1024;
     size_t unit = 0;
 
     for (; size >= 1024 && unit + 1 < ARRAY_SIZE(units); unit++)
@@ -155,8 +157,8 @@ static void print_permissions(json_object *permissions)
 
 static void print_cache(json_object *cache)
 {
-    AUTO_FREE char *used = format_size(get_count(cache, "bytes"));
-    AUTO_FREE char *limit = format_size(get_count(cache, "limit_bytes"));
+    AUTO_FREE char *used = format_size((double)get_count(cache, "bytes"));
+    AUTO_FREE char *limit = format_size((double)get_count(cache, "limit_bytes"));
     double hits = (double)get_count(cache, "hits");
     double asked = hits + (double)get_count(cache, "misses");
 
@@ -178,7 +180,7 @@ static void print_failures(const struct control_status *status)
 
         if (localtime_r(&seconds, &local))
             strftime(when, sizeof(when), "%F %T", &local);
-        printf("  failed    %s  %s: %s\n", when, path, strerror(-reply_error(failure)));
+        printf("  failed    %s  %s: %s\n", when, path, strerror(-error_in_reply(failure)));
     }
 }
 

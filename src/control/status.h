@@ -25,6 +25,7 @@ void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limi
 /* Whether the daemon and its server answer, whatever has become of anybody's deletes. */
 bool is_serving(const struct control_status *status);
 
+char *format_size(double bytes);
 /* `unmounted` is what fetch_unmounted() gave. */
 void print_status_text(const struct control_status *statuses, size_t count, json_object *unmounted);
 void print_status_json(const struct control_status *statuses, size_t count, json_object *unmounted);

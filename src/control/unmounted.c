@@ -29,7 +29,9 @@ static bool ask_if_unmounted(void *context, const char *name)
         has_mount(search->table, name) ? NULL : connection_open_own(name);
 
     if (connection) {
-        connection_ask(connection, "status", NULL, 0);
+        AUTO_PUT json_object *request = new_request("status");
+
+        connection_ask(connection, request);
         search->connections =
             xreallocarray(search->connections, search->count + 1, sizeof(*search->connections));
         search->connections[search->count++] = connection;

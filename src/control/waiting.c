@@ -29,9 +29,10 @@ const char *explain_error(int error)
 {
     switch (-error) {
     case EACCES:
-        return "only root and the user who mounted it may ask its daemon";
+        return "its daemon answers only root and the user who mounted it";
     case ESRCH:
-        return "its daemon is dead or in another network namespace; if dead, mount it again";
+        return "its daemon is dead, or its socket is out of reach from here; if dead, mount it "
+               "again";
     case ETIMEDOUT:
         return "timed out; the daemon carries on, see 'briskctl status'";
     case ECONNRESET:
@@ -40,6 +41,8 @@ const char *explain_error(int error)
         return "its daemon is too old for this command; unmount and mount it again";
     case EBUSY:
         return "too many commands are waiting for its daemon; try again later";
+    case EAGAIN:
+        return "only root may refresh this often; try again in 10 seconds";
     case EPROTO:
         return "its daemon's answer makes no sense; unmount and mount it again";
     default:
@@ -66,13 +69,24 @@ char *describe_failed_path(const struct mount *mount, json_object *failure)
     return escape_bytes(path);
 }
 
-void print_failure(struct control_errand *errand, json_object *failure)
+static void print_failure_line(struct control_errand *errand, json_object *failure,
+                               const char *remark)
 {
     AUTO_FREE char *path = describe_failed_path(errand->mount, failure);
     bool is_write = strcmp(get_text(failure, "action"), "write") == 0;
 
-    fprintf(stderr, "%s: could not %s %s: %s\n", program_invocation_short_name,
-            is_write ? "write" : "remove", path, strerror(-reply_error(failure)));
+    fprintf(stderr, "%s: could not %s %s: %s%s\n", program_invocation_short_name,
+            is_write ? "write" : "remove", path, strerror(-error_in_reply(failure)), remark);
+}
+
+void print_failure(struct control_errand *errand, json_object *failure)
+{
+    print_failure_line(errand, failure, "");
+}
+
+void print_earlier_failure(struct control_errand *errand, json_object *failure)
+{
+    print_failure_line(errand, failure, " (an earlier sync has reported this)");
 }
 
 static void print_progress(json_object *progress)
@@ -92,6 +106,7 @@ static int follow(struct control_errand *errand, struct control_connection *conn
         int error = connection_receive(connection, deadline, &reply);
         json_object *progress = get_member(reply, "progress", json_type_object);
         json_object *failure = get_member(reply, "failure", json_type_object);
+        json_object *earlier = get_member(reply, "earlier_failure", json_type_object);
 
         if (line_shown)
             fputs(CLEAR_LINE, stderr);
@@ -110,9 +125,11 @@ static int follow(struct control_errand *errand, struct control_connection *conn
             errand->failures++;
             errand->failed(errand, failure);
         }
+        if (earlier && errand->recalled)
+            errand->recalled(errand, earlier);
         if (get_flag(reply, "done")) {
             errand->failures = max_u64(errand->failures, get_count(reply, "failures"));
-            return errand->failures ? 0 : reply_error(reply);
+            return errand->failures ? 0 : error_in_reply(reply);
         }
     }
 }
@@ -125,7 +142,10 @@ int run_errand(struct control_errand *errand)
 
     if (error)
         return error;
-    connection_ask(connection, errand->command, errand->path, 0);
+
+    AUTO_PUT json_object *request = new_request(errand->command);
+    add_name(request, "path", errand->path);
+    connection_ask(connection, request);
     error = follow(errand, connection);
     connection_close(connection);
     return error;

@@ -16,6 +16,8 @@ struct control_errand {
     bool show_progress;
     /* Takes `failure`'s fields as docs/briskctl.md lists them. */
     void (*failed)(struct control_errand *errand, json_object *failure);
+    /* Optional: the same for one that `sync DIR` has reported, and that does not count again. */
+    void (*recalled)(struct control_errand *errand, json_object *failure);
 
     /* Results. */
     uint64_t failures, backlog;
@@ -24,8 +26,9 @@ struct control_errand {
 /* 0 also when deletes have failed: see `failures`. */
 int run_errand(struct control_errand *errand);
 
-/* A `failed` callback that writes one line to standard error. */
+/* Callbacks that write one line to standard error. */
 void print_failure(struct control_errand *errand, json_object *failure);
+void print_earlier_failure(struct control_errand *errand, json_object *failure);
 /* Where a failure's file is below this mount point, as text that is safe on a terminal. */
 char *describe_failed_path(const struct mount *mount, json_object *failure);
 /* The cause and the remedy, for an error from connection.h or run_errand(). */

@@ -2,6 +2,7 @@
  * The core's beginning and end, and its statistics. Owns `struct core`. When core_free() returns,
  * every request has been answered and every call has been completed.
  */
+#include "cache/budget.h"
 #include "cache/contents.h"
 #include "cache/evict.h"
 #include "cache/node_id.h"
@@ -64,6 +65,14 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
                           core_tick(core));
     node_id(core, core->root);
     return core;
+}
+
+void core_reconfigure(struct core *core, const struct core_config *config)
+{
+    core->config = *config;
+    window_fit_limit(core);
+    /* The evictor takes up the new size, whether or not it has work to do. */
+    loop_defer(core->loop, &core->budget->task);
 }
 
 void core_shut_down(struct core *core)

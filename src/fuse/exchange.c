@@ -350,6 +350,8 @@ void exchange_submit(struct frontend_exchange *exchange)
 {
     struct frontend *frontend = exchange->frontend;
 
+    if (frontend->observation)
+        activity_report(exchange);
     frontend->submitting = exchange;
     core_submit(frontend->core, &exchange->request);
     if (!frontend->submitting)

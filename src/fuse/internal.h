@@ -46,6 +46,7 @@ struct frontend {
     struct frontend_callers *callers;
     struct frontend_notices *notices;
     struct frontend_passthrough passthrough;
+    struct frontend_observation *observation; /* NULL while nobody looks */
 };
 
 /* One request, from the kernel to the core and back. */
@@ -117,6 +118,9 @@ int passthrough_open(struct frontend *frontend, uint64_t node, struct core_open_
 /* Before the core closes the file, so that freeing a deleted one falls to the backend's threads. */
 void passthrough_release(struct frontend *frontend, uint64_t node);
 void passthrough_release_all(struct frontend *frontend);
+
+/* activity.c */
+void activity_report(const struct frontend_exchange *exchange);
 
 /* identity.c */
 void identity_init(struct frontend *frontend);

@@ -23,7 +23,8 @@
 #include <linux/mount.h>
 
 #define FUSERMOUNT "fusermount3"
-#define READ_AHEAD_KB "2048"
+#define WIDE_READ_AHEAD_KB "2048"
+#define KERNEL_READ_AHEAD_KB "128"
 
 static int complain_of_device(struct log_complaint *complaint, int error)
 {
@@ -194,6 +195,18 @@ int mount_attach(const struct mount_config *config, struct log_complaint *compla
     return geteuid() == 0 ? attach_as_root(config, complaint) : attach_as_user(config, complaint);
 }
 
+int mount_change(const struct mount_config *config, struct log_complaint *complaint)
+{
+    if (mount(NULL, config->mount_point, NULL, MS_REMOUNT | config->flags,
+              config->labels ? config->labels + 1 : NULL) == 0)
+        return 0;
+    return complain(complaint, -errno, "cannot remount %s: %s; %s", config->mount_point,
+                    strerror(errno),
+                    errno == EBUSY   ? "close the files that are open for writing"
+                    : errno == EPERM ? "only root may"
+                                     : "check the mount options, and see dmesg");
+}
+
 int mount_detach(const char *mount_point, struct log_complaint *complaint)
 {
     char *arguments[] = {FUSERMOUNT, "-u", "-z", "--", (char *)mount_point, NULL};
@@ -206,14 +219,15 @@ int mount_detach(const char *mount_point, struct log_complaint *complaint)
     return 0;
 }
 
-void mount_widen_read_ahead(dev_t device)
+void mount_set_read_ahead(dev_t device, bool is_wide)
 {
-    /* INIT can only lower the kernel's default of 128 KiB. */
+    /* INIT can only lower the kernel's default. */
+    const char *size = is_wide ? WIDE_READ_AHEAD_KB : KERNEL_READ_AHEAD_KB;
     AUTO_FREE char *path =
         xasprintf("/sys/class/bdi/%u:%u/read_ahead_kb", major(device), minor(device));
     int fd = open(path, O_WRONLY | O_CLOEXEC);
 
-    if (fd < 0 || write(fd, READ_AHEAD_KB, strlen(READ_AHEAD_KB)) < 0)
+    if (fd < 0 || write(fd, size, strlen(size)) < 0)
         log_debug("cannot set %s: %s", path, strerror(errno));
     if (fd >= 0)
         close(fd);

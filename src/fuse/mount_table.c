@@ -1,51 +1,36 @@
-/* Parses mountinfo files, which is the one way to learn about a mount without entering it. */
+/* Reads mountinfo files, which is the one way to learn about a mount without entering it. */
 #include "briskfs/mount.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libmount.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
 
-/* Cuts off the next field, and undoes the kernel's \ooo escapes in it. "" after the last. */
-static const char *next_field(char **line)
+static const char *or_empty(const char *text)
 {
-    char *field = strsep(line, " \n"), *end = field;
-
-    if (!field)
-        return "";
-    for (const char *from = field; *from; from++) {
-        if (*from == '\\' && strspn(from + 1, "01234567") >= 3) {
-            *end++ = (char)((from[1] - '0') << 6 | (from[2] - '0') << 3 | (from[3] - '0'));
-            from += 3;
-        } else {
-            *end++ = *from;
-        }
-    }
-    *end = '\0';
-    return field;
+    return text ? text : "";
 }
 
-static struct mount_entry parse_line(char *line)
+static struct mount_entry entry_of(struct libmnt_fs *line)
 {
-    struct mount_entry entry;
-    char *minor_text;
+    struct mount_entry entry = {
+        .id = mnt_fs_get_id(line),
+        .parent_id = mnt_fs_get_parent_id(line),
+        .device = mnt_fs_get_devno(line),
+        .root = or_empty(mnt_fs_get_root(line)),
+        .mount_point = or_empty(mnt_fs_get_target(line)),
+        .type = or_empty(mnt_fs_get_fstype(line)),
+        .source = or_empty(mnt_fs_get_source(line)),
+    };
+    char *owner = NULL;
 
-    entry.id = strtoul(next_field(&line), NULL, 10);
-    entry.parent_id = strtoul(next_field(&line), NULL, 10);
-    unsigned major_number = strtoul(next_field(&line), &minor_text, 10);
-    entry.device = makedev(major_number, *minor_text ? strtoul(minor_text + 1, NULL, 10) : 0);
-    entry.root = next_field(&line);
-    entry.mount_point = next_field(&line);
-    while (line && strcmp(next_field(&line), "-") != 0)
-        continue;
-    entry.type = next_field(&line);
-    entry.source = next_field(&line);
-
-    const char *owner = strstr(next_field(&line), ",user_id=");
-    entry.owner = owner ? strtoul(strchr(owner, '=') + 1, NULL, 10) : 0;
+    mnt_optstr_get_flags(or_empty(mnt_fs_get_vfs_options(line)), &entry.flags,
+                         mnt_get_builtin_optmap(MNT_LINUX_MAP));
+    if (mnt_fs_get_option(line, "user_id", &owner, NULL) == 0 && owner)
+        entry.owner = strtoul(owner, NULL, 10);
     return entry;
 }
 
@@ -53,22 +38,27 @@ int mount_table_each(int dir_fd, const char *path,
                      void (*visit)(void *context, const struct mount_entry *entry), void *context)
 {
     int fd = openat(dir_fd, path, O_RDONLY | O_CLOEXEC);
-    FILE *table = fd < 0 ? NULL : fdopen(fd, "r");
-    AUTO_FREE char *line = NULL;
-    size_t size = 0;
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "r");
 
-    if (!table) {
+    if (!file) {
         int error = -errno;
         if (fd >= 0)
             close(fd);
         return error;
     }
-    while (getline(&line, &size, table) > 0) {
-        struct mount_entry entry = parse_line(line);
+
+    struct libmnt_table *table = mnt_new_table();
+    struct libmnt_iter *lines = mnt_new_iter(MNT_ITER_FORWARD);
+    int error = table && lines ? mnt_table_parse_stream(table, file, path) : -ENOMEM;
+
+    for (struct libmnt_fs *line; !error && mnt_table_next_fs(table, lines, &line) == 0;) {
+        struct mount_entry entry = entry_of(line);
         visit(context, &entry);
     }
-    fclose(table);
-    return 0;
+    mnt_free_iter(lines);
+    mnt_unref_table(table);
+    fclose(file);
+    return error;
 }
 
 struct search {
@@ -148,6 +138,7 @@ static void keep_entry(void *context, const struct mount_entry *entry)
         .type = xstrdup(entry->type),
         .source = xstrdup(entry->source),
         .owner = entry->owner,
+        .flags = entry->flags,
     };
 }
 

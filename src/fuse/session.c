@@ -135,6 +135,7 @@ void frontend_free(struct frontend *frontend)
     passthrough_release_all(frontend);
     wire_close(&frontend->wire);
     callers_free(frontend->callers);
+    frontend_observe(frontend, NULL, NULL);
     if (frontend->proc_fd >= 0)
         close(frontend->proc_fd);
     while (frontend->spare_count)

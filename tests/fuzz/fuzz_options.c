@@ -3,6 +3,7 @@
 #include "options.h"
 
 #include <string.h>
+#include <sys/mount.h>
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
@@ -18,6 +19,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             require(complaint.text[0]);
         else
             require(memchr(options.labels, '\0', sizeof(options.labels)));
+
+        require(options_parse("", &sources[i], &options, &complaint) == 0);
+        if (options_remount(text, "vers=4.1,permissions=server", &sources[i], &options, &complaint))
+            require(complaint.text[0]);
+        else
+            require(options.mount_flags & MS_NODEV);
     }
     free(text);
     return 0;

@@ -40,9 +40,9 @@ def parse_metrics(text):
     return samples
 
 
-def _files_to_remove(share, last):
-    names = make_files(share / "d", BULK) + [last]
-    (share / "d" / last).touch()
+def _files_to_remove(share, last, directory="d"):
+    names = make_files(share / directory, BULK) + [last]
+    (share / directory / last).touch()
     return names
 
 
@@ -56,9 +56,15 @@ def leave_backlog(share, mount):
     return held
 
 
-def fail_late(lab, share, mount, name):
-    """The removal of d/NAME is answered early, and then refused."""
-    names = _files_to_remove(share, name)
-    share.make_undeletable(f"d/{name}")
-    run("rm", "--", *names, cwd=mount / "d")
-    wait_until(lambda: status(lab, mount)["deletes"]["late_failures"], "the late failure")
+def fail_late(lab, share, mount, name, user=None, directory="d"):
+    """The removal of DIRECTORY/NAME is answered early, and then refused."""
+
+    def failures():
+        return status(lab, mount)["deletes"]["late_failures"]
+
+    before, names = failures(), _files_to_remove(share, name, directory)
+    if user:
+        run("chown", "-R", user.uid, share / directory)
+    share.make_undeletable(f"{directory}/{name}")
+    run("rm", "--", *names, cwd=mount / directory, user=user)
+    wait_until(lambda: failures() > before, "the late failure")

@@ -262,3 +262,35 @@ def forger(lab, share):
 def forged(lab, share, forger):
     """The share, mounted through the forger."""
     return lab.mount(share.source_through(forger), share.options)
+
+
+@pytest.fixture
+def helper(lab):
+    """Puts the helper into /sbin, in the lab's mount namespace."""
+    program = lab.build / "src/cli/mount.briskfs"
+    sbin, original, replacement = Path("/sbin").resolve(), lab.directory(), lab.directory()
+    namespaces.mount(sbin, original, flags=namespaces.MS_BIND)
+    run("mount", "--make-private", original)  # or the replacement would cover this copy too
+    for name in os.listdir(original):
+        if "briskfs" not in name:
+            (replacement / name).symlink_to(original / name)
+    for name in ("mount.briskfs", "mount.fuse.briskfs"):
+        (replacement / name).symlink_to(program)
+    namespaces.mount(replacement, sbin, flags=namespaces.MS_BIND)
+    yield program
+    namespaces.unmount(sbin, namespaces.MNT_DETACH)
+
+
+@pytest.fixture
+def fstab(lab):
+    """fstab(source, mount point, options, type) makes that the only line of /etc/fstab."""
+    path = lab.directory() / "fstab"
+    path.touch()
+    namespaces.mount(path, "/etc/fstab", flags=namespaces.MS_BIND)
+
+    def write(source, at, options, kind="briskfs"):
+        fields = [str(field).replace(" ", r"\040") for field in (source, at, kind, options)]
+        path.write_text(" ".join(fields) + " 0 0\n")
+
+    yield write
+    namespaces.unmount("/etc/fstab", namespaces.MNT_DETACH)

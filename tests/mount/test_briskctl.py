@@ -1,4 +1,4 @@
-"""briskctl's four commands, on real mounts."""
+"""briskctl's status, sync, refresh and metrics, on real mounts."""
 
 import errno
 import json
@@ -126,6 +126,10 @@ def test_a_covered_mount_is_not_the_one_that_holds_a_path(lab, share):
         (["sync", "--timeout=nan"], "bad timeout"),
         (["sync", "--timeout=1m"], "bad timeout"),
         (["sync", "--serving"], "only with status"),
+        (["status", "-n1"], "only with top"),
+        (["top", "-i0"], "bad interval"),
+        (["top", "--count=-1"], "bad count"),
+        (["top"], "no briskfs mounts"),
         (["status", "/"], "not in a briskfs mount"),
         (["refresh", ""], "No such file"),
         (["sync", "/no\nwhere"], "/no\\x0awhere: No such file"),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import ALICE, BOB, Background, listing, run_as
+from lab import ALICE, BOB, Background, User, listing, run_as, wait_until
 from lab.control import briskctl, leave_backlog, parse_metrics, status
 
 pytestmark = pytest.mark.backends("local")
@@ -48,7 +48,7 @@ def listen(name, user=None, queue=8):
     return listener
 
 
-def test_only_root_and_the_owner_are_answered(lab, share):
+def test_a_users_daemon_answers_only_root_and_that_user(lab, share):
     mount = share.mount(user=ALICE)
     name = socket_name(lab, mount)
     for user in (None, ALICE):
@@ -56,17 +56,18 @@ def test_only_root_and_the_owner_are_answered(lab, share):
         briskctl(lab, "sync", mount / "x", user=user)
     assert run_as(ALICE, exchange, name, STATUS)["status"]["daemon"]["pid"] == mount.pid
     assert run_as(BOB, exchange, name, STATUS) is None
-    for command in ("status", "sync", "refresh", "metrics"):
+    for command in ("status", "sync", "refresh", "top", "metrics"):
         result = briskctl(lab, command, mount, user=BOB, check=False)
         assert result.returncode == 2 and "only root" in result.stdout + result.stderr
 
 
 def test_other_users_mounts_do_not_spoil_the_answer(lab, share):
-    share.mount()
+    share.mount(user=BOB)
     share.second_mount(user=ALICE)
     found = json.loads(briskctl(lab, "status", "--json", user=ALICE).stdout)["mounts"]
     assert [each["state"] for each in found] == ["denied", "ok"]
     briskctl(lab, "sync", user=ALICE)
+    briskctl(lab, "top", "-i0.1", "-n1", user=ALICE)
 
 
 def test_another_users_socket_is_not_taken_for_the_daemon(lab, mount):
@@ -132,6 +133,56 @@ def test_waiting_clients_leave_room_for_status(lab, share, mount):
         assert "too many commands" in briskctl(lab, "sync", mount, check=False).stderr
         assert status(lab, mount)["deletes"]["backlog"] == 1
     briskctl(lab, "sync", mount)
+
+
+def wait_as(user, name, count):
+    """Connections of that user's that each wait for the daemon, and their first replies."""
+    clients = [socket.socket(socket.AF_UNIX) for _ in range(count)]
+    run_as(user, lambda: [client.connect(name) for client in clients])
+    for client in clients:
+        with contextlib.suppress(ConnectionError):
+            client.sendall(b'{"protocol":1,"command":"watch"}\n')
+    return clients, [json.loads(client.makefile().readline()) for client in clients]
+
+
+def test_a_user_cannot_take_the_places_of_others(lab, mount):
+    name = socket_name(lab, mount)
+    hers, replies = wait_as(ALICE, name, 40)
+    assert [reply.get("errno") for reply in replies] == [None] * 16 + [errno.EBUSY] * 24
+    assert "too many commands" in briskctl(lab, "sync", mount, user=ALICE, check=False).stderr
+    briskctl(lab, "sync", mount, user=BOB)
+
+    crowd = [wait_as(User(62000 + number, 62000), name, 16)[0] for number in range(8)]
+    assert briskctl(lab, "sync", mount, user=BOB, check=False).returncode == 1
+    briskctl(lab, "sync", mount)
+    for client in hers + sum(crowd, []):
+        client.close()
+    wait_until(lambda: not briskctl(lab, "sync", mount, user=ALICE, check=False).stderr, "room")
+
+
+def test_a_user_cannot_remount(lab, mount):
+    request = b'{"protocol":1,"command":"remount","options":"delete=eager"}\n'
+    assert run_as(ALICE, exchange, socket_name(lab, mount), request)["errno"] == errno.EACCES
+    assert "delete=pipelined" in status(lab, mount)["options"]
+
+
+def test_a_daemon_leaves_no_socket_and_clears_a_dead_ones(lab, share):
+    def sockets():
+        return sorted(Path("/run/briskfs").glob("*/*"))
+
+    before, mount = sockets(), share.mount()
+    (own,) = set(sockets()) - set(before)
+    assert mount.unmount() == 0 and not own.exists()
+
+    # Other tests' mounts take device numbers too.
+    planted = [Path(f"/run/briskfs/0:{number}/dead") for number in range(1024)]
+    for path in planted:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    device = os.minor(os.stat(share.mount()).st_dev)
+    assert [path for path in planted if not path.exists()] == [planted[device]]
+    for path in planted:
+        path.unlink(missing_ok=True)
 
 
 @pytest.mark.backends("nfs3")
@@ -200,6 +251,17 @@ def test_a_daemons_answer_stays_data(mount, ask_scripted_daemon):
     for nonsense in (b"", b"[]", b"x" * (17 << 20)):
         result = ask_scripted_daemon(nonsense, "status")
         assert result.returncode == 1 and "makes no sense" in result.stdout
+
+
+def test_a_daemons_samples_stay_data(ask_scripted_daemon):
+    odd = '\x1b[2J\x9b"} 1\n'
+    sample = {"requests": {odd: {"count": 1}, "": 2}, "users": [None], "processes": [{"name": odd}]}
+    replies = ({"sample": {}}, {"sample": sample}, {"done": True})
+    answer = "\n".join(map(json.dumps, replies)).encode()
+    assert re.fullmatch(r"[ -~\n]+", ask_scripted_daemon(answer, "top").stdout)
+    assert (
+        odd in json.loads(ask_scripted_daemon(answer, "top", "-j").stdout)["mounts"][0]["requests"]
+    )
 
 
 def test_a_full_disk_is_not_taken_for_success(lab, mount):

@@ -10,37 +10,7 @@ from mounted import assert_refused, daemons, directory_of, mount_table_entry, un
 
 from lab import ALICE, namespaces, run, run_as, wait_until
 
-
-@pytest.fixture(autouse=True)
-def helper(lab):
-    """Puts the helper into /sbin, in the lab's mount namespace."""
-    program = lab.build / "src/cli/mount.briskfs"
-    sbin, original, replacement = Path("/sbin").resolve(), lab.directory(), lab.directory()
-    namespaces.mount(sbin, original, flags=namespaces.MS_BIND)
-    run("mount", "--make-private", original)  # or the replacement would cover this copy too
-    for name in os.listdir(original):
-        if "briskfs" not in name:
-            (replacement / name).symlink_to(original / name)
-    for name in ("mount.briskfs", "mount.fuse.briskfs"):
-        (replacement / name).symlink_to(program)
-    namespaces.mount(replacement, sbin, flags=namespaces.MS_BIND)
-    yield program
-    namespaces.unmount(sbin, namespaces.MNT_DETACH)
-
-
-@pytest.fixture
-def fstab(lab):
-    """fstab(source, mount point, options, type) makes that the only line of /etc/fstab."""
-    path = lab.directory() / "fstab"
-    path.touch()
-    namespaces.mount(path, "/etc/fstab", flags=namespaces.MS_BIND)
-
-    def write(source, at, options, kind="briskfs"):
-        fields = [str(field).replace(" ", r"\040") for field in (source, at, kind, options)]
-        path.write_text(" ".join(fields) + " 0 0\n")
-
-    yield write
-    namespaces.unmount("/etc/fstab", namespaces.MNT_DETACH)
+pytestmark = pytest.mark.usefixtures("helper")
 
 
 @pytest.mark.parametrize("kind", ["briskfs", "fuse.briskfs"])
@@ -193,16 +163,6 @@ def test_mount_waits_for_a_server_that_is_starting(lab, share):
         share.link.accept()
     assert mounting.returncode == 0
     unmount_and_wait(at)
-
-
-@pytest.mark.backends("local")
-def test_remount_is_refused_with_a_remedy_that_works(mount):
-    result = run("mount", "-o", "remount,ro", mount, check=False)
-    assert result.returncode == 1 and "remount,bind" in result.stderr
-    (mount / "file").touch()
-    run("mount", "-o", "remount,bind,ro", mount)
-    with pytest.raises(OSError, match="Read-only"):
-        (mount / "file").unlink()
 
 
 @pytest.mark.backends("local")

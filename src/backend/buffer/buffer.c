@@ -469,3 +469,8 @@ struct backend *buffer_backend_new(struct loop *loop, struct backend *remote,
     list_init(&buffer->finished);
     return &buffer->backend;
 }
+
+void buffer_reconfigure(struct backend *backend, const struct buffer_config *config)
+{
+    container_of(backend, struct buffer, backend)->config = *config;
+}

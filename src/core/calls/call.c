@@ -231,6 +231,7 @@ static void complete(struct core_call *call)
     latency_record(&core->stats.ops[call->op.kind], latency, call->op.error);
     note_round_trip(call, latency);
     list_remove(&call->all_link);
+    core->stats.calls_in_flight--;
     reply_take_in(call);
     if (call->has_stray_file)
         close_stray_file(call);
@@ -406,6 +407,7 @@ void call_send(struct core_call *call, const char *why)
     if (!call->op.background)
         core->last_awaited_call = call->sent;
     list_append(&core->calls, &call->all_link);
+    core->stats.calls_in_flight++;
     if (call->op.kind == OP_LOOKUP || call->op.kind == OP_LIST)
         list_append(&dir_of(core, call->target)->reads, &call->read.link);
     if (op_changes_target(call->op.kind) || call->op.kind == OP_LOCK)

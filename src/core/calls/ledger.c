@@ -14,15 +14,22 @@ struct record {
     struct list link;
     struct core_node *dir; /* NULL once it is reported */
     struct core_late_failure failure;
-    uid_t uid; /* whose change it was */
     pid_t pid;
     uint64_t count; /* of a mark: how many failures it stands for */
+    bool was_named; /* by briskctl sync */
+};
+
+/* One for each user who has had a failure. */
+struct tally {
+    struct list link;
+    uid_t uid;
+    uint64_t unreported;
+    uint64_t unplaced; /* those of them that there was no mark left for */
 };
 
 struct core_ledger {
-    struct list recent, marks;
+    struct list recent, marks, tallies;
     unsigned recent_count, mark_count;
-    uint64_t unplaced; /* failures that there was no mark left for */
     bool since_shutdown;
 };
 
@@ -31,6 +38,30 @@ void ledger_init(struct core *core)
     core->ledger = xzalloc(sizeof(*core->ledger));
     list_init(&core->ledger->recent);
     list_init(&core->ledger->marks);
+    list_init(&core->ledger->tallies);
+}
+
+static bool may_see(uid_t asker, uid_t owner)
+{
+    return asker == 0 || asker == owner;
+}
+
+static struct tally *tally_of(struct core_ledger *ledger, uid_t uid)
+{
+    list_for_each (tally, &ledger->tallies, struct tally, link)
+        if (tally->uid == uid)
+            return tally;
+
+    struct tally *tally = xzalloc(sizeof(*tally));
+    tally->uid = uid;
+    list_append(&ledger->tallies, &tally->link);
+    return tally;
+}
+
+static void count_as_reported(struct core *core, struct tally *tally, uint64_t count)
+{
+    tally->unreported -= count;
+    core->stats.unreported_failures -= count;
 }
 
 static void record_free(struct core *core, struct record *record)
@@ -46,6 +77,8 @@ void ledger_free(struct core *core)
     list_splice(&core->ledger->recent, &core->ledger->marks);
     for (struct list *link; (link = list_pop(&core->ledger->recent));)
         record_free(core, container_of(link, struct record, link));
+    for (struct list *link; (link = list_pop(&core->ledger->tallies));)
+        free(container_of(link, struct tally, link));
     free(core->ledger);
 }
 
@@ -59,10 +92,11 @@ static void forget_oldest(struct core *core)
 
     assert(ledger->marks.prev);
     ledger->recent_count--;
-    if (oldest->dir && last && last->dir == oldest->dir && last->uid == oldest->uid) {
+    if (oldest->dir && last && last->dir == oldest->dir &&
+        last->failure.uid == oldest->failure.uid) {
         last->count++;
     } else if (oldest->dir && ledger->mark_count == MARKS_KEPT) {
-        ledger->unplaced++;
+        tally_of(ledger, oldest->failure.uid)->unplaced++;
     } else if (oldest->dir) {
         char *slash = strrchr(oldest->failure.path, '/');
         *(slash ? slash : (char *)oldest->failure.path) = '\0';
@@ -83,8 +117,8 @@ void ledger_add(struct core *core, const struct core_early_change *change, int e
         .failure = {.action = change->verb,
                     .path = node_path(core, change->dir, change->name, true),
                     .error = error,
+                    .uid = change->credentials->uid,
                     .wall_clock = loop_wall_clock(core->loop)},
-        .uid = change->credentials->uid,
         .pid = change->pid,
         .count = 1,
     };
@@ -93,6 +127,7 @@ void ledger_add(struct core *core, const struct core_early_change *change, int e
               record->failure.path, change->participle, cause);
     core->stats.late_failures++;
     core->stats.unreported_failures++;
+    tally_of(core->ledger, record->failure.uid)->unreported++;
     ledger_note_loss(core);
     if (++core->ledger->recent_count > FAILURES_KEPT)
         forget_oldest(core);
@@ -121,12 +156,22 @@ bool ledger_has_loss(const struct core *core)
     return core->ledger->since_shutdown;
 }
 
-void core_each_late_failure(struct core *core,
+uint64_t core_unreported_failures(const struct core *core, uid_t uid)
+{
+    uint64_t count = 0;
+
+    list_for_each (tally, &core->ledger->tallies, struct tally, link)
+        count += may_see(uid, tally->uid) ? tally->unreported : 0;
+    return count;
+}
+
+void core_each_late_failure(struct core *core, uid_t uid,
                             void (*visit)(void *context, const struct core_late_failure *failure),
                             void *context)
 {
     list_for_each (record, &core->ledger->recent, struct record, link)
-        visit(context, &record->failure);
+        if (may_see(uid, record->failure.uid))
+            visit(context, &record->failure);
 }
 
 static bool path_is_at_or_below(const char *path, const char *top)
@@ -146,23 +191,56 @@ static bool report(struct core *core, struct core_request *request, const struct
           (request->text && path_is_at_or_below(record->failure.path, request->text))))
         return false;
     /* Another user's database must neither fail for it, nor keep it from the deleter. */
-    if (request->uid != 0 && request->uid != record->uid)
+    if (!may_see(request->uid, record->failure.uid))
         return false;
     if (*first_error == 0)
         *first_error = record->failure.error;
     if (request->kind == REQUEST_SYNC)
         request->requester->report_failure(request, &record->failure);
     record->failure.reported = true;
-    core->stats.unreported_failures -= record->count;
+    record->was_named = request->kind == REQUEST_SYNC;
+    count_as_reported(core, tally_of(core->ledger, record->failure.uid), record->count);
     node_unref(core, record->dir);
     record->dir = NULL;
     return true;
+}
+
+/* Whoever got only an errno from fsync comes to briskctl to learn what it meant. */
+static void recall(struct core *core, struct core_request *request)
+{
+    list_for_each (record, &core->ledger->recent, struct record, link) {
+        if (!record->failure.reported || record->was_named ||
+            !may_see(request->uid, record->failure.uid) ||
+            !path_is_at_or_below(record->failure.path, request->text))
+            continue;
+        record->was_named = true;
+        request->requester->recall_failure(request, &record->failure);
+    }
+}
+
+/* These may lie anywhere, so every sync of their user's fails until one has covered the mount. */
+static bool report_unplaced(struct core *core, uid_t uid, bool covers_all)
+{
+    bool found = false;
+
+    list_for_each (tally, &core->ledger->tallies, struct tally, link) {
+        if (tally->unplaced == 0 || !may_see(uid, tally->uid))
+            continue;
+        found = true;
+        if (covers_all) {
+            count_as_reported(core, tally, tally->unplaced);
+            tally->unplaced = 0;
+        }
+    }
+    return found;
 }
 
 int ledger_report(struct core *core, struct core_request *request, const struct core_node *top)
 {
     int error = 0;
 
+    if (request->kind == REQUEST_SYNC && request->requester->recall_failure)
+        recall(core, request);
     list_for_each (mark, &core->ledger->marks, struct record, link)
         if (report(core, request, top, mark, &error)) {
             core->ledger->mark_count--;
@@ -171,12 +249,5 @@ int ledger_report(struct core *core, struct core_request *request, const struct 
     if (core->stats.unreported_failures > 0)
         list_for_each (record, &core->ledger->recent, struct record, link)
             report(core, request, top, record, &error);
-    if (core->ledger->unplaced == 0)
-        return error;
-    /* These may lie anywhere, so every sync fails until one has covered the whole mount. */
-    if (top == core->root) {
-        core->stats.unreported_failures -= core->ledger->unplaced;
-        core->ledger->unplaced = 0;
-    }
-    return error ? error : -EIO;
+    return report_unplaced(core, request->uid, top == core->root) && !error ? -EIO : error;
 }

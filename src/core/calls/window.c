@@ -48,6 +48,11 @@ void window_init(struct core *core)
     set_window(core, WINDOW_FIRST);
 }
 
+void window_fit_limit(struct core *core)
+{
+    set_window(core, core->window->size);
+}
+
 uint64_t window_rate(struct core *core)
 {
     struct core_window *window = core->window;

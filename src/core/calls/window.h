@@ -10,6 +10,8 @@ enum core_room {
 };
 
 void window_init(struct core *core);
+/* max_inflight has changed. Calls beyond it run out, and no new ones start until they have. */
+void window_fit_limit(struct core *core);
 enum core_room window_room(struct core *core);
 /* Whether max_inflight leaves room to read one more directory or file ahead. */
 bool window_may_read_ahead(const struct core *core);

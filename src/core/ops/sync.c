@@ -24,9 +24,13 @@ static void flushed(struct core_call *call)
         return;
 
     AUTO_FREE char *path = node_path(job->core, call->target, NULL, true);
-    request->requester->report_failure(
-        request,
-        &(struct core_late_failure){"write", path, error, loop_wall_clock(job->core->loop), true});
+    struct core_late_failure failure = {.action = "write",
+                                        .path = path,
+                                        .error = error,
+                                        .uid = call->op.credentials->uid,
+                                        .wall_clock = loop_wall_clock(job->core->loop),
+                                        .reported = true};
+    request->requester->report_failure(request, &failure);
 }
 
 /* Gives 0 or WAIT. A file that is being closed may hold the last pages of a mapping. */

@@ -311,7 +311,7 @@ static void a_late_failure_puts_the_name_back_and_is_logged(void)
     assert_lists("d", "f30");
     assert_int_equal(logged("d/f30", strerror(EIO)), 1);
     assert_int_equal(stats()->unreported_failures, 1);
-    core_each_late_failure(kernel.core, check_failure, &visits);
+    core_each_late_failure(kernel.core, 0, check_failure, &visits);
     assert_int_equal(visits, 1);
 }
 
