@@ -13,7 +13,7 @@ import pytest
 
 from lab import ALICE, BOB, Background, listing, make_files, make_tree, run, run_as, snapshot
 from lab import wait_until
-from lab.files import error_of, fails_with
+from lab.files import error_of
 from lab.namespaces import checked, libc
 
 PR_SET_NAME = 15

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 from mounted import assert_refused, daemons, directory_of, mount_table_entry, unmount_and_wait

@@ -83,7 +83,7 @@ static int perform(struct local_worker *worker, struct backend_op *op)
 
     /* Closing takes no rights, and must not fail for want of them. */
     int error = op->kind == OP_CLOSE ? 0 : become(worker, op->credentials);
-    if (error == 0 && route->has_name && (op->name || op->kind != OP_CREATE))
+    if (error == 0 && route->has_name && op->name)
         error = check_name(op->name);
     if (error == 0 && op->kind == OP_RENAME)
         error = check_name(op->other_name);
