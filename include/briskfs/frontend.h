@@ -7,7 +7,8 @@
 struct frontend;
 
 struct frontend_config {
-    bool xattr;              /* and POSIX ACLs */
+    bool xattr;
+    bool posix_acls;         /* they are among the source's extended attributes */
     bool server_permissions; /* as in struct core_config */
     bool local_posix_locks, local_flocks;
     bool passthrough; /* where the kernel and the backend allow it */

@@ -22,18 +22,11 @@ static char *describe_nfs(const struct nfs_config *nfs, struct backend *backend)
 
     backend->status(backend, &status);
     return xasprintf("vers=%s,rsize=%zu,wsize=%zu,%s,timeo=%" PRIu64
-                     ",retrans=%u,nconnect=%u%s%s%s",
+                     ",retrans=%u,nconnect=%u%s%s%s,",
                      status.protocol + strlen("nfs"), backend->max_read, backend->max_write,
                      nfs->soft ? soft : "hard", nfs->timeout / DECISECOND, nfs->retransmissions,
                      nfs->nconnect, nfs->single_connection ? ",single_connection" : "",
                      nfs->no_rdirplus ? ",nordirplus" : "", nfs->sync_writes ? ",write=wait" : "");
-}
-
-static char *describe_local(const struct frontend_config *frontend)
-{
-    /* Whether passthrough happens is up to the kernel, file by file. */
-    return xasprintf("%s%s", frontend->xattr ? "xattr" : "noxattr",
-                     frontend->passthrough ? "" : ",nopassthrough");
 }
 
 static char *describe_caching(const struct core_config *core)
@@ -62,13 +55,15 @@ char *options_in_effect(const struct cli_options *options, struct backend *backe
 {
     static const char *const deletes[] = {
         [DELETE_SYNC] = "sync", [DELETE_PIPELINED] = "pipelined", [DELETE_EAGER] = "eager"};
-    AUTO_FREE char *source = options->nfs.host ? describe_nfs(&options->nfs, backend)
-                                               : describe_local(&options->frontend);
+    AUTO_FREE char *source = options->nfs.host ? describe_nfs(&options->nfs, backend) : NULL;
+    /* Whether passthrough happens is up to the kernel, file by file. */
+    const char *local = options->frontend.passthrough ? "" : "nopassthrough,";
     AUTO_FREE char *caching = describe_caching(&options->core);
 
     return xasprintf(
-        "%s,%s,local_lock=%s,permissions=%s,delete=%s,max_inflight=%u,shutdown_timeout=%" PRIu64,
-        source, caching, local_locks(&options->frontend), server_permissions ? "server" : "kernel",
+        "%s%s,%s,local_lock=%s,permissions=%s,delete=%s,max_inflight=%u,shutdown_timeout=%" PRIu64,
+        source ? source : local, options->frontend.xattr ? "xattr" : "noxattr", caching,
+        local_locks(&options->frontend), server_permissions ? "server" : "kernel",
         deletes[options->core.deletes], options->core.max_inflight,
         options->shutdown_timeout / SECOND);
 }

@@ -349,14 +349,12 @@ static void work_out(struct cli_options *options, const struct cli_source *sourc
                                : get(settings, SETTING_LOCAL_LOCKS, 0);
     options->frontend = (struct frontend_config){
         .xattr = get(settings, SETTING_XATTR, false),
+        .posix_acls = !source->host && get(settings, SETTING_XATTR, false),
         .local_posix_locks = local_locks & LOCAL_POSIX_LOCKS,
         .local_flocks = local_locks & LOCAL_FLOCKS,
         .passthrough = !source->host && get(settings, SETTING_PASSTHROUGH, true),
         .debug = get(settings, SETTING_DEBUG, false),
     };
-    if (options->frontend.xattr && source->host)
-        refuse(faults, "option 'xattr' needs a local source; drop it, or mount the share with the "
-                       "kernel's client and give that directory as the source");
 
     options->core = configure_core(settings, options->mount_flags);
     options->allow_other = get(settings, SETTING_ALLOW_OTHER, false);
@@ -366,6 +364,10 @@ static void work_out(struct cli_options *options, const struct cli_source *sourc
     if (settings->given[SETTING_RETRY])
         options->retry = settings->values[SETTING_RETRY] * 60 * SECOND;
     configure_nfs(settings, source, options, faults);
+    if (options->frontend.xattr && source->host && options->nfs.version != 4)
+        refuse(faults,
+               "option 'xattr' needs NFSv4 or a local source; add vers=4, or mount the share "
+               "with the kernel's client and give that directory as the source");
 }
 
 static int read_line(const char *text, struct cli_options *options, struct faults *faults)

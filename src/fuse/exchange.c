@@ -155,6 +155,11 @@ static int reply_result(struct frontend_exchange *exchange)
     case REQUEST_LISTXATTR:
         return request->size ? fuse_reply_buf(req, request->data, request->count)
                              : fuse_reply_xattr(req, request->count);
+    case REQUEST_SETXATTR:
+    case REQUEST_REMOVEXATTR:
+        /* An ACL moves the mode, and the kernel expects only a new ctime. */
+        wire_expire_attr(&exchange->frontend->wire, request->node);
+        return fuse_reply_err(req, 0);
     case REQUEST_READ:
         return fuse_reply_buf(req, request->data, request->count);
     case REQUEST_WRITE:

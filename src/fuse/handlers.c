@@ -52,7 +52,7 @@ static void submit_named(fuse_req_t req, fuse_ino_t node, const char *name,
     request->source = exchange_copy(exchange, given->source, source_size);
     request->size = given->size;
     request->flags = given->flags;
-    /* With ACLs the kernel leaves the umask to us. It is 0 in a request that creates nothing. */
+    /* A default ACL may override the umask, which is 0 in a request that creates nothing. */
     request->umasked_bits = given->mode & fuse_req_ctx(req)->umask;
     request->mode = given->mode & ~request->umasked_bits;
     request->rdev = given->rdev;

@@ -83,16 +83,15 @@ static uint64_t wanted_flags(const struct frontend_config *config)
     /* Not ASYNC_DIO: it would let the pieces of one appending write overtake each other. */
     uint64_t flags = FUSE_ASYNC_READ | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES | FUSE_MAX_PAGES |
                      FUSE_AUTO_INVAL_DATA | FUSE_DO_READDIRPLUS | FUSE_PARALLEL_DIROPS |
-                     FUSE_HANDLE_KILLPRIV | INIT_EXTENDED | INIT_DIRECT_IO_ALLOW_MMAP;
+                     FUSE_HANDLE_KILLPRIV | FUSE_DONT_MASK | INIT_EXTENDED |
+                     INIT_DIRECT_IO_ALLOW_MMAP;
 
     if (!config->local_posix_locks)
         flags |= FUSE_POSIX_LOCKS;
     if (!config->local_flocks)
         flags |= FUSE_FLOCK_LOCKS;
-    if (config->xattr)
-        flags |= FUSE_DONT_MASK;
     /* It turns `default_permissions` on. Without it, ACLs pass as plain extended attributes. */
-    if (config->xattr && !config->server_permissions)
+    if (config->posix_acls && !config->server_permissions)
         flags |= FUSE_POSIX_ACL;
     if (config->passthrough)
         flags |= INIT_PASSTHROUGH;

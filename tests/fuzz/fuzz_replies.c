@@ -47,6 +47,10 @@ static void check_results(const struct backend_op *op)
         require(op->attr.mode);
     if (op->kind == OP_READ || op->kind == OP_WRITE || op->kind == OP_COPY)
         require(op->count <= op->size);
+    if (op->kind == OP_GETXATTR || op->kind == OP_LISTXATTR)
+        require(op->count <= op->size);
+    if (op->kind == OP_LISTXATTR && op->count > 0)
+        require(((const char *)op->data)[op->count - 1] == '\0');
     if (op->kind == OP_SEEK)
         require(op->found_offset >= op->offset && op->found_offset <= INT64_MAX);
     if (op->kind == OP_TEST_LOCK)
@@ -84,7 +88,7 @@ static void run(struct session *session, enum backend_op_kind kind, uint8_t vari
         .credentials = session->credentials,
         .target = object,
         .other = object,
-        .name = "old",
+        .name = variant & 16 ? "system.nfs4_acl" : "user.old",
         .other_name = "new",
         .text = "text",
         .file = kind > OP_OPEN ? session->file : NULL,
@@ -93,7 +97,7 @@ static void run(struct session *session, enum backend_op_kind kind, uint8_t vari
         .source_offset = DATA_SIZE,
         .mode = (kind == OP_MKNOD ? S_IFIFO : 0) | 0644,
         .set = variant & 1 ? SET_SIZE : SET_MODE | SET_MTIME,
-        .size = DATA_SIZE,
+        .size = kind == OP_LISTXATTR ? 4 * DATA_SIZE : DATA_SIZE,
         .source = (char[DATA_SIZE]){0},
         .expected = {variant & 2 ? handle->bytes : NULL, handle->length, .always = variant & 4},
         .page.want_attrs = variant & 1,

@@ -14,8 +14,8 @@ static void put(struct wire *wire, uint32_t word)
 static void put_attributes4(struct wire *wire, uint64_t wanted);
 
 /*
- * A digit is that word. The letters are s, a string or a handle; m, a limit; r, all rights; t, a
- * type; f, a fattr3; and F, a fattr4 with what is `wanted`.
+ * A digit is that word. The letters are s, a string or a handle; m, a limit; r, all rights; a, all
+ * bits; t, a type; f, a fattr3; and F, a fattr4 with what is `wanted`.
  */
 static void put_all(struct wire *wire, const char *layout, uint64_t wanted)
 {
@@ -27,6 +27,8 @@ static void put_all(struct wire *wire, const char *layout, uint64_t wanted)
             put(wire, 65536);
         } else if (*layout == 'r') {
             put(wire, 0x3f);
+        } else if (*layout == 'a') {
+            put(wire, UINT32_MAX);
         } else if (*layout == 't') {
             put(wire, wire->file_type);
         } else if (*layout == 'f') {
@@ -42,6 +44,8 @@ static void put_all(struct wire *wire, const char *layout, uint64_t wanted)
 static const char *attribute_layout(unsigned attribute)
 {
     switch (attribute) {
+    case FATTR4_SUPPORTED_ATTRS:
+        return "3aaa";
     case FATTR4_TYPE:
         return "t";
     case FATTR4_FH_EXPIRE_TYPE:
@@ -113,6 +117,10 @@ static void put_compound(struct wire *wire, const struct rpc_writer *message)
         [55] = "1 0",
         [60] = "0 04 0 01 11",
         [69] = "0 04",
+        [72] = "s",
+        [73] = "10102",
+        [74] = "01 2 ss 1",
+        [75] = "10102",
     };
 
     struct call call;

@@ -101,13 +101,23 @@ def test_an_acl_grants_and_denies_and_moves_the_mode(mount):
     assert run_as(ALICE, error_of, file.write_text, "again") == errno.EACCES
 
 
-def test_a_default_acl_takes_the_place_of_the_umask(share, mount):
-    (mount / "d").mkdir()
-    run("setfacl", "-m", f"d:u:{ALICE.uid}:rwx", mount / "d")
+def test_an_acl_moves_the_mode_that_the_kernel_does_not_know_of(share, acls):
+    file = share.mount("xattr,permissions=server") / "f"
+    file.touch()
+    assert run("stat", "-c", "%a", file).stdout == "644\n"
+    run("setfacl", "-m", f"u:{ALICE.uid}:rw-", file)
+    assert run("stat", "-c", "%a", file).stdout == "664\n"
+
+
+@pytest.mark.parametrize("options", ["xattr", "noxattr"])
+def test_a_default_acl_takes_the_place_of_the_umask(share, acls, options):
+    (share / "d").mkdir()
+    run("setfacl", "-m", f"d:u:{ALICE.uid}:rwx", share / "d")
+    mount = share.mount(options)
     for top, name in [(mount, "through"), (share, "direct")]:
         (top / "d" / f"{name}.file").touch()
         (top / "d" / f"{name}.directory").mkdir()
     for kind in ("file", "directory"):
-        assert acl_of(mount / f"d/through.{kind}") == acl_of(share / f"d/direct.{kind}")
+        assert acl_of(share / f"d/through.{kind}") == acl_of(share / f"d/direct.{kind}")
     (mount / "plain").touch()
     assert stat.S_IMODE((share / "plain").stat().st_mode) == 0o644

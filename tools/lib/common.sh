@@ -12,7 +12,7 @@ LAB_PACKAGES=("${BUILD_PACKAGES[@]}" python3 nfs-ganesha nfs-ganesha-vfs nfs-com
     e2fsprogs)
 # shellcheck disable=SC2034 # for the scripts that source this one
 TEST_PACKAGES=("${LAB_PACKAGES[@]}" libcmocka-dev python3-pytest python3-pytest-xdist libnfs-utils
-    acl attr bindfs git iproute2 procps rsync sqlite3 strace)
+    acl attr bindfs git iproute2 nfs4-acl-tools procps rsync sqlite3 strace)
 
 die() {
     echo "${0##*/}: $*" >&2

@@ -7,14 +7,20 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
+static struct nfs4_supported get_long_bitmap(struct rpc_reader *reader)
+{
+    uint64_t count = xdr_get_u32(reader);
+    uint32_t words[3] = {0};
+
+    for (unsigned i = 0; i < ARRAY_SIZE(words) && count > 0; i++, count--)
+        words[i] = xdr_get_u32(reader);
+    xdr_take(reader, 4 * count);
+    return (struct nfs4_supported){(uint64_t)words[1] << 32 | words[0], words[2]};
+}
+
 uint64_t get_bitmap(struct rpc_reader *reader)
 {
-    uint64_t words = xdr_get_u32(reader), attributes = 0;
-
-    for (unsigned i = 0; i < 2 && words > 0; i++, words--)
-        attributes |= (uint64_t)xdr_get_u32(reader) << (32 * i);
-    xdr_take(reader, 4 * words);
-    return attributes;
+    return get_long_bitmap(reader).attributes;
 }
 
 void put_bitmap(struct rpc_writer *writer, uint64_t attributes)
@@ -61,6 +67,9 @@ static void read_value(struct rpc_reader *reader, int attribute, struct nfs4_att
     struct backend_attr *attr = &decoded->attr;
 
     switch (attribute) {
+    case FATTR4_SUPPORTED_ATTRS:
+        decoded->supported = get_long_bitmap(reader);
+        break;
     case FATTR4_TYPE:
         decoded->type = nfs_type_to_mode(xdr_get_u32(reader));
         break;
@@ -215,6 +224,31 @@ void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct
         put_new_time(writer, set & SET_ATIME_NOW, attr->atime);
     if (mtime)
         put_new_time(writer, set & SET_MTIME_NOW, attr->mtime);
+    xdr_set_length(writer, length);
+}
+
+void put_attributes_of_new_file(struct rpc_writer *writer, const struct backend_op *op,
+                                const struct backend_file_time *atime,
+                                const struct nfs4_supported *supported)
+{
+    struct backend_attr attr = {.mode = op->kind == OP_SYMLINK ? 0777 : op->mode};
+
+    if (atime)
+        attr.atime = *atime;
+    if (!op->umasked_bits || !(supported->later_attributes & LATER_ATTRIBUTE(MODE_UMASK))) {
+        put_attributes_to_set(writer, SET_MODE | (atime ? SET_ATIME : 0), &attr, NULL, NULL);
+        return;
+    }
+    xdr_put_u32(writer, 3);
+    xdr_put_u32(writer, 0);
+    xdr_put_u32(writer, atime ? ATTRIBUTE(TIME_ACCESS_SET) >> 32 : 0);
+    xdr_put_u32(writer, LATER_ATTRIBUTE(MODE_UMASK));
+
+    size_t length = xdr_reserve_u32(writer);
+    if (atime)
+        put_new_time(writer, false, *atime);
+    xdr_put_u32(writer, (op->mode | op->umasked_bits) & PERMISSION_BITS);
+    xdr_put_u32(writer, op->umasked_bits);
     xdr_set_length(writer, length);
 }
 

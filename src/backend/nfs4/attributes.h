@@ -6,6 +6,8 @@
 #include "rpc/xdr.h"
 
 #define ATTRIBUTE(name) (UINT64_C(1) << FATTR4_##name)
+/* For those from 64 on, in the third word of a bitmap. */
+#define LATER_ATTRIBUTE(name) (UINT32_C(1) << (FATTR4_##name - 64))
 
 #define IDENTITY_ATTRIBUTES (ATTRIBUTE(TYPE) | ATTRIBUTE(FSID) | ATTRIBUTE(FILEID))
 #define FILE_ATTRIBUTES                                                                            \
@@ -17,8 +19,8 @@
     (ATTRIBUTE(FILES_AVAIL) | ATTRIBUTE(FILES_FREE) | ATTRIBUTE(FILES_TOTAL) |                     \
      ATTRIBUTE(MAXNAME) | ATTRIBUTE(SPACE_AVAIL) | ATTRIBUTE(SPACE_FREE) | ATTRIBUTE(SPACE_TOTAL))
 #define EXPORT_ATTRIBUTES                                                                          \
-    (ATTRIBUTE(FH_EXPIRE_TYPE) | ATTRIBUTE(LEASE_TIME) | ATTRIBUTE(CASE_INSENSITIVE) |             \
-     ATTRIBUTE(MAXREAD) | ATTRIBUTE(MAXWRITE))
+    (ATTRIBUTE(SUPPORTED_ATTRS) | ATTRIBUTE(FH_EXPIRE_TYPE) | ATTRIBUTE(LEASE_TIME) |              \
+     ATTRIBUTE(CASE_INSENSITIVE) | ATTRIBUTE(MAXREAD) | ATTRIBUTE(MAXWRITE))
 
 #define OWNER_LENGTH_MAX 320
 
@@ -28,6 +30,12 @@ struct nfs4_fattr {
     struct rpc_bytes values;
 };
 
+/* The attributes that a file system has. */
+struct nfs4_supported {
+    uint64_t attributes;
+    uint32_t later_attributes;
+};
+
 /* What the server left out is zero. */
 struct nfs4_attributes {
     uint64_t present;
@@ -35,6 +43,7 @@ struct nfs4_attributes {
     struct backend_attr attr; /* `mode` is 0 unless there is enough for a stat; no owners yet */
     struct rpc_bytes owner, group, handle;
     uint32_t entry_status, lease_seconds, handle_expiry, name_max, ignores_case;
+    struct nfs4_supported supported;
     uint64_t max_read, max_write;
     uint64_t files_available, files_free, files_total;
     uint64_t space_available, space_free, space_total;
@@ -50,6 +59,13 @@ bool attributes_decode(const struct nfs4_fattr *encoded, struct nfs4_attributes 
 /* `set` is an enum backend_set_attr. The names stand for the ids. */
 void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct backend_attr *attr,
                            const char *owner, const char *group);
+/*
+ * For the file that `op` makes, with `atime` if that is given. A server that has mode_umask applies
+ * the umask itself, unless the directory has an ACL to inherit.
+ */
+void put_attributes_of_new_file(struct rpc_writer *writer, const struct backend_op *op,
+                                const struct backend_file_time *atime,
+                                const struct nfs4_supported *supported);
 /* For VERIFY and NVERIFY. */
 void put_attributes_of_directory(struct rpc_writer *writer);
 /* `inode`, if given, is used in place of the handle. */

@@ -44,9 +44,9 @@ static void learn_from_times(struct nfs4_request *request)
                      request->open.is_marked ? &request->open.birthmark : NULL);
 }
 
-static void put_first_attributes(const struct nfs4_request *request, struct rpc_writer *writer,
-                                 unsigned set)
+static void put_unset_attributes(const struct nfs4_request *request, struct rpc_writer *writer)
 {
+    unsigned set = request->open.unset;
     struct backend_attr attr = {.mode = request->op->mode, .atime = request->open.birthmark};
 
     if (request->open.is_marked)
@@ -64,7 +64,7 @@ static bool build_settle(struct nfs4_request *request, struct nfs4_compound *com
         open_add_confirm(request, compound);
     if (request->open.unset) {
         put_stateid(compound_add(compound, V4_SETATTR), &(struct nfs4_stateid){0});
-        put_first_attributes(request, compound->writer, request->open.unset);
+        put_unset_attributes(request, compound->writer);
     }
     compound_getattr(compound, FILE_ATTRIBUTES);
     return true;
@@ -117,7 +117,9 @@ static bool build_create(struct nfs4_request *request, struct nfs4_compound *com
     if (how != GUARDED4)
         xdr_put_u64(open, request->open.verifier);
     if (how != EXCLUSIVE4)
-        put_first_attributes(request, open, SET_MODE);
+        put_attributes_of_new_file(open, op,
+                                   request->open.is_marked ? &request->open.birthmark : NULL,
+                                   &request->nfs->supported);
     xdr_put_u32(open, CLAIM_NULL);
     xdr_put_string(open, op->name);
     request->open.unset =

@@ -77,6 +77,10 @@ struct nfs4_request {
             uint32_t lock_seqid;
             unsigned attempts;
         } close;
+        struct {
+            uint64_t cookie;
+            unsigned pages;
+        } xattrs;
         bool bare_entries;
         unsigned copies_lost;
         struct {
@@ -177,6 +181,7 @@ struct nfs4 {
     struct rpc_client *rpc;
     bool mounted, stopping;
     size_t max_listing;
+    struct nfs4_supported supported;                        /* as the export's root says */
     bool lacks_verify, lacks_seek, lacks_clone, lacks_copy; /* the server has said so */
     struct rpc_birthmarks birthmarks;
     struct list requests;
@@ -271,8 +276,8 @@ void sessions_free(struct nfs4 *nfs);
 /* objects.c: reads ACCESS and GETATTR into the operation. */
 bool read_rights(struct nfs4_request *request, struct nfs4_reply *reply);
 
-/* The operations, in names.c, objects.c, list.c, create.c, open.c, io.c, sparse.c, copy.c and
- * lock.c. */
+/* The operations, in names.c, objects.c, list.c, create.c, open.c, io.c, sparse.c, copy.c,
+ * lock.c and xattr.c. */
 void start_lookup(struct nfs4_request *request);
 void start_make(struct nfs4_request *request);
 void start_link(struct nfs4_request *request);
@@ -295,3 +300,5 @@ void start_seek(struct nfs4_request *request);
 void start_copy(struct nfs4_request *request);
 void start_lock(struct nfs4_request *request);
 void start_test_lock(struct nfs4_request *request);
+void start_xattr(struct nfs4_request *request);
+void start_list_xattrs(struct nfs4_request *request);

@@ -22,4 +22,5 @@ nfs4_sources = files(
   'session.c',
   'sparse.c',
   'state.c',
+  'xattr.c',
 )

@@ -46,7 +46,6 @@ void start_lookup(struct nfs4_request *request)
 static bool build_make(struct nfs4_request *request, struct nfs4_compound *compound)
 {
     const struct backend_op *op = request->op;
-    struct backend_attr attr = {.mode = op->kind == OP_SYMLINK ? 0777 : op->mode};
 
     compound_put_object(compound, &op->target);
 
@@ -61,7 +60,7 @@ static bool build_make(struct nfs4_request *request, struct nfs4_compound *compo
         xdr_put_u32(create, minor(op->rdev));
     }
     xdr_put_string(create, op->name);
-    put_attributes_to_set(create, SET_MODE, &attr, NULL, NULL);
+    put_attributes_of_new_file(create, op, NULL, &request->nfs->supported);
     compound_describe(compound);
     add_attributes_of(compound, &op->target);
     return true;

@@ -42,17 +42,15 @@ static void submit(struct backend *backend, struct backend_op *op)
         [OP_FSYNC] = start_commit,      [OP_CLOSE] = start_close,
         [OP_LOCK] = start_lock,         [OP_TEST_LOCK] = start_test_lock,
         [OP_ALLOCATE] = start_allocate, [OP_SEEK] = start_seek,
-        [OP_COPY] = start_copy,
+        [OP_COPY] = start_copy,         [OP_LISTXATTR] = start_list_xattrs,
+        [OP_GETXATTR] = start_xattr,    [OP_SETXATTR] = start_xattr,
+        [OP_REMOVEXATTR] = start_xattr,
     };
     struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
     struct nfs4_request *request = request_new(nfs, op);
 
-    if (nfs->stopping)
-        return;
-    if (starts[op->kind])
+    if (!nfs->stopping)
         starts[op->kind](request);
-    else
-        request_end(request, -ENOSYS);
 }
 
 static void status(struct backend *backend, struct backend_status *status)
@@ -97,6 +95,10 @@ static void take_limits(struct nfs4 *nfs, const struct nfs4_attributes *export)
     nfs->backend.max_read = min_u64(nfs_transfer_size(config->rsize, export->max_read), reply);
     nfs->backend.max_write = min_u64(nfs_transfer_size(config->wsize, export->max_write), request);
     nfs->backend.ignores_case = export->ignores_case;
+    nfs->supported = export->supported;
+    /* Those are extensions of 4.2, whatever a server lists. */
+    if (nfs->client.minor_version < 2)
+        nfs->supported.later_attributes = 0;
     client_set_lease(nfs, export->lease_seconds);
     if (export->handle_expiry & (FH4_VOLATILE_ANY | FH4_VOL_RENAME))
         log_warning("%s may let file handles expire; files in use then give ESTALE", config->host);

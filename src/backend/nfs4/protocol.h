@@ -1,4 +1,4 @@
-/* The numbers of NFSv4.0, 4.1 and 4.2 that are used here (RFCs 7531, 5662 and 7863). */
+/* The numbers of NFSv4.0, 4.1 and 4.2 that are used here (RFCs 7531, 5662, 7863, 8275, 8276). */
 #pragma once
 
 #include <stdint.h>
@@ -54,6 +54,10 @@ enum nfs4_opcode {
     V4_DEALLOCATE = 62,
     V4_SEEK = 69,
     V4_CLONE = 71,
+    V4_GETXATTR = 72,
+    V4_SETXATTR = 73,
+    V4_LISTXATTRS = 74,
+    V4_REMOVEXATTR = 75,
     V4_ILLEGAL = 10044,
 };
 
@@ -116,9 +120,12 @@ enum nfs4_status {
     NFS4ERR_BAD_HIGH_SLOT = 10077,
     NFS4ERR_DEADSESSION = 10078,
     NFS4ERR_WRONG_TYPE = 10083,
+    NFS4ERR_NOXATTR = 10095,
+    NFS4ERR_XATTR2BIG = 10096,
 };
 
 enum nfs4_attribute {
+    FATTR4_SUPPORTED_ATTRS = 0,
     FATTR4_TYPE = 1,
     FATTR4_FH_EXPIRE_TYPE = 2,
     FATTR4_CHANGE = 3,
@@ -126,6 +133,7 @@ enum nfs4_attribute {
     FATTR4_FSID = 8,
     FATTR4_LEASE_TIME = 10,
     FATTR4_RDATTR_ERROR = 11,
+    FATTR4_ACL = 12,
     FATTR4_CASE_INSENSITIVE = 16,
     FATTR4_FILEHANDLE = 19,
     FATTR4_FILEID = 20,
@@ -150,8 +158,15 @@ enum nfs4_attribute {
     FATTR4_TIME_MODIFY = 53,
     FATTR4_TIME_MODIFY_SET = 54,
     FATTR4_MOUNTED_ON_FILEID = 55,
+    FATTR4_MODE_UMASK = 81,
+    FATTR4_XATTR_SUPPORT = 82,
 };
 
+enum {
+    SETXATTR4_EITHER,
+    SETXATTR4_CREATE,
+    SETXATTR4_REPLACE
+};
 enum {
     FH4_VOLATILE_ANY = 2,
     FH4_VOL_RENAME = 8

@@ -79,6 +79,16 @@ static void get_page(struct rpc_reader *reader, struct nfs4_result *result)
     result->page.end = xdr_get_bool(reader);
 }
 
+static void get_xattr_names(struct rpc_reader *reader, struct nfs4_result *result)
+{
+    result->xattrs.cookie = xdr_get_u64(reader);
+    result->xattrs.count = xdr_get_u32(reader);
+    result->xattrs.names = *reader;
+    for (uint32_t i = 0; i < result->xattrs.count && !reader->broken; i++)
+        xdr_get_bytes(reader);
+    result->xattrs.end = xdr_get_bool(reader);
+}
+
 static void get_written(struct rpc_reader *reader, struct nfs4_result *result)
 {
     bool is_copy = result->opcode == V4_COPY;
@@ -145,6 +155,8 @@ static void get_result(struct rpc_reader *reader, struct nfs4_result *result)
         break;
     case V4_LINK:
     case V4_REMOVE:
+    case V4_SETXATTR:
+    case V4_REMOVEXATTR:
         result->change = get_change(reader);
         break;
     case V4_RENAME:
@@ -159,6 +171,7 @@ static void get_result(struct rpc_reader *reader, struct nfs4_result *result)
         break;
     case V4_GETFH:
     case V4_READLINK:
+    case V4_GETXATTR:
         result->bytes = xdr_get_bytes(reader);
         break;
     case V4_OPEN:
@@ -170,6 +183,9 @@ static void get_result(struct rpc_reader *reader, struct nfs4_result *result)
         break;
     case V4_READDIR:
         get_page(reader, result);
+        break;
+    case V4_LISTXATTRS:
+        get_xattr_names(reader, result);
         break;
     case V4_SEEK:
         result->sought.end = xdr_get_bool(reader);

@@ -34,9 +34,9 @@ struct nfs4_result {
         uint32_t granted;            /* ACCESS */
         uint32_t stateid_status;     /* TEST_STATEID, of one */
         struct nfs4_stateid stateid; /* CLOSE, LOCK, LOCKU, OPEN_CONFIRM */
-        struct rpc_bytes bytes;      /* GETFH, READLINK */
+        struct rpc_bytes bytes;      /* GETFH, READLINK, GETXATTR */
         struct nfs4_fattr attributes;
-        struct nfs4_change change; /* CREATE, LINK, REMOVE */
+        struct nfs4_change change; /* CREATE, LINK, REMOVE, SETXATTR, REMOVEXATTR */
         struct nfs4_opened opened;
         struct {
             struct nfs4_change source, target;
@@ -58,6 +58,12 @@ struct nfs4_result {
             uint64_t verifier;
             bool end;
         } page;
+        struct {
+            struct rpc_reader names;
+            uint32_t count;
+            uint64_t cookie;
+            bool end;
+        } xattrs;
         struct {
             uint64_t id, verifier;
             uint32_t sequence, flags;

@@ -93,6 +93,10 @@ static const struct operation nfs4[] = {
     [62] = {"DEALLOCATE", "8"},
     [69] = {"SEEK", "7"},
     [71] = {"CLONE", "86"},
+    [72] = {"GETXATTR", "o"},
+    [73] = {"SETXATTR", "1oo"},
+    [74] = {"LISTXATTRS", "3"},
+    [75] = {"REMOVEXATTR", "o"},
 };
 
 struct reader {

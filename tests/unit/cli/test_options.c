@@ -272,6 +272,7 @@ static void test_refusals(void **state)
         {"permissions=server,dev,sloppy", "permissions=kernel"},
         {"permissions=server,default_permissions", "'default_permissions'"},
         {"xattr", "local source"},
+        {"xattr,vers=3", "vers=4"},
         {"user_id=0,remount", "mount -o remount"},
         {"hard,colour=blue", "unknown option 'colour=blue'"},
         {"hardly", "unknown option"},
