@@ -170,6 +170,12 @@ struct core_late_failure {
     bool reported; /* by fsync or briskctl sync */
 };
 
+enum core_open_way {
+    OPEN_BY_PATH,
+    OPEN_MAYBE_BY_HANDLE, /* open_by_handle_at(2) */
+    OPEN_NOT_KNOWN_YET,
+};
+
 /* How the core talks to whoever made a request. */
 struct core_requester {
     /* Called once, perhaps from inside core_submit(). `data` is freed when it returns. */
@@ -183,8 +189,8 @@ struct core_requester {
      * not for an open file (F_OFD_SETLKW).
      */
     bool (*waits_as_process)(struct core_request *request);
-    /* Optional: whether an open is known to come from open_by_handle_at(2), and not by a name. */
-    bool (*opens_by_handle)(struct core_request *request);
+    /* Optional, for an open. Without it, every open is by a path. */
+    enum core_open_way (*way_of_open)(struct core_request *request);
     void (*report_failure)(struct core_request *request, const struct core_late_failure *failure);
     /* Optional: one that an fsync has reported, which could not say what had failed. */
     void (*recall_failure)(struct core_request *request, const struct core_late_failure *failure);

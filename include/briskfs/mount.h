@@ -21,8 +21,10 @@ struct mount_config {
 bool mount_serves_one_user(bool allow_other);
 /* Returns the mount's /dev/fuse descriptor. Ordinary users go through fusermount3. */
 int mount_attach(const struct mount_config *config, struct log_complaint *complaint);
-/* Changes the flags of a mount. Only root may. */
-int mount_change(const struct mount_config *config, struct log_complaint *complaint);
+/* An O_PATH descriptor, which stays with its mount whatever becomes of the path. */
+int mount_pin(const char *mount_point, unsigned *mount_id);
+/* Changes the flags of a pinned mount. Only root may. */
+int mount_change(int pin, const struct mount_config *config, struct log_complaint *complaint);
 /* Lazily, so that it works while the mount is busy or dead. */
 int mount_detach(const char *mount_point, struct log_complaint *complaint);
 /* Serves the file system for a moment. False means: give up. */

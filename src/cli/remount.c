@@ -2,19 +2,21 @@
  * The daemon checks the options, then the kernel changes the flags, and then the daemon takes the
  * options up. Only the first two can refuse, so a remount is done whole or not at all.
  *
- * Any user can run a daemon, so the flags that go to the kernel never come from it.
+ * Any user can run a daemon, so the flags that go to the kernel never come from it, and the mount
+ * is pinned before it is asked: its user could turn the path into a link to another meanwhile.
  */
 #include "remount.h"
 
-#include "locate.h"
 #include "options.h"
 #include "waiting.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <unistd.h>
+
+/* A user's daemon must not keep root waiting for ever. */
+#define USERS_DRAIN_LIMIT (60 * SECOND)
 
 static int complain_of_daemon(const struct mount *mount, int error, struct log_complaint *complaint)
 {
@@ -51,7 +53,7 @@ static int drain(const struct mount *mount, struct log_complaint *complaint)
         .mount = mount,
         .command = "drain",
         .path = "",
-        .deadline = NO_LIMIT,
+        .deadline = mount->owner == 0 ? NO_LIMIT : monotonic_now() + USERS_DRAIN_LIMIT,
         .stall_limit = NO_LIMIT,
         .show_progress = isatty(STDERR_FILENO),
         .failed = print_failure,
@@ -61,7 +63,7 @@ static int drain(const struct mount *mount, struct log_complaint *complaint)
     return error ? complain_of_daemon(mount, error, complaint) : 0;
 }
 
-static int change(const struct mount *mount, const char *given, bool only_check,
+static int change(const struct mount *mount, int pin, const char *given, bool only_check,
                   struct log_complaint *complaint)
 {
     /* mount(8) passes on neither word, so the lack of `nosuid` or `nodev` asks for nothing. */
@@ -79,28 +81,37 @@ static int change(const struct mount *mount, const char *given, bool only_check,
                                   .labels = options.labels[0] ? options.labels : NULL};
     bool is_read_only = options.mount_flags & MS_RDONLY;
     if ((is_read_only && (error = drain(mount, complaint))) ||
-        (error = mount_change(&config, complaint)) ||
+        (error = mount_change(pin, &config, complaint)) ||
         (error = tell_daemon(mount, text, false, complaint)))
         return error;
     /* Removals may have been answered up to the moment at which the kernel stopped them. */
     return is_read_only ? drain(mount, complaint) : 0;
 }
 
+static const struct mount *find_ours(const struct mount_table *table, unsigned id)
+{
+    for (size_t i = 0; i < table->count; i++)
+        if (table->mounts[i].id == id && mount_is_briskfs(&table->mounts[i]))
+            return &table->mounts[i];
+    return NULL;
+}
+
 int remount_run(const char *mount_point, const char *options, bool only_check,
                 struct log_complaint *complaint)
 {
-    struct mount_table table;
-    struct control_place place = {0};
-    int error = mount_table_read(&table);
+    struct mount_table table = {0};
+    unsigned id = 0;
+    int pin = mount_pin(mount_point, &id);
+    int error = pin < 0 ? pin : mount_table_read(&table);
+    const struct mount *mount = find_ours(&table, id);
 
-    if (!error)
-        error = locate(&table, mount_point, TO_MOUNT, &place);
-    if (place.mount && strcmp(place.mount->mountpoint, place.path) == 0)
-        error = change(place.mount, options, only_check, complaint);
+    if (mount)
+        error = change(mount, pin, options, only_check, complaint);
     else
         error = complain(complaint, -ENOENT, "cannot remount %s: %s; mount it first", mount_point,
-                         error ? strerror(-error) : "not a briskfs mount point");
-    free(place.path);
+                         error ? strerror(-error) : "not a briskfs mount");
+    if (pin >= 0)
+        close(pin);
     mount_table_clear(&table);
     return error;
 }

@@ -7,8 +7,17 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
+static void give_up_place(struct control_client *client)
+{
+    if (client->control && client->uid != 0)
+        guest_disconnected(&client->control->guests, client->uid);
+    list_remove(&client->link);
+    client->control = NULL;
+}
+
 void client_destroy(struct control_client *client)
 {
+    give_up_place(client);
     census_clear(&client->census);
     free(client->input);
     free(client->output);
@@ -23,13 +32,10 @@ static void close_client(struct control_client *client)
     loop_unwatch(control->loop, &client->watch);
     loop_stop_timer(control->loop, &client->timer);
     close(client->watch.fd);
-    list_remove(&client->link);
     list_remove(&client->sampler_link);
     if (list_is_empty(&control->samplers))
         frontend_observe(control->frontend, NULL, NULL);
-    if (client->uid != 0)
-        guest_disconnected(&control->guests, client->uid);
-    client->control = NULL;
+    client->is_closed = true;
     if (client->in_core)
         core_abandon(control->core, &client->request);
     else
@@ -140,11 +146,20 @@ void client_add(struct control *control, int fd, uid_t uid,
         close_client(client);
 }
 
-unsigned clients_count(const struct control *control, const enum control_phase *phase)
+void clients_end(struct control *control)
+{
+    list_for_each (client, &control->clients, struct control_client, link)
+        if (!client->is_closed)
+            client_dismiss(client);
+    list_for_each (client, &control->clients, struct control_client, link)
+        give_up_place(client);
+}
+
+unsigned clients_count(const struct control *control, uid_t uid, const enum control_phase *phase)
 {
     unsigned count = 0;
 
     list_for_each (client, &control->clients, struct control_client, link)
-        count += client->uid == 0 && (!phase || client->phase == *phase);
+        count += client->uid == uid && (!phase || client->phase == *phase);
     return count;
 }

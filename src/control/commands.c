@@ -8,6 +8,7 @@
 
 /* Waiting clients leave room for status, which is needed most when the server hangs. */
 #define WAITERS_MAX 24
+#define GUEST_WAITERS_MAX 12
 #define PROGRESS_INTERVAL (200 * MILLISECOND)
 #define PROBE_POLL_INTERVAL MILLISECOND
 #define SAMPLE_INTERVAL_LEAST (100 * MILLISECOND)
@@ -83,13 +84,13 @@ static void send_progress(struct loop_timer *timer)
     client_reply(client, reply);
 }
 
-/* A guest's waits are bounded by its connections. */
 static int start_watch(struct control_client *client, json_object *message)
 {
     const enum control_phase waiting = CLIENT_WAITING;
 
     (void)message;
-    if (client->uid == 0 && clients_count(client->control, &waiting) == WAITERS_MAX)
+    if (clients_count(client->control, client->uid, &waiting) ==
+        (client->uid == 0 ? WAITERS_MAX : GUEST_WAITERS_MAX))
         return -EBUSY;
     client->phase = CLIENT_WAITING;
     client_after(client, PROGRESS_INTERVAL, send_progress);
@@ -105,7 +106,7 @@ static struct control_client *asker_of(struct core_request *request)
 static void send_failure(struct control_client *client, const char *key,
                          const struct core_late_failure *failure)
 {
-    if (!client->control || client->output_size > REPLY_SIZE_MAX)
+    if (client->is_closed || client->output_size > REPLY_SIZE_MAX)
         return;
 
     AUTO_PUT json_object *reply = json_object_new_object();
@@ -130,7 +131,7 @@ static void on_finish(struct core_request *request, int error)
     struct control_client *client = asker_of(request);
 
     client->in_core = false;
-    if (!client->control) {
+    if (client->is_closed) {
         client_destroy(client);
         return;
     }

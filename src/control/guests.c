@@ -1,20 +1,39 @@
-/* A guest has an account while it is connected, and until its refreshes are paid off. */
+/* A guest has an account while it is connected, and until its allowances are whole again. */
 #include "guests.h"
 
 #include <stdlib.h>
 
 #define CONNECTIONS_EACH 16
 #define CONNECTIONS_IN_ALL 128
-/* A refresh slows everybody down. A guest has a few in hand, and gets one back in this time. */
-#define REFRESHES_IN_HAND 5
-#define REFRESH_PRICE (10 * SECOND)
+
+/* So many uses are in hand, and one comes back after each `price`. */
+struct allowance {
+    unsigned in_hand;
+    uint64_t price;
+};
+
+/* Each command takes the time of the thread that serves the mount. */
+static const struct allowance commands_each = {200, 20 * MILLISECOND};
+/* A refresh slows everybody down. One person may have many user ids, hence the second. */
+static const struct allowance refreshes_each = {5, 10 * SECOND};
+static const struct allowance refreshes_in_all = {30, 2 * SECOND};
 
 struct account {
     struct list link;
     uid_t uid;
     unsigned connections;
-    uint64_t paid_off_at;
+    uint64_t commands_paid_off_at, refreshes_paid_off_at;
 };
+
+static bool spend(const struct allowance *allowance, uint64_t *paid_off_at, uint64_t now)
+{
+    uint64_t later = max_u64(*paid_off_at, now) + allowance->price;
+
+    if (later > now + allowance->in_hand * allowance->price)
+        return false;
+    *paid_off_at = later;
+    return true;
+}
 
 static struct account *account_of(struct control_guests *guests, uid_t uid)
 {
@@ -31,7 +50,8 @@ static struct account *account_of(struct control_guests *guests, uid_t uid)
 static void close_idle_accounts(struct control_guests *guests, uint64_t now)
 {
     list_for_each (account, &guests->accounts, struct account, link) {
-        if (account->connections > 0 || account->paid_off_at > now)
+        if (account->connections > 0 ||
+            max_u64(account->commands_paid_off_at, account->refreshes_paid_off_at) > now)
             continue;
         list_remove(&account->link);
         free(account);
@@ -43,7 +63,8 @@ bool guest_may_connect(struct control_guests *guests, uid_t uid, uint64_t now)
     close_idle_accounts(guests, now);
 
     struct account *account = account_of(guests, uid);
-    if (account->connections == CONNECTIONS_EACH || guests->connections == CONNECTIONS_IN_ALL)
+    if (account->connections == CONNECTIONS_EACH || guests->connections == CONNECTIONS_IN_ALL ||
+        !spend(&commands_each, &account->commands_paid_off_at, now))
         return false;
     account->connections++;
     guests->connections++;
@@ -52,13 +73,8 @@ bool guest_may_connect(struct control_guests *guests, uid_t uid, uint64_t now)
 
 bool guest_may_refresh(struct control_guests *guests, uid_t uid, uint64_t now)
 {
-    struct account *account = account_of(guests, uid);
-    uint64_t paid_off_at = max_u64(account->paid_off_at, now) + REFRESH_PRICE;
-
-    if (paid_off_at > now + REFRESHES_IN_HAND * REFRESH_PRICE)
-        return false;
-    account->paid_off_at = paid_off_at;
-    return true;
+    return spend(&refreshes_each, &account_of(guests, uid)->refreshes_paid_off_at, now) &&
+           spend(&refreshes_in_all, &guests->refreshes_paid_off_at, now);
 }
 
 void guest_disconnected(struct control_guests *guests, uid_t uid)

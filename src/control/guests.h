@@ -10,6 +10,7 @@
 struct control_guests {
     struct list accounts;
     unsigned connections;
+    uint64_t refreshes_paid_off_at;
 };
 
 /* These count one if they return true. */

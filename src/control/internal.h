@@ -29,9 +29,13 @@ enum control_phase {
     CLIENT_ANSWERED,
 };
 
-/* It is freed once it is closed and the core no longer has its request. */
+/*
+ * It keeps its place until it is closed and the core no longer has its request. Otherwise those who
+ * hang up could leave any amount of work behind while the server hangs.
+ */
 struct control_client {
-    struct control *control; /* NULL once closed */
+    struct control *control; /* NULL once that is freed */
+    bool is_closed;
     struct list link;
     uid_t uid; /* of a guest; 0 for root and for the mount's owner */
     struct loop_watch watch;
@@ -65,9 +69,12 @@ void client_after(struct control_client *client, uint64_t delay,
                   void (*step)(struct loop_timer *timer));
 /* Sends what fits of what is queued, and closes. */
 void client_dismiss(struct control_client *client);
+/* For one that is closed, when the core has finished its request. */
 void client_destroy(struct control_client *client);
-/* Of root's and the owner's clients, how many there are, or how many are in this phase. */
-unsigned clients_count(const struct control *control, const enum control_phase *phase);
+/* Parts the clients from the control, which is being freed. */
+void clients_end(struct control *control);
+/* How many clients have this `uid`, or how many of those are in this phase. */
+unsigned clients_count(const struct control *control, uid_t uid, const enum control_phase *phase);
 
 /* commands.c */
 void command_run(struct control_client *client, json_object *message);

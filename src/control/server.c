@@ -28,7 +28,8 @@ static bool has_room(struct control_listeners *listeners)
     const struct control *control = container_of(listeners, struct control, listeners);
     const enum control_phase probing = CLIENT_PROBING;
 
-    return clients_count(control, NULL) < CLIENTS_MAX || clients_count(control, &probing) == 0;
+    return clients_count(control, 0, NULL) < CLIENTS_MAX ||
+           clients_count(control, 0, &probing) == 0;
 }
 
 static void turn_away_as_busy(int fd)
@@ -45,7 +46,7 @@ static void admit(struct control_listeners *listeners, int fd)
     uid_t uid = peer_of(fd).uid;
 
     if (peer_is_trusted(fd, getuid())) {
-        if (clients_count(control, NULL) == CLIENTS_MAX)
+        if (clients_count(control, 0, NULL) == CLIENTS_MAX)
             drop_oldest_idle_client(control);
         client_add(control, fd, 0, command_run);
     } else if (geteuid() != 0) {
@@ -123,8 +124,7 @@ void control_free(struct control *control)
     if (!control)
         return;
     listeners_close(&control->listeners);
-    list_for_each (client, &control->clients, struct control_client, link)
-        client_dismiss(client);
+    clients_end(control);
     guests_clear(&control->guests);
     probe_free(control->probe);
     free(control);

@@ -40,7 +40,7 @@ const char *explain_error(int error)
     case EOPNOTSUPP:
         return "its daemon is too old for this command; unmount and mount it again";
     case EBUSY:
-        return "too many commands are waiting for its daemon; try again later";
+        return "too many commands for its daemon; try again later";
     case EAGAIN:
         return "only root may refresh this often; try again in 10 seconds";
     case EPROTO:

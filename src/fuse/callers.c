@@ -304,10 +304,34 @@ bool callers_waits_as_process(struct frontend_callers *callers, pid_t thread)
     return command && (uint32_t)strtoull(command, NULL, 16) != F_OFD_SETLKW;
 }
 
-bool callers_opens_by_handle(struct frontend_callers *callers, pid_t thread)
+static bool opens_a_path(long call)
 {
-    char text[32];
+#ifdef SYS_open
+    if (call == SYS_open || call == SYS_creat)
+        return true;
+#endif
+    return call == SYS_openat || call == __NR_openat2 || call == SYS_execve || call == SYS_execveat;
+}
 
-    return thread != 0 && proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", thread) &&
-           strtol(text, NULL, 10) == SYS_open_by_handle_at;
+/*
+ * FUSE sends both alike. Opening a handle takes a capability, so only a thread that has it is
+ * looked at. Of the callers that cannot be named, root is taken to have it.
+ */
+enum core_open_way callers_way_of_open(struct frontend_callers *callers,
+                                       const struct frontend_sender *sender)
+{
+    char text[32], *end;
+
+    if (!look_at(callers, sender->thread))
+        return sender->uid == 0 ? OPEN_MAYBE_BY_HANDLE : OPEN_BY_PATH;
+    if (!(status_number(callers, "\nCapEff:", 16) & CAP_TO_MASK(CAP_DAC_READ_SEARCH)))
+        return OPEN_BY_PATH;
+    if (!proc_read(callers->proc_fd, text, sizeof(text), "%d/syscall", sender->thread))
+        return OPEN_MAYBE_BY_HANDLE;
+
+    long call = strtol(text, &end, 10);
+    /* The file says "running" until the thread has gone to sleep. */
+    if (end == text)
+        return OPEN_NOT_KNOWN_YET;
+    return opens_a_path(call) ? OPEN_BY_PATH : OPEN_MAYBE_BY_HANDLE;
 }

@@ -37,5 +37,6 @@ void callers_removal_failed(struct frontend_callers *callers, pid_t thread);
 enum frontend_fate callers_fate(struct frontend_callers *callers, pid_t thread);
 /* For a thread that waits for a byte range: false if it is unnamed, or seen in F_OFD_SETLKW. */
 bool callers_waits_as_process(struct frontend_callers *callers, pid_t thread);
-/* For a thread that waits for an open: true if it is seen in open_by_handle_at(2). */
-bool callers_opens_by_handle(struct frontend_callers *callers, pid_t thread);
+/* For a sender that waits for an open. */
+enum core_open_way callers_way_of_open(struct frontend_callers *callers,
+                                       const struct frontend_sender *sender);

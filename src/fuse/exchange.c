@@ -296,11 +296,12 @@ static bool waits_as_process(struct core_request *request)
     return exchange->req && callers_waits_as_process(exchange->frontend->callers, request->thread);
 }
 
-static bool opens_by_handle(struct core_request *request)
+static enum core_open_way way_of_open(struct core_request *request)
 {
     struct frontend_exchange *exchange = exchange_of(request);
 
-    return exchange->req && callers_opens_by_handle(exchange->frontend->callers, request->thread);
+    return exchange->req ? callers_way_of_open(exchange->frontend->callers, &exchange->sender)
+                         : OPEN_MAYBE_BY_HANDLE;
 }
 
 static const struct core_requester kernel_requester = {
@@ -308,7 +309,7 @@ static const struct core_requester kernel_requester = {
     .identify = identify,
     .add_entry = add_entry,
     .waits_as_process = waits_as_process,
-    .opens_by_handle = opens_by_handle,
+    .way_of_open = way_of_open,
 };
 
 static struct frontend_exchange *allocate(struct frontend *frontend, enum core_request_kind kind,

@@ -4,6 +4,8 @@
  */
 #include "briskfs/mount.h"
 
+#include "proc.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -195,16 +197,30 @@ int mount_attach(const struct mount_config *config, struct log_complaint *compla
     return geteuid() == 0 ? attach_as_root(config, complaint) : attach_as_user(config, complaint);
 }
 
-int mount_change(const struct mount_config *config, struct log_complaint *complaint)
+int mount_pin(const char *mount_point, unsigned *mount_id)
 {
-    if (mount(NULL, config->mount_point, NULL, MS_REMOUNT | config->flags,
+    int pin = open(mount_point, O_PATH | O_CLOEXEC);
+    char info[256];
+
+    if (pin < 0)
+        return -errno;
+    proc_read(AT_FDCWD, info, sizeof(info), "/proc/self/fdinfo/%d", pin);
+    *mount_id = strtoul(proc_field(info, "\nmnt_id:"), NULL, 10);
+    return pin;
+}
+
+int mount_change(int pin, const struct mount_config *config, struct log_complaint *complaint)
+{
+    AUTO_FREE char *path = xasprintf("/proc/self/fd/%d", pin);
+
+    if (mount(NULL, path, NULL, MS_REMOUNT | config->flags,
               config->labels ? config->labels + 1 : NULL) == 0)
         return 0;
-    return complain(complaint, -errno, "cannot remount %s: %s; %s", config->mount_point,
-                    strerror(errno),
-                    errno == EBUSY   ? "close the files that are open for writing"
-                    : errno == EPERM ? "only root may"
-                                     : "check the mount options, and see dmesg");
+    return complain(
+        complaint, -errno, "cannot remount %s: %s; %s", config->mount_point, strerror(errno),
+        errno == EBUSY   ? "close the files that are open for writing, or open and deleted"
+        : errno == EPERM ? "only root may"
+                         : "check the mount options, and see dmesg");
 }
 
 int mount_detach(const char *mount_point, struct log_complaint *complaint)

@@ -250,8 +250,11 @@ void wire_dispatch(struct wire *wire, void *message, size_t size)
     struct fuse_in_header *header = message;
     struct fuse_buf buffer = {.mem = message, .size = size};
 
-    if (header->opcode == OPCODE_TMPFILE)
+    if (header->opcode == OPCODE_TMPFILE) {
         header->opcode = FUSE_CREATE;
+        /* The kernel's own users, such as overlayfs, leave it out. */
+        ((struct fuse_create_in *)(header + 1))->flags |= O_TMPFILE;
+    }
     if (header->opcode == OPCODE_STATX)
         reply_error(wire, header, -ENOSYS);
     else if (header->opcode == FUSE_INIT)

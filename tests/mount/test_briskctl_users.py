@@ -46,6 +46,7 @@ def test_sync_names_the_files_behind_an_error_of_sync_dir(lab, share, mount):
         fail_late(lab, share, mount, "stuck", ALICE, directory)
     assert run_as(ALICE, sync_error, mount) == errno.EPERM
     assert briskctl(lab, "sync", mount, user=BOB).stderr == ""
+    assert ["stuck" in briskctl(lab, "sync", mount).stderr for _ in range(2)] == [True, False]
 
     text = briskctl(lab, "sync", mount / "a", user=ALICE).stderr
     assert f"could not remove {mount}/a/stuck: Operation not permitted (an earlier" in text

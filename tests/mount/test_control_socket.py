@@ -148,16 +148,52 @@ def wait_as(user, name, count):
 def test_a_user_cannot_take_the_places_of_others(lab, mount):
     name = socket_name(lab, mount)
     hers, replies = wait_as(ALICE, name, 40)
-    assert [reply.get("errno") for reply in replies] == [None] * 16 + [errno.EBUSY] * 24
+    assert [reply.get("errno") for reply in replies] == [None] * 12 + [errno.EBUSY] * 28
+    assert status(lab, mount, user=ALICE)["healthy"]
     assert "too many commands" in briskctl(lab, "sync", mount, user=ALICE, check=False).stderr
     briskctl(lab, "sync", mount, user=BOB)
 
-    crowd = [wait_as(User(62000 + number, 62000), name, 16)[0] for number in range(8)]
+    crowd = [wait_as(User(62000 + number, 62000), name, 12)[0] for number in range(10)]
     assert briskctl(lab, "sync", mount, user=BOB, check=False).returncode == 1
     briskctl(lab, "sync", mount)
     for client in hers + sum(crowd, []):
         client.close()
     wait_until(lambda: not briskctl(lab, "sync", mount, user=ALICE, check=False).stderr, "room")
+
+
+def test_a_user_who_asks_without_pause_is_refused(lab, mount):
+    name = socket_name(lab, mount)
+
+    def is_refused():
+        return any((exchange(name, STATUS) or {"errno": 1}).get("errno") for _ in range(100))
+
+    run_as(ALICE, wait_until, is_refused, "a refusal")
+    assert status(lab, mount, user=BOB)["healthy"]
+    assert not any(is_refused() for _ in range(4))
+
+
+@pytest.mark.backends("nfs3")
+def test_syncs_that_hang_up_keep_their_places_until_their_work_is_done(lab, mount, link):
+    name = socket_name(lab, mount)
+
+    def ask_and_hang_up():
+        for _ in range(100):
+            with connect(name) as client, contextlib.suppress(ConnectionError):
+                client.sendall(b'{"protocol":1,"command":"sync","path":""}\n')
+
+    with open(mount / "f", "wb", buffering=0) as file, link.hold_call("write", count=None):
+        file.write(b"data")
+        # In this process, since a child would close the file, and wait.
+        os.seteuid(BOB.uid)
+        try:
+            ask_and_hang_up()
+        finally:
+            os.seteuid(0)
+        with connect(name) as client:
+            client.sendall(STATUS)
+            server = json.loads(client.makefile().readline())["status"]["server"]
+    assert 0 < server["in_flight"] <= 12
+    wait_until(lambda: not briskctl(lab, "sync", mount, user=BOB, check=False).stderr, "room")
 
 
 def test_a_user_cannot_remount(lab, mount):

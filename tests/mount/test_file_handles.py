@@ -105,6 +105,7 @@ def test_a_handle_is_stale_once_its_file_has_left_the_cache(share):
     assert read_handle(mount, handle_of(mount / "d/f")) == "old"
 
 
+@pytest.mark.every_mode(permissions="kernel")
 def test_a_handle_never_leads_to_what_another_client_put_in_its_place(share, mount):
     other = share.second_mount()
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import subprocess
 
 import pytest
@@ -58,6 +59,8 @@ def test_an_fstab_line_comes_along(lab, share, fstab):
     try:
         remount(at, "ro,delete=sync")
         assert "ro" in flags_of(at) and {"delete=sync", "acregmax=9"} <= options_of(lab, at)
+        remount(at, "noexec")
+        assert "rw" in flags_of(at) and "delete=sync" in options_of(lab, at)
     finally:
         unmount_and_wait(at)
 
@@ -144,3 +147,28 @@ def test_it_needs_root_and_a_daemon(lab, share, helper):
     mount.kill()
     assert "dead" in remount(mount, "rw", check=False).stderr
     assert "mount it first" in run(helper, share, share, "-o", "remount", check=False).stderr
+
+
+@pytest.mark.backends("local")
+def test_it_stays_with_its_mount_when_the_path_comes_to_lead_elsewhere(lab, share, helper):
+    top, other = lab.directory(), lab.directory()
+    for parent in (top / "a", other):
+        (parent / "m").mkdir(parents=True)
+    run("chown", "-R", ALICE.uid, top)
+    run("mount", "-t", "tmpfs", "-o", "ro", "none", other / "m")
+    mount = share.mount(at=top / "a/m", user=ALICE)
+
+    def has_connected():
+        return run("ss", "-xHp").stdout.count(f"pid={process.pid},")
+
+    os.kill(mount.pid, signal.SIGSTOP)
+    with subprocess.Popen([helper, share, mount, "-o", "remount,rw,noexec"]) as process:
+        try:
+            wait_until(has_connected, "the helper to ask the daemon")
+            (top / "a").rename(top / "b")
+            (top / "a").symlink_to(other)
+        finally:
+            os.kill(mount.pid, signal.SIGCONT)
+    (top / "a").unlink()
+    (top / "b").rename(top / "a")
+    assert "ro" in flags_of(other / "m") and "noexec" in flags_of(mount)

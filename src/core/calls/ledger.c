@@ -15,8 +15,8 @@ struct record {
     struct core_node *dir; /* NULL once it is reported */
     struct core_late_failure failure;
     pid_t pid;
-    uint64_t count; /* of a mark: how many failures it stands for */
-    bool was_named; /* by briskctl sync */
+    uint64_t count;                    /* of a mark: how many failures it stands for */
+    bool named_to_root, named_to_user; /* by briskctl sync */
 };
 
 /* One for each user who has had a failure. */
@@ -182,6 +182,13 @@ static bool path_is_at_or_below(const char *path, const char *top)
            (strncmp(path, top, length) == 0 && (!path[length] || path[length] == '/'));
 }
 
+/* Root's sync must not leave a user with only an errno. */
+static void note_named(struct record *record, uid_t asker)
+{
+    record->named_to_root = true;
+    record->named_to_user |= asker == record->failure.uid;
+}
+
 /* Reports the record if it lies below `top` or the request's path. Says whether it did. */
 static bool report(struct core *core, struct core_request *request, const struct core_node *top,
                    struct record *record, int *first_error)
@@ -198,7 +205,8 @@ static bool report(struct core *core, struct core_request *request, const struct
     if (request->kind == REQUEST_SYNC)
         request->requester->report_failure(request, &record->failure);
     record->failure.reported = true;
-    record->was_named = request->kind == REQUEST_SYNC;
+    if (request->kind == REQUEST_SYNC)
+        note_named(record, request->uid);
     count_as_reported(core, tally_of(core->ledger, record->failure.uid), record->count);
     node_unref(core, record->dir);
     record->dir = NULL;
@@ -209,11 +217,12 @@ static bool report(struct core *core, struct core_request *request, const struct
 static void recall(struct core *core, struct core_request *request)
 {
     list_for_each (record, &core->ledger->recent, struct record, link) {
-        if (!record->failure.reported || record->was_named ||
+        if (!record->failure.reported ||
+            (request->uid == 0 ? record->named_to_root : record->named_to_user) ||
             !may_see(request->uid, record->failure.uid) ||
             !path_is_at_or_below(record->failure.path, request->text))
             continue;
-        record->was_named = true;
+        note_named(record, request->uid);
         request->requester->recall_failure(request, &record->failure);
     }
 }

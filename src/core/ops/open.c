@@ -174,10 +174,16 @@ int open_subject(struct core_job *job)
     return op->unchecked ? confirm_rights(job, node) : 0;
 }
 
-/* A handle means one file, whatever has its name now. */
-static bool is_by_handle(struct core_request *request)
+/* A handle means one file, whatever has its name now. Gives 0, WAIT or -ESTALE. */
+static int require_path(struct core_job *job)
 {
-    return request->requester->opens_by_handle && request->requester->opens_by_handle(request);
+    struct core_request *request = job->request;
+    enum core_open_way way =
+        request->requester->way_of_open ? request->requester->way_of_open(request) : OPEN_BY_PATH;
+
+    if (way == OPEN_NOT_KNOWN_YET)
+        return job_sleep(job, job->attempts * MILLISECOND);
+    return way == OPEN_BY_PATH ? 0 : -ESTALE;
 }
 
 /* The file is gone, or has lost the name. If that is known, looks for the one that has it now. */
@@ -189,8 +195,11 @@ static int find_successor(struct core_job *job)
     if (entry && !last->is_only_way)
         entry->flags |= ENTRY_CONTESTED;
     if (!last || !last->is_only_way || (job->node->flags & NODE_UNCHECKED) || job->file ||
-        ++job->attempts > SUCCESSOR_ATTEMPTS || is_by_handle(job->request))
+        ++job->attempts > SUCCESSOR_ATTEMPTS)
         return -ESTALE;
+    int result = require_path(job);
+    if (result != 0)
+        return result;
 
     struct core_node *chosen = job->node->use->successor;
     if (chosen && chosen == job->subject)
