@@ -47,6 +47,11 @@ def pytest_addoption(parser):
     group.addoption(
         "--spread", action="store_true", help="run each test on one backend, which its name picks"
     )
+    group.addoption(
+        "--twins",
+        choices=("one", "other"),
+        help="where a test runs on NFSv4.1 and 4.2, leave one out; or run only those left out",
+    )
     group.addoption("--patience", type=float, default=1, help="multiply every timeout by this")
 
 
@@ -109,10 +114,17 @@ def pytest_collection_modifyitems(config, items):
         return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
     items[:] = [item for item in items if backend_of(item) in chosen]
-    if config.option.spread:
-        variants = {}
-        for item in items:
-            variants.setdefault(item.nodeid.replace(backend_of(item) or "", ""), []).append(item)
+    variants = {}
+    for item in items:
+        variants.setdefault(item.nodeid.replace(backend_of(item) or "", ""), []).append(item)
+    if config.option.twins:
+        others = set()
+        for name, each in variants.items():
+            twins = [item for item in each if backend_of(item) in ("nfs4.1", "nfs4.2")]
+            if len(twins) == 2:
+                others.add(twins[zlib.crc32(name.encode()) % 2])
+        items[:] = [item for item in items if (item in others) == (config.option.twins == "other")]
+    elif config.option.spread:
         items[:] = [
             each[zlib.crc32(f"{Path(config.option.build).name} {name}".encode()) % len(each)]
             for name, each in variants.items()
