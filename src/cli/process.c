@@ -175,7 +175,7 @@ int process_prepare_to_serve(struct log_complaint *complaint)
     raise_limit(RLIMIT_NOFILE);
     raise_limit(RLIMIT_FSIZE);
     avoid_oom_killer();
-    /* The kernel has already applied each caller's own. */
+    /* Each request comes with its caller's own. */
     umask(0);
 
     int fd = chdir("/") == 0 ? open_signals() : -1;

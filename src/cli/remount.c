@@ -88,11 +88,15 @@ static int change(const struct mount *mount, int pin, const char *given, bool on
     return is_read_only ? drain(mount, complaint) : 0;
 }
 
-static const struct mount *find_ours(const struct mount_table *table, unsigned id)
+/* mount(8) gives a canonical path, so one that has led elsewhere has been tampered with. */
+static const struct mount *find_ours(const struct mount_table *table, unsigned id, const char *path)
 {
-    for (size_t i = 0; i < table->count; i++)
-        if (table->mounts[i].id == id && mount_is_briskfs(&table->mounts[i]))
-            return &table->mounts[i];
+    for (size_t i = 0; i < table->count; i++) {
+        const struct mount *mount = &table->mounts[i];
+
+        if (mount->id == id && mount_is_briskfs(mount) && strcmp(mount->mountpoint, path) == 0)
+            return mount;
+    }
     return NULL;
 }
 
@@ -103,13 +107,13 @@ int remount_run(const char *mount_point, const char *options, bool only_check,
     unsigned id = 0;
     int pin = mount_pin(mount_point, &id);
     int error = pin < 0 ? pin : mount_table_read(&table);
-    const struct mount *mount = find_ours(&table, id);
+    const struct mount *mount = find_ours(&table, id, mount_point);
 
     if (mount)
         error = change(mount, pin, options, only_check, complaint);
     else
-        error = complain(complaint, -ENOENT, "cannot remount %s: %s; mount it first", mount_point,
-                         error ? strerror(-error) : "not a briskfs mount");
+        error = complain(complaint, -ENOENT, "cannot remount %s: %s; name a mount as findmnt does",
+                         mount_point, error ? strerror(-error) : "not a briskfs mount point");
     if (pin >= 0)
         close(pin);
     mount_table_clear(&table);

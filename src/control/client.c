@@ -36,6 +36,8 @@ static void close_client(struct control_client *client)
     if (list_is_empty(&control->samplers))
         frontend_observe(control->frontend, NULL, NULL);
     client->is_closed = true;
+    if (client->uid == 0)
+        give_up_place(client);
     if (client->in_core)
         core_abandon(control->core, &client->request);
     else

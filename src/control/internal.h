@@ -30,11 +30,11 @@ enum control_phase {
 };
 
 /*
- * It keeps its place until it is closed and the core no longer has its request. Otherwise those who
- * hang up could leave any amount of work behind while the server hangs.
+ * It lives until it is closed and the core no longer has its request. A guest keeps its place for
+ * that long, or by hanging up it could leave any amount of work behind while the server hangs.
  */
 struct control_client {
-    struct control *control; /* NULL once that is freed */
+    struct control *control; /* NULL once it has no place */
     bool is_closed;
     struct list link;
     uid_t uid; /* of a guest; 0 for root and for the mount's owner */

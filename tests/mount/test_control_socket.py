@@ -165,7 +165,9 @@ def test_a_user_who_asks_without_pause_is_refused(lab, mount):
     name = socket_name(lab, mount)
 
     def is_refused():
-        return any((exchange(name, STATUS) or {"errno": 1}).get("errno") for _ in range(100))
+        for _ in range(100):
+            connect(name).close()
+        return "status" not in (exchange(name, STATUS) or {})
 
     run_as(ALICE, wait_until, is_refused, "a refusal")
     assert status(lab, mount, user=BOB)["healthy"]

@@ -7,7 +7,7 @@ import stat
 
 import pytest
 
-from lab import ALICE, BOB, make_files, run
+from lab import ALICE, BOB, run
 from lab.files import error_of
 from lab.namespaces import libc
 from lab.rights import denial, make_file
@@ -37,16 +37,12 @@ def mode_of(path):
     return stat.S_IMODE(os.stat(path).st_mode)
 
 
-@pytest.mark.reads_ahead
-def test_names_that_nfs_cannot_carry_cost_no_call(share, mount, link):
-    make_files(share / "d", 50)
-    run("ls", "-l", mount / "d")
-    assert link.counts().total < 15
-    (mount / "f").write_text("data")
-    with link.counting() as calls:
-        for name in ("trusted.a", "security.a", "system.posix_acl_access"):
-            assert error_of(os.getxattr, mount / "f", name) == errno.EOPNOTSUPP
-    assert calls["GETXATTR"] == 0 and (mount / "f").read_text() == "data"
+def test_names_that_nfs_cannot_carry_cost_no_call(mount, link):
+    with open(mount / "f", "wb", buffering=0) as file, link.counting() as calls:
+        file.write(b"data")
+        for name in ("trusted.a", "security.a", "system.posix_acl_access") * 10:
+            assert error_of(os.getxattr, file.fileno(), name) == errno.EOPNOTSUPP
+    assert calls["GETXATTR"] == 0 and calls.total < 10
 
 
 @pytest.mark.backends("nfs4.0", "nfs4.1")

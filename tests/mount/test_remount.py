@@ -146,7 +146,12 @@ def test_it_needs_root_and_a_daemon(lab, share, helper):
     assert {"ro", "nosuid", "nodev"} <= flags_of(mount)
     mount.kill()
     assert "dead" in remount(mount, "rw", check=False).stderr
-    assert "mount it first" in run(helper, share, share, "-o", "remount", check=False).stderr
+    link = lab.directory() / "link"
+    link.symlink_to(share.second_mount())
+    for path in (share, link):
+        assert (
+            "not a briskfs mount" in run(helper, share, path, "-o", "remount", check=False).stderr
+        )
 
 
 @pytest.mark.backends("local")
@@ -171,4 +176,5 @@ def test_it_stays_with_its_mount_when_the_path_comes_to_lead_elsewhere(lab, shar
             os.kill(mount.pid, signal.SIGCONT)
     (top / "a").unlink()
     (top / "b").rename(top / "a")
+    assert process.returncode == 0
     assert "ro" in flags_of(other / "m") and "noexec" in flags_of(mount)

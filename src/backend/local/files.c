@@ -43,7 +43,7 @@ int local_create(struct local_worker *worker, struct backend_op *op, struct loca
     int how = op->name ? O_CREAT | O_EXCL : O_TMPFILE | (op->flags & O_EXCL);
     int fd =
         openat(target->fd, op->name ? op->name : ".", (op->flags & O_ACCMODE) | how | O_CLOEXEC,
-               creation_mode(op, target) & PERMISSION_BITS);
+               creation_mode(worker, op) & PERMISSION_BITS);
     return finish_open(worker, op, fd < 0 ? -errno : fd, ATTR_AS_STAT);
 }
 

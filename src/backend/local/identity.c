@@ -5,6 +5,7 @@
  */
 #include "internal.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/fsuid.h>
 #include <sys/syscall.h>
@@ -50,6 +51,7 @@ struct local_worker *worker_new(void *local)
 
     worker->local = local;
     worker->identity = copy_of(worker->local->daemon);
+    worker->has_own_umask = unshare(CLONE_FS) == 0;
     return worker;
 }
 

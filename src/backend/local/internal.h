@@ -73,6 +73,7 @@ struct local_worker {
     struct local *local;
     struct backend_credentials *identity; /* a private copy; NULL after a failed change */
     uint64_t dropped_capabilities;
+    bool has_own_umask;
     struct local_volume volumes[8];
 };
 
@@ -183,7 +184,8 @@ handler local_allocate, local_seek, local_copy; /* ranges.c */
 handler local_lock;                             /* locks.c */
 
 /* names.c */
-mode_t creation_mode(const struct backend_op *op, const struct local_place *dir);
+/* Call it just before each creation. */
+mode_t creation_mode(const struct local_worker *worker, const struct backend_op *op);
 
 /* attributes.c */
 bool caller_may(int fd, int access_mode);

@@ -2,7 +2,6 @@
 #include "internal.h"
 
 #include <string.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 int local_lookup(struct local_worker *worker, struct backend_op *op, struct local_place *target)
@@ -10,13 +9,13 @@ int local_lookup(struct local_worker *worker, struct backend_op *op, struct loca
     return describe_name(worker, target, op->name, true, &op->handle, &op->attr);
 }
 
-mode_t creation_mode(const struct backend_op *op, const struct local_place *dir)
+/* The source then applies the umask, or a default ACL in its place, as part of the creation. */
+mode_t creation_mode(const struct local_worker *worker, const struct backend_op *op)
 {
-    if (op->umasked_bits == 0)
+    if (!worker->has_own_umask)
         return op->mode;
-    struct local_fd_path path = fd_path(dir->fd);
-    bool has_default_acl = getxattr(path.text, "system.posix_acl_default", NULL, 0) > 0;
-    return has_default_acl ? op->mode | op->umasked_bits : op->mode;
+    umask(op->umasked_bits);
+    return op->mode | op->umasked_bits;
 }
 
 int local_make(struct local_worker *worker, struct backend_op *op, struct local_place *target)
@@ -24,11 +23,11 @@ int local_make(struct local_worker *worker, struct backend_op *op, struct local_
     int status;
 
     if (op->kind == OP_MKDIR)
-        status = mkdirat(target->fd, op->name, creation_mode(op, target) & PERMISSION_BITS);
+        status = mkdirat(target->fd, op->name, creation_mode(worker, op) & PERMISSION_BITS);
     else if (op->kind == OP_SYMLINK)
         status = symlinkat(op->text, target->fd, op->name);
     else
-        status = mknodat(target->fd, op->name, creation_mode(op, target), op->rdev);
+        status = mknodat(target->fd, op->name, creation_mode(worker, op), op->rdev);
     return status < 0 ? -errno : local_lookup(worker, op, target);
 }
 
