@@ -36,7 +36,7 @@ static void close_client(struct control_client *client)
     if (list_is_empty(&control->samplers))
         frontend_observe(control->frontend, NULL, NULL);
     client->is_closed = true;
-    if (client->uid == 0)
+    if (client->uid == 0 || control->is_ending)
         give_up_place(client);
     if (client->in_core)
         core_abandon(control->core, &client->request);
@@ -150,11 +150,13 @@ void client_add(struct control *control, int fd, uid_t uid,
 
 void clients_end(struct control *control)
 {
-    list_for_each (client, &control->clients, struct control_client, link)
-        if (!client->is_closed)
+    control->is_ending = true;
+    list_for_each (client, &control->clients, struct control_client, link) {
+        if (client->is_closed)
+            give_up_place(client);
+        else
             client_dismiss(client);
-    list_for_each (client, &control->clients, struct control_client, link)
-        give_up_place(client);
+    }
 }
 
 unsigned clients_count(const struct control *control, uid_t uid, const enum control_phase *phase)

@@ -15,7 +15,7 @@ struct control {
     struct core *core;
     struct control_probe *probe;
     struct control_config config;
-    bool mounted;
+    bool mounted, is_ending;
     struct control_listeners listeners;
     struct control_guests guests;
     struct list clients;  /* oldest first */

@@ -44,6 +44,12 @@ def link_descriptor(descriptor, path):
     os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
 
 
+@pytest.fixture
+def unnamed_files(share):
+    if share.is_on_kernel_nfs():
+        pytest.skip("the source has no O_TMPFILE")
+
+
 def test_a_handle_follows_its_file(share, mount):
     (mount / "d").mkdir()
     (mount / "d/f").write_text("old")
@@ -127,7 +133,7 @@ def test_a_handle_never_leads_to_what_another_client_put_in_its_place(share, mou
 
 @pytest.mark.backends("local")
 @pytest.mark.every_mode
-def test_an_unnamed_file_shows_only_once_it_is_linked(share, mount):
+def test_an_unnamed_file_shows_only_once_it_is_linked(unnamed_files, share, mount):
     (share / "d").mkdir()
     os.chown(share / "d", ALICE.uid, ALICE.gid)
 
@@ -155,7 +161,7 @@ def test_an_unnamed_file_shows_only_once_it_is_linked(share, mount):
 
 
 @pytest.mark.backends("local")
-def test_an_unnamed_file_replaces_nothing_and_leaves_nothing(lab, share, mount):
+def test_an_unnamed_file_replaces_nothing_and_leaves_nothing(unnamed_files, lab, share, mount):
     (mount / "taken").write_text("kept")
     with open(os.open(mount, os.O_TMPFILE | os.O_WRONLY), "w") as file:
         print("lost", file=file, flush=True)

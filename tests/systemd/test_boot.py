@@ -53,7 +53,7 @@ def test_an_ordinary_user_works_on_it(system, share):
     system(f"{AS_ALICE} sh -ec 'mkdir /mnt/home/alice; echo hello >/mnt/home/alice/f'")
     assert (share / "alice/f").read_text() == "hello\n"
     assert (share / "alice/f").stat().st_uid == 1000
-    assert system.run(f"{AS_ALICE} briskctl status /mnt/home", check=False).returncode == 2
+    assert ": ok\n" in system.run(f"{AS_ALICE} briskctl status /mnt/home").stdout
 
 
 def test_an_ordinary_user_mounts_and_unmounts_a_user_line(system):
