@@ -1,10 +1,12 @@
 """briskctl top, on real mounts."""
 
 import contextlib
+import fcntl
 import json
 import os
 import pty
 import re
+import struct
 import subprocess
 import termios
 
@@ -95,7 +97,7 @@ def test_it_shows_a_call_in_flight_and_then_its_latency(lab, mount, link):
 def test_it_prints_plain_lines_and_fits_a_terminal(lab, share, mount):
     make_files(share / "d", 5)
     terminal, its_end = pty.openpty()
-    termios.tcsetwinsize(its_end, (24, 80))
+    fcntl.ioctl(its_end, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
 
     def work():
         with open("/proc/self/comm", "wb") as name:

@@ -11,7 +11,7 @@ from fcntl import F_WRLCK, LOCK_EX
 
 import pytest
 
-from lab import ALICE, BOB, Background, listing, make_files, namespaces, wait_until
+from lab import ALICE, BOB, Background, listing, make_files, namespaces, run, wait_until
 from lab.files import fails_with
 from lab.forger import GETATTR, PUTFH, SEQUENCE, cut_before, opaque, words
 from lab.locks import assert_lock_is_lost, is_free, open_file, set_lock
@@ -356,6 +356,8 @@ def test_owners_go_as_names_to_a_server_that_refuses_numbers(share, forger, forg
 
 
 def test_owners_are_mapped_as_idmapd_conf_says(lab, share, forger):
+    if run("pkg-config", "--modversion", "libnfsidmap").stdout.startswith("0."):
+        pytest.skip("this libnfsidmap has no static owners, and no Nobody-User")
     conf = lab.directory() / "idmapd.conf"
     conf.write_text(
         "[General]\nDomain = x.test\n[Mapping]\nNobody-User = daemon\n"
