@@ -282,7 +282,7 @@ struct core_stats {
     uint64_t fetches, shared_fetches;  /* the latter: passes that joined one in flight */
     uint64_t dirs_read_ahead;
     uint64_t removals, early_removals, backlog, delete_window, removals_per_second;
-    uint64_t late_failures, unreported_failures;
+    uint64_t late_failures;
     uint64_t open_files, stand_ins;
     bool server_permissions;
     /* The backend gave a user's new file another owner, and the kernel goes by owners. */

@@ -95,6 +95,12 @@ static int open_best(struct loop *loop, const struct nfs_config *config, struct 
     return second;
 }
 
+static struct buffer_config buffering_of(const struct nfs_config *config)
+{
+    return (struct buffer_config){.sync_writes = config->sync_writes,
+                                  .no_read_ahead = config->no_read_ahead};
+}
+
 int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
                      struct log_complaint *complaint)
 {
@@ -109,13 +115,15 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
         error = open_best(loop, config, &remote, complaint);
     if (error)
         return error;
-    *backend = buffer_backend_new(loop, remote, &(struct buffer_config){0});
-    nfs_backend_reconfigure(*backend, config);
+
+    struct buffer_config buffering = buffering_of(config);
+    *backend = buffer_backend_new(loop, remote, &buffering);
     return 0;
 }
 
 void nfs_backend_reconfigure(struct backend *backend, const struct nfs_config *config)
 {
-    buffer_reconfigure(backend, &(struct buffer_config){.sync_writes = config->sync_writes,
-                                                        .no_read_ahead = config->no_read_ahead});
+    struct buffer_config buffering = buffering_of(config);
+
+    buffer_reconfigure(backend, &buffering);
 }

@@ -176,6 +176,18 @@ static void select_all(struct invocation *invocation)
     }
 }
 
+/* Unless there is nothing else, so that the user is told why. */
+static void pass_over_others_mounts(struct invocation *invocation)
+{
+    size_t kept = 0;
+
+    for (size_t i = 0; i < invocation->count; i++)
+        if (may_ask(invocation->targets[i].mount))
+            invocation->targets[kept++] = invocation->targets[i];
+    if (kept > 0)
+        invocation->count = kept;
+}
+
 static bool select_targets(struct invocation *invocation)
 {
     struct control_place *place = &invocation->place;
@@ -189,6 +201,8 @@ static bool select_targets(struct invocation *invocation)
     invocation->targets = xzalloc(invocation->table.count * sizeof(*invocation->targets));
     if (!path) {
         select_all(invocation);
+        if (invocation->waits || invocation->is_top)
+            pass_over_others_mounts(invocation);
         return true;
     }
     error = locate(&invocation->table, path, invocation->waits ? TO_FILE : TO_MOUNT, place);
@@ -288,17 +302,11 @@ static enum exit_status wait_for_all(const struct invocation *invocation)
     json_object *mounts = add_array(document, "mounts");
     uint64_t deadline = monotonic_now() + invocation->timeout;
     enum exit_status worst = EXIT_OK;
-    bool owns_any = false;
 
-    for (size_t i = 0; i < invocation->count; i++)
-        owns_any |= may_ask(invocation->targets[i].mount);
     for (size_t i = 0; i < invocation->count; i++) {
         const struct mount *mount = invocation->targets[i].mount;
-
-        if (owns_any && !may_ask(mount))
-            continue;
-
         json_object *entry = json_object_new_object();
+
         json_object_array_add(mounts, entry);
         worst = max_u64(worst, wait_for_mount(invocation, mount, deadline, entry));
     }

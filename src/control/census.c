@@ -58,7 +58,7 @@ static int busiest_first(const void *first, const void *second)
 
 static void report_busiest(const struct table *table, bool are_processes, json_object *array)
 {
-    AUTO_FREE struct sender **senders = xreallocarray(NULL, table->count + 1, sizeof(void *));
+    AUTO_FREE struct sender **senders = xreallocarray(NULL, table->count, sizeof(void *));
     size_t total = 0;
 
     table_for_each (link, table)

@@ -1,5 +1,4 @@
-/* What each user other than root may take of root's daemon. None of it comes out of root's share.
- */
+/* What other users may take of root's daemon. None of it comes out of root's share. */
 #pragma once
 
 #include "briskfs/list.h"

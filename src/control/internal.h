@@ -47,7 +47,7 @@ struct control_client {
     char *input, *output;
     size_t input_size, output_size, output_sent;
 
-    uint64_t due; /* the end of a status's wait for the probe, or the next sample */
+    uint64_t due; /* the end of a status's wait for the probe, or the start of a top */
     uint64_t interval;
     struct list sampler_link;
     struct control_census census;

@@ -78,13 +78,6 @@ static bool remove_socket(void *context, const char *path)
     return true;
 }
 
-/* Whatever the umask is. */
-static void make_public_directory(const char *path)
-{
-    if (mkdir(path, 0755) == 0)
-        chmod(path, 0755);
-}
-
 /*
  * The device is ours now, so any socket that is there belongs to a mount that has gone. Its daemon
  * may yet remove it, which is why no name is used twice.
@@ -94,8 +87,9 @@ static void listen_in_directory(struct control_listeners *listeners, const char 
 {
     AUTO_FREE char *directory = xasprintf(SOCKET_ROOT "%s", prefix);
 
-    make_public_directory(SOCKET_ROOT SOCKET_FAMILY);
-    make_public_directory(directory);
+    /* The daemon's umask is 0. */
+    mkdir(SOCKET_ROOT SOCKET_FAMILY, 0755);
+    mkdir(directory, 0755);
     each_socket_file(prefix, remove_socket, NULL);
     listeners->path = xasprintf(SOCKET_ROOT "%s", name);
     listeners->in_directory.fd = listen_at(listeners->path);

@@ -164,19 +164,12 @@ static size_t show_next(const struct control_top *top, struct feed *feeds, size_
     return fflush(stdout) == 0 ? left : 0;
 }
 
-/* Other users' mounts are passed over, unless there is nothing else. */
 static void open_feeds(const struct control_top *top, struct feed *feeds, size_t count)
 {
     AUTO_PUT json_object *request = new_request("top");
-    bool may_ask_any = false;
 
     add_count(request, "interval_ms", top->interval / MILLISECOND);
-    for (size_t i = 0; i < count; i++)
-        may_ask_any |= may_ask(feeds[i].target->mount);
     for (struct feed *feed = feeds; feed < feeds + count; feed++) {
-        if (may_ask_any && !may_ask(feed->target->mount))
-            continue;
-
         int error = connection_open(feed->target->mount, monotonic_now() + top->patience,
                                     &feed->connection);
         if (error)

@@ -10,8 +10,7 @@ struct control_top {
     bool json;
 };
 
-/* Ends when the mounts have gone, too. Prints its own errors; -ENOENT means that there is no mount.
- */
+/* Also ends when the mounts have gone. Prints its own errors; -ENOENT means there is no mount. */
 int top_run(const struct control_top *top, struct control_status *targets, size_t count);
 
 /* top_text.c. `document` is what --json prints for one sample. */

@@ -33,7 +33,7 @@ static void print_operations(const char *title, json_object *operations, size_t 
 {
     size_t count = 0;
     AUTO_FREE struct row *rows =
-        xreallocarray(NULL, json_object_object_length(operations) + 1, sizeof(*rows));
+        xreallocarray(NULL, json_object_object_length(operations), sizeof(*rows));
     json_object_iter member;
 
     json_object_object_foreachC(operations, member)

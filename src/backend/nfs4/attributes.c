@@ -235,8 +235,7 @@ void put_attributes_of_new_file(struct rpc_writer *writer, const struct backend_
 
     if (atime)
         attr.atime = *atime;
-    /* Without ACLs nothing is inherited, and there Linux's server once forgot to apply the umask.
-     */
+    /* Without ACLs nothing is inherited, and Linux's server once ignored the umask there. */
     if (!op->umasked_bits || !(supported->later_attributes & LATER_ATTRIBUTE(MODE_UMASK)) ||
         !(supported->attributes & ATTRIBUTE(ACL))) {
         put_attributes_to_set(writer, SET_MODE | (atime ? SET_ATIME : 0), &attr, NULL, NULL);

@@ -219,7 +219,7 @@ static struct nfs4_mapping *find_mapping(struct nfs4_owners *owners, enum nfs4_o
     mapping->kind = kind;
     mapping->from_name = name != NULL;
     mapping->name = name ? xstrdup(name) : NULL;
-    mapping->id = name ? ID_NOBODY : id;
+    mapping->id = id;
     table_insert(&owners->mappings, &mapping->by_key, hash);
     ask(owners, mapping);
     return NULL;

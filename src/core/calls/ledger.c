@@ -58,12 +58,6 @@ static struct tally *tally_of(struct core_ledger *ledger, uid_t uid)
     return tally;
 }
 
-static void count_as_reported(struct core *core, struct tally *tally, uint64_t count)
-{
-    tally->unreported -= count;
-    core->stats.unreported_failures -= count;
-}
-
 static void record_free(struct core *core, struct record *record)
 {
     list_remove(&record->link);
@@ -126,7 +120,6 @@ void ledger_add(struct core *core, const struct core_early_change *change, int e
     log_error("could not %s %s after answering that it was %s: %s", change->verb,
               record->failure.path, change->participle, cause);
     core->stats.late_failures++;
-    core->stats.unreported_failures++;
     tally_of(core->ledger, record->failure.uid)->unreported++;
     ledger_note_loss(core);
     if (++core->ledger->recent_count > FAILURES_KEPT)
@@ -202,12 +195,12 @@ static bool report(struct core *core, struct core_request *request, const struct
         return false;
     if (*first_error == 0)
         *first_error = record->failure.error;
-    if (request->kind == REQUEST_SYNC)
+    if (request->kind == REQUEST_SYNC) {
         request->requester->report_failure(request, &record->failure);
-    record->failure.reported = true;
-    if (request->kind == REQUEST_SYNC)
         note_named(record, request->uid);
-    count_as_reported(core, tally_of(core->ledger, record->failure.uid), record->count);
+    }
+    record->failure.reported = true;
+    tally_of(core->ledger, record->failure.uid)->unreported -= record->count;
     node_unref(core, record->dir);
     record->dir = NULL;
     return true;
@@ -237,7 +230,7 @@ static bool report_unplaced(struct core *core, uid_t uid, bool covers_all)
             continue;
         found = true;
         if (covers_all) {
-            count_as_reported(core, tally, tally->unplaced);
+            tally->unreported -= tally->unplaced;
             tally->unplaced = 0;
         }
     }
@@ -255,7 +248,7 @@ int ledger_report(struct core *core, struct core_request *request, const struct 
             core->ledger->mark_count--;
             record_free(core, mark);
         }
-    if (core->stats.unreported_failures > 0)
+    if (core_unreported_failures(core, request->uid) > 0)
         list_for_each (record, &core->ledger->recent, struct record, link)
             report(core, request, top, record, &error);
     return report_unplaced(core, request->uid, top == core->root) && !error ? -EIO : error;

@@ -310,7 +310,7 @@ static void a_late_failure_puts_the_name_back_and_is_logged(void)
     assert_ok(run_stat(alice(), "d/f30"));
     assert_lists("d", "f30");
     assert_int_equal(logged("d/f30", strerror(EIO)), 1);
-    assert_int_equal(stats()->unreported_failures, 1);
+    assert_int_equal(core_unreported_failures(kernel.core, 0), 1);
     core_each_late_failure(kernel.core, 0, check_failure, &visits);
     assert_int_equal(visits, 1);
 }
@@ -345,7 +345,7 @@ static void syncing_a_directory_waits_and_reports_once(void)
         if (sync == ctl_sync)
             assert_string_equal(last_failure, "d/f30");
         assert_ok(sync(root(), path));
-        assert_int_equal(stats()->unreported_failures, 0);
+        assert_int_equal(core_unreported_failures(kernel.core, 0), 0);
         world_stop();
     }
 }
