@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from lab import ALICE, BOB, listing, run, run_as
+from lab import ALICE, BOB, User, listing, run, run_as
 from lab.control import briskctl, fail_late, leave_backlog, status
 from lab.files import error_of
 
@@ -81,6 +81,15 @@ def test_a_user_may_refresh_but_not_over_and_over(lab, share):
     refused = next(result for result in results if result.returncode)
     assert refused.returncode == 2 and "only root may refresh this often" in refused.stderr
     assert [grow_and_refresh(user).returncode for user in [BOB] + [None] * 8] == [0] * 9
+
+
+@pytest.mark.backends("local")
+def test_many_user_ids_share_one_allowance_of_refreshes(lab, mount):
+    users = (User(uid, 62000) for uid in range(62000, 62100))
+    results = (briskctl(lab, "refresh", mount, user=user, check=False) for user in users)
+    assert [next(results).returncode for _ in range(30)] == [0] * 30
+    assert any("only root may refresh this often" in result.stderr for result in results)
+    briskctl(lab, "refresh", mount)
 
 
 @pytest.mark.backends("local")

@@ -88,6 +88,30 @@ def test_limits_change(lab, share, mount):
 
 
 @pytest.mark.backends("nfs3")
+def test_reading_ahead_stops_and_starts(share, mount, link):
+    def reads_at_open(name):
+        (share / name).write_text("data")
+        link.reset()
+        open(mount / name).close()
+        os.statvfs(mount)  # a round trip, for whatever was about to be sent
+        return link.counts()["read"]
+
+    remount(mount, "prefetch=off")
+    assert reads_at_open("a") == 0
+    remount(mount, "prefetch=on")
+    assert reads_at_open("b") == 1
+
+
+@pytest.mark.backends("nfs3")
+def test_a_new_shutdown_timeout_holds(share):
+    mount = share.mount("shutdown_timeout=3600")
+    remount(mount, "shutdown_timeout=1")
+    with leave_backlog(share, mount):
+        assert mount.kill(signal.SIGTERM) == 1
+    assert "nothing finished within shutdown_timeout" in mount.log()
+
+
+@pytest.mark.backends("nfs3")
 def test_sync_holds_for_a_file_that_is_open_already(share, mount):
     with open(mount / "f", "wb", buffering=0) as file:
         remount(mount, "sync")

@@ -221,6 +221,7 @@ def test_bash_completes_commands_and_mount_points(system):
         return system.run(["bash", "-c", script, program, *words]).stdout.split()
 
     assert complete("briskctl", "s") == ["status", "sync"]
+    assert complete("briskctl", "t") + complete("briskctl", "top", "--i") == ["top", "--interval"]
     assert "/mnt/home" in complete("briskctl", "sync", "")
     assert complete("briskfs", "-o", "hard,nol") == ["hard,nolock"]
     assert complete("briskfs", "-o", "hard,delete=s") == ["sync"]
