@@ -24,6 +24,14 @@ add_project_arguments(
 # musl gives each thread this much stack, and 128 KiB without it. glibc goes by ulimit -s.
 add_project_link_arguments('-Wl,-z,stack-size=2097152', language: 'c')
 
+gssapi = dependency('krb5-gssapi', required: get_option('kerberos'))
+gnutls = dependency('gnutls', required: get_option('tls'))
+add_project_arguments(
+  '-DHAVE_KERBEROS=@0@'.format(gssapi.found().to_int()),
+  '-DHAVE_TLS=@0@'.format(gnutls.found().to_int()),
+  language: 'c',
+)
+
 includes = include_directories('include')
 threads = dependency('threads')
 

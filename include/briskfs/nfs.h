@@ -11,6 +11,30 @@ enum nfs_port_choice {
     PORT_ANY,      /* noresvport */
 };
 
+/* How calls are authenticated: the values of `sec`. */
+enum nfs_flavour {
+    FLAVOUR_SYS,
+    FLAVOUR_KRB5,
+    FLAVOUR_KRB5I,
+    FLAVOUR_KRB5P,
+    FLAVOUR_COUNT
+};
+
+#define FLAVOUR_BIT(flavour) (1U << (flavour))
+
+static inline const char *nfs_flavour_name(enum nfs_flavour flavour)
+{
+    static const char *const names[FLAVOUR_COUNT] = {"sys", "krb5", "krb5i", "krb5p"};
+
+    return names[flavour];
+}
+
+enum nfs_xprtsec {
+    XPRTSEC_NONE,
+    XPRTSEC_TLS,
+    XPRTSEC_MTLS, /* the client shows a certificate too */
+};
+
 /* The fields mean what the nfs(5) options of the same names mean. */
 struct nfs_config {
     const char *host; /* a name or an address, without brackets */
@@ -20,6 +44,8 @@ struct nfs_config {
     int minor_version;         /* -1 for the best */
     uint16_t port, mount_port; /* 0: ask the portmapper, or use 2049 for version 4 */
     enum nfs_port_choice source_port;
+    unsigned flavours; /* a FLAVOUR_BIT for each that `sec` allows; never 0 */
+    enum nfs_xprtsec xprtsec;
     bool soft;
     int soft_error;   /* -EIO, or -ETIMEDOUT for softerr */
     uint64_t timeout; /* timeo */

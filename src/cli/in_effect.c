@@ -17,16 +17,18 @@ static char *format_size(uint64_t bytes)
 
 static char *describe_nfs(const struct nfs_config *nfs, struct backend *backend)
 {
+    static const char *const transports[] = {
+        [XPRTSEC_NONE] = "", [XPRTSEC_TLS] = ",xprtsec=tls", [XPRTSEC_MTLS] = ",xprtsec=mtls"};
     const char *soft = nfs->soft_error == -ETIMEDOUT ? "softerr" : "soft";
     struct backend_status status;
 
     backend->status(backend, &status);
-    return xasprintf("vers=%s,rsize=%zu,wsize=%zu,%s,timeo=%" PRIu64
-                     ",retrans=%u,nconnect=%u%s%s%s,",
-                     status.protocol + strlen("nfs"), backend->max_read, backend->max_write,
-                     nfs->soft ? soft : "hard", nfs->timeout / DECISECOND, nfs->retransmissions,
-                     nfs->nconnect, nfs->single_connection ? ",single_connection" : "",
-                     nfs->no_rdirplus ? ",nordirplus" : "", nfs->sync_writes ? ",write=wait" : "");
+    return xasprintf(
+        "vers=%s,rsize=%zu,wsize=%zu,%s,timeo=%" PRIu64 ",retrans=%u,nconnect=%u%s%s%s%s,",
+        status.protocol + strlen("nfs"), backend->max_read, backend->max_write,
+        nfs->soft ? soft : "hard", nfs->timeout / DECISECOND, nfs->retransmissions, nfs->nconnect,
+        nfs->single_connection ? ",single_connection" : "", nfs->no_rdirplus ? ",nordirplus" : "",
+        nfs->sync_writes ? ",write=wait" : "", transports[nfs->xprtsec]);
 }
 
 static char *describe_caching(const struct core_config *core)

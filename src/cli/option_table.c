@@ -22,6 +22,7 @@
 #define ATIME_FLAGS (MS_NOATIME | MS_RELATIME | MS_STRICTATIME)
 #define USE_THE_KERNEL                                                                             \
     "mount the share with the kernel's client, and give that directory as the source"
+#define NO_TLS "this build has no TLS; " USE_THE_KERNEL
 
 const struct cli_option_row option_rows[] = {
     /* briskfs's own */
@@ -75,10 +76,14 @@ const struct cli_option_row option_rows[] = {
     {ACCEPTED("max_connect= notrunkdiscovery nomigration")},
     {REFUSED("trunkdiscovery migration",
              "briskfs stays with one server address; drop it, or " USE_THE_KERNEL)},
-    {HONOURED("sec=", EFFECT_FLAVOURS),
-     .remedy = "briskfs has only AUTH_SYS; use sec=sys, or " USE_THE_KERNEL},
-    {ACCEPTED("xprtsec=none")},
-    {REFUSED("xprtsec= tls iam accesspoint=", "briskfs has no TLS; " USE_THE_KERNEL)},
+    {HONOURED("sec=", EFFECT_FLAVOURS), .setting = SETTING_FLAVOURS,
+     .remedy = HAVE_KERBEROS ? "use sec=sys, krb5, krb5i or krb5p"
+                             : "this build has no Kerberos; use sec=sys, or " USE_THE_KERNEL},
+    {SETS("xprtsec=none", XPRTSEC, XPRTSEC_NONE)},
+    {SETS("xprtsec=tls", XPRTSEC, XPRTSEC_TLS), .is_not_built = !HAVE_TLS, .remedy = NO_TLS},
+    {SETS("xprtsec=mtls", XPRTSEC, XPRTSEC_MTLS), .is_not_built = !HAVE_TLS, .remedy = NO_TLS},
+    {REFUSED("xprtsec=", "use xprtsec=none, tls or mtls")},
+    {REFUSED("tls iam accesspoint=", "that is for Amazon's mount helper; " USE_THE_KERNEL)},
 
     /* nfs(5): failures */
     {SETS("hard", SOFT_ERROR, 0)},

@@ -17,6 +17,8 @@ enum cli_setting {
     SETTING_PORT,
     SETTING_MOUNT_PORT,
     SETTING_SOURCE_PORT,
+    SETTING_FLAVOURS,
+    SETTING_XPRTSEC,
     SETTING_SOFT_ERROR, /* a positive errno, or 0 for hard */
     SETTING_TIMEO,
     SETTING_RETRANS,
@@ -81,7 +83,7 @@ enum cli_effect {
     EFFECT_ALL_TIMES,  /* a number for each of the four ac* settings */
     EFFECT_MOUNT_FLAG, /* clears the flags in `most`, and sets those in `value` */
     EFFECT_LABEL,      /* goes to the kernel as it is */
-    EFFECT_FLAVOURS,   /* a list that must allow AUTH_SYS */
+    EFFECT_FLAVOURS,   /* setting = those of a list that this build has */
 };
 
 struct cli_option_row {
@@ -91,6 +93,7 @@ struct cli_option_row {
     enum cli_effect effect;
     enum cli_setting setting;
     uint64_t value, most;
+    bool is_not_built;  /* so it is refused after all */
     const char *remedy; /* for what is refused */
 };
 

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define DEFAULT_FLAGS (MS_NOSUID | MS_NODEV)
+#define FLAVOURS_BUILT (HAVE_KERBEROS ? FLAVOUR_BIT(FLAVOUR_COUNT) - 1 : FLAVOUR_BIT(FLAVOUR_SYS))
 #define TRANSFER_SIZE_MAX ((size_t)1 << 20)
 /* Room for 100 bytes of an option and the longest remedy. */
 #define FAULT_SIZE_MAX 320
@@ -127,11 +128,19 @@ static bool parse_number(const struct cli_option_row *row, const char *option, u
     return false;
 }
 
-static bool allows_auth_sys(const char *option)
+/* As with mount.nfs, a list's order does not count: the server's does. */
+static unsigned parse_flavours(const char *option)
 {
-    AUTO_FREE char *flavours = xasprintf(":%s:", strchr(option, '=') + 1);
+    AUTO_FREE char *list = xasprintf(":%s:", strchr(option, '=') + 1);
+    unsigned flavours = 0;
 
-    return strstr(flavours, ":sys:") != NULL;
+    for (enum nfs_flavour flavour = 0; flavour < FLAVOUR_COUNT; flavour++) {
+        AUTO_FREE char *name = xasprintf(":%s:", nfs_flavour_name(flavour));
+
+        if (strstr(list, name))
+            flavours |= FLAVOUR_BIT(flavour);
+    }
+    return flavours & FLAVOURS_BUILT;
 }
 
 static void add_label(struct cli_options *options, const char *option, struct faults *faults)
@@ -150,8 +159,8 @@ static void apply(const struct cli_option_row *row, const char *option,
 {
     uint64_t number = 0;
 
-    if (row->verdict == VERDICT_REFUSED ||
-        (row->effect == EFFECT_FLAVOURS && !allows_auth_sys(option))) {
+    if (row->verdict == VERDICT_REFUSED || row->is_not_built ||
+        (row->effect == EFFECT_FLAVOURS && !parse_flavours(option))) {
         refuse(faults, "option '%.100s' is not supported: %s", option, row->remedy);
         return;
     }
@@ -172,6 +181,9 @@ static void apply(const struct cli_option_row *row, const char *option,
         break;
     case EFFECT_MOUNT_FLAG:
         options->mount_flags = (options->mount_flags & ~row->most) | row->value;
+        break;
+    case EFFECT_FLAVOURS:
+        set(settings, row->setting, parse_flavours(option));
         break;
     case EFFECT_LABEL:
         add_label(options, option, faults);
@@ -312,6 +324,8 @@ static void configure_nfs(const struct cli_settings *settings, const struct cli_
         .port = get(settings, SETTING_PORT, source->port),
         .mount_port = get(settings, SETTING_MOUNT_PORT, 0),
         .source_port = get(settings, SETTING_SOURCE_PORT, PORT_RESERVED_IF_ALLOWED),
+        .flavours = get(settings, SETTING_FLAVOURS, FLAVOURS_BUILT),
+        .xprtsec = get(settings, SETTING_XPRTSEC, XPRTSEC_NONE),
         .soft = soft_error != 0,
         .soft_error = soft_error ? -soft_error : -EIO,
         .timeout = get(settings, SETTING_TIMEO, 600) * DECISECOND,
@@ -333,6 +347,11 @@ static void configure_nfs(const struct cli_settings *settings, const struct cli_
     if (options->nfs.single_connection && options->nfs.nconnect > 1)
         refuse(faults, "nconnect=%u contradicts single_connection; drop one of them",
                options->nfs.nconnect);
+    /* Ignoring these would promise a protection that is not there. */
+    if (!source->host && !(options->nfs.flavours & FLAVOUR_BIT(FLAVOUR_SYS)))
+        refuse(faults, "option 'sec' cannot secure a local source; drop it");
+    if (!source->host && options->nfs.xprtsec != XPRTSEC_NONE)
+        refuse(faults, "option 'xprtsec' cannot secure a local source; drop it");
     choose_version(settings, &options->nfs, faults);
 }
 

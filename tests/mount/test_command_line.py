@@ -40,7 +40,7 @@ def test_help_and_version(lab):
         (["::1:/srv", "/b"], "brackets"),
         (["/a", "/b", "-o", "ro", "-o", "new\nline"], r"unknown option 'new\x0aline'"),
         (["/a", "/b", "-o", "cache_size=lots"], "such as 512M"),
-        (["filer:/", "/b", "-o", "sec=krb5"], "kernel's client"),
+        (["filer:/", "/b", "-o", "sec=lkey"], "use sec=sys"),
         (["filer:/", "/b", "-o", "tls,iam"], "give that directory as the source"),
     ],
 )

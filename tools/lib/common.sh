@@ -7,7 +7,7 @@ PYTHON=/usr/bin/python3
 PATH=$PATH:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libnfs-dev libsodium-dev
-    libjson-c-dev libmount-dev libnfsidmap-dev)
+    libjson-c-dev libmount-dev libnfsidmap-dev libkrb5-dev libgnutls28-dev)
 LAB_PACKAGES=("${BUILD_PACKAGES[@]}" python3 nfs-ganesha nfs-ganesha-vfs nfs-common rpcbind netbase
     e2fsprogs)
 # shellcheck disable=SC2034 # for the scripts that source this one

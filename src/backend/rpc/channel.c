@@ -194,6 +194,8 @@ static void channel_answered(struct rpc_channel *channel, struct rpc_call *call,
 {
     uint64_t now = loop_now(channel->client->loop);
 
+    if (error == -EPROTONOSUPPORT && call->program != channel->client->program)
+        error = -EOPNOTSUPP;
     /* After a restart, another service may have the old port. */
     if (error == -EPROTONOSUPPORT && channel->client->mounted) {
         requeue(channel, call);
@@ -370,16 +372,22 @@ static struct rpc_call *next_to_send(struct rpc_channel *channel)
     return call;
 }
 
-struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure)
+struct rpc_writer *rpc_begin_in(struct rpc_call *call, uint32_t program, uint32_t procedure)
 {
     struct rpc_client *client = call->client;
     struct rpc_writer *writer = connection_begin_record(client->sending.channel->connection);
 
+    call->program = program;
     client->sending.xid_at = xdr_reserve_u32(writer);
     message_put_header(writer, call, procedure);
     client->sending.arguments_at = writer->used;
     client->sending.procedure = procedure;
     return writer;
+}
+
+struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure)
+{
+    return rpc_begin_in(call, call->client->program, procedure);
 }
 
 /* Never 0. */

@@ -26,7 +26,7 @@ void message_put_header(struct rpc_writer *writer, const struct rpc_call *call, 
 {
     xdr_put_u32(writer, CALL);
     xdr_put_u32(writer, RPC_MSG_VERSION);
-    xdr_put_u32(writer, call->client->program);
+    xdr_put_u32(writer, call->program);
     xdr_put_u32(writer, call->client->version);
     xdr_put_u32(writer, procedure);
     put_auth_sys(writer, call);

@@ -74,6 +74,7 @@ struct rpc_call {
     /* The client's own. */
     struct rpc_client *client;
     struct rpc_channel *channel;
+    uint32_t program; /* of the latest copy */
     struct list link;
     struct table_link by_xid;
     struct rpc_copy latest, unanswered; /* the second has a digest of 0 when there is none */
@@ -121,6 +122,11 @@ void rpc_submit_later(struct rpc_client *client, struct rpc_call *call);
 /* From `send` only. The first gives the place for the arguments, and the second sends them. */
 struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure);
 void rpc_send(struct rpc_call *call);
+/*
+ * In place of rpc_begin(), for a program that shares the client's port and version, as NFSACL does.
+ * A server that lacks it gives -EOPNOTSUPP.
+ */
+struct rpc_writer *rpc_begin_in(struct rpc_call *call, uint32_t program, uint32_t procedure);
 
 /* This machine, as calls name it. */
 const char *rpc_machine_name(void);

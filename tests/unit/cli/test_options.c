@@ -254,10 +254,10 @@ static void test_a_kernel_mount_line_moves_over(void **state)
 static void test_refusals(void **state)
 {
     static const char *const cases[][2] = {
-        {"sec=krb5", "kernel's client"},
+        {"sec=lkey:none", "sec=sys"},
         {"sec=system", "sec=sys"},
         {"tls,iam", "'tls'"},
-        {"sloppy,xprtsec=tls", "'xprtsec=tls'"},
+        {"sloppy,xprtsec=ssl", "'xprtsec=ssl'"},
         {"proto=rdma", "only TCP"},
         {"vers=4.3", "vers=4"},
         {"vers=4.2,minorversion=1", "contradicts"},
@@ -304,9 +304,9 @@ static void test_refusals(void **state)
 
 static void test_every_fault_of_a_line_is_named(void **state)
 {
-    static const char line[] = "colour=blue,sec=krb5,hard,timeo=0,dev,permissions=server,xattr,"
+    static const char line[] = "colour=blue,sec=lkey,hard,timeo=0,dev,permissions=server,xattr,"
                                "size,vers=3,minorversion=1";
-    static const char *const faults[] = {"'colour=blue'", "'sec=krb5'", "'timeo=0'",     "'dev'",
+    static const char *const faults[] = {"'colour=blue'", "'sec=lkey'", "'timeo=0'",     "'dev'",
                                          "'xattr'",       "'size'",     "minorversion=1"};
 
     (void)state;
