@@ -9,6 +9,7 @@
 
 #include "briskfs/list.h"
 
+#include <errno.h>
 #include <sys/statvfs.h>
 #include <sys/types.h>
 
@@ -98,10 +99,11 @@ enum backend_op_kind {
     OP_READLINK, /* -> data, count; not terminated */
     OP_STATFS,   /* -> *statfs */
     OP_SYNCDIR,
-    OP_GETXATTR,    /* name, size (0 asks for the length) -> data, count */
-    OP_LISTXATTR,   /* size (likewise) -> data, count */
-    OP_SETXATTR,    /* name, source, size, flags */
-    OP_REMOVEXATTR, /* name */
+    OP_AUTHENTICATE, /* only for a backend with `knows`; after a success, that is true */
+    OP_GETXATTR,     /* name, size (0 asks for the length) -> data, count */
+    OP_LISTXATTR,    /* size (likewise) -> data, count */
+    OP_SETXATTR,     /* name, source, size, flags */
+    OP_REMOVEXATTR,  /* name */
 
     /*
      * Checks the caller's right, as open(2) does. Never truncates. `name` in `other` is where the
@@ -260,6 +262,7 @@ struct backend_op {
 
 struct backend_status {
     const char *protocol; /* "nfs3", "nfs4.0", "nfs4.1" or "local" */
+    const char *security; /* "sys", "krb5" and so on; NULL for a local source */
     bool reachable;       /* false while it is disconnected or not answering */
     uint64_t reconnects;
     uint64_t calls;          /* RPCs sent, or jobs run */
@@ -273,6 +276,11 @@ struct backend {
     void (*destroy)(struct backend *backend);
     /* Optional: the descriptor behind an open file, for kernel passthrough, or -1. */
     int (*file_descriptor)(struct backend *backend, struct backend_file *file);
+    /*
+     * Only where users show tickets: whether this one's is valid and accepted. Any operation of one
+     * who has none fails with -ENOKEY or -EKEYEXPIRED, which say nothing of the file or of others.
+     */
+    bool (*knows)(struct backend *backend, uid_t uid);
 
     struct backend_handle root;
     struct backend_attr root_attr;
@@ -290,6 +298,16 @@ struct backend {
     unsigned rename_flags;      /* the RENAME_* flags that it honours */
     size_t max_read, max_write; /* for one operation below the write buffer */
 };
+
+static inline bool backend_knows(struct backend *backend, uid_t uid)
+{
+    return !backend->knows || backend->knows(backend, uid);
+}
+
+static inline bool error_is_about_ticket(int error)
+{
+    return error == -ENOKEY || error == -EKEYEXPIRED;
+}
 
 /* `groups` need not be sorted. */
 struct backend_credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups,

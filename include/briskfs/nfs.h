@@ -68,3 +68,8 @@ int nfs_backend_open(struct loop *loop, const struct nfs_config *config, struct 
                      struct log_complaint *complaint);
 /* For a remount: takes `sync_writes` and `no_read_ahead`, and keeps nothing of the config. */
 void nfs_backend_reconfigure(struct backend *backend, const struct nfs_config *config);
+/*
+ * The backend runs this program again to find a user's Kerberos ticket. So main() calls this first,
+ * and in that child it does not return.
+ */
+void nfs_find_ticket_if_asked(int argc, char **argv);

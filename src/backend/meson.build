@@ -1,4 +1,7 @@
-nfs_libraries = [dependency('libnfs'), dependency('libnfsidmap')]
+nfs_libraries = [dependency('libnfs'), dependency('libnfsidmap'), gssapi]
+if gssapi.found()
+  nfs_libraries += dependency('krb5')
+endif
 
 # For code that includes the headers under this directory.
 nfs_internals = declare_dependency(
@@ -8,6 +11,7 @@ nfs_internals = declare_dependency(
 
 subdir('nfs4')
 subdir('nlm')
+subdir('rpc/gss')
 
 # All but the transport and the lock journal, which the fuzzer of replies replaces.
 nfs_protocol_sources = nfs4_sources + nlm_sources + files(
@@ -23,6 +27,7 @@ nfs_protocol_sources = nfs4_sources + nlm_sources + files(
   'rpc/birthmark.c',
   'rpc/codecs.c',
   'rpc/common.c',
+  'rpc/flavours.c',
   'rpc/identity.c',
   'rpc/resend.c',
   'rpc/xdr.c',
@@ -32,6 +37,7 @@ nfs_library = static_library(
   'nfs_backend',
   nfs_protocol_sources,
   nlm_journal_sources,
+  gss_sources,
   files(
     'nfs.c',
     'rpc/channel.c',

@@ -114,7 +114,7 @@ const char *op_kind_name(enum backend_op_kind kind)
         [OP_FSYNC] = "fsync",       [OP_CLOSE] = "close",
         [OP_LOCK] = "lock",         [OP_TEST_LOCK] = "test_lock",
         [OP_ALLOCATE] = "allocate", [OP_SEEK] = "seek",
-        [OP_COPY] = "copy",
+        [OP_COPY] = "copy",         [OP_AUTHENTICATE] = "authenticate",
     };
 
     return names[kind];

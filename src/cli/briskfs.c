@@ -70,6 +70,7 @@ int main(int argc, char **argv)
     AUTO_FREE char *options = NULL;
     bool foreground = false;
 
+    nfs_find_ticket_if_asked(argc, argv);
     process_begin();
     for (int flag; (flag = getopt_long(argc, argv, ":o:fdhV", flags, NULL)) != -1;) {
         switch (flag) {

@@ -137,7 +137,9 @@ static bool takes_server_permissions(struct daemon *daemon)
 
     if (options->permissions != PERMISSIONS_AUTO)
         return options->permissions == PERMISSIONS_SERVER;
-    return mount_serves_one_user(options->allow_other) || server_exceeds_modes(daemon);
+    /* With tickets, a uid does not say whom the server takes a caller for. */
+    return daemon->backend->knows || mount_serves_one_user(options->allow_other) ||
+           server_exceeds_modes(daemon);
 }
 
 static int open_source(struct daemon *daemon, struct log_complaint *complaint)

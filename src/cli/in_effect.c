@@ -24,8 +24,8 @@ static char *describe_nfs(const struct nfs_config *nfs, struct backend *backend)
 
     backend->status(backend, &status);
     return xasprintf(
-        "vers=%s,rsize=%zu,wsize=%zu,%s,timeo=%" PRIu64 ",retrans=%u,nconnect=%u%s%s%s%s,",
-        status.protocol + strlen("nfs"), backend->max_read, backend->max_write,
+        "vers=%s,sec=%s,rsize=%zu,wsize=%zu,%s,timeo=%" PRIu64 ",retrans=%u,nconnect=%u%s%s%s%s,",
+        status.protocol + strlen("nfs"), status.security, backend->max_read, backend->max_write,
         nfs->soft ? soft : "hard", nfs->timeout / DECISECOND, nfs->retransmissions, nfs->nconnect,
         nfs->single_connection ? ",single_connection" : "", nfs->no_rdirplus ? ",nordirplus" : "",
         nfs->sync_writes ? ",write=wait" : "", transports[nfs->xprtsec]);

@@ -142,6 +142,7 @@ int main(int argc, char **argv)
 {
     struct helper_invocation invocation = {0};
 
+    nfs_find_ticket_if_asked(argc, argv);
     process_begin();
     int status = run(argc, argv, &invocation);
     free(invocation.options);

@@ -62,6 +62,8 @@ void report_counters(json_object *status, const struct control_config *config, s
 
     group = add_object(status, "server");
     add_text(group, "protocol", link->protocol);
+    if (link->security)
+        add_text(group, "security", link->security);
     add_flag(group, "reachable", link->reachable);
     add_seconds(group, "round_trip_seconds", stats->round_trip);
     add_count(group, "reconnects", link->reconnects);

@@ -11,6 +11,7 @@
 #include "ops/change.h"
 #include "ops/pass.h"
 #include "ops/steps.h"
+#include "ops/ticket.h"
 
 enum trait {
     ENDS_BULK = 1 << 0, /* starts the caller's count of removals again */
@@ -91,6 +92,9 @@ static void finish(struct core_job *job, int error)
     /* To a request for a name in it, a directory that another client removed is simply empty. */
     if (error == -ESTALE && request->kind <= REQUEST_RENAME && dir_fate(job->node) == FATE_REMOVED)
         error = -ENOENT;
+    /* As from the kernel's client. */
+    if (error == -ENOKEY && core->backend->knows)
+        error = -EACCES;
     if (job->abandoned)
         error = -EINTR;
     else if (error == 0 && core->shutting_down && job->file && !job->file->is_the_kernels)
@@ -122,6 +126,16 @@ static void finish(struct core_job *job, int error)
     free(job);
 }
 
+static int take_step(struct core_job *job)
+{
+    int result = job->is_admitted ? 0 : ticket_check(job);
+
+    if (result < 0 && job->request->kind == REQUEST_LOOKUP)
+        return lookup_refuse(job, result);
+    job->is_admitted = result == 0;
+    return result != 0 ? result : kinds[job->request->kind].step(job);
+}
+
 static void run(struct core_job *job)
 {
     list_remove(&job->waiter.link);
@@ -132,8 +146,7 @@ static void run(struct core_job *job)
         finish(job, -EINTR);
         return;
     }
-    int result =
-        job->core->freeing && !job->committed ? -ESHUTDOWN : kinds[job->request->kind].step(job);
+    int result = job->core->freeing && !job->committed ? -ESHUTDOWN : take_step(job);
     if (result != WAIT) {
         finish(job, result);
         return;

@@ -24,6 +24,7 @@ core = declare_dependency(
       'ops/rename.c',
       'ops/rights.c',
       'ops/sync.c',
+  'ops/ticket.c',
       'predict/process.c',
       'predict/reader.c',
       'predict/siblings.c',

@@ -204,6 +204,23 @@ void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hoo
     client->hooks = *hooks;
 }
 
+void rpc_client_set_flavour(struct rpc_client *client, enum nfs_flavour flavour)
+{
+    (void)client, (void)flavour;
+}
+
+bool rpc_knows(struct rpc_client *client, uid_t uid)
+{
+    (void)client, (void)uid;
+    return true;
+}
+
+void rpc_authenticate(struct rpc_client *client, struct backend_op *op)
+{
+    (void)client, (void)op;
+    abort();
+}
+
 void rpc_client_mounted(struct rpc_client *client)
 {
     client->wire.file_type = NF3REG;

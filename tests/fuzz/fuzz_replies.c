@@ -148,7 +148,7 @@ static void run_operations(struct session *session)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const struct nfs_config config = {
-        .host = "server", .export_path = "/export", .minor_version = -1};
+        .host = "server", .export_path = "/export", .minor_version = -1, .flavours = ~0U};
     struct session session = {.loop = loop_new_simulated()};
     struct log_complaint complaint;
 

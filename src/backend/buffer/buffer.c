@@ -305,11 +305,26 @@ static void advance_behind_data(struct buffer_errand *errand)
         writes_offer_ride(errand);
 }
 
+static int refusal_of(const struct buffer_errand *errand)
+{
+    int error = tickets_refusal(errand, errand->file);
+
+    return !error && errand->op->kind == OP_COPY
+               ? tickets_refusal(errand, source_of(errand->op)->file)
+               : error;
+}
+
 static void advance_errands(struct buffer_file *file)
 {
     bool writes_blocked = false;
 
     list_for_each (errand, &file->errands, struct buffer_errand, link) {
+        int refusal = refusal_of(errand);
+
+        if (refusal) {
+            errand_finish(errand, refusal);
+            continue;
+        }
         switch (errand->op->kind) {
         case OP_READ:
             advance_read(errand);
@@ -419,8 +434,11 @@ static void submit(struct backend *backend, struct backend_op *op)
     }
     errand->since = tick(buffer);
     /* The source may have its turn before the destination. */
-    if (op->kind == OP_COPY)
+    if (op->kind == OP_COPY) {
         writes_settle(source_of(op)->file, errand->since);
+        tickets_try_now(source_of(op)->file, errand->since);
+    }
+    tickets_try_now(errand->file, errand->since);
     file_hold(errand->file);
     list_append(&errand->file->errands, &errand->link);
     file_wake(errand->file);
@@ -432,6 +450,13 @@ static void status(struct backend *backend, struct backend_status *status)
 
     buffer->remote->status(buffer->remote, status);
     status->written_behind = buffer->written_behind;
+}
+
+static bool knows(struct backend *backend, uid_t uid)
+{
+    const struct buffer *buffer = container_of(backend, struct buffer, backend);
+
+    return !buffer->closing && backend_knows(buffer->remote, uid);
 }
 
 static void destroy(struct backend *backend)
@@ -459,6 +484,7 @@ struct backend *buffer_backend_new(struct loop *loop, struct backend *remote,
     buffer->backend.status = status;
     buffer->backend.destroy = destroy;
     buffer->backend.file_descriptor = NULL;
+    buffer->backend.knows = remote->knows ? knows : NULL;
     buffer->remote = remote;
     buffer->loop = loop;
     buffer->config = *config;

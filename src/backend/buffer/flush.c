@@ -19,11 +19,13 @@ struct buffer_write_call {
     struct backend_op op;
     struct buffer_extent *extent;
     struct buffer_transfer transfer;
+    uint64_t sent;
 };
 
 struct buffer_commit_call {
     struct backend_op op;
     struct buffer_opener *opener;
+    uint64_t sent;
 };
 
 /* Writers may be waiting, so nothing is kept back to be joined with more. */
@@ -87,10 +89,12 @@ static void write_done(struct backend_op *op)
     file_merge_attr(file, &op->attr, file->resized_at);
     file->attr_covers_writes = op->attr.mode != 0;
     drop_off_rider(extent, op);
-    if (error)
-        extent_lose(extent, error);
-    else
+
+    bool is_held = tickets_note_reply(file, error, call->sent);
+    if (!error)
         acknowledge(extent, op);
+    else if (!is_held)
+        extent_lose(extent, error);
     free(op->data);
     free(call);
     file_wake(file);
@@ -102,6 +106,7 @@ static void send_extent(struct buffer_extent *extent, bool stable)
     struct buffer_write_call *call = xmalloc(sizeof(*call));
 
     call->extent = extent;
+    call->sent = tick(buffer);
     call->op = opener_op(extent->opener, OP_WRITE, write_done);
     call->op.offset = extent->offset + extent->unsent_start;
     call->op.source = extent->data + extent->unsent_start;
@@ -124,6 +129,8 @@ static void commit_done(struct backend_op *op)
     struct buffer_commit_call *call = container_of(op, struct buffer_commit_call, op);
     struct buffer_file *file = call->opener->file;
 
+    bool is_held = tickets_note_reply(file, op->error, call->sent);
+
     file->committing = false;
     call->opener->calls_in_flight--;
     file_merge_attr(file, &op->attr, file->resized_at);
@@ -133,7 +140,7 @@ static void commit_done(struct backend_op *op)
         extent->in_commit = false;
         if (op->error == 0 && extent->verifier == op->write_verifier)
             extent_free(extent);
-        else
+        else if (!is_held)
             send_again(extent, op->error);
     }
     free(op->data);
@@ -165,6 +172,7 @@ static void commit_if_due(struct buffer_file *file)
 
     struct buffer_commit_call *call = xmalloc(sizeof(*call));
     call->opener = opener;
+    call->sent = tick(buffer);
     call->op = opener_op(opener, OP_FSYNC, commit_done);
     file->committing = true;
     opener->calls_in_flight++;
@@ -257,6 +265,11 @@ void writes_send(struct buffer_file *file)
     struct buffer *buffer = file->buffer;
     uint64_t now = loop_now(buffer->loop);
 
+    if (timer_is_running(&file->ticket_pause))
+        return;
+    /* Only an attempt can show that there is a ticket again. */
+    if (file->ticket_error)
+        file->urgent_until = buffer->clock;
     if (!file->streaming)
         join_small_file(file);
     bool stable = can_skip_commit(file);

@@ -31,6 +31,7 @@ struct buffer {
 
     struct buffer_window write_window, read_window;
     size_t write_memory, read_memory;
+    size_t held_memory; /* not part of `write_memory`; see tickets.c */
     uint64_t written_behind;
 };
 
@@ -60,6 +61,12 @@ struct buffer_file {
     bool is_blank; /* it was created here, and the server's copy is not known to have changed */
     uint64_t read_back_end; /* up to here its pages were read while it was blank */
     struct loop_timer age;
+    size_t memory; /* of the extents */
+
+    int ticket_error;               /* why the data is held, or 0 */
+    uint64_t refused_at;            /* when the latest call was sent that had that error */
+    uint64_t wanted_at;             /* when the latest errand came */
+    struct loop_timer ticket_pause; /* nothing is sent while it runs */
 };
 
 /* One open of a file: the `struct backend_file` that the core sees. */
@@ -144,6 +151,14 @@ void writes_discard(struct buffer_file *file);
 void writes_send(struct buffer_file *file);
 /* Lets a SETATTR that waits for the data travel with it, if one call can do both. */
 void writes_offer_ride(struct buffer_errand *errand);
+
+/* tickets.c */
+void file_charge(struct buffer_file *file, ssize_t bytes);
+/* For a write or a commit that was sent at `sent`. True if it failed only for lack of a ticket. */
+bool tickets_note_reply(struct buffer_file *file, int error, uint64_t sent);
+void tickets_try_now(struct buffer_file *file, uint64_t now);
+/* The error with which an errand ends instead of waiting for the file's data, or 0. */
+int tickets_refusal(const struct buffer_errand *errand, const struct buffer_file *file);
 
 /* reads.c */
 void reads_init(struct buffer_opener *opener);

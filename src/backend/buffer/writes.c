@@ -37,13 +37,15 @@ void extent_free(struct buffer_extent *extent)
     struct buffer_file *file = extent->opener->file;
 
     extent_set_unsent(extent, 0, 0);
-    file->buffer->write_memory -= extent->capacity + EXTENT_OVERHEAD;
+    file_charge(file, -(ssize_t)(extent->capacity + EXTENT_OVERHEAD));
     file->changed_at = tick(file->buffer);
     list_remove(&extent->link);
     free(extent->data);
     free(extent);
     if (list_is_empty(&file->extents)) {
         file->streaming = false;
+        file->ticket_error = 0;
+        loop_stop_timer(file->buffer->loop, &file->ticket_pause);
         loop_stop_timer(file->buffer->loop, &file->age);
     }
 }
@@ -77,7 +79,7 @@ static struct buffer_extent *extent_new(struct buffer_opener *opener, uint64_t o
                         ? min_u64(SMALL_FILE_MAX, max_write)
                         : window_piece(&buffer->write_window, max_write);
     list_insert_after(before ? &before->link : &file->extents, &extent->link);
-    buffer->write_memory += EXTENT_OVERHEAD;
+    file_charge(file, EXTENT_OVERHEAD);
     if (!timer_is_running(&file->age))
         loop_start_timer(buffer->loop, &file->age, AGE_MAX);
     return extent;
@@ -90,7 +92,7 @@ size_t extent_store(struct buffer_extent *extent, size_t start, const char *sour
     if (end > extent->capacity) {
         size_t capacity = min_u64(max_u64(end, 4 * extent->capacity), extent->limit);
         extent->data = xreallocarray(extent->data, capacity, 1);
-        extent->opener->file->buffer->write_memory += capacity - extent->capacity;
+        file_charge(extent->opener->file, (ssize_t)(capacity - extent->capacity));
         extent->capacity = capacity;
     }
     memcpy(extent->data + start, source, end - start);
@@ -114,6 +116,8 @@ static bool has_room(struct buffer_file *file)
 {
     struct buffer *buffer = file->buffer;
 
+    if (file->ticket_error)
+        return buffer->held_memory < MEMORY_MAX;
     if (file->unsent >= max_u64(2 * window_size(&buffer->write_window), BACKLOG_MIN))
         return false;
     return buffer->write_memory < (file->streaming ? STREAM_MEMORY_MAX : MEMORY_MAX);

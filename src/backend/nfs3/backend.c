@@ -39,6 +39,8 @@ static void submit(struct backend *backend, struct backend_op *op)
         answer(nfs, op, op->kind == OP_CLOSE ? 0 : -ESHUTDOWN);
     } else if (op->kind == OP_CLOSE || op->kind == OP_LOCK || op->kind == OP_TEST_LOCK) {
         nlm_submit(nfs->locks, file->locks, op);
+    } else if (op->kind == OP_AUTHENTICATE) {
+        rpc_authenticate(nfs->client, op);
     } else if (op->kind == OP_RENAME && op->flags) {
         answer(nfs, op, -EINVAL);
     } else if (op->kind == OP_OPEN && op->unchecked) {

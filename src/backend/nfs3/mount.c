@@ -4,6 +4,7 @@
  */
 #include "nfs3/internal.h"
 #include "nfs3/nfs3.h"
+#include "rpc/flavours.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -21,7 +22,7 @@ struct nfs3_question {
     /* Sets `error` from the reply. */
     int (*take)(struct nfs3_question *question, struct rpc_reader *results);
     union nfs3_result result; /* of a procedure whose results have a fixed size */
-    bool refuses_auth_sys;
+    struct rpc_offer offer;
     int failure; /* of the RPC */
     int error;   /* in its reply */
     bool finished;
@@ -80,15 +81,8 @@ static int take_root(struct nfs3_question *question, struct rpc_reader *results)
         return error;
 
     struct rpc_bytes handle = xdr_get_bytes(results);
-    uint32_t count = xdr_get_u32(results);
-    bool takes_sys = count == 0;
 
-    /* AUTH_NONE in the list means that any flavour will do. */
-    for (uint32_t i = 0; i < count && !results->broken; i++) {
-        uint32_t flavour = xdr_get_u32(results);
-        takes_sys |= flavour == AUTH_UNIX || flavour == AUTH_NONE;
-    }
-    question->refuses_auth_sys = !takes_sys;
+    question->offer = offer_from_mount(results);
     return nfs_handle_set(&question->nfs->backend.root, handle.data, handle.length) ? 0 : -EIO;
 }
 
@@ -137,6 +131,11 @@ static struct rpc_client *mountd_of(const struct nfs3 *nfs)
     return rpc_client_new_beside(nfs->client, MOUNT_PROGRAM, MOUNT_V3, nfs->config->mount_port);
 }
 
+static bool knows(struct backend *backend, uid_t uid)
+{
+    return rpc_knows(container_of(backend, struct nfs3, backend)->client, uid);
+}
+
 static int find_root(struct nfs3 *nfs, struct log_complaint *complaint)
 {
     const struct nfs_config *config = nfs->config;
@@ -156,12 +155,15 @@ static int find_root(struct nfs3 *nfs, struct log_complaint *complaint)
 
     rpc_client_free(mountd);
     nfs->is_listed = !error;
-    if (!error && question.refuses_auth_sys)
-        return complain(complaint, -EACCES,
-                        "server %s exports %s only with Kerberos; add sec=sys to the export, or "
-                        "mount it with the kernel's client and use that as the source",
-                        config->host, config->export_path);
-    return error;
+    if (error)
+        return error;
+
+    enum nfs_flavour flavour;
+    if (!offer_choose(&question.offer, config->flavours, &flavour))
+        return offer_complain(&question.offer, config, complaint);
+    rpc_client_set_flavour(nfs->client, flavour);
+    nfs->backend.knows = flavour == FLAVOUR_SYS ? NULL : knows;
+    return 0;
 }
 
 static int describe_root(struct nfs3 *nfs, struct log_complaint *complaint)

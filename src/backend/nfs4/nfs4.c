@@ -13,12 +13,15 @@
 #define MESSAGE_OVERHEAD 1024 /* what a call or a reply holds beside its data */
 #define BEST_MINOR_VERSION 2
 
+/* The way down the export's path. It goes on under another flavour where the server wants one. */
 struct nfs4_mounting {
     struct backend_op op; /* takes the root's attributes */
     bool finished;
     const char *rest; /* of the export's path */
     char name[NAME_LENGTH_MAX + 1];
     uint32_t status;
+    unsigned untried;       /* the flavours that are allowed, and have not failed at `name` */
+    struct rpc_offer offer; /* once one has; empty if the server has not said */
 };
 
 static void succeed(struct nfs4_request *request)
@@ -47,10 +50,22 @@ static void submit(struct backend *backend, struct backend_op *op)
         [OP_REMOVEXATTR] = start_xattr,
     };
     struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
-    struct nfs4_request *request = request_new(nfs, op);
 
+    if (op->kind == OP_AUTHENTICATE && !nfs->stopping) {
+        rpc_authenticate(nfs->rpc, op);
+        return;
+    }
+
+    struct nfs4_request *request = request_new(nfs, op);
     if (!nfs->stopping)
         starts[op->kind](request);
+}
+
+static bool knows(struct backend *backend, uid_t uid)
+{
+    const struct nfs4 *nfs = container_of(backend, struct nfs4, backend);
+
+    return !nfs->stopping && rpc_knows(nfs->rpc, uid);
 }
 
 static void status(struct backend *backend, struct backend_status *status)
@@ -121,8 +136,8 @@ static bool next_component(struct nfs4_mounting *mounting)
     return true;
 }
 
-/* One component to a call, down from the root of the server's pseudo file system. */
-static bool build_walk(struct nfs4_request *request, struct nfs4_compound *compound)
+static const struct nfs4_mounting *put_place(struct nfs4_request *request,
+                                             struct nfs4_compound *compound)
 {
     const struct nfs4_mounting *mounting = container_of(request->op, struct nfs4_mounting, op);
 
@@ -130,6 +145,31 @@ static bool build_walk(struct nfs4_request *request, struct nfs4_compound *compo
         compound_add(compound, V4_PUTROOTFH);
     else
         compound_put_handle(compound, &mounting->op.handle);
+    return mounting;
+}
+
+static bool build_secinfo(struct nfs4_request *request, struct nfs4_compound *compound)
+{
+    const struct nfs4_mounting *mounting = put_place(request, compound);
+
+    xdr_put_string(compound_add(compound, V4_SECINFO), mounting->name);
+    return true;
+}
+
+static void read_secinfo(struct nfs4_request *request, struct nfs4_reply *reply)
+{
+    const struct nfs4_result *result = reply_next(reply, V4_SECINFO);
+
+    if (result)
+        container_of(request->op, struct nfs4_mounting, op)->offer = result->offer;
+    request_end(request, -EACCES);
+}
+
+/* One component to a call, down from the root of the server's pseudo file system. */
+static bool build_walk(struct nfs4_request *request, struct nfs4_compound *compound)
+{
+    const struct nfs4_mounting *mounting = put_place(request, compound);
+
     if (mounting->name[0]) {
         compound_lookup(compound, mounting->name);
         compound_add(compound, V4_GETFH);
@@ -142,11 +182,16 @@ static bool build_walk(struct nfs4_request *request, struct nfs4_compound *compo
 
 static void read_walk(struct nfs4_request *request, struct nfs4_reply *reply)
 {
+    static const struct nfs4_step secinfo_step = {.build = build_secinfo, .reply = read_secinfo};
     struct nfs4_mounting *mounting = container_of(request->op, struct nfs4_mounting, op);
     struct nfs4_attributes export;
 
     mounting->status = reply->status;
-    if (mounting->name[0] && reply_handle(reply, &mounting->op.handle)) {
+    if (reply->status == NFS4ERR_WRONGSEC && mounting->name[0]) {
+        request_run(request, &secinfo_step);
+    } else if (mounting->name[0] && reply_handle(reply, &mounting->op.handle)) {
+        mounting->untried = request->nfs->config->flavours;
+        mounting->offer = (struct rpc_offer){0};
         if (next_component(mounting))
             request_run(request, request->step);
         else
@@ -171,10 +216,7 @@ static int complain_of_export(const struct nfs4 *nfs, const struct nfs4_mounting
     int error = mounting->op.error;
 
     if (mounting->status == NFS4ERR_WRONGSEC)
-        return complain(complaint, -EACCES,
-                        "%s does not export %s with sec=sys; export it so, or mount it with the "
-                        "kernel's client and use that as a local source",
-                        host, path);
+        return offer_complain(&mounting->offer, nfs->config, complaint);
     if (mounting->status == NFS4ERR_ACCESS || mounting->status == NFS4ERR_PERM)
         return rpc_complain_of_refusal(nfs->rpc, complaint);
     if (error == -ENOENT)
@@ -190,21 +232,23 @@ static int complain_of_export(const struct nfs4 *nfs, const struct nfs4_mounting
     return rpc_complain(nfs->rpc, error, complaint);
 }
 
-static int find_export(struct nfs4 *nfs, struct log_complaint *complaint)
+static int find_export(struct nfs4 *nfs, struct nfs4_mounting *mounting,
+                       struct log_complaint *complaint)
 {
     static const struct nfs4_step walk_step = {.build = build_walk, .reply = read_walk};
-    struct nfs4_mounting mounting = {.op.done = walk_done, .rest = nfs->config->export_path};
 
-    if (next_component(&mounting)) {
-        request_run(request_new(nfs, &mounting.op), &walk_step);
-        rpc_wait(nfs->rpc, &mounting.finished);
+    /* The first name of all is not there yet. */
+    if (mounting->finished || next_component(mounting)) {
+        mounting->finished = false;
+        request_run(request_new(nfs, &mounting->op), &walk_step);
+        rpc_wait(nfs->rpc, &mounting->finished);
     } else {
-        mounting.op.error = -ENAMETOOLONG;
+        mounting->op.error = -ENAMETOOLONG;
     }
-    if (mounting.op.error)
-        return complain_of_export(nfs, &mounting, complaint);
-    nfs->backend.root = mounting.op.handle;
-    nfs->backend.root_attr = mounting.op.attr;
+    if (mounting->op.error)
+        return complain_of_export(nfs, mounting, complaint);
+    nfs->backend.root = mounting->op.handle;
+    nfs->backend.root_attr = mounting->op.attr;
     return 0;
 }
 
@@ -232,8 +276,9 @@ static int introduce_client(struct nfs4 *nfs, struct log_complaint *complaint)
     return client->error ? rpc_complain(nfs->rpc, client->error, complaint) : 0;
 }
 
-int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
-              struct log_complaint *complaint)
+static int open_with(struct loop *loop, const struct nfs_config *config, enum nfs_flavour flavour,
+                     struct nfs4_mounting *mounting, struct backend **backend,
+                     struct log_complaint *complaint)
 {
     struct rpc_client *rpc;
     int error = rpc_client_new(loop, config, NFS4_PROGRAM, 4,
@@ -248,6 +293,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         .submit = submit,
         .status = status,
         .destroy = destroy,
+        .knows = flavour == FLAVOUR_SYS ? NULL : knows,
         .cheap_attrs = !config->no_rdirplus,
         .sets_times_with_write = true,
         .can_peek = true,
@@ -256,6 +302,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
     nfs->loop = loop;
     nfs->config = config;
     nfs->rpc = rpc;
+    rpc_client_set_flavour(rpc, flavour);
     nfs->owners = owners_new(loop, owners_answered, nfs);
     list_init(&nfs->requests);
     list_init(&nfs->to_reclaim);
@@ -265,7 +312,7 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
 
     error = introduce_client(nfs, complaint);
     if (!error)
-        error = find_export(nfs, complaint);
+        error = find_export(nfs, mounting, complaint);
     if (error) {
         destroy(&nfs->backend);
         return error;
@@ -279,4 +326,25 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
     rpc_client_mounted(rpc);
     *backend = &nfs->backend;
     return 0;
+}
+
+/* A server knows a client id by its principal, so each flavour begins with a new one. */
+int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend **backend,
+              struct log_complaint *complaint)
+{
+    struct nfs4_mounting mounting = {
+        .op.done = walk_done, .rest = config->export_path, .untried = config->flavours};
+    const struct rpc_offer all = offer_of_all();
+    enum nfs_flavour flavour;
+    int error = -EACCES;
+
+    while (
+        offer_choose(mounting.offer.count ? &mounting.offer : &all, mounting.untried, &flavour)) {
+        mounting.status = NFS4_OK;
+        error = open_with(loop, config, flavour, &mounting, backend, complaint);
+        if (mounting.status != NFS4ERR_WRONGSEC)
+            break;
+        mounting.untried &= ~FLAVOUR_BIT(flavour);
+    }
+    return error;
 }

@@ -35,6 +35,7 @@ enum nfs4_opcode {
     V4_RENAME = 29,
     V4_RENEW = 30,
     V4_SAVEFH = 32,
+    V4_SECINFO = 33,
     V4_SETATTR = 34,
     V4_SETCLIENTID = 35,
     V4_SETCLIENTID_CONFIRM = 36,

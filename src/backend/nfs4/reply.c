@@ -187,6 +187,9 @@ static void get_result(struct rpc_reader *reader, struct nfs4_result *result)
     case V4_LISTXATTRS:
         get_xattr_names(reader, result);
         break;
+    case V4_SECINFO:
+        result->offer = offer_from_secinfo(reader);
+        break;
     case V4_SEEK:
         result->sought.end = xdr_get_bool(reader);
         result->sought.offset = xdr_get_u64(reader);

@@ -4,6 +4,7 @@
 
 #include "attributes.h"
 #include "compound.h"
+#include "rpc/flavours.h"
 
 struct nfs4_change {
     uint64_t before, after; /* a directory's change attribute */
@@ -38,6 +39,7 @@ struct nfs4_result {
         struct nfs4_fattr attributes;
         struct nfs4_change change; /* CREATE, LINK, REMOVE, SETXATTR, REMOVEXATTR */
         struct nfs4_opened opened;
+        struct rpc_offer offer; /* SECINFO */
         struct {
             struct nfs4_change source, target;
         } renamed;

@@ -121,6 +121,7 @@ struct nfs4_request *state_request_new(struct nfs4 *nfs, struct nfs4_open_state 
 
     state_enter(request, state_ref(state));
     request->call.credentials = credentials_ref(state->credentials);
+    request->call.may_be_own = true;
     request->call.relevant_gids[request->call.relevant_gid_count++] = state->gid;
     return request;
 }

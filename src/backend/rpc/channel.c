@@ -10,7 +10,7 @@
  * copy that asks just what a lost one did keeps its id, and a new connection takes the old port.
  */
 #include "rpc/codecs.h"
-#include "rpc/internal.h"
+#include "rpc/rpcsec.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
@@ -90,6 +90,8 @@ static void lose(struct rpc_channel *channel, struct rpc_call *call)
     call->resent = true;
     if (!call->unanswered.digest)
         call->unanswered = call->latest;
+    if (call->context)
+        rpcsec_lose(call);
     table_remove(&channel->by_xid, &call->by_xid);
     list_remove(&call->link);
 }
@@ -203,7 +205,7 @@ static void channel_answered(struct rpc_channel *channel, struct rpc_call *call,
         return;
     }
     table_remove(&channel->by_xid, &call->by_xid);
-    if (call->latest.xid == call->unanswered.xid)
+    if (call->latest.xid == call->unanswered.xid && error != RPCSEC_REFUSED)
         call->unanswered = (struct rpc_copy){0};
     channel->client->host->has_answered = true;
     channel->former_port = 0;
@@ -215,7 +217,12 @@ static void channel_answered(struct rpc_channel *channel, struct rpc_call *call,
         channel->failures = channel->stalls = 0;
     channel->client->port_in_doubt = false;
     clear_troubled(channel);
-    finish(channel, call, error, results);
+    if (error == RPCSEC_REFUSED) {
+        release(channel, call);
+        channel_submit(channel, call);
+    } else {
+        finish(channel, call, error, results);
+    }
 }
 
 static bool channel_received(struct rpc_channel *channel, struct rpc_bytes record)
@@ -227,12 +234,16 @@ static bool channel_received(struct rpc_channel *channel, struct rpc_bytes recor
     if (reader.broken || direction > REPLY)
         return false;
     /* Nobody wants the reply to a copy that was given up, and we offer no callbacks. */
-    if (link && direction == REPLY) {
-        int error = message_get_outcome(&reader);
+    if (!link || direction != REPLY)
+        return true;
 
-        channel_answered(channel, container_of(link, struct rpc_call, by_xid), error,
-                         error ? NULL : &reader);
-    }
+    struct rpc_call *call = container_of(link, struct rpc_call, by_xid);
+    int error = call->context ? rpcsec_open(call, &reader) : message_get_outcome(&reader);
+
+    /* What has been changed on its way says nothing, not even which call it is about. */
+    if (error == FAILURE_GARBLED)
+        return false;
+    channel_answered(channel, call, error, error ? NULL : &reader);
     return true;
 }
 
@@ -411,6 +422,8 @@ void rpc_send(struct rpc_call *call)
                        ? call->unanswered
                        : (struct rpc_copy){++client->last_xid, digest};
     xdr_set_u32(writer, client->sending.xid_at, call->latest.xid);
+    if (client->sending.context)
+        rpcsec_seal(call, writer);
     connection_end_record(channel->connection);
 
     call->channel = channel;
@@ -419,6 +432,14 @@ void rpc_send(struct rpc_call *call)
     client->calls++;
     list_append(&channel->in_flight, &call->link);
     table_insert(&channel->by_xid, &call->by_xid, call->latest.xid);
+}
+
+static bool admit(struct rpc_client *client, struct rpc_call *call)
+{
+    bool is_sealed = client->gss && !call->needs_no_ticket;
+
+    client->sending.context = is_sealed ? rpcsec_admit(client->gss, call) : NULL;
+    return !is_sealed || client->sending.context;
 }
 
 static void send_waiting(struct rpc_channel *channel)
@@ -430,7 +451,8 @@ static void send_waiting(struct rpc_channel *channel)
          connection_has_room(connection) && (call = next_to_send(channel));) {
         /* Its owner may free it rather than send it. */
         release(channel, call);
-        call->send(call);
+        if (admit(channel->client, call))
+            call->send(call);
     }
 
     int error = connection_write(connection);
@@ -511,8 +533,12 @@ static void resend_overtaken(struct rpc_channel *channel, uint64_t now)
     }
     if (!any)
         return;
-    /* NFSv4 allows a second copy only on a new connection. */
-    if (channel->client->version == 4 && channel->client->program == NFS_PROGRAM)
+    /*
+     * NFSv4 allows a second copy only on a new connection. And under Kerberos, a late reply to the
+     * first would look forged.
+     */
+    if ((channel->client->version == 4 && channel->client->program == NFS_PROGRAM) ||
+        channel->client->gss)
         disconnect(channel);
     channel_wake(channel);
     fail_all(channel, &expired, config->soft_error);
@@ -613,8 +639,11 @@ void channel_init(struct rpc_channel *channel, struct rpc_client *client)
     channel->watchdog.expired = watchdog_tick;
     channel->gathering.expired = gathering_over;
     channel->backoff.expired = backoff_over;
-    channel->probe =
-        (struct rpc_call){.send = send_probe, .done = probe_done, .client = client, .hard = true};
+    channel->probe = (struct rpc_call){.send = send_probe,
+                                       .done = probe_done,
+                                       .client = client,
+                                       .hard = true,
+                                       .needs_no_ticket = true};
 }
 
 void channel_shut_down(struct rpc_channel *channel)

@@ -88,6 +88,7 @@ struct rpc_channel {
 };
 
 struct rpc_port_query;
+struct rpc_gss;
 
 struct rpc_client {
     struct loop *loop;
@@ -95,6 +96,9 @@ struct rpc_client {
     uint32_t program, version;
     struct rpc_hooks hooks;
     struct backend_credentials *own_credentials;
+    enum nfs_flavour flavour;
+    struct rpc_gss *gss;    /* NULL under AUTH_SYS */
+    char *kerberos_trouble; /* while mounting: why the daemon has no ticket that works */
 
     struct rpc_host *host;
     uint16_t port; /* the last one known */
@@ -108,6 +112,7 @@ struct rpc_client {
     /* During a call's `send`: its channel, and where its id, procedure and arguments stand. */
     struct {
         struct rpc_channel *channel;
+        struct rpc_gss_context *context; /* NULL for AUTH_SYS */
         size_t xid_at, arguments_at;
         uint32_t procedure;
     } sending;
@@ -174,6 +179,14 @@ void connection_trim(struct rpc_connection *connection);
 void message_put_header(struct rpc_writer *writer, const struct rpc_call *call, uint32_t procedure);
 /* Reads what follows a reply's id and direction, up to its results. Gives the error for `done`. */
 int message_get_outcome(struct rpc_reader *reader);
+
+struct rpc_reply_header {
+    uint32_t auth_status; /* with -EACCES */
+    struct rpc_bytes verifier;
+};
+
+/* The same, for a flavour that looks at more. */
+int message_get_header(struct rpc_reader *reader, struct rpc_reply_header *header);
 
 /* channel.c */
 void channel_init(struct rpc_channel *channel, struct rpc_client *client);

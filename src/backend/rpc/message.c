@@ -1,9 +1,6 @@
-/*
- * The headers of calls and replies (RFC 5531). Nothing else knows how a call is authenticated, and
- * every call and reply passes through here whole, so this is where another flavour belongs.
- */
+/* The headers of calls and replies (RFC 5531). */
 #include "rpc/codecs.h"
-#include "rpc/internal.h"
+#include "rpc/rpcsec.h"
 
 #include <errno.h>
 
@@ -20,6 +17,8 @@ static void put_auth_sys(struct rpc_writer *writer, const struct rpc_call *call)
     xdr_put_string(writer, rpc_machine_name());
     identity_put(writer, &identity);
     xdr_set_length(writer, length);
+    xdr_put_u32(writer, AUTH_NONE);
+    xdr_put_bytes(writer, "", 0);
 }
 
 void message_put_header(struct rpc_writer *writer, const struct rpc_call *call, uint32_t procedure)
@@ -29,20 +28,25 @@ void message_put_header(struct rpc_writer *writer, const struct rpc_call *call, 
     xdr_put_u32(writer, call->program);
     xdr_put_u32(writer, call->client->version);
     xdr_put_u32(writer, procedure);
-    put_auth_sys(writer, call);
-    xdr_put_u32(writer, AUTH_NONE);
-    xdr_put_bytes(writer, "", 0);
+    if (call->client->sending.context)
+        rpcsec_put_credential(writer, call->client->sending.context);
+    else
+        put_auth_sys(writer, call);
 }
 
-int message_get_outcome(struct rpc_reader *reader)
+int message_get_header(struct rpc_reader *reader, struct rpc_reply_header *header)
 {
     uint32_t verdict = xdr_get_u32(reader);
 
-    if (verdict == MSG_DENIED)
-        return xdr_get_u32(reader) == AUTH_ERROR ? -EACCES : -EIO;
-    /* The verifier, which proves nothing under AUTH_SYS. */
-    xdr_get_u32(reader);
-    xdr_get_bytes(reader);
+    *header = (struct rpc_reply_header){.verifier.data = ""};
+    if (verdict == MSG_DENIED) {
+        uint32_t reason = xdr_get_u32(reader);
+
+        header->auth_status = xdr_get_u32(reader);
+        return reason == AUTH_ERROR ? -EACCES : -EIO;
+    }
+    xdr_get_u32(reader); /* the verifier's flavour */
+    header->verifier = xdr_get_bytes(reader);
 
     uint32_t outcome = xdr_get_u32(reader);
     if (verdict != MSG_ACCEPTED || reader->broken)
@@ -58,4 +62,9 @@ int message_get_outcome(struct rpc_reader *reader)
     default:
         return -EIO;
     }
+}
+
+int message_get_outcome(struct rpc_reader *reader)
+{
+    return message_get_header(reader, &(struct rpc_reply_header){0});
 }

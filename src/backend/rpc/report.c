@@ -56,8 +56,9 @@ int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complain
     if (client->used_reserved_port)
         return complain(complaint, -EACCES,
                         "server %s refuses access to %s; check that it exports that path to this "
-                        "machine with sec=sys (showmount -e %s)",
-                        config->host, config->export_path, config->host);
+                        "machine with sec=%s (showmount -e %s)",
+                        config->host, config->export_path, nfs_flavour_name(client->flavour),
+                        config->host);
     return complain(complaint, -EACCES,
                     "server %s refuses access to %s, probably because it demands a privileged "
                     "port; %s" PRIVILEGE_REMEDY ", and check that it exports that path to this "
@@ -77,6 +78,10 @@ int rpc_complain(const struct rpc_client *client, int error, struct log_complain
     bool is_mount = client->program == MOUNT_PROGRAM;
     const char *service = is_mount ? "MOUNT" : "NFS";
 
+    if (client->kerberos_trouble)
+        return complain(complaint, error, "cannot mount %s from %s with sec=%s: %s",
+                        client->config->export_path, host, nfs_flavour_name(client->flavour),
+                        client->kerberos_trouble);
     if (error == -EACCES && client->failure == FAILURE_NO_RESERVED_PORT)
         return complain(complaint, error,
                         "resvport asks for a privileged port, and none is available; mount as "

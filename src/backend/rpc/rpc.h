@@ -15,9 +15,11 @@
 #define RPC_MESSAGE_MAX (RPC_PAYLOAD_MAX + 4096)
 #define RPC_ADDRESS_TEXT_MAX 64
 #define RPC_GROUPS_MAX 16
+#define RPC_AUTH_GSS 6 /* RPCSEC_GSS */
 
 struct rpc_channel;
 struct rpc_client;
+struct rpc_gss_context;
 
 /* What AUTH_SYS says of a caller. Unused groups are 0, so that two can be compared as bytes. */
 struct rpc_identity {
@@ -54,6 +56,8 @@ struct rpc_call {
      *   soft_error        a soft mount ran out of time
      *   -EIO              the reply made no sense
      *   -EACCES           the server rejected the credentials, or the port
+     *   -ENOKEY           the user has no ticket that the server takes
+     *   -EKEYEXPIRED      the user's ticket has expired
      *   -EPROTONOSUPPORT  before rpc_client_mounted() only: no such program or version
      *   -EOPNOTSUPP       it does not have this procedure
      *   -ESHUTDOWN        the client is being freed; submit nothing more
@@ -66,7 +70,9 @@ struct rpc_call {
     gid_t relevant_gids[3];                  /* these come first among the 16 groups that fit */
     unsigned relevant_gid_count;
     enum rpc_lane lane;
-    bool hard; /* never times out, even on a soft mount */
+    bool hard; /* never times out, even on a soft mount, and waits for a ticket */
+    /* It only keeps or gives back what its user holds, so the daemon's ticket may stand in. */
+    bool may_be_own;
 
     /* Set when a copy was sent and its reply lost, so that it may have run. The owner clears it. */
     bool resent;
@@ -80,7 +86,11 @@ struct rpc_call {
     struct rpc_copy latest, unanswered; /* the second has a digest of 0 when there is none */
     struct loop_timer delay;
     uint64_t submitted_at, sent_at;
-    unsigned timeouts, garbled, backoffs;
+    unsigned timeouts, garbled, backoffs, refusals;
+    struct rpc_gss_context *context; /* that has sealed the copy in flight */
+    struct list window_link;
+    uint32_t sequence;
+    bool needs_no_ticket, is_own;
 };
 
 struct rpc_hooks {
@@ -107,6 +117,11 @@ struct rpc_client *rpc_client_new_beside(const struct rpc_client *client, uint32
 /* Ends every call with -ESHUTDOWN. */
 void rpc_client_free(struct rpc_client *client);
 void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hooks);
+/* Once, while no call is submitted. Calls go with AUTH_SYS until then. */
+void rpc_client_set_flavour(struct rpc_client *client, enum nfs_flavour flavour);
+/* With a Kerberos flavour: `knows` of struct backend, and OP_AUTHENTICATE. */
+bool rpc_knows(struct rpc_client *client, uid_t uid);
+void rpc_authenticate(struct rpc_client *client, struct backend_op *op);
 /* Until this is called, a call that meets trouble fails within seconds, and nothing is logged. */
 void rpc_client_mounted(struct rpc_client *client);
 /* Fills in everything but `protocol`. */

@@ -65,6 +65,12 @@ struct core {
     struct core_budget *budget;
 };
 
+/* Whether somebody without a ticket could see the attributes that the kernel keeps. */
+static inline bool core_guards_attrs(const struct core *core)
+{
+    return core->backend->knows && !core->config.serves_one_user;
+}
+
 static inline uint64_t core_tick(struct core *core)
 {
     core->last_tick = max_u64(core->last_tick + 1, loop_now(core->loop));

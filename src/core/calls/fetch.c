@@ -46,6 +46,23 @@ static struct core_call *page_call(struct core *core, struct core_listing *listi
 
 static void page_arrived(struct core_call *call);
 
+/* A fetch goes on as any of its readers who has a ticket. False if it has not changed hands. */
+static bool hand_over(struct core *core, struct core_listing *listing)
+{
+    struct core_fetch *fetch = listing->fetch;
+
+    if (backend_knows(core->backend, fetch->credentials->uid))
+        return false;
+    list_for_each (open_dir, &listing->dir->open_dirs, struct core_open_dir, link) {
+        if (backend_knows(core->backend, open_dir->credentials->uid)) {
+            credentials_unref(fetch->credentials);
+            fetch->credentials = credentials_ref(open_dir->credentials);
+            return true;
+        }
+    }
+    return false;
+}
+
 static void continue_fetch(struct core *core, struct core_listing *listing)
 {
     struct core_fetch *fetch = listing->fetch;
@@ -56,6 +73,7 @@ static void continue_fetch(struct core *core, struct core_listing *listing)
         return;
     if (fetch->allowance > 0)
         fetch->allowance--;
+    hand_over(core, listing);
 
     const struct core_position *next = &fetch->trail[fetch->depth - 1];
     struct core_call *call =
@@ -230,6 +248,8 @@ static int take_page(struct core *core, struct core_listing *listing, const stru
         call->op.error == -ENOENT || (call->op.error == -ESTALE && !core->backend->needs_paths &&
                                       ++fetch->stale_replies <= STALE_RETRIES);
 
+    if (error_is_about_ticket(call->op.error) && hand_over(core, listing))
+        return MORE_PAGES;
     /* A directory that is reached by its path may only have been renamed, and be full of names. */
     if (call->op.error == -ESTALE && !core->backend->needs_paths &&
         dir_fate(call->target) == FATE_REMOVED)

@@ -100,8 +100,11 @@ static void let_go_of_id(struct core *core, struct core_node *node)
     if (!node)
         return;
     assert(node->use->held > 0);
-    if (--node->use->held == 0)
+    if (--node->use->held == 0) {
         node->use->successor = NULL;
+        if (core_guards_attrs(core) && !core->shutting_down)
+            core->host->expire_attr(core->host, node->id);
+    }
     node_trim_use(node);
     node_unref(core, node);
 }
@@ -163,7 +166,8 @@ void open_file_flushed(struct core_call *call)
     struct core *core = call->core;
     struct core_open_file *file = call->file;
 
-    if (file->written_at <= file->flushed_at)
+    /* Without a ticket, the data is neither written nor lost. */
+    if (file->written_at <= file->flushed_at || error_is_about_ticket(call->op.error))
         return;
     file->flushed_at = max_u64(file->flushed_at, call->sent);
     /* The kernel may have been shown a provisional mtime, which the backend's now replaces. */

@@ -48,8 +48,8 @@ struct core_job {
     };
     unsigned phase, attempts, rounds, pending;
     int error;
-    bool identified, abandoned, interrupted, committed, waited, holds_dirs, claims_subject,
-        opens_subject, stats_dir;
+    bool is_admitted, identified, abandoned, interrupted, committed, waited, holds_dirs,
+        claims_subject, opens_subject, stats_dir;
     bool removed_before; /* its directory had lost its name when it came */
     bool is_second_try, recheck, tried_keeping, looked_up, swept, first_lock, dropped_data;
 };

@@ -83,13 +83,14 @@ static int ask_backend(struct core_job *job, struct core_dir *dir, const struct 
  * If the lookup of a directory that the kernel holds fails, the kernel drops it for every user,
  * with all that is mounted below. So it is answered, and what the caller does there is refused.
  */
-static int refuse(struct core_job *job, struct core_dir *dir, int error)
+int lookup_refuse(struct core_job *job, int error)
 {
-    struct core_entry *entry = dir_find(dir, job->request->name);
+    struct core_entry *entry = dir_find(dir_of(job->core, job->node), job->request->name);
     struct core_node *node = entry_is(entry, ENTRY_LIVE) ? entry_node(entry) : NULL;
 
-    if (error != -EACCES || !node || !node_is_dir(node) || node->entry != entry ||
-        node->lookups == 0 || (node->flags & NODE_GONE) || lookups_judge_dirs(job->core))
+    if ((error != -EACCES && !error_is_about_ticket(error)) || !node || !node_is_dir(node) ||
+        node->entry != entry || node->lookups == 0 || (node->flags & NODE_GONE) ||
+        lookups_judge_dirs(job->core))
         return error;
     return job_found(job, node, entry);
 }
@@ -104,11 +105,11 @@ int step_lookup(struct core_job *job)
     if (!name_is_valid(job->request->name, strlen(job->request->name)))
         return strlen(job->request->name) > NAME_LENGTH_MAX ? -ENAMETOOLONG : -ENOENT;
     if (op && op->error != 0 && op->error != -ENOENT)
-        return refuse(job, dir, op->error);
+        return lookup_refuse(job, op->error);
     /* The lookup need not wait for the caller's rights; only its answer does. */
     int access = rights_check_dir(job, dir->node);
     if (access < 0)
-        return refuse(job, dir, access);
+        return lookup_refuse(job, access);
     if ((dir->node->flags & NODE_GONE) || name_is_hidden(core, job->request->name))
         return access == WAIT ? WAIT : -ENOENT;
 

@@ -4,6 +4,8 @@
 #include "ops/job.h"
 
 int step_lookup(struct core_job *job);
+/* The answer to a lookup that its caller may not make. */
+int lookup_refuse(struct core_job *job, int error);
 int step_getattr(struct core_job *job);
 /* For a job that `stats_dir`. */
 void getattr_end(struct core_job *job, int error);

@@ -7,6 +7,11 @@
 #include "calls/ledger.h"
 #include "ops/steps.h"
 
+static bool hears_of(const struct core_job *job, const struct backend_credentials *writer)
+{
+    return job->request->uid == 0 || job->request->uid == writer->uid;
+}
+
 static void flushed(struct core_call *call)
 {
     struct core_job *job = call->job;
@@ -14,9 +19,10 @@ static void flushed(struct core_call *call)
     int error = call->op.error;
 
     /* Somebody else's sync must not keep a failure from the writer's. */
-    if (error != 0 && request->uid != 0 && request->uid != call->op.credentials->uid)
+    if (error != 0 && !hears_of(job, call->op.credentials))
         return;
-    open_file_flushed(call);
+    if (call->file)
+        open_file_flushed(call);
     if (error == 0)
         return;
     job->error = job->error ? job->error : error;
@@ -42,12 +48,22 @@ static int write_out(struct core_job *job, const struct core_node *top)
     list_for_each (file, &core->open_files, struct core_open_file, all_link) {
         if (file->written_at <= file->flushed_at || !node_is_at_or_below(file->node, top))
             continue;
-        if (file->references == 0 && file->written_at < job->began && !is_first_round)
-            return job_park(job, &file->node->use->waiters);
-        if (file->references == 0 || !is_first_round)
+
+        bool is_closing = file->references == 0;
+        /* Its close waits for kinit, which may never come. */
+        bool is_held = is_closing && !backend_knows(core->backend, file->credentials->uid);
+
+        if (is_closing && file->written_at < job->began && !is_first_round) {
+            if (!is_held)
+                return job_park(job, &file->node->use->waiters);
+            if (!job->error && hears_of(job, file->credentials))
+                job->error = -EKEYEXPIRED;
+        }
+        if (!is_first_round || (is_closing && !is_held))
             continue;
-        struct core_call *call = call_new(core, OP_FLUSH, file->node, NULL, file->credentials);
-        call_set_file(call, file);
+        struct core_call *call = call_new(core, is_held ? OP_AUTHENTICATE : OP_FLUSH, file->node,
+                                          NULL, file->credentials);
+        call_set_file(call, is_held ? NULL : file);
         call->done = flushed;
         job_send_aside(job, call, "a file below has unwritten data");
     }
