@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 from . import namespaces
+from .kerberos import SERVER_NAME
 from .processes import ANONYMOUS, User, run, wait_until
-from .server import EXPORTS, LOCK_PORT, MOUNT_PORT, NFS_PORT, STATUS_PORT, Server
+from .server import LOCK_PORT, MOUNT_PORT, NFS_PORT, STATUS_PORT, Server
 from .server import make_export_directories, mount_ext4, mount_tmpfs
 
 _epochs = itertools.count(int(time.time()))
@@ -24,16 +25,16 @@ NFS_CORE_PARAM {{
 }}
 NFSV4 {{
     Graceless = {graceless}; Grace_Period = {grace}; Lease_Lifetime = {lease};
-    RecoveryRoot = "{directory}/recovery"; {owners}
+    RecoveryRoot = "{directory}/recovery"; {owners} {id_mapping}
 }}
-NFS_KRB5 {{ Active_krb5 = false; }}
+NFS_KRB5 {{ {kerberos} }}
 MDCACHE {{ {cache} }}
 """
 
 EXPORT = """
 EXPORT {{
     Export_Id = {number}; Path = "{path}"; Pseudo = "{path}"; Filesystem_Id = {number}.1;
-    SecType = sys; Protocols = {versions}; Transports = TCP; Access_Type = {access};
+    SecType = {security}; Protocols = {versions}; Transports = TCP; Access_Type = {access};
     Squash = {squash}; Anonymous_Uid = {anonymous.uid}; Anonymous_Gid = {anonymous.gid};
     PrivilegedPort = {privileged}; Attr_Expiration_Time = {attribute_lifetime};
     FSAL {{ Name = VFS; }}
@@ -49,6 +50,15 @@ def _squash(export):
     if export.all_squash:
         return "All_Squash"
     return "Root_Squash" if export.root_squash else "No_Root_Squash"
+
+
+def _kerberos_settings(realm):
+    if not realm:
+        return "Active_krb5 = false;"
+    return (
+        f'Active_krb5 = true; PrincipalName = "nfs@{SERVER_NAME}";'
+        f' KeytabPath = "{realm.server_keytab}"; CCacheDir = "/run";'
+    )
 
 
 def _isolate():
@@ -69,15 +79,17 @@ class Ganesha(Server):
     With `domain`, NFSv4 owners travel as name@domain. `extra` is added to the configuration.
     """
 
-    def __init__(self, directory, lease=60, grace=0, cache=False, domain=None, extra=""):
-        super().__init__(directory)
+    def __init__(
+        self, directory, lease=60, grace=0, cache=False, domain=None, extra="", kerberos=None
+    ):
+        super().__init__(directory, kerberos)
         self.process = self._rpcbind = self._statd = None
         self._boots = itertools.count(3, 2)
         version = _major_version()
         self.lists_without_search_on_v4 = version < 6
         # A tmpfs is the quickest, but later versions of the server do not export one.
         mount = mount_tmpfs if version <= 4 else mount_ext4
-        make_export_directories(self.directory / "exports", mount)
+        make_export_directories(self.directory / "exports", mount, self.exports)
         (self.directory / "recovery").mkdir()
         text = CONFIGURATION.format(
             nfs_port=NFS_PORT,
@@ -90,15 +102,18 @@ class Ganesha(Server):
             owners=f'DomainName = "{domain}"; UseGetpwnam = true;'
             if domain
             else "Only_Numeric_Owners = true;",
+            kerberos=_kerberos_settings(kerberos),
+            id_mapping=f'IdmapConf = "{kerberos.id_mapping}";' if kerberos else "",
             cache="Entries_HWMark = 2000000; Chunks_HWMark = 100000;"
             if cache
             else "Dir_Chunk = 0;",
         )
-        for number, (name, export) in enumerate(EXPORTS.items(), 1):
+        for number, (name, export) in enumerate(self.exports.items(), 1):
             text += EXPORT.format(
                 number=number,
                 path=self.path_of(name),
                 versions=", ".join(map(str, export.versions)),
+                security=", ".join(export.security),
                 access="RO" if export.read_only else "RW",
                 squash=_squash(export),
                 anonymous=ANONYMOUS if export.all_squash else User(65534, 65534),
@@ -155,7 +170,8 @@ class Ganesha(Server):
             + ["-f", self.directory / "ganesha.conf", "-L", self.directory / "log"]
             + ["-p", self.directory / "pid"]
             # By default it is the time, and two lives in one second would give out the same ids.
-            + ["-E", str(next(_epochs))]
+            + ["-E", str(next(_epochs))],
+            env={**os.environ, **(self.realm.server_environment if self.realm else {})},
         )
 
         def serving():

@@ -10,7 +10,7 @@ import time
 from collections import namedtuple
 from pathlib import Path
 
-from . import namespaces
+from . import kerberos, namespaces
 from .ganesha import Ganesha
 from .link import Link
 from .mount import Mount
@@ -113,7 +113,7 @@ class Lab:
         self.mount_options = ""  # for every mount, before its own
         self._server_class, self._settings, self._trace = server_class, settings, trace
         self._local_root = local_root and Path(local_root).resolve()
-        self._server = None
+        self._server = self._kerberos_server = self._realm = None
         self._links = []
         self._numbers = itertools.count(1)
         self._undo = contextlib.ExitStack()
@@ -133,6 +133,9 @@ class Lab:
         self.state.mkdir()
         self.state.chmod(0o1777)
         os.environ["BRISKFS_STATE_DIR"] = str(self.state)
+        os.environ.update(kerberos.environment(self.root / "realm"))
+        for name in ("KRB5CCNAME", "KRB5_CLIENT_KTNAME"):
+            os.environ.pop(name, None)
         self._add_users()
         self._collect_sanitizer_reports()
 
@@ -176,14 +179,36 @@ class Lab:
         self._undo.callback(_remove, path)
         return path
 
+    def _start_shared_server(self, name, **settings):
+        (self.root / name).mkdir()
+        server = self._server_class(self.root / name, **self._settings, **settings)
+        server.start()
+        return server
+
     @property
     def server(self):
         """The shared server, which starts on first use and is never restarted."""
         if not self._server:
-            (self.root / "server").mkdir()
-            self._server = self._server_class(self.root / "server", **self._settings)
-            self._server.start()
+            self._server = self._start_shared_server("server")
         return self._server
+
+    @property
+    def kerberos_server(self):
+        """The same, in the realm."""
+        realm = self.realm
+        if not self._kerberos_server:
+            self._kerberos_server = self._start_shared_server("kerberos-server", kerberos=realm)
+        return self._kerberos_server
+
+    @property
+    def realm(self):
+        """The Kerberos realm, which starts on first use. Its tickets last until clean_up()."""
+        if not self._realm:
+            self._realm = kerberos.Realm(self.root / "realm")
+        if not self._realm.is_in_use:
+            self._undo.callback(self._realm.clean_up)
+            self._realm.begin_use()
+        return self._realm
 
     def own_server(self, **settings):
         """A running server that may be stopped and restarted."""
@@ -202,6 +227,8 @@ class Lab:
         """A link to the server, at a loopback address of its own unless one is given."""
         number = next(self._numbers)
         address = address or f"127.1.{number // 250 % 250}.{number % 250 + 1}"
+        if getattr(server, "realm", None):
+            self.realm.name_address(address)
         trace_file = self.directory() / "trace" if self._trace else ""
         link = Link(self.build / "tests/lab/slow-link", address, server, ports, trace_file)
         self._links.append(link)
@@ -209,7 +236,7 @@ class Lab:
         return link
 
     def share(self, backend, export="plain", server=None):
-        """A share in one of server.EXPORTS. That of "nested" holds another file system, `inner`."""
+        """A share in one of the server's exports. That of "nested" holds a file system, `inner`."""
         if backend == "local":
             server = None
             top = self._local_root if export == "plain" else None
@@ -278,8 +305,8 @@ class Lab:
         return problems
 
     def close(self):
-        if self._server:
-            self._server.close()
+        for each in filter(None, [self._server, self._kerberos_server, self._realm]):
+            each.close()
 
 
 def _remove(path):

@@ -1,6 +1,6 @@
 """What the lab needs of an NFS server, so that one suite can run against several."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import namespaces
@@ -17,6 +17,7 @@ class Export:
     privileged_ports_only: bool = False
     size: str = "75%"  # of its tmpfs
     versions: tuple = (3, 4)
+    security: tuple = ("sys",)  # the most preferred first, though nfs-ganesha has its own order
 
 
 EXPORTS = {
@@ -29,6 +30,19 @@ EXPORTS = {
     "v4_only": Export(versions=(4,)),
     "nested": Export(),
     "nested/inner": Export(),
+}
+
+# What a server with Kerberos serves instead.
+KERBEROS_EXPORTS = {
+    **{
+        name: replace(export, security=("sys", "krb5", "krb5i", "krb5p"))
+        for name, export in EXPORTS.items()
+    },
+    "sys_only": Export(),
+    "krb5_only": Export(security=("krb5",)),
+    "krb5p_only": Export(security=("krb5p",)),
+    "krb5i_then_krb5": Export(security=("krb5i", "krb5")),
+    "krb5p_then_sys": Export(security=("krb5p", "sys")),
 }
 
 
@@ -45,9 +59,9 @@ def mount_ext4(directory, export):
     (directory / "lost+found").rmdir()
 
 
-def make_export_directories(parent, mount=mount_tmpfs):
+def make_export_directories(parent, mount=mount_tmpfs, exports=EXPORTS):
     """Gives each export a file system of its own below `parent`."""
-    for name, export in EXPORTS.items():
+    for name, export in exports.items():
         (parent / name).mkdir(parents=True)
         mount(parent / name, export)
 
@@ -57,6 +71,7 @@ class Server:
 
     `directory` is empty and the server's own. The settings are `lease` and `grace`, in seconds;
     a grace of 0 means none. What is changed directly in path_of() must show to clients at once.
+    With the setting `kerberos`, a Realm, it is kerberos.SERVER_NAME and serves KERBEROS_EXPORTS.
     """
 
     address = "127.0.0.1"
@@ -65,8 +80,10 @@ class Server:
     lists_without_search_on_v4 = True  # a directory that the caller may read but not search
     has_atomic_changes = False  # as it says of NFSv4's change_info
 
-    def __init__(self, directory):
+    def __init__(self, directory, kerberos=None):
         self.directory = Path(directory)
+        self.realm = kerberos
+        self.exports = KERBEROS_EXPORTS if kerberos else EXPORTS
 
     def path_of(self, export):
         """The export's real directory."""

@@ -100,6 +100,8 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backends")
         names = [name for name in BACKENDS if not marker or name.startswith(marker.args)]
+        if metafunc.definition.get_closest_marker("kerberos"):
+            names = [name for name in names if name != "local"]
         if marker := metafunc.definition.get_closest_marker("every_mode"):
             permissions = marker.kwargs.get("permissions")
             metafunc.parametrize("backend, share_mode", _combinations(metafunc, names, permissions))
@@ -188,12 +190,24 @@ def share_mode():
     return Mode()
 
 
+def _server_for(test, lab):
+    own = test.get_closest_marker("own_server")
+    if test.get_closest_marker("kerberos"):
+        return lab.own_server(kerberos=lab.realm, **own.kwargs) if own else lab.kerberos_server
+    return lab.own_server(**own.kwargs) if own else lab.server
+
+
+@pytest.fixture
+def realm(lab):
+    """The Kerberos realm, in which nobody has a ticket yet."""
+    return lab.realm
+
+
 @pytest.fixture
 def share(lab, backend, share_mode, request):
     """An empty Share on each backend in turn, not yet mounted."""
     export = request.node.get_closest_marker("export")
-    settings = request.node.get_closest_marker("own_server")
-    server = lab.own_server(**settings.kwargs) if settings and backend != "local" else None
+    server = None if backend == "local" else _server_for(request.node, lab)
     share = lab.share(backend, export.args[0] if export else "plain", server)
     share.mode = share_mode
     return share
