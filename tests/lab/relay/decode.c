@@ -102,7 +102,7 @@ static const struct operation nfs4[] = {
 struct reader {
     const uint8_t *next;
     size_t left;
-    bool ended;
+    bool ended, sealed;
     struct call *call;
 };
 
@@ -202,8 +202,27 @@ static void decode_operation(struct reader *reader, const struct operation *tabl
     skip(reader, known ? table[number].arguments : NULL);
 }
 
+/* Goes past the credential and the verifier, to the arguments. Those of krb5p cannot be read. */
+static void skip_authentication(struct reader *reader)
+{
+    enum {
+        RPCSEC_GSS = 6,
+        INTEGRITY = 2,
+        PRIVACY = 3
+    };
+    uint32_t flavor = take_word(reader), size = take_word(reader);
+    const uint8_t *body = take(reader, size);
+    uint32_t service = flavor == RPCSEC_GSS && body && size >= 16 ? word_at(body + 12) : 0;
+
+    skip(reader, service == INTEGRITY ? "1o2" : "1o"); /* then a length and a sequence number */
+    if (service == PRIVACY)
+        reader->ended = reader->sealed = true;
+}
+
 static void decode_compound(struct reader *reader)
 {
+    if (reader->sealed)
+        append(reader->call, "SEALED");
     skip(reader, "o1");
     uint32_t count = take_word(reader);
 
@@ -224,7 +243,7 @@ void decode_call(const uint8_t *message, size_t size, struct call *call)
     uint32_t program = take_word(&reader);
     uint32_t version = take_word(&reader);
     uint32_t procedure = take_word(&reader);
-    skip(&reader, "1o1o");
+    skip_authentication(&reader);
 
     call->signature[0] = '\0';
     call->operation_count = 0;
