@@ -23,6 +23,7 @@ from lab.forger import Forger
 from lab.lab import MODES, Mode
 from lab.locks import FLOCK, open_file, set_lock
 from lab.rights import make_file, set_acl
+from lab.tap import Tap
 
 TIMEOUT, SLOW_TIMEOUT = 60, 300
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -274,14 +275,24 @@ def scripted(lab):
     return lab.scripted_server()
 
 
-@pytest.fixture
-def forger(lab, share):
-    """A Forger in front of the share's link."""
-    with contextlib.closing(Forger(share.link.address)) as forger:
+def _outliving_the_mounts(lab, forger):
+    with contextlib.closing(forger):
         yield forger
         for mount in lab.mounts:
             if mount.is_mounted():
                 assert mount.unmount() == 0
+
+
+@pytest.fixture
+def forger(lab, share):
+    """A Forger in front of the share's link."""
+    yield from _outliving_the_mounts(lab, Forger(share.link.address))
+
+
+@pytest.fixture
+def tap(lab, share):
+    """A Tap in front of the share's link. Mount with tap.mount()."""
+    yield from _outliving_the_mounts(lab, Tap(share))
 
 
 @pytest.fixture
