@@ -14,13 +14,14 @@ import pytest
 
 from . import guest_kernel, namespaces
 from .guest import GUEST_ADDRESS, Guest
+from .kerberos import SERVER_NAME
 from .processes import ANONYMOUS
-from .server import EXPORTS, LOCK_PORT, MOUNT_PORT, STATUS_PORT, Server
+from .server import LOCK_PORT, MOUNT_PORT, STATUS_PORT, Server
 
 SERVER_PACKAGE = "nfs-kernel-server"
 GUEST_LIFETIME = 4 * 3600  # each test has a far shorter limit of its own
 SHORTEST_PERIOD = 10  # seconds, of a lease or of grace
-MODULES = "nfsd nfsv3 nfsv4 veth loop crc32c_generic xfs".split()
+MODULES = "nfsd nfsv3 nfsv4 veth loop crc32c_generic xfs cts rpcsec_gss_krb5".split()
 NETWORK = "10.78"
 WINDOW_PORT = 7001
 STORE = Path("/srv/nfs")  # in the guest
@@ -86,6 +87,17 @@ setsid nfsdcld --foreground --debug >/run/nfsdcld.log 2>&1 &
 until grep -qs "event dispatch" /run/nfsdcld.log; do kill -0 $!; sleep 0.1; done
 """
 
+# It is ready once it has opened the channel on which the kernel asks for contexts.
+START_KERBEROS = f"""
+touch /etc/idmapd.conf
+mount --bind {{id_mapping}} /etc/idmapd.conf
+env {{environment}} setsid rpc.svcgssd -f -p nfs/{SERVER_NAME} >/run/svcgssd.log 2>&1 &
+until ls -l /proc/$!/fd | grep -q auth.rpcsec.init; do
+    kill -0 $! || {{{{ cat /run/svcgssd.log; exit 1; }}}}
+    sleep 0.1
+done
+"""
+
 START = """
 cd /proc/fs/nfsd
 echo {lease} >nfsv4leasetime
@@ -98,6 +110,11 @@ echo 8 >threads
 END_GRACE = """
 echo Y >/proc/fs/lockd/nlm_end_grace
 until grep -q Y v4_end_grace; do echo Y >v4_end_grace || true; done
+"""
+
+# They would outlive the threads, though not a crash.
+FORGET_CONTEXTS = """
+for cache in init context; do date +%s >/proc/net/rpc/auth.rpcsec.$cache/flush; done
 """
 
 # Ends every process in the server's network namespace.
@@ -143,6 +160,7 @@ def shared_guest():
 def _export_line(number, name, export):
     options = [
         f"fsid={number},no_subtree_check",
+        f"sec={':'.join(export.security)}",  # first, since it governs the options after it
         "ro" if export.read_only else "rw",
         "root_squash" if export.root_squash else "no_root_squash",
         "secure" if export.privileged_ports_only else "insecure",
@@ -158,8 +176,8 @@ class LinuxServer(Server):
     has_atomic_changes = True
     _numbers = itertools.count()
 
-    def __init__(self, directory, lease=60, grace=0, **others):
-        super().__init__(directory)
+    def __init__(self, directory, lease=60, grace=0, kerberos=None, **others):
+        super().__init__(directory, kerberos)
         if others:
             pytest.skip(f"Linux's server has no setting for {', '.join(others)}")
         self._lease, self._grace = max(lease, SHORTEST_PERIOD), grace
@@ -172,9 +190,9 @@ class LinuxServer(Server):
         make_exports = (
             f"mkdir -p exports/{name}\n"
             f"mount -t tmpfs -o mode=755,size={export.size},nr_inodes=0 tmpfs exports/{name}"
-            for name, export in EXPORTS.items()
+            for name, export in self.exports.items()
         )
-        lines = (_export_line(n, *item) for n, item in enumerate(EXPORTS.items(), 1))
+        lines = (_export_line(n, *item) for n, item in enumerate(self.exports.items(), 1))
         script = CREATE.format(
             home=self.home,
             number=number,
@@ -186,6 +204,14 @@ class LinuxServer(Server):
         self._run_inside(
             START_HELPERS.format(address=self.address, gateway=gateway, programs=download())
         )
+        if kerberos:
+            self._start_kerberos()
+
+    def _start_kerberos(self):
+        environment = " ".join(map("=".join, self.realm.server_environment.items()))
+        self._run_inside(
+            START_KERBEROS.format(id_mapping=self.realm.id_mapping, environment=environment)
+        )
 
     def _run(self, script, prefix=()):
         return self.guest.run([*prefix, "/run/busybox", "sh", "-ec", script]).stdout
@@ -194,7 +220,7 @@ class LinuxServer(Server):
         self._run(script, ["/run/busybox", "nsenter", "-t", self._holder, "-n", "-m"])
 
     def path_of(self, export):
-        if EXPORTS[export].versions != (3, 4):
+        if self.exports[export].versions != (3, 4):
             pytest.skip("Linux's server cannot limit one export to some NFS versions")
         return WINDOW / self.home.name / "exports" / export
 
@@ -220,7 +246,7 @@ class LinuxServer(Server):
         self._run_inside(script if self._grace else script + END_GRACE)
 
     def stop(self):
-        self._run_inside("echo 0 >/proc/fs/nfsd/threads")
+        self._run_inside("echo 0 >/proc/fs/nfsd/threads" + (FORGET_CONTEXTS if self.realm else ""))
 
     def close(self):
         self.stop()
