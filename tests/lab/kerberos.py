@@ -37,7 +37,6 @@ CLIENT_SETTINGS = f"""{COMMON_SETTINGS}
 udp_preference_limit = 1
 kdc_timesync = 0
 default_ccache_name = {{default_cache}}
-kcm_socket = {ticket_caches.KCM_SOCKET}
 [realms]
 {NAME} = {{{{
     kdc = {FRONT[0]}
@@ -88,13 +87,14 @@ def _is_listening(address):
 class Realm:
     """Servers map alice and bob to ALICE and BOB, and each of `machine_principals` to root.
 
-    `keytab` is the client machine's, and holds host/HOSTNAME. What a test changes, there or
-    through any method, lasts until clean_up().
+    `keytab` is the client machine's, and holds host/HOSTNAME. The lab's daemons see `tmp` as
+    their /tmp. What a test changes, there or through any method, lasts until clean_up().
     """
 
     def __init__(self, directory):
         self.directory = directory
         self.keytab = directory / "keytab"
+        self.tmp = directory / "tmp"
         self.server_keytab = directory / "server.keytab"
         self.id_mapping = directory / "idmapd.conf"
         self.server_environment = {
@@ -165,6 +165,7 @@ class Realm:
         self._undo.callback((self.directory / "krb5.conf").unlink, missing_ok=True)
         self._undo.callback(self._front.release_all)
         self._undo.enter_context(ticket_caches.runtime_directories([ROOT, ALICE, BOB]))
+        self._undo.enter_context(ticket_caches.directory_for_all(self.tmp))
         self._undo.callback(self._cache.close)
         self.use_cache("FILE")
         (self.directory / "hosts").write_text(f"127.0.1.1 {self.hostname}\n127.0.0.1 localhost\n")

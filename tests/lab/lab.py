@@ -270,6 +270,8 @@ class Lab:
                 os.chown(at, user.uid, user.gid)
         log_file = self.directory() / "log"
         options = ",".join(filter(None, [self.mount_options, options]))
+        if self._realm and self._realm.is_in_use:  # or it would look for tickets in the host's
+            arguments.setdefault("tmp", self._realm.tmp)
         mount = Mount(self.briskfs, source, at, log_file, options, user, **arguments)
         self.mounts.append(mount)
         if wait:

@@ -19,20 +19,38 @@ class MountError(Exception):
         self.status, self.log = status, log
 
 
-def _in_container(user):
-    """A prefix that gives the daemon its own /proc. Its mount still propagates to us."""
-    prefix = ["unshare", "--mount-proc", "--propagation=unchanged"]
-    if user:
-        groups = f"--groups={','.join(map(str, user.groups))}" if user.groups else "--clear-groups"
-        prefix += ["setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", groups]
-    return prefix
+# A prefix that gives the daemon its own /proc. Its mount still propagates to us.
+IN_CONTAINER = ["unshare", "--mount-proc", "--propagation=unchanged"]
+
+# The lab's directory is in /tmp, and moves into the new one. It stays shared with ours.
+REPLACE_TMP = """
+cd {root}
+mkdir -p {tmp}/{root.name}
+mount -n --make-slave {holder}
+mount -n --bind --make-private {tmp} /tmp
+mount -n --no-canonicalize --move . {root}
+cd /
+exec "$@"
+"""
+
+
+def _with_tmp(tmp):
+    holder = "/tmp" if os.path.ismount("/tmp") else "/"
+    script = REPLACE_TMP.format(root=namespaces.root(), tmp=tmp, holder=holder)
+    return ["unshare", "--mount", "--propagation=unchanged", "sh", "-ec", script, "sh"]
+
+
+def _as(user):
+    groups = f"--groups={','.join(map(str, user.groups))}" if user.groups else "--clear-groups"
+    return ["setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", groups]
 
 
 class Mount:
     """`mount / "name"` is a path inside it. A `prefix` such as prlimit must exec the daemon.
 
     A `contained` daemon has a PID namespace of its own, so every caller reaches it with process
-    id 0. It is still our child, and `pid` is its id as we see it.
+    id 0. It is still our child, and `pid` is its id as we see it. With `tmp`, it sees that
+    directory as /tmp.
     """
 
     def __init__(
@@ -46,18 +64,21 @@ class Mount:
         prefix=(),
         env=None,
         contained=False,
+        tmp=None,
     ):
         self.options, self.contained, self._init = options, contained, None
         self.source, self.path, self.link = str(source), Path(path), None
         self.status_was_seen = False
         self._log_file = log_file
         self._depth = self._mounts_here() + 1
+        isolation = (_with_tmp(tmp) if tmp else []) + (IN_CONTAINER if contained else [])
+        if isolation:
+            prefix, user = [*isolation, *(_as(user) if user else []), *prefix], None
         with open(log_file, "ab") as log, contextlib.ExitStack() as stack:
             if contained:
                 stack.enter_context(namespaces.new_pid_namespace())
                 # The first process is deaf to signals that it does not handle, even to abort().
                 self._init = subprocess.Popen(["sleep", "inf"], cwd="/", start_new_session=True)
-                prefix, user = [*_in_container(user), *prefix], None
             self.process = subprocess.Popen(
                 [*prefix, program, source, path, "-f", *(["-o", options] if options else [])],
                 stdin=subprocess.DEVNULL,

@@ -4,16 +4,18 @@ import contextlib
 import fcntl
 import os
 import shutil
+import stat
+import subprocess
 from pathlib import Path
 
 from . import namespaces
-from .processes import run
+from .processes import run, wait_until
 
-KCM_SOCKET = Path("/run/kcm/socket")
+KCM_SOCKET = Path("/run/.heim_org.h5l.kcm-socket")  # both libraries' default; /run is the lab's
 
 
 @contextlib.contextmanager
-def _directory_for_all(path):
+def directory_for_all(path):
     path.mkdir()
     path.chmod(0o1777)
     try:
@@ -38,13 +40,13 @@ def runtime_directories(users):
 
 @contextlib.contextmanager
 def _files(_users):
-    with _directory_for_all(namespaces.root() / "ticket-files") as directory:
+    with directory_for_all(namespaces.root() / "ticket-files") as directory:
         yield f"FILE:{directory}/%{{uid}}"
 
 
 @contextlib.contextmanager
 def _directories(_users):
-    with _directory_for_all(namespaces.root() / "ticket-directories") as directory:
+    with directory_for_all(namespaces.root() / "ticket-directories") as directory:
         yield f"DIR:{directory}/%{{uid}}"
 
 
@@ -68,4 +70,28 @@ def _keyrings(users):
             fcntl.flock(turn, fcntl.LOCK_UN)  # a forked child may still have it open
 
 
-KINDS = {"FILE": _files, "DIR": _directories, "KEYRING": _keyrings}
+@contextlib.contextmanager
+def _credential_manager(_users):
+    """Heimdal's, which keeps tickets only in its memory."""
+    daemon = subprocess.Popen(
+        ["kcm", "--config-file=/dev/null"],
+        stdin=subprocess.DEVNULL,
+        cwd="/",
+        env={**os.environ, "KRB5_CONFIG": "/dev/null"},
+        start_new_session=True,
+    )
+
+    def serving():
+        assert daemon.poll() is None, "kcm did not start"
+        return KCM_SOCKET.exists() and KCM_SOCKET.stat().st_mode & stat.S_IWOTH
+
+    try:
+        wait_until(serving, "kcm")
+        yield "KCM:"
+    finally:
+        daemon.kill()
+        daemon.wait()
+        KCM_SOCKET.unlink(missing_ok=True)
+
+
+KINDS = {"FILE": _files, "DIR": _directories, "KEYRING": _keyrings, "KCM": _credential_manager}
