@@ -23,6 +23,7 @@ from lab.forger import Forger
 from lab.lab import MODES, Mode
 from lab.locks import FLOCK, open_file, set_lock
 from lab.rights import make_file, set_acl
+from lab.tap import Tap
 
 TIMEOUT, SLOW_TIMEOUT = 60, 300
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -100,6 +101,8 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backends")
         names = [name for name in BACKENDS if not marker or name.startswith(marker.args)]
+        if metafunc.definition.get_closest_marker("kerberos"):
+            names = [name for name in names if name != "local"]
         if marker := metafunc.definition.get_closest_marker("every_mode"):
             permissions = marker.kwargs.get("permissions")
             metafunc.parametrize("backend, share_mode", _combinations(metafunc, names, permissions))
@@ -188,12 +191,24 @@ def share_mode():
     return Mode()
 
 
+def _server_for(test, lab):
+    own = test.get_closest_marker("own_server")
+    if test.get_closest_marker("kerberos"):
+        return lab.own_server(kerberos=lab.realm, **own.kwargs) if own else lab.kerberos_server
+    return lab.own_server(**own.kwargs) if own else lab.server
+
+
+@pytest.fixture
+def realm(lab):
+    """The Kerberos realm, in which nobody has a ticket yet."""
+    return lab.realm
+
+
 @pytest.fixture
 def share(lab, backend, share_mode, request):
     """An empty Share on each backend in turn, not yet mounted."""
     export = request.node.get_closest_marker("export")
-    settings = request.node.get_closest_marker("own_server")
-    server = lab.own_server(**settings.kwargs) if settings and backend != "local" else None
+    server = None if backend == "local" else _server_for(request.node, lab)
     share = lab.share(backend, export.args[0] if export else "plain", server)
     share.mode = share_mode
     return share
@@ -260,14 +275,24 @@ def scripted(lab):
     return lab.scripted_server()
 
 
-@pytest.fixture
-def forger(lab, share):
-    """A Forger in front of the share's link."""
-    with contextlib.closing(Forger(share.link.address)) as forger:
+def _outliving_the_mounts(lab, forger):
+    with contextlib.closing(forger):
         yield forger
         for mount in lab.mounts:
             if mount.is_mounted():
                 assert mount.unmount() == 0
+
+
+@pytest.fixture
+def forger(lab, share):
+    """A Forger in front of the share's link."""
+    yield from _outliving_the_mounts(lab, Forger(share.link.address))
+
+
+@pytest.fixture
+def tap(lab, share):
+    """A Tap in front of the share's link. Mount with tap.mount()."""
+    yield from _outliving_the_mounts(lab, Tap(share))
 
 
 @pytest.fixture
