@@ -64,7 +64,10 @@ static void finish(struct rpc_channel *channel, struct rpc_call *call, int error
                    struct rpc_reader *results)
 {
     release(channel, call);
-    call->timeouts = call->garbled = 0;
+    call->timeouts = 0;
+    /* A suspect stays one: its owner may ask something else, and then the same again. */
+    if (call == &channel->probe)
+        call->garbled = 0;
     call->done(call, error, results);
 }
 

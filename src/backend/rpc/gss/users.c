@@ -413,8 +413,11 @@ int rpcsec_open(struct rpc_call *call, struct rpc_reader *reader)
     } else {
         error = context_open(context, call->sequence, reader, &call->client->gss->plain);
     }
-    if (error == FAILURE_GARBLED)
+    if (error == FAILURE_GARBLED) {
+        log_warning("a message to or from %s has failed its Kerberos check, and is not used",
+                    call->client->config->host);
         return error;
+    }
     /* A server that has forgotten one has most likely restarted, and forgotten all. */
     if (error == RPCSEC_REFUSED && !context->is_retired)
         retire_contexts(context->user);
