@@ -135,7 +135,9 @@ static void run_operations(struct session *session)
     while (!input_is_over()) {
         enum backend_op_kind kind = input_byte() % OP_KIND_COUNT;
 
-        if (session->file && (kind == OP_OPEN || kind == OP_CREATE))
+        if (kind == OP_AUTHENTICATE) /* it sends nothing */
+            kind = OP_GETATTR;
+        else if (session->file && (kind == OP_OPEN || kind == OP_CREATE))
             kind = OP_CLOSE;
         else if (!session->file && kind > OP_OPEN)
             kind = OP_OPEN;

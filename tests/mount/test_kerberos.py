@@ -277,11 +277,12 @@ def test_a_search_that_hangs_does_not_keep_the_daemon(share, realm):
 
 
 @one_of_each_protocol
+@pytest.mark.slow
 def test_a_listing_goes_on_for_others_when_its_first_readers_ticket_ends(share, realm):
     names = make_files(share / "d", 500)
     realm.kinit(BOB)
     mount = share.mount("sec=krb5,rsize=4096")
-    end = realm.kinit(ALICE, lifetime=4)
+    end = realm.kinit(ALICE, lifetime=8)
 
     def read_across_the_end():
         os.seteuid(ALICE.uid)

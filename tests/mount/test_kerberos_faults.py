@@ -8,14 +8,15 @@ import signal
 
 import pytest
 
-from lab import ALICE, BOB, Background, listing, make_files, run, run_as, wait_until
+from lab import ALICE, BOB, Background, at_once, listing, make_files, make_tree, run, run_as
+from lab import wait_until
 from lab.control import briskctl, status
 from lab.files import error_of, fails_with
 from lab.locks import is_free, open_file
 
 pytestmark = pytest.mark.kerberos
 one_of_each_protocol = pytest.mark.backends("nfs3", "nfs4.1")
-LIFETIME = 5  # of which at least three seconds can be used
+LIFETIME = 8  # of which at least six seconds can be used
 LARGEST_WINDOW = 128  # Linux's
 
 
@@ -40,6 +41,7 @@ def holds(path, data):
 
 @pytest.mark.parametrize("kind", ["FILE", "KEYRING"])
 @pytest.mark.backends("nfs4.2")
+@pytest.mark.slow
 def test_an_expired_ticket_gives_ekeyexpired_until_kinit(open_share, realm, kind):
     realm.use_cache(kind)
     mount = open_share.mount("sec=krb5p")
@@ -56,6 +58,7 @@ def test_an_expired_ticket_gives_ekeyexpired_until_kinit(open_share, realm, kind
 
 
 @one_of_each_protocol
+@pytest.mark.slow
 def test_a_ticket_that_is_renewed_in_time_interrupts_nothing(open_share, realm):
     mount = open_share.mount("sec=krb5i")
     end = realm.kinit(ALICE, lifetime=LIFETIME)
@@ -76,7 +79,7 @@ def test_a_ticket_that_is_renewed_in_time_interrupts_nothing(open_share, realm):
     assert "cannot use Kerberos" not in mount.log()
 
 
-@pytest.mark.backends("nfs3", "nfs4.0", "nfs4.2")
+@one_of_each_protocol
 def test_expiry_in_the_middle_of_a_write_loses_nothing(lab, open_share, link, realm):
     share, data = open_share, os.urandom(2**20)
     mount = share.mount("sec=krb5i")
@@ -116,6 +119,7 @@ def test_expiry_in_the_middle_of_a_write_loses_nothing(lab, open_share, link, re
 
 
 @one_of_each_protocol
+@pytest.mark.slow
 def test_data_that_could_not_be_committed_survives_a_restart(lab, backend, realm):
     share = lab.share(backend, server=lab.own_server(kerberos=realm))
     share.path.chmod(0o777)
@@ -137,10 +141,11 @@ def test_data_that_could_not_be_committed_survives_a_restart(lab, backend, realm
 
 
 @pytest.mark.backends("nfs4.1")
+@pytest.mark.slow
 def test_one_users_held_data_leaves_room_for_others(open_share, link, realm):
     share, piece = open_share, os.urandom(200_000)
     mount = share.mount("sec=krb5")
-    end = realm.kinit(ALICE, lifetime=LIFETIME + 2)
+    end = realm.kinit(ALICE, lifetime=2 * LIFETIME)
     files = [open_as(ALICE, mount / f"f{number}") for number in range(280)]
     with link.drop_call("write", count=None):
         for file in files:
@@ -156,6 +161,7 @@ def test_one_users_held_data_leaves_room_for_others(open_share, link, realm):
 
 
 @pytest.mark.backends("nfs4.2")
+@pytest.mark.slow
 def test_a_users_own_mount_outlasts_their_ticket(open_share, link, realm):
     share = open_share
     end = realm.kinit(ALICE, lifetime=LIFETIME)
@@ -180,6 +186,7 @@ def test_a_users_own_mount_outlasts_their_ticket(open_share, link, realm):
 
 
 @pytest.mark.backends("nfs4.0", "nfs4.1")
+@pytest.mark.slow
 def test_a_lock_is_given_back_after_its_ticket_has_ended(open_share, realm):
     (open_share / "f").touch()
     (open_share / "f").chmod(0o666)
@@ -238,6 +245,7 @@ def test_contexts_are_made_again_after_a_restart(open_share, realm):
 
 @pytest.mark.backends("nfs4.1")
 @pytest.mark.own_server(lease=3, grace=3)
+@pytest.mark.slow
 def test_a_lock_is_reclaimed_with_its_users_ticket(open_share, realm):
     realm.kinit(ALICE)
     mount, other = open_share.mount("sec=krb5i"), open_share.second_mount("sec=krb5i")
@@ -251,18 +259,29 @@ def test_a_lock_is_reclaimed_with_its_users_ticket(open_share, realm):
 
 
 @one_of_each_protocol
-def test_the_sequence_window_neither_caps_deletes_nor_drops_any(share, link):
-    make_files(share / "d", 2500)
+def test_a_call_that_many_overtake_stays_inside_the_sequence_window(share, link):
+    count = 3 * LARGEST_WINDOW
+    make_files(share / "d", count)
     mount = share.mount("sec=krb5i")
-    link.set_round_trip(ms=50)
-    with link.hold_call("removal", skip=30) as held:
+    with link.hold_call("removal", skip=20) as held:
         rm = Background(run, "rm", "-r", mount / "d")
         held.wait()
-        wait_until(lambda: len(listing(share / "d")) == 1, "the other removals")
+        wait_until(lambda: link.counts()["removal"] >= count, "the other removals")
     rm.result()
     assert listing(share) == []
-    assert link.counts()["removal"] <= 2500 + 2  # the directory's may come too soon once
-    assert link.most_in_flight("removal") > LARGEST_WINDOW
+    assert len([call for call in link.calls("removal") if call.name != "d"]) == count
+
+
+@one_of_each_protocol
+def test_the_sequence_window_does_not_cap_what_is_in_flight(share, link):
+    files = [f"d{number}/f0000000" for number in range(LARGEST_WINDOW + 20)]
+    make_tree(share.path, 1, len(files), 1)
+    mount = share.mount("sec=krb5i")
+    with link.hold_reply("removal", count=None) as held:
+        callers = Background(at_once, os.unlink, [mount / file for file in files])
+        held.wait(len(files))
+    callers.result()
+    assert not any((share / file).exists() for file in files)
 
 
 @one_of_each_protocol

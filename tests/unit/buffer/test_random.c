@@ -1,6 +1,7 @@
 /*
  * Random operations by several openers against a plain array of bytes, while the remote runs and
- * answers calls in any order, cuts them short and restarts. BRISKFS_SEED replays one seed.
+ * answers calls in any order, cuts them short, restarts, and lets the ticket expire. BRISKFS_SEED
+ * replays one seed.
  */
 #include "rig.h"
 
@@ -56,7 +57,8 @@ static struct backend_op *finish(struct run *run, const struct user_file *file,
         assert_int_not_equal(count_calls(run->rig), 0);
         stir(run);
     }
-    assert_int_equal(request->op.error, op_changes_range(&op) ? run->rig->range_error : 0);
+    if (request->op.error != -EKEYEXPIRED || !run->rig->write_error)
+        assert_int_equal(request->op.error, op_changes_range(&op) ? run->rig->range_error : 0);
     return &request->op;
 }
 
@@ -145,9 +147,47 @@ static void reopen(struct run *run, struct user_file *file)
     file->file = finish(run, file, (struct backend_op){.kind = OP_OPEN, .flags = O_RDWR})->file;
 }
 
+/* Whatever fails must have changed nothing, and whatever succeeds must hold. */
+static void step_without_ticket(struct run *run, const struct user_file *file)
+{
+    size_t size = random_size(run), choice = below(run, 4);
+    uint64_t offset = below(run, run->span);
+    AUTO_FREE char *bytes = xmalloc(size);
+    struct backend_op op = write_op(offset, bytes, size);
+
+    if (choice == 0) {
+        op.flags = O_RDWR;
+        fill_pattern(bytes, offset, size, run->seed);
+        if (finish(run, file, op)->error == 0)
+            image_write(&run->model, offset, bytes, size);
+    } else if (choice == 1) {
+        const struct backend_op *read = finish(run, file, read_op(offset, size));
+        assert_true(read->count == 0 ||
+                    memcmp(read->data, run->model.bytes + offset, read->count) == 0);
+    } else if (choice == 2) {
+        op = (struct backend_op){.kind = OP_SETATTR, .set = SET_SIZE, .new_attr.size = offset};
+        if (finish(run, NULL, op)->error == 0)
+            image_resize(&run->model, offset);
+    } else if (finish(run, file, (struct backend_op){.kind = OP_FSYNC})->error == 0) {
+        assert_all_durable(run);
+    }
+}
+
+static void let_ticket_lapse(struct run *run)
+{
+    struct rig *rig = run->rig;
+
+    rig->write_error = rig->commit_error = -EKEYEXPIRED;
+    for (size_t count = 1 + below(run, 12); count > 0; count--) {
+        step_without_ticket(run, &run->files[below(run, OPENERS)]);
+        stir(run);
+    }
+    rig->write_error = rig->commit_error = 0;
+}
+
 static void random_step(struct run *run)
 {
-    size_t who = below(run, OPENERS), choice = below(run, 110);
+    size_t who = below(run, OPENERS), choice = below(run, 113);
     struct user_file *file = &run->files[who];
 
     if (choice < 50) {
@@ -172,6 +212,8 @@ static void random_step(struct run *run)
         random_range_change(run, file);
     } else if (choice < 107) {
         hand_over_lock(run, file);
+    } else if (choice < 110) {
+        let_ticket_lapse(run);
     } else {
         reopen(run, file);
     }
