@@ -25,7 +25,7 @@ add_project_arguments(
 add_project_link_arguments('-Wl,-z,stack-size=2097152', language: 'c')
 
 gssapi = dependency('krb5-gssapi', required: get_option('kerberos'))
-gnutls = dependency('gnutls', required: get_option('tls'))
+gnutls = dependency('gnutls', version: '>= 3.6.5', required: get_option('tls'))
 add_project_arguments(
   '-DHAVE_KERBEROS=@0@'.format(gssapi.found().to_int()),
   '-DHAVE_TLS=@0@'.format(gnutls.found().to_int()),

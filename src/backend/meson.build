@@ -28,10 +28,16 @@ nfs_protocol_sources = nfs4_sources + nlm_sources + files(
   'rpc/xdr.c',
 )
 
+tls_sources = files('rpc/tls_absent.c')
+if gnutls.found()
+  tls_sources = files('rpc/tls.c', 'rpc/tls_keys.c', 'rpc/tls_words.c')
+endif
+
 nfs_library = static_library(
   'nfs_backend',
   nfs_protocol_sources,
   nlm_journal_sources,
+  tls_sources,
   files(
     'nfs.c',
     'rpc/channel.c',
@@ -43,8 +49,10 @@ nfs_library = static_library(
     'rpc/record.c',
     'rpc/report.c',
     'rpc/socket.c',
+    'rpc/starttls.c',
+    'rpc/tls_config.c',
   ),
-  dependencies: [nfs_internals, buffer_backend],
+  dependencies: [nfs_internals, buffer_backend, gnutls],
 )
 nfs_backend = declare_dependency(
   link_with: nfs_library,

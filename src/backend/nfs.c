@@ -11,6 +11,7 @@
 #include "nfs3/nfs3.h"
 #include "nfs4/nfs4.h"
 #include "rpc/common.h"
+#include "rpc/tls.h"
 
 #include <errno.h>
 
@@ -69,6 +70,8 @@ static int insight(int error)
 {
     if (error == -EPROTONOSUPPORT)
         return 0;
+    if (error == FAILURE_TLS)
+        return 3;
     return error == -EAGAIN ? 1 : 2;
 }
 
@@ -78,7 +81,7 @@ static int open_best(struct loop *loop, const struct nfs_config *config, struct 
     bool three_first = config->mount_port != 0;
     int error = (three_first ? nfs3_open : nfs4_open)(loop, config, backend, complaint);
 
-    if (error == -EHOSTUNREACH || (error == 0 && three_first))
+    if (error == -EHOSTUNREACH || error == FAILURE_TLS || (error == 0 && three_first))
         return error;
 
     struct log_complaint second_complaint;

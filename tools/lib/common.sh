@@ -9,7 +9,7 @@ PATH=$PATH:/usr/sbin:/sbin
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libnfs-dev libsodium-dev
     libjson-c-dev libmount-dev libnfsidmap-dev libkrb5-dev libgnutls28-dev)
 LAB_PACKAGES=("${BUILD_PACKAGES[@]}" python3 nfs-ganesha nfs-ganesha-vfs nfs-common rpcbind netbase
-    e2fsprogs)
+    e2fsprogs python3-cryptography)
 # shellcheck disable=SC2034 # for the scripts that source this one
 TEST_PACKAGES=("${LAB_PACKAGES[@]}" libcmocka-dev python3-pytest python3-pytest-xdist libnfs-utils
     acl attr bindfs git iproute2 nfs4-acl-tools procps rsync sqlite3 strace)

@@ -21,6 +21,7 @@
 #define CONNECT_PATIENCE (10 * SECOND)
 #define START_UP_CONNECT_PATIENCE (4 * SECOND)
 #define START_UP_REPLY_PATIENCE (8 * SECOND)
+#define TLS_PATIENCE (12 * SECOND)
 #define BACKOFF_FIRST (20 * MILLISECOND)
 #define BACKOFF_MAX (5 * SECOND)
 /* How many times longer a call may take while the server works through other old calls. */
@@ -283,7 +284,9 @@ static void fail_at_start_up(struct rpc_channel *channel, int failure)
 {
     struct rpc_client *client = channel->client;
 
-    if (host_try_next_address(client->host)) {
+    if (failure == FAILURE_TLS) {
+        fail_waiting(channel, failure);
+    } else if (host_try_next_address(client->host)) {
         channel_wake(channel);
     } else if (failure == FAILURE_NOT_REGISTERED) {
         fail_waiting(channel, -EPROTONOSUPPORT);
@@ -522,6 +525,11 @@ static void watch_connection(struct rpc_channel *channel, uint64_t now)
 {
     bool mounted = channel->client->mounted;
 
+    if (!channel->connection->established && channel->connection->tls) {
+        if (now - channel->connected_at >= TLS_PATIENCE)
+            channel_failed(channel, FAILURE_TLS_STALLED);
+        return;
+    }
     if (!channel->connection->established) {
         if (now - channel->connected_at >= (mounted ? CONNECT_PATIENCE : START_UP_CONNECT_PATIENCE))
             channel_failed(channel, -ETIMEDOUT);

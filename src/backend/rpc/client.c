@@ -68,6 +68,7 @@ void rpc_client_free(struct rpc_client *client)
         loop_stop_timer(client->loop, &call->delay);
         call->done(call, -ESHUTDOWN, NULL);
     }
+    tls_leave(client);
     host_unref(client->host);
     credentials_unref(client->own_credentials);
     free(client);

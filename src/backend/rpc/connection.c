@@ -1,8 +1,9 @@
 /*
  * One TCP connection: records go out, and records come in. It knows nothing of calls, and keeps no
- * pointer to what it was given. All bytes pass through one send() and one recv(), which is where
- * TLS belongs.
+ * pointer to what it was given. One that needs TLS is not established until that is up, and so
+ * has carried no record before.
  */
+#include "rpc/codecs.h"
 #include "rpc/internal.h"
 
 #include <errno.h>
@@ -34,34 +35,41 @@ bool connection_has_room(const struct rpc_connection *connection)
     return connection->complete < BATCH_SIZE;
 }
 
-int connection_write(struct rpc_connection *connection)
+static int watch_socket(struct rpc_connection *connection)
 {
-    int fd = connection->watch.fd;
+    bool has_output =
+        connection->complete > 0 || (connection->tls && tls_has_output(connection->tls));
 
-    if (connection->written < connection->complete) {
-        ssize_t count = send(fd, connection->output.bytes + connection->written,
-                             connection->complete - connection->written, MSG_NOSIGNAL);
-
-        if (count < 0 && errno != EAGAIN)
-            return -errno;
-        connection->written += count < 0 ? 0 : count;
-    }
-    if (connection->written == connection->complete)
-        connection->written = connection->complete = 0;
-    return loop_watch(connection->loop, &connection->watch, fd,
-                      connection->complete > 0 ? EPOLLIN | EPOLLOUT : EPOLLIN);
+    return loop_watch(connection->loop, &connection->watch, connection->watch.fd,
+                      has_output ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
-static int read_records(struct rpc_connection *connection)
+int connection_write(struct rpc_connection *connection)
+{
+    size_t size = connection->complete - connection->written;
+    const char *bytes = size ? connection->output.bytes + connection->written : NULL;
+    ssize_t count = connection->tls ? tls_send(connection->tls, bytes, size)
+                                    : socket_send(connection->watch.fd, bytes, size);
+
+    if (count < 0 && count != -EAGAIN)
+        return count;
+    connection->written += count < 0 ? 0 : count;
+    if (connection->written == connection->complete)
+        connection->written = connection->complete = 0;
+    return watch_socket(connection);
+}
+
+static int read_some(struct rpc_connection *connection)
 {
     size_t size;
     char *room = records_room(&connection->input, &size);
-    ssize_t count = recv(connection->watch.fd, room, size, 0);
+    ssize_t count = connection->tls ? tls_receive(connection->tls, room, size)
+                                    : socket_receive(connection->watch.fd, room, size);
     enum rpc_record_status status;
     struct rpc_bytes record;
 
-    if (count <= 0)
-        return count == 0 ? -ECONNRESET : errno == EAGAIN ? 0 : -errno;
+    if (count < 0)
+        return count == -EAGAIN ? 0 : count;
     records_add(&connection->input, count);
     while ((status = records_take(&connection->input, &record)) == RECORD_READY)
         if (!connection->events->received(connection->channel, record))
@@ -69,23 +77,75 @@ static int read_records(struct rpc_connection *connection)
     return status == RECORD_TOO_LARGE ? FAILURE_GARBLED : 0;
 }
 
+static int read_records(struct rpc_connection *connection)
+{
+    int error;
+
+    do
+        error = read_some(connection);
+    while (!error && connection->tls && tls_has_input(connection->tls));
+    return error;
+}
+
+static void establish(struct rpc_connection *connection)
+{
+    connection->established = true;
+    connection->source_port = socket_source_port(connection->watch.fd);
+    connection->events->connected(connection->channel);
+}
+
+/* A handshake does not count as hearing from the server, or a soft mount would never give up. */
+static void negotiate(struct rpc_connection *connection)
+{
+    int error = tls_negotiate(connection->tls);
+
+    if (error == -EINPROGRESS) {
+        loop_unwatch(connection->loop, &connection->watch);
+        return;
+    }
+    if (error == 0) {
+        establish(connection);
+        error = tls_has_input(connection->tls) ? read_records(connection) : 0;
+    }
+    if (error == 0 || error == -EAGAIN)
+        error = watch_socket(connection);
+    if (error)
+        connection->events->failed(connection->channel, error);
+    else if (connection->established)
+        connection->events->served(connection->channel, EPOLLOUT, false);
+}
+
+static void keys_loaded(struct loop_task *task)
+{
+    negotiate(container_of(task, struct rpc_connection, keys_loaded));
+}
+
+static bool needs_tls(const struct rpc_client *client)
+{
+    return client->config->xprtsec != XPRTSEC_NONE && client->program == NFS_PROGRAM;
+}
+
 static void socket_ready(struct loop_watch *watch, uint32_t events)
 {
     struct rpc_connection *connection = container_of(watch, struct rpc_connection, watch);
     struct rpc_channel *channel = connection->channel;
     bool readable = connection->established && (events & EPOLLIN);
+    bool broken = events & (EPOLLERR | EPOLLHUP);
     int error = 0;
 
-    /* Replies that came before a hang-up still count. */
-    if (readable) {
-        error = read_records(connection);
-    } else if (events & (EPOLLERR | EPOLLHUP)) {
-        error = socket_error(watch->fd);
-    } else if (!connection->established) {
-        connection->established = true;
-        connection->source_port = socket_source_port(watch->fd);
-        connection->events->connected(channel);
+    if (!connection->tls && !broken && needs_tls(channel->client))
+        connection->tls = tls_new(channel->client, watch->fd, &connection->keys_loaded);
+    if (connection->tls && !connection->established) {
+        negotiate(connection);
+        return;
     }
+    /* Replies that came before a hang-up still count. */
+    if (readable)
+        error = read_records(connection);
+    else if (broken)
+        error = socket_error(watch->fd);
+    else if (!connection->established)
+        establish(connection);
     if (error)
         connection->events->failed(channel, error);
     else
@@ -103,6 +163,8 @@ bool connection_is_draining(struct rpc_connection *connection)
 void connection_trim(struct rpc_connection *connection)
 {
     records_trim(&connection->input);
+    if (connection->tls)
+        tls_trim(connection->tls);
     if (connection->complete > 0)
         return;
     free(connection->output.bytes);
@@ -122,6 +184,7 @@ int connection_new(struct rpc_channel *channel, const struct rpc_connection_even
     connection->channel = channel;
     connection->events = events;
     connection->watch = (struct loop_watch){.ready = socket_ready, .fd = fd};
+    connection->keys_loaded.run = keys_loaded;
 
     int error = loop_watch(connection->loop, &connection->watch, fd, EPOLLOUT);
     if (error)
@@ -136,6 +199,9 @@ void connection_free(struct rpc_connection *connection)
     if (!connection)
         return;
     loop_unwatch(connection->loop, &connection->watch);
+    list_remove(&connection->keys_loaded.link);
+    if (connection->tls)
+        tls_free(connection->tls);
     close(connection->watch.fd);
     free(connection->input.bytes);
     free(connection->output.bytes);

@@ -6,6 +6,7 @@
 
 #include "rpc/record.h"
 #include "rpc/rpc.h"
+#include "rpc/tls.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -50,7 +51,9 @@ struct rpc_connection {
     struct rpc_channel *channel;
     const struct rpc_connection_events *events;
     struct loop_watch watch;
-    bool established;
+    struct rpc_tls *tls; /* from when the socket has connected, if the mount asks for it */
+    struct loop_task keys_loaded;
+    bool established;     /* and secure, if it is to be */
     uint16_t source_port; /* once it is established */
     struct rpc_records input;
     struct rpc_writer output;
@@ -121,6 +124,9 @@ struct rpc_client {
     /* Why the latest connection failed. */
     int failure;
     bool portmapper_failed;
+    struct log_complaint tls_failure; /* empty once the server has answered again */
+
+    struct rpc_tls_keys *tls_keys;
 };
 
 /* Failures of a connection that have no errno of their own. */
@@ -153,6 +159,9 @@ void host_spell_address(const struct rpc_host *host, char text[RPC_ADDRESS_TEXT_
 int socket_open(struct rpc_client *client, uint16_t former_port);
 uint16_t socket_source_port(int fd);
 int socket_error(int fd);
+/* These give a count, -EAGAIN or a failure. The end of the stream is a failure. */
+ssize_t socket_send(int fd, const char *bytes, size_t size);
+ssize_t socket_receive(int fd, char *room, size_t size);
 struct rpc_progress socket_progress(int fd);
 
 /* connection.c. The outcome is `connected` or `failed`, unless this fails. */
@@ -190,6 +199,7 @@ uint16_t portmap_get_port(struct rpc_reader *results, uint32_t version);
 /* report.c */
 void report_down(struct rpc_client *client, int failure);
 void report_up(struct rpc_client *client);
+void report_tls_failure(struct rpc_client *client, const char *cause_and_remedy);
 
 /* identity.c */
 struct backend_credentials *credentials_of_process(void);

@@ -19,6 +19,10 @@ static const char *describe(int failure)
         return "the service is not running";
     case FAILURE_NO_RESERVED_PORT:
         return "no privileged port is free here, which noresvport would not need";
+    case FAILURE_TLS:
+        return "TLS failed";
+    case FAILURE_TLS_STALLED:
+        return "TLS was not set up in time";
     default:
         return strerror(-failure);
     }
@@ -37,8 +41,21 @@ void report_down(struct rpc_client *client, int failure)
                 client->config->soft ? "calls fail when they time out" : "still trying");
 }
 
+/* The server may count as down already, for another cause. Each new one is logged once. */
+void report_tls_failure(struct rpc_client *client, const char *cause_and_remedy)
+{
+    struct log_complaint failure;
+
+    complain(&failure, FAILURE_TLS, "no TLS with server %s: %s", client->config->host,
+             cause_and_remedy);
+    if (client->mounted && strcmp(failure.text, client->tls_failure.text) != 0)
+        log_error("%s", failure.text);
+    client->tls_failure = failure;
+}
+
 void report_up(struct rpc_client *client)
 {
+    client->tls_failure.text[0] = '\0';
     log_notice("%s %s is responding again, after %" PRIu64 " s", subject_of(client),
                client->config->host,
                (loop_now(client->loop) - client->down_since + SECOND / 2) / SECOND);
@@ -77,6 +94,8 @@ int rpc_complain(const struct rpc_client *client, int error, struct log_complain
     bool is_mount = client->program == MOUNT_PROGRAM;
     const char *service = is_mount ? "MOUNT" : "NFS";
 
+    if (error == FAILURE_TLS)
+        return complain(complaint, error, "%s", client->tls_failure.text);
     if (error == -EACCES && client->failure == FAILURE_NO_RESERVED_PORT)
         return complain(complaint, error,
                         "resvport asks for a privileged port, and none is available; mount as "

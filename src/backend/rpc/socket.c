@@ -1,4 +1,4 @@
-/* Opens a TCP socket to the server, from the right port. */
+/* A TCP socket to the server, opened from the right port. */
 #include "rpc/codecs.h"
 #include "rpc/internal.h"
 
@@ -94,6 +94,20 @@ int socket_error(int fd)
 
     getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length);
     return error ? -error : -ECONNRESET;
+}
+
+ssize_t socket_send(int fd, const char *bytes, size_t size)
+{
+    ssize_t count = size ? send(fd, bytes, size, MSG_NOSIGNAL) : 0;
+
+    return count < 0 ? -errno : count;
+}
+
+ssize_t socket_receive(int fd, char *room, size_t size)
+{
+    ssize_t count = recv(fd, room, size, 0);
+
+    return count > 0 ? count : count == 0 ? -ECONNRESET : -errno;
 }
 
 struct rpc_progress socket_progress(int fd)
