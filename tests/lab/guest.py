@@ -7,6 +7,7 @@ to nothing else, and its shell asks for no password. Every machine dies at its t
 import shlex
 import socket
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -137,7 +138,8 @@ class Guest(Machine):
         cpus=1,
         kernel=guest_kernel.KERNEL_PACKAGE,
     ):
-        directory = Path(directory)
+        directory = self._directory = Path(directory)
+        self._kernel = kernel
         initramfs = guest_kernel.kernel(kernel).write_initramfs(
             directory / "initramfs", [*HOST_ROOT_MODULES, *modules], HOST_ROOT_SCRIPT
         )
@@ -166,6 +168,18 @@ class Guest(Machine):
             echo=lambda line: lags.append(time.time() - float(line)),
         )
         self.run(["date", "--set", f"{min(lags):+.3f} seconds"])
+
+    def load_modules(self, names):
+        """For those that few tests need. Any that are loaded already are left alone."""
+        directory = tempfile.mkdtemp(dir=self._directory)
+        guest_kernel.kernel(self._kernel).write_modules(directory, names)
+        script = f"""
+            for file in {directory}/*.ko; do
+                name=${{file##*-}}
+                [ -e /sys/module/${{name%.ko}}/initstate ] || insmod $file
+            done
+            """
+        self.run(["/run/busybox", "sh", "-ec", script])
 
     def _connect(self, timeout):
         deadline = time.monotonic() + timeout

@@ -61,7 +61,7 @@ def _options_for(suite, scratch):
     return options
 
 
-def unpacked(package, real_name=lambda name, options: name):
+def unpacked(package, real_names=lambda name, options: [name]):
     """The directory that holds the files of a Debian package: NAME, or NAME/SUITE."""
     name, _, suite = package.partition("/")
     target = cache_directory() / package.replace("/", "-")
@@ -70,9 +70,9 @@ def unpacked(package, real_name=lambda name, options: name):
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         options = _options_for(suite, scratch) if suite else []
-        _output("apt-get", *options, "download", real_name(name, options), cwd=scratch)
-        (archive,) = Path(scratch).glob("*.deb")
-        _output("dpkg-deb", "-x", archive.name, "files", cwd=scratch)
+        _output("apt-get", *options, "download", *real_names(name, options), cwd=scratch)
+        for archive in Path(scratch).glob("*.deb"):
+            _output("dpkg-deb", "-x", archive.name, "files", cwd=scratch)
         try:
             Path(scratch, "files").rename(target)
         except OSError:
@@ -83,7 +83,14 @@ def unpacked(package, real_name=lambda name, options: name):
 
 def _image_behind(metapackage, options):
     needs = _output("apt-cache", *options, "depends", metapackage)
-    return re.search(r"Depends: (linux-image-\S+)", needs)[1]
+    return [re.search(r"Depends: (linux-image-\S+)", needs)[1]]
+
+
+def with_libraries(names, options):
+    """For unpacked("NAME+NAME/SUITE"): those packages, and every library that they need there."""
+    names = names.split("+")
+    plan = _output("apt-get", *options, "--simulate", "--no-install-recommends", "install", *names)
+    return names + re.findall(r"(?m)^Inst (z?lib\S+)", plan)
 
 
 def _module_name(path):
@@ -112,6 +119,11 @@ class Kernel:
             ordered[name] = contents
         return ordered
 
+    def write_modules(self, directory, names):
+        """Those modules and the ones that they need, as files that sort in the order of loading."""
+        for position, (name, contents) in enumerate(self._load_order(names, {}).items()):
+            Path(directory, f"{position:03}-{name}.ko").write_bytes(contents)
+
     def write_initramfs(self, path, modules, script):
         """Its init mounts /proc, /sys and /dev, loads `modules`, then runs `script` in busybox.
 
@@ -122,8 +134,7 @@ class Kernel:
             (root / "bin").mkdir()
             (root / "modules").mkdir()
             shutil.copy(self.busybox, root / "bin" / "busybox")
-            for position, (name, contents) in enumerate(self._load_order(modules, {}).items()):
-                (root / "modules" / f"{position:03}-{name}.ko").write_bytes(contents)
+            self.write_modules(root / "modules", modules)
             (root / "init").write_text(PROLOGUE + script)
             (root / "init").chmod(0o755)
             names = "".join(f"{entry.relative_to(root)}\n" for entry in sorted(root.rglob("*")))

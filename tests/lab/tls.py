@@ -109,7 +109,7 @@ class Front:
         self.share, self.authority = share, Authority(share.lab.directory())
         self.answer, self.round_trip_ms, self.shakes_hands, self.spoil = agree, 0, True, None
         self.probes = 0
-        self.in_the_clear = b""  # all else that has come outside TLS
+        self.in_the_clear = b""  # the first of anything else that has come outside TLS
         self.sessions = []  # the ssl.SSLObject of each handshake that succeeded
         self.names_asked_for = set()
         self.config = share.lab.directory() / "tlshd.conf"
@@ -182,7 +182,7 @@ class Front:
         if _is_probe(call):
             self.probes += 1
         else:
-            self.in_the_clear += call
+            self.in_the_clear = self.in_the_clear or call
         if not (answer and _is_probe(call)):
             return self._relay(client, lambda: self._overhear(client), bytes, mark + call)
 
@@ -199,7 +199,7 @@ class Front:
 
     def _overhear(self, client):
         data = client.recv(CHUNK)
-        self.in_the_clear = (self.in_the_clear + data)[:1000]
+        self.in_the_clear = self.in_the_clear or data
         return data
 
     def _spoilt(self, data):

@@ -66,7 +66,7 @@ const char *rpc_describe(const struct rpc_client *client, int error)
     return describe(error == -EAGAIN ? client->failure : error);
 }
 
-int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)
+static int word_refusal(const struct rpc_client *client, struct log_complaint *complaint)
 {
     const struct nfs_config *config = client->config;
 
@@ -81,6 +81,16 @@ int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complain
                     "machine",
                     config->host, config->export_path,
                     config->source_port == PORT_ANY ? "leave out noresvport and " : "");
+}
+
+int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)
+{
+    struct log_complaint refusal;
+    int error = word_refusal(client, &refusal);
+
+    /* MOUNT goes in the clear whatever the export demands. */
+    return complain(complaint, error, "%s%s", refusal.text,
+                    client->program == NFS_PROGRAM ? tls_advice(client->config) : "");
 }
 
 const char *rpc_port_advice(const struct rpc_client *client)

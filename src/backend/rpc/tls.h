@@ -17,6 +17,16 @@
 /* This one may pass, as any silence may. */
 #define FAILURE_TLS_STALLED (-EBADR)
 
+/* Linux refuses a wrong transport as it does a wrong flavour. The end of a complaint, or "". */
+static inline const char *tls_advice(const struct nfs_config *config)
+{
+    if (config->xprtsec == XPRTSEC_NONE)
+        return "; if the export demands TLS, mount with xprtsec=tls";
+    if (config->xprtsec == XPRTSEC_TLS)
+        return "; if the export demands this machine's certificate, mount with xprtsec=mtls";
+    return "";
+}
+
 struct rpc_tls;
 
 /* For a socket that has just connected. It stays the caller's, and must outlive this. */
