@@ -8,6 +8,7 @@ fuzzers = {
     'dependencies': nfs_internals,
   },
   'records': {'dependencies': [nfs_internals, nfs_backend]},
+  'tls': {'dependencies': [nfs_internals, nfs_backend]},
   'source': {'dependencies': cli_parsers},
   'options': {'dependencies': cli_parsers},
 }
