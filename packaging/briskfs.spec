@@ -9,7 +9,10 @@ Source0:        %{name}-%{version}.tar.gz
 BuildRequires:  gcc
 BuildRequires:  meson >= 0.56
 BuildRequires:  pkgconfig(fuse3) >= 3.10
+BuildRequires:  pkgconfig(gnutls) >= 3.6.5
 BuildRequires:  pkgconfig(json-c)
+BuildRequires:  pkgconfig(krb5)
+BuildRequires:  pkgconfig(krb5-gssapi)
 BuildRequires:  pkgconfig(libnfs)
 BuildRequires:  pkgconfig(libnfsidmap)
 BuildRequires:  pkgconfig(libsodium)
