@@ -19,14 +19,15 @@ exec $libraries/ld-linux-x86-64.so.2 --library-path $libraries {root}/usr/sbin/{
 """
 
 # It is ready once its netlink socket has joined the group on which the kernel asks for handshakes.
+# 16 is generic netlink, and libnl puts the process id in the low 22 bits of a socket's port.
 START_TLSHD = """
 cat >/run/tlshd.conf <<END
 {config}
 END
 setsid tlshd --stderr --config /run/tlshd.conf >/run/tlshd.log 2>&1 &
 echo $! >/run/tlshd.pid
-until awk -v pid=$! '$2 == 16 && $3 % 4194304 == pid && $4 != "00000000"' /proc/net/netlink | grep -q .
-do
+listening='$2 == 16 && $3 % 4194304 == pid && $4 != "00000000"'
+until awk -v pid=$! "$listening" /proc/net/netlink | grep -q .; do
     kill -0 $! || {{ cat /run/tlshd.log; exit 1; }}
     sleep 0.1
 done

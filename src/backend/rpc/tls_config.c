@@ -7,6 +7,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -100,8 +101,10 @@ static void set(struct rpc_tls_config *config, const char *key, char *text)
             return;
         }
     }
-    /* A later tlshd may know it. */
-    if (!starts_with(key, POST_QUANTUM_KEYS))
+    /* A later tlshd may know it. Each attempt to reconnect comes here, and once is enough. */
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+
+    if (!starts_with(key, POST_QUANTUM_KEYS) && !atomic_flag_test_and_set(&has_warned))
         log_warning("ignoring the unknown key '%.100s' under [" CLIENT_GROUP "] in %s", key,
                     config->path);
 }
