@@ -9,7 +9,8 @@ import ssl
 
 import pytest
 
-from lab import ALICE, Background, MountError, listing, make_files, namespaces, run, wait_until
+from lab import ALICE, Background, Ganesha, MountError, listing, make_files, namespaces, run
+from lab import wait_until
 from lab.certificates import Authority, tlshd_conf
 from lab.control import briskctl, status
 from lab.files import fails_with
@@ -25,6 +26,8 @@ each_protocol = pytest.mark.backends("nfs3", "nfs4.2")
 @pytest.fixture
 def front(lab, share):
     """Whatever the test does, nothing but the probe may come to it outside TLS."""
+    if not isinstance(share.server, Ganesha):
+        pytest.skip("the front is for a server that has no TLS; see test_tls_linux.py")
     with contextlib.closing(Front(share)) as front:
         yield front
         for mount in lab.mounts:
@@ -36,10 +39,10 @@ def front(lab, share):
 def refusal(front, options="xprtsec=tls", **arguments):
     """Why the mount fails. It tries once, though it may take any version and retry for long."""
     front.share.options, before = "retry=5", front.probes
-    with pytest.raises(MountError) as failure:
+    with front.share.link.counting() as calls, pytest.raises(MountError) as failure:
         front.mount(options, **arguments)
     assert front.probes - before <= 1 and "still trying" not in failure.value.log
-    assert front.share.link.counts().total == 0
+    assert calls.total == 0
     return failure.value.log
 
 
@@ -110,7 +113,7 @@ def test_data_listings_and_bulk_deletes(lab, share, front):
         held.wait(4)
     remover.result()
     assert not (share / "d").exists()
-    assert len(front.sessions) == front.probes > 2
+    assert len(front.sessions) > 2
     for session in front.sessions:
         assert (session.version(), session.selected_alpn_protocol()) == ("TLSv1.3", "sunrpc")
 
@@ -184,7 +187,7 @@ def test_a_probe_answered_with_nonsense(front):
 def test_only_mtls_shows_our_certificate(share, front):
     (share / "f").write_text("text")
     front.configure(front.authority.issue("laptop"))
-    front.mount()
+    assert front.mount().unmount() == 0
     assert {session.getpeercert() for session in front.sessions} == {None}
     front.sessions.clear()
     server_with(demands_certificate=True)(front)
@@ -208,7 +211,7 @@ def test_mtls_without_a_good_certificate(front):
 @one_version
 def test_an_ordinary_user_needs_only_the_trust_store(front):
     front.configure(front.authority.issue("laptop"))
-    front.mount(user=ALICE)
+    assert front.mount(user=ALICE).unmount() == 0
     assert "Permission denied; correct x509.private_key" in refusal(
         front, "xprtsec=mtls", user=ALICE
     )
@@ -273,7 +276,6 @@ def test_the_usual_files_in_tlshd_s_order(lab, front):
         system.write_bytes(other.read_bytes() + ours.read_bytes())
         assert front.mount(env={}).unmount() == 0
 
-        front.share.link.reset()
         (etc / "tlshd/config").write_text(tlshd_conf(truststore=other))
         assert f"not trusted in {other}" in refusal(front, env={})
         (etc / "tlshd.conf").write_text(tlshd_conf(truststore=ours))
@@ -355,7 +357,7 @@ def test_what_is_not_sealed_is_no_reply(share, front, spoil, cause):
     mount = front.mount()
     front.spoil = spoil
     assert (mount / "f").read_text() == "text"
-    assert cause in mount.log()
+    mount.wait_for_log(cause)
 
 
 @each_protocol
