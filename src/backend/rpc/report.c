@@ -19,6 +19,10 @@ static const char *describe(int failure)
         return "the service is not running";
     case FAILURE_NO_RESERVED_PORT:
         return "no privileged port is free here, which noresvport would not need";
+    case FAILURE_TLS:
+        return "TLS failed";
+    case FAILURE_TLS_STALLED:
+        return "TLS was not set up in time";
     default:
         return strerror(-failure);
     }
@@ -37,8 +41,21 @@ void report_down(struct rpc_client *client, int failure)
                 client->config->soft ? "calls fail when they time out" : "still trying");
 }
 
+/* The server may count as down already, for another cause. Each new one is logged once. */
+void report_tls_failure(struct rpc_client *client, const char *cause_and_remedy)
+{
+    struct log_complaint failure;
+
+    complain(&failure, FAILURE_TLS, "no TLS with server %s: %s", client->config->host,
+             cause_and_remedy);
+    if (client->mounted && strcmp(failure.text, client->tls_failure.text) != 0)
+        log_error("%s", failure.text);
+    client->tls_failure = failure;
+}
+
 void report_up(struct rpc_client *client)
 {
+    client->tls_failure.text[0] = '\0';
     log_notice("%s %s is responding again, after %" PRIu64 " s", subject_of(client),
                client->config->host,
                (loop_now(client->loop) - client->down_since + SECOND / 2) / SECOND);
@@ -49,7 +66,7 @@ const char *rpc_describe(const struct rpc_client *client, int error)
     return describe(error == -EAGAIN ? client->failure : error);
 }
 
-int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)
+static int word_refusal(const struct rpc_client *client, struct log_complaint *complaint)
 {
     const struct nfs_config *config = client->config;
 
@@ -67,6 +84,16 @@ int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complain
                     config->source_port == PORT_ANY ? "leave out noresvport and " : "");
 }
 
+int rpc_complain_of_refusal(const struct rpc_client *client, struct log_complaint *complaint)
+{
+    struct log_complaint refusal;
+    int error = word_refusal(client, &refusal);
+
+    /* MOUNT goes in the clear whatever the export demands. */
+    return complain(complaint, error, "%s%s", refusal.text,
+                    client->program == NFS_PROGRAM ? tls_advice(client->config) : "");
+}
+
 const char *rpc_port_advice(const struct rpc_client *client)
 {
     return client->used_reserved_port ? "" : "; if it demands a privileged port, " PRIVILEGE_REMEDY;
@@ -82,6 +109,8 @@ int rpc_complain(const struct rpc_client *client, int error, struct log_complain
         return complain(complaint, error, "cannot mount %s from %s with sec=%s: %s",
                         client->config->export_path, host, nfs_flavour_name(client->flavour),
                         client->kerberos_trouble);
+    if (error == FAILURE_TLS)
+        return complain(complaint, error, "%s", client->tls_failure.text);
     if (error == -EACCES && client->failure == FAILURE_NO_RESERVED_PORT)
         return complain(complaint, error,
                         "resvport asks for a privileged port, and none is available; mount as "
