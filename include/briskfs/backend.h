@@ -19,6 +19,11 @@
 /* The kernel's mark among the flags of the open that execve(2) makes. */
 #define OPEN_FOR_EXEC 040
 
+#define XATTR_ACCESS_ACL "system.posix_acl_access"
+#define XATTR_DEFAULT_ACL "system.posix_acl_default"
+#define XATTR_NFS4_ACL "system.nfs4_acl"
+#define XATTR_USER_NAMES "user."
+
 /* Equal handles mean the same file, and a file's handle does not change when it is renamed. */
 struct backend_handle {
     uint8_t length; /* 0 when there is none */
@@ -102,6 +107,8 @@ enum backend_op_kind {
     OP_LISTXATTR,   /* size (likewise) -> data, count */
     OP_SETXATTR,    /* name, source, size, flags */
     OP_REMOVEXATTR, /* name */
+    /* The values of both POSIX ACLs, end to end. One that the file does not have takes no bytes. */
+    OP_GETACL, /* -> data, count, access_acl_size, default_acl_mode */
 
     /*
      * Checks the caller's right, as open(2) does. Never truncates. `name` in `other` is where the
@@ -140,6 +147,18 @@ enum backend_right {
     RIGHT_WRITE = 1 << 1,
     RIGHT_EXECUTE = 1 << 2, /* search, on a directory */
     RIGHT_DELETE = 1 << 3,  /* remove a directory's entries, the sticky bit aside */
+};
+
+/* The extended attributes that a backend has. It is never sent another name. */
+enum backend_xattrs {
+    XATTRS_ANY = 1 << 0, /* its file system decides, and is quick to ask */
+    /*
+     * Stands alone. OP_GETACL takes the place of OP_GETXATTR and OP_LISTXATTR, and the submitter
+     * works a default ACL into the `mode` of a new file.
+     */
+    XATTRS_POSIX_ACLS = 1 << 1,
+    XATTRS_NFS4_ACL = 1 << 2,
+    XATTRS_USER = 1 << 3,
 };
 
 enum backend_set_attr {
@@ -242,6 +261,8 @@ struct backend_op {
     void *data;      /* from malloc(); the submitter frees it */
     size_t count;
     uint64_t found_offset;
+    uint32_t access_acl_size;
+    uint32_t default_acl_mode; /* the permission bits that it lets a new file have */
 
     /*
      * Only below the write buffer (buffer.h), where OP_READ and OP_WRITE may be short, OP_WRITE
@@ -288,6 +309,7 @@ struct backend {
     bool can_peek;              /* see OP_OPEN and OP_READ */
     bool opens_hold_state;      /* so an open that is checked does more than check */
     unsigned rename_flags;      /* the RENAME_* flags that it honours */
+    unsigned xattrs;            /* enum backend_xattrs */
     size_t max_read, max_write; /* for one operation below the write buffer */
 };
 
@@ -304,6 +326,8 @@ bool name_is_valid(const char *name, size_t length);
 int file_time_compare(struct backend_file_time a, struct backend_file_time b);
 /* Whether nothing that moves with a file's contents or permissions differs. */
 bool attr_same_version(const struct backend_attr *a, const struct backend_attr *b);
+/* Whether the mode, the owner and the group are the same. */
+bool attr_same_rights(const struct backend_attr *a, const struct backend_attr *b);
 /* A truncation, an allocation or a copy: it changes a file's data, and no write may cross it. */
 bool op_changes_range(const struct backend_op *op);
 /* Whether such an operation was turned down as a whole. Any other failure may be partial. */

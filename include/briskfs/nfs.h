@@ -54,6 +54,7 @@ struct nfs_config {
     unsigned nconnect;      /* connections for file data; metadata has its own */
     bool single_connection; /* briskfs's own: everything shares one */
     bool no_rdirplus;
+    bool no_acl;
     bool no_close_to_open;
     bool sync_writes;   /* sync or noac */
     bool no_read_ahead; /* prefetch=off */

@@ -11,6 +11,8 @@ subdir('nlm')
 
 # All but the transport and the lock journal, which the fuzzer of replies replaces.
 nfs_protocol_sources = nfs4_sources + nlm_sources + files(
+  'nfs3/acl.c',
+  'nfs3/acl_format.c',
   'nfs3/attributes.c',
   'nfs3/backend.c',
   'nfs3/create.c',

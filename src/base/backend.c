@@ -78,6 +78,11 @@ bool attr_same_version(const struct backend_attr *a, const struct backend_attr *
            file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0;
 }
 
+bool attr_same_rights(const struct backend_attr *a, const struct backend_attr *b)
+{
+    return a->mode == b->mode && a->uid == b->uid && a->gid == b->gid;
+}
+
 bool op_changes_range(const struct backend_op *op)
 {
     return op->kind == OP_ALLOCATE || op->kind == OP_COPY ||
@@ -114,7 +119,7 @@ const char *op_kind_name(enum backend_op_kind kind)
         [OP_FSYNC] = "fsync",       [OP_CLOSE] = "close",
         [OP_LOCK] = "lock",         [OP_TEST_LOCK] = "test_lock",
         [OP_ALLOCATE] = "allocate", [OP_SEEK] = "seek",
-        [OP_COPY] = "copy",
+        [OP_COPY] = "copy",         [OP_GETACL] = "getacl",
     };
 
     return names[kind];

@@ -29,7 +29,7 @@ static const char help[] =
     "  cache_size=SIZE        memory for names and attributes (512M)\n"
     "  max_inflight=N         the most deletes and read-ahead calls at once\n"
     "  shutdown_timeout=SECS  how long an ending daemon waits without progress (60)\n"
-    "  xattr                  extended attributes and ACLs, on NFSv4 or a local source\n"
+    "  xattr                  show and set extended attributes and ACLs; acl does the same\n"
     "  nopassthrough          on a local source, read all file data through the daemon\n"
     "\n"
     "Unmount with 'umount MOUNTPOINT' or 'fusermount3 -u MOUNTPOINT'. See briskfs(8).\n";

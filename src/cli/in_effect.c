@@ -52,6 +52,13 @@ static const char *local_locks(const struct frontend_config *frontend)
     return frontend->local_flocks ? "flock" : "none";
 }
 
+static const char *describe_xattrs(const struct cli_options *options)
+{
+    if (options->nfs.no_acl)
+        return options->frontend.xattr ? "xattr,noacl" : "noxattr,noacl";
+    return options->frontend.xattr ? "xattr,acl" : "noxattr";
+}
+
 char *options_in_effect(const struct cli_options *options, struct backend *backend,
                         bool server_permissions)
 {
@@ -64,8 +71,7 @@ char *options_in_effect(const struct cli_options *options, struct backend *backe
 
     return xasprintf(
         "%s%s,%s,local_lock=%s,permissions=%s,delete=%s,max_inflight=%u,shutdown_timeout=%" PRIu64,
-        source ? source : local, options->frontend.xattr ? "xattr" : "noxattr", caching,
-        local_locks(&options->frontend), server_permissions ? "server" : "kernel",
-        deletes[options->core.deletes], options->core.max_inflight,
-        options->shutdown_timeout / SECOND);
+        source ? source : local, describe_xattrs(options), caching, local_locks(&options->frontend),
+        server_permissions ? "server" : "kernel", deletes[options->core.deletes],
+        options->core.max_inflight, options->shutdown_timeout / SECOND);
 }

@@ -122,7 +122,9 @@ const struct cli_option_row option_rows[] = {
     {REFUSED("rdirplus=", "use rdirplus or nordirplus")},
     {ACCEPTED("sharecache nosharecache nofsc alignwrite noalignwrite")},
     {REFUSED("fsc fsc=", "briskfs has no cache on disk; drop it, or " USE_THE_KERNEL)},
-    {ACCEPTED("acl noacl posix noposix namlen= bsize=")},
+    {SETS("acl", ACL, ACL_ON)},
+    {SETS("noacl", ACL, ACL_OFF)},
+    {ACCEPTED("posix noposix namlen= bsize=")},
 
     /* nfs(5): locks and the rest */
     {SETS("lock", NOLOCK, false)},

@@ -47,6 +47,7 @@ enum cli_setting {
     SETTING_MAX_INFLIGHT,
     SETTING_SHUTDOWN_TIMEOUT,
     SETTING_XATTR,
+    SETTING_ACL, /* enum cli_acl */
     SETTING_PASSTHROUGH,
     SETTING_ALLOW_OTHER,
     SETTING_DEBUG,
@@ -68,6 +69,12 @@ enum cli_permissions {
     PERMISSIONS_AUTO,
     PERMISSIONS_KERNEL,
     PERMISSIONS_SERVER
+};
+
+enum cli_acl {
+    ACL_UNSAID,
+    ACL_ON,
+    ACL_OFF
 };
 
 enum cli_local_locks {

@@ -335,6 +335,7 @@ static void configure_nfs(const struct cli_settings *settings, const struct cli_
         .nconnect = get(settings, SETTING_NCONNECT, 1),
         .single_connection = get(settings, SETTING_SINGLE_CONNECTION, false),
         .no_rdirplus = get(settings, SETTING_NO_RDIRPLUS, false),
+        .no_acl = get(settings, SETTING_ACL, ACL_UNSAID) == ACL_OFF,
         .no_read_ahead = !options->core.prefetch,
         .no_close_to_open = get(settings, SETTING_NOCTO, false),
         .sync_writes = (options->mount_flags & MS_SYNCHRONOUS) ||
@@ -366,9 +367,10 @@ static void work_out(struct cli_options *options, const struct cli_source *sourc
     uint64_t local_locks = get(settings, SETTING_NOLOCK, false)
                                ? LOCAL_POSIX_LOCKS | LOCAL_FLOCKS
                                : get(settings, SETTING_LOCAL_LOCKS, 0);
+    bool xattr = get(settings, SETTING_XATTR, get(settings, SETTING_ACL, ACL_UNSAID) == ACL_ON);
     options->frontend = (struct frontend_config){
-        .xattr = get(settings, SETTING_XATTR, false),
-        .posix_acls = !source->host && get(settings, SETTING_XATTR, false),
+        .xattr = xattr,
+        .posix_acls = !source->host && xattr,
         .local_posix_locks = local_locks & LOCAL_POSIX_LOCKS,
         .local_flocks = local_locks & LOCAL_FLOCKS,
         .passthrough = !source->host && get(settings, SETTING_PASSTHROUGH, true),
@@ -383,10 +385,6 @@ static void work_out(struct cli_options *options, const struct cli_source *sourc
     if (settings->given[SETTING_RETRY])
         options->retry = settings->values[SETTING_RETRY] * 60 * SECOND;
     configure_nfs(settings, source, options, faults);
-    if (options->frontend.xattr && source->host && options->nfs.version != 4)
-        refuse(faults,
-               "option 'xattr' needs NFSv4 or a local source; add vers=4, or mount the share "
-               "with the kernel's client and give that directory as the source");
 }
 
 static int read_line(const char *text, struct cli_options *options, struct faults *faults)

@@ -5,6 +5,7 @@
 #include "cache/contents.h"
 #include "cache/names.h"
 #include "cache/node_id.h"
+#include "cache/xattrs.h"
 #include "calls/call.h"
 #include "ops/job.h"
 
@@ -166,6 +167,20 @@ static const char *check_in_flight(struct core *core, const struct census *censu
     return NULL;
 }
 
+static const char *check_xattrs(const struct core *core)
+{
+    uint64_t count = 0, asked = 0;
+
+    list_for_each (answer, &core->xattrs_by_age, struct core_xattr_answer, age_link) {
+        CHECK(xattrs_find(core, answer->node, answer->credentials, answer->question) == answer);
+        CHECK(answer->asked > asked && (!answer->has_come || list_is_empty(&answer->waiters)));
+        asked = answer->asked;
+        count++;
+    }
+    CHECK(count == core->xattrs.count && (count == 0) == (core->xattr_bytes == 0));
+    return NULL;
+}
+
 const char *core_check(struct core *core)
 {
     struct census census = {0};
@@ -185,5 +200,6 @@ const char *core_check(struct core *core)
     CHECK(census.aliases == core->aliases.count);
     CHECK(census.linked_to_files == census.file_names + census.aliases);
     CHECK(census.notices == core->withdrawals);
-    return check_in_flight(core, &census);
+    broken = check_xattrs(core);
+    return broken ? broken : check_in_flight(core, &census);
 }

@@ -47,6 +47,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
     list_init(&core->calls_behind_renames);
     list_init(&core->calls_behind_removals);
     list_init(&core->processes_by_age);
+    list_init(&core->xattrs_by_age);
     list_init(&core->open_files);
     list_init(&core->stand_ins);
     list_init(&core->jobs);

@@ -36,7 +36,7 @@ FRAMING = {"SEQUENCE", "PUTFH", "PUTROOTFH", "SAVEFH", "RESTOREFH", "GETFH", "VE
 # These ride along with others. Counted by kind, a call is the first of them only if it does
 # nothing else.
 RIDERS = ("lookup", "access", "getattr")
-UPKEEP = ("nfs4:RENEW", "nfs4:SEQUENCE", "nfs4:NULL", "nfs3:NULL", "nfs3-nlm:NULL")
+UPKEEP = ("nfs4:RENEW", "nfs4:SEQUENCE", "nfs4:NULL", "nfs3:NULL", "nfs3-nlm:NULL", "nfs3-acl:NULL")
 
 Traffic = namedtuple("Traffic", "open_connections connections bytes_to_server bytes_to_client")
 

@@ -15,9 +15,10 @@ import socket
 import struct
 import threading
 
-from .scripted_files import PROCEDURES, Files, Procedure, Reader, opaque, words
+from .scripted_acls import ACL_PROCEDURES, FilesWithAcls
+from .scripted_files import PROCEDURES, Procedure, Reader, opaque, words
 
-PORTMAP, NFS, MOUNT, NLM = 100000, 100003, 100005, 100021
+PORTMAP, NFS, MOUNT, NLM, NFSACL = 100000, 100003, 100005, 100021, 100227
 SO_ATTACH_FILTER, BPF_RETURN = 26, 6
 _LOCK = "caller:opaque handle:opaque owner:opaque svid:word offset:hyper length:hyper"
 LOCK_PROCEDURES = {
@@ -28,7 +29,8 @@ LOCK_PROCEDURES = {
     ),
     4: Procedure("UNLOCK", f"cookie:opaque {_LOCK}", 0),
 }
-AUTH_SYS = 1
+PROGRAMS = {(NFS, 3): PROCEDURES, (NLM, 4): LOCK_PROCEDURES, (NFSACL, 3): ACL_PROCEDURES}
+AUTH_SYS, PROG_UNAVAIL = 1, 1
 ACCEPTED = words(0, 0, 0)  # and an empty verifier
 SILENCE = object()
 _addresses = (f"127.2.{n // 250 % 250}.{n % 250 + 1}" for n in itertools.count())
@@ -55,9 +57,7 @@ class Call:
             self.groups = credentials.words(count)
         reader.word(), reader.opaque()
         self.port, self._server, self._connection = connection.getpeername()[1], server, connection
-        if known := {(NFS, 3): PROCEDURES, (NLM, 4): LOCK_PROCEDURES}.get(
-            (self.program, self.version)
-        ):
+        if known := PROGRAMS.get((self.program, self.version)):
             self.procedure = known[number].name
             self.arguments = known[number].decode(reader)
         else:
@@ -73,11 +73,12 @@ class Call:
 
     def fail(self, status):
         """A result with this status, and no attributes."""
-        empty = next((each.on_failure for each in PROCEDURES if each.name == self.procedure), 0)
+        known = PROCEDURES + ACL_PROCEDURES
+        empty = next((each.on_failure for each in known if each.name == self.procedure), 0)
         return words(status, *[0] * empty)
 
 
-class ScriptedServer(Files):
+class ScriptedServer(FilesWithAcls):
     """It runs on threads of the test's process, with a portmapper, until close()."""
 
     def __init__(self):
@@ -86,7 +87,7 @@ class ScriptedServer(Files):
         self.source = f"{self.address}:/export"
         self.calls = []
         self.auth_flavors = [AUTH_SYS]
-        self.programs = {(NFS, 3), (MOUNT, 3)}  # what its portmapper knows
+        self.programs = {(NFS, 3), (MOUNT, 3)}  # what its portmapper knows; NFSACL if added
         self._scripts = []
         self._lock = threading.RLock()
         self._sockets = []
@@ -140,6 +141,8 @@ class ScriptedServer(Files):
                 return words(2)
             flavors = words(len(self.auth_flavors), *self.auth_flavors)
             return words(0) + opaque(self.root.handle) + flavors
+        if call.program == NFSACL and (NFSACL, 3) not in self.programs:
+            return Raw(ACCEPTED + words(PROG_UNAVAIL))
         if call.version != 3:
             return Raw(ACCEPTED + words(2, 3, 3))
         return self.perform(call)

@@ -56,6 +56,9 @@ class Reader:
                 settings[name] = self.fixed(8)
         return settings
 
+    def acl(self):
+        return [self.words(3) for _ in range(self.words(2)[1])]
+
     def guard(self):
         return self.fixed(8) if self.word() else None
 
@@ -112,6 +115,7 @@ class Node:
         self.data, self.committed = bytearray(), None  # the latter only while they differ
         self.entries = {}  # name: (cookie, node)
         self.verifier = None
+        self.acl, self.default_acl = {}, {}  # see scripted_acls.py
         self.touch()
 
     def touch(self):
@@ -183,7 +187,7 @@ class Files:
         return b"".join(parts) + words(0, end)
 
     def perform(self, call):
-        if call.procedure == "NULL":
+        if call.procedure.endswith("NULL"):
             return b""
         try:
             node = self._node(call.arguments.handle)

@@ -375,6 +375,7 @@ static struct buffer_file *file_to_settle(struct buffer *buffer, const struct ba
     switch (op->kind) {
     case OP_SETATTR:
     case OP_SETXATTR:
+    case OP_REMOVEXATTR:
         return file_find(buffer, op->target.handle, op->target.handle_length);
     /* A new name publishes the file, and other clients must find it whole. */
     case OP_LINK:

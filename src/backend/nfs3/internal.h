@@ -13,6 +13,18 @@
 
 #include <string.h>
 
+/* NFSACL shares NFS's port and version. */
+#define ACL_PROGRAM 100227
+
+enum nfs3_acl_procedure {
+    ACL_NULL,
+    ACL_GET,
+    ACL_SET
+};
+
+/* For nfs3_get_result(), beside NFS's own procedures. */
+#define ANY_ACL_PROCEDURE (NFS3_COMMIT + 1)
+
 struct nfs3 {
     struct backend backend;
     struct loop *loop;
@@ -66,7 +78,7 @@ union nfs3_result {
         nfsstat3 status;
         post_op_attr attributes;
         struct rpc_reader rest;
-    } contents; /* of READLINK, READ and the listings */
+    } contents; /* of READLINK, READ, the listings and NFSACL */
 };
 
 struct nfs3_request;
@@ -102,12 +114,11 @@ struct nfs3_request {
     struct backend_file_time birthmark;
 
     uint32_t listing_size;
+    struct nfs3_acls *acls; /* what a SETACL sends */
 };
 
 /* backend.c. It knows nothing of the export yet. */
 struct backend nfs3_backend(const struct nfs_config *config);
-/* Completes the operations that needed no RPC. */
-void nfs3_deliver(struct loop_task *task);
 
 /* procedures.c. `arguments` is the procedure's libnfs structure. */
 void nfs3_put_arguments(struct rpc_writer *writer, uint32_t procedure, const void *arguments);
@@ -115,12 +126,17 @@ void nfs3_put_arguments(struct rpc_writer *writer, uint32_t procedure, const voi
 bool nfs3_get_result(struct rpc_reader *reader, uint32_t procedure, union nfs3_result *result);
 
 /* request.c */
+/* Queues the end of an operation that needs no RPC. The second completes all such. */
+void nfs3_answer(struct nfs3 *nfs, struct backend_op *op, int error);
+void nfs3_deliver(struct loop_task *task);
 void nfs3_start(struct nfs3 *nfs, struct backend_op *op,
                 void (*begin)(struct nfs3_request *request));
 void nfs3_step(struct nfs3_request *request, const struct nfs3_step *step);
 /* For a step's `send`. */
 void nfs3_send(struct nfs3_request *request, uint32_t procedure, const void *arguments);
 void nfs3_finish(struct nfs3_request *request, int error);
+/* The same for a request that has taken no step, and so is still inside submit(). */
+void nfs3_finish_later(struct nfs3_request *request, int error);
 /* Finishes with success, after a GETATTR if the operation has no `attr` yet. */
 void nfs3_finish_with_attr(struct nfs3_request *request);
 /* The file that the operation is about: the one it found or made, or else its target. */
@@ -148,6 +164,8 @@ void begin_statfs(struct nfs3_request *request);
 void begin_read(struct nfs3_request *request); /* data.c */
 void begin_write(struct nfs3_request *request);
 void begin_commit(struct nfs3_request *request);
+void begin_getacl(struct nfs3_request *request); /* acl.c */
+void begin_setacl(struct nfs3_request *request);
 
 /* data.c: an open file, for an operation that has its `attr` or is `unchecked`. */
 struct backend_file *nfs3_file_new(struct nfs3 *nfs, const struct backend_op *op, nfs_fh3 handle);

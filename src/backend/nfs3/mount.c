@@ -193,6 +193,29 @@ static int describe_root(struct nfs3 *nfs, struct log_complaint *complaint)
     return 0;
 }
 
+static void send_acl_ping(struct rpc_call *call)
+{
+    rpc_begin_in(call, ACL_PROGRAM, ACL_NULL);
+    rpc_send(call);
+}
+
+/* The mount works without NFSACL, so a server that takes the question badly does not fail it. */
+static void look_for_acls(struct nfs3 *nfs)
+{
+    struct nfs3_question question = {.call = {.send = send_acl_ping, .done = question_done}};
+
+    if (nfs->config->no_acl)
+        return;
+    rpc_submit(nfs->client, &question.call);
+    rpc_wait(nfs->client, &question.finished);
+    if (!question.failure)
+        nfs->backend.xattrs = XATTRS_POSIX_ACLS;
+    else if (question.failure != -EOPNOTSUPP)
+        log_warning("going without ACLs, because %s does not say whether it has them: %s; mount "
+                    "with noacl to skip the question",
+                    nfs->config->host, rpc_describe(nfs->client, question.failure));
+}
+
 /* The list is only for people to read, so this is not worth a long wait. */
 static void leave_list(struct nfs3 *nfs)
 {
@@ -251,6 +274,7 @@ int nfs3_open(struct loop *loop, const struct nfs_config *config, struct backend
         destroy(&nfs->backend);
         return error;
     }
+    look_for_acls(nfs);
     nlm_release_leftovers(config, client);
     rpc_client_mounted(client);
     *backend = &nfs->backend;

@@ -79,6 +79,7 @@ static const struct {
     FIXED(FSINFO),
     FIXED(PATHCONF),
     FIXED(COMMIT),
+    [ANY_ACL_PROCEDURE] = {.get = get_contents},
 };
 
 void nfs3_put_arguments(struct rpc_writer *writer, uint32_t procedure, const void *arguments)

@@ -4,13 +4,42 @@
 #include <errno.h>
 #include <stdlib.h>
 
+void nfs3_deliver(struct loop_task *task)
+{
+    struct nfs3 *nfs = container_of(task, struct nfs3, deliver);
+
+    for (struct list *link; (link = list_pop(&nfs->answered));) {
+        struct backend_op *op = container_of(link, struct backend_op, backend_link);
+        op->done(op);
+    }
+}
+
+void nfs3_answer(struct nfs3 *nfs, struct backend_op *op, int error)
+{
+    op->error = error;
+    list_append(&nfs->answered, &op->backend_link);
+    loop_defer(nfs->loop, &nfs->deliver);
+}
+
+static void request_free(struct nfs3_request *request)
+{
+    request->nfs->requests--;
+    free(request->acls);
+    free(request);
+}
+
+void nfs3_finish_later(struct nfs3_request *request, int error)
+{
+    nfs3_answer(request->nfs, request->op, error);
+    request_free(request);
+}
+
 void nfs3_finish(struct nfs3_request *request, int error)
 {
     struct backend_op *op = request->op;
 
     op->resent |= request->call.resent;
-    request->nfs->requests--;
-    free(request);
+    request_free(request);
     op->error = error;
     resend_drop_doubtful_stamps(op);
     op->done(op);

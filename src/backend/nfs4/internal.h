@@ -302,3 +302,6 @@ void start_lock(struct nfs4_request *request);
 void start_test_lock(struct nfs4_request *request);
 void start_xattr(struct nfs4_request *request);
 void start_list_xattrs(struct nfs4_request *request);
+
+/* xattr.c. Gives an enum backend_xattrs. */
+unsigned xattrs_supported(const struct nfs4_supported *supported);

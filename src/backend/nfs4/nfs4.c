@@ -99,6 +99,7 @@ static void take_limits(struct nfs4 *nfs, const struct nfs4_attributes *export)
     /* Those are extensions of 4.2, whatever a server lists. */
     if (nfs->client.minor_version < 2)
         nfs->supported.later_attributes = 0;
+    nfs->backend.xattrs = xattrs_supported(&nfs->supported);
     client_set_lease(nfs, export->lease_seconds);
     if (export->handle_expiry & (FH4_VOLATILE_ANY | FH4_VOL_RENAME))
         log_warning("%s may let file handles expire; files in use then give ESTALE", config->host);

@@ -1,7 +1,6 @@
 /*
  * Extended attributes: `user.*` on 4.2 (RFC 8276), and on every version the ACL, which programs get
- * and set in its wire form as `system.nfs4_acl`. Any other name is refused without a call, since
- * the kernel asks for some with every `ls -l` and every write.
+ * and set in its wire form as `system.nfs4_acl`.
  */
 #include "internal.h"
 
@@ -10,39 +9,29 @@
 #include <string.h>
 #include <sys/xattr.h>
 
-#define ACL_NAME "system.nfs4_acl"
-#define USER_PREFIX "user."
 /* What a call holds beside a name and a value. */
 #define CALL_OVERHEAD 2048
 /* A list that has not ended by then makes no progress. */
 #define PAGES_MAX 256
 
-static bool has_acls(const struct nfs4 *nfs)
+unsigned xattrs_supported(const struct nfs4_supported *supported)
 {
-    return nfs->supported.attributes & ATTRIBUTE(ACL);
-}
-
-static bool has_user_xattrs(const struct nfs4 *nfs)
-{
-    return nfs->supported.later_attributes & LATER_ATTRIBUTE(XATTR_SUPPORT);
+    return (supported->attributes & ATTRIBUTE(ACL) ? XATTRS_NFS4_ACL : 0) |
+           (supported->later_attributes & LATER_ATTRIBUTE(XATTR_SUPPORT) ? XATTRS_USER : 0);
 }
 
 static bool is_acl(const struct backend_op *op)
 {
-    return strcmp(op->name, ACL_NAME) == 0;
+    return strcmp(op->name, XATTR_NFS4_ACL) == 0;
 }
 
 static const char *key_of(const struct backend_op *op)
 {
-    return op->name + strlen(USER_PREFIX);
+    return op->name + strlen(XATTR_USER_NAMES);
 }
 
 static int error_of(const struct nfs4_reply *reply)
 {
-    if (reply->status == NFS4ERR_NOXATTR)
-        return -ENODATA;
-    if (reply->status == NFS4ERR_XATTR2BIG)
-        return -E2BIG;
     return reply_is_unsupported(reply) ? -EOPNOTSUPP : reply_error(reply);
 }
 
@@ -142,11 +131,7 @@ static int check(const struct nfs4 *nfs, const struct backend_op *op)
     if (op->kind == OP_SETXATTR && op->size + CALL_OVERHEAD > nfs->sessions.max_request)
         return -E2BIG;
     if (!is_acl(op))
-        return strncmp(op->name, USER_PREFIX, strlen(USER_PREFIX)) == 0 && has_user_xattrs(nfs)
-                   ? 0
-                   : -EOPNOTSUPP;
-    if (!has_acls(nfs))
-        return -EOPNOTSUPP;
+        return 0;
     /* A file always has an ACL, and one is at least its count. */
     if (op->kind == OP_REMOVEXATTR || (op->kind == OP_SETXATTR && (op->size == 0 || op->size % 4)))
         return -EINVAL;
@@ -190,10 +175,10 @@ static bool append_names(struct backend_op *op, const struct nfs4_result *result
     for (uint32_t i = 0; i < result->xattrs.count && op->count <= XATTR_LIST_MAX; i++) {
         struct rpc_bytes key = xdr_get_bytes(&names);
 
-        if (key.length == 0 || key.length + strlen(USER_PREFIX) > XATTR_NAME_MAX ||
+        if (key.length == 0 || key.length + strlen(XATTR_USER_NAMES) > XATTR_NAME_MAX ||
             memchr(key.data, '\0', key.length))
             return false;
-        append(op, USER_PREFIX, strlen(USER_PREFIX));
+        append(op, XATTR_USER_NAMES, strlen(XATTR_USER_NAMES));
         append(op, key.data, key.length);
         append(op, "", 1);
     }
@@ -224,9 +209,9 @@ void start_list_xattrs(struct nfs4_request *request)
 {
     static const struct nfs4_step list = {.build = build_list, .reply = read_list};
 
-    if (has_acls(request->nfs))
-        append(request->op, ACL_NAME, sizeof(ACL_NAME));
-    if (has_user_xattrs(request->nfs))
+    if (request->nfs->backend.xattrs & XATTRS_NFS4_ACL)
+        append(request->op, XATTR_NFS4_ACL, sizeof(XATTR_NFS4_ACL));
+    if (request->nfs->backend.xattrs & XATTRS_USER)
         request_run(request, &list);
     else
         end_with_data(request);

@@ -63,6 +63,8 @@ int nfs_status_to_error(uint32_t status)
         {NFS4ERR_LOCK_NOTSUPP, ENOLCK},
         {NFS4ERR_DEADLOCK, EDEADLK},
         {NFS4ERR_FILE_OPEN, EBUSY},
+        {NFS4ERR_NOXATTR, ENODATA},
+        {NFS4ERR_XATTR2BIG, E2BIG},
     };
 
     for (size_t i = 0; i < ARRAY_SIZE(errors); i++)

@@ -7,6 +7,7 @@
 
 #include "cache/contents.h"
 #include "cache/freshness.h"
+#include "cache/xattrs.h"
 
 bool node_was_still(struct core *core, const struct backend_attr *attr, uint64_t tick)
 {
@@ -34,7 +35,7 @@ static void dir_learn_version(struct core *core, struct core_dir *dir,
      * stamp no longer vouches for age on their own.
      */
     if (!own_change && dir->changes_in_flight == 0 && !dir->expects_new_version)
-        dir->doubted_at = dir->grants.doubted_at = sent;
+        dir->doubted_at = dir->grants.doubted_at = dir->default_acl.doubted_at = sent;
     dir->expects_new_version = false;
 }
 
@@ -61,8 +62,7 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
                       uint64_t sent, bool own_change)
 {
     bool same_version = attr_same_version(&node->attr, attr);
-    bool same_rights =
-        node->attr.mode == attr->mode && node->attr.uid == attr->uid && node->attr.gid == attr->gid;
+    bool same_rights = attr_same_rights(&node->attr, attr);
     struct core_dir *dir = node_is_dir(node) ? node->dir : NULL;
 
     if (!same_version) {
@@ -75,6 +75,8 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
     } else if (node->quiet_checks < 16 && sent > node->attr_tick + node_cache_time(core, node)) {
         node->quiet_checks++;
     }
+    if (!same_version || !same_rights)
+        xattrs_outdate(core, node);
     if (!dir && !(same_version && same_rights) && node_grants(node))
         node_grants(node)->doubted_at = max_u64(node_grants(node)->doubted_at, sent);
     if (dir && !same_rights) {
@@ -153,4 +155,5 @@ void node_expire_attr(struct core *core, struct core_node *node)
 {
     node->flags |= NODE_ATTR_EXPIRED;
     node->attr_tick = core_tick(core);
+    xattrs_drop(core, node);
 }

@@ -340,7 +340,7 @@ void dir_doubt_name(struct core *core, struct core_dir *dir, const char *name)
 
 void dir_doubt_all(struct core *core, struct core_dir *dir)
 {
-    dir->doubted_at = dir->grants.doubted_at = core_tick(core);
+    dir->doubted_at = dir->grants.doubted_at = dir->default_acl.doubted_at = core_tick(core);
     listing_edited(core, dir, true);
 }
 

@@ -63,6 +63,14 @@ enum core_fate {
     FATE_REMOVED,  /* its name, or one above it, is missing */
 };
 
+/* What a backend with XATTRS_POSIX_ACLS has said of a directory's default ACL. */
+struct core_default_acl {
+    uint64_t asked;      /* 0 if it never was */
+    uint64_t doubted_at; /* what was asked before this may be wrong */
+    bool exists;
+    uint32_t mode; /* the permission bits that it lets a new file have */
+};
+
 struct core_dir {
     struct core_node *node;
     struct list all_link, lru_link;
@@ -106,6 +114,7 @@ struct core_dir {
     struct core_stand_in *stand_in; /* if the directory itself holds stand-ins */
 
     struct core_grants grants;
+    struct core_default_acl default_acl;
     uint64_t mode_changed_at;
     unsigned stats_waiting; /* GETATTRs, each of which will tell the kernel the mode */
 

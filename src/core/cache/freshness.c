@@ -145,6 +145,8 @@ void dir_carry_stamp(struct core *core, struct core_dir *dir, const struct backe
         dir->whole_as.known = false;
     if (!is_same_stamp(*before, dir->ours_as))
         dir->ours_since = core_tick(core);
+    if (before->known && !is_same_stamp(*before, dir->ours_as) && dir->changes_in_flight == 1)
+        dir->default_acl.doubted_at = core_tick(core);
     dir->ours_as = stamp_of(after);
     core->gives_stamps |= before->known;
 }
@@ -275,6 +277,26 @@ bool link_text_may_answer(struct core *core, const struct core_node *node, uint6
 {
     return node_contents(node)->asked >= began || node_attr_is_since(node, began) ||
            node_attr_lifetime(core, node, core_tick(core)) > 0;
+}
+
+/* Attributes vouch for an older answer, if no change can have shared their timestamp. */
+bool xattr_may_answer(struct core *core, const struct core_xattr_answer *answer, uint64_t began)
+{
+    const struct core_node *node = answer->node;
+    uint64_t most = node_is_dir(node) ? core->config.acdirmax : core->config.acregmax;
+
+    return answer->asked + node_cache_time(core, node) > began ||
+           (answer->asked + most > began && node_attr_lifetime(core, node, began) > 0 &&
+            node_was_still(core, &node->attr, answer->asked));
+}
+
+/* It outlives our own changes to the directory's names, or each create would ask again. */
+bool default_acl_is_known(const struct core *core, const struct core_dir *dir, uint64_t began)
+{
+    uint64_t asked = dir->default_acl.asked;
+
+    return asked >= began || (asked > 0 && asked >= dir->default_acl.doubted_at &&
+                              asked + node_cache_time(core, dir->node) > began);
 }
 
 /* Without `default_permissions`, only a lookup can keep a user out of such a directory. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache/listing.h"
+#include "cache/xattrs.h"
 
 /* The coarsest timestamps in use: two changes this far apart cannot share one. */
 #define STILL_TIME (2 * SECOND)
@@ -89,6 +90,11 @@ bool contents_may_serve(struct core *core, const struct core_node *node,
                         const struct backend_credentials *credentials, uint64_t opened);
 /* Whether the text that is cached for a link may answer a request that came at `began`. */
 bool link_text_may_answer(struct core *core, const struct core_node *node, uint64_t began);
+
+/* Whether the answer, once it is here, may serve a request that came at `began`. */
+bool xattr_may_answer(struct core *core, const struct core_xattr_answer *answer, uint64_t began);
+/* Whether what is known of the default ACL may serve a request that came at `began`. */
+bool default_acl_is_known(const struct core *core, const struct core_dir *dir, uint64_t began);
 
 /* Whether its directory has been seen unchanged at `since` or later. */
 bool listing_holds_since(const struct core_listing *listing, uint64_t since);

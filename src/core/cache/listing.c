@@ -182,3 +182,14 @@ const struct core_open_dir *dir_reader(const struct core_dir *dir, uint64_t proc
     }
     return NULL;
 }
+
+uint32_t listing_slot_of(const struct core_listing *listing, const struct core_entry *entry)
+{
+    const struct core_listing_page *page = listing_page_of(listing->dir, entry);
+    uint32_t first = page ? page->first_slot : 0;
+
+    for (uint32_t i = 0; page && i < listing_page_size(listing, page); i++)
+        if (listing->slots[first + i] == entry)
+            return first + i;
+    return first;
+}

@@ -72,6 +72,7 @@ struct core_listing {
     bool is_for_lookups;    /* a run of them started it */
 
     struct core_sweep sweeps[CONTENTS_KIND_COUNT];
+    struct core_sweep xattr_sweep; /* see predict/xattr_run.c */
     struct core_fetch *fetch;
 };
 
@@ -108,6 +109,8 @@ void listing_append(struct core *core, struct core_listing *listing, struct core
 /* The page of the directory's listing that brought this entry, or NULL. */
 struct core_listing_page *listing_page_of(const struct core_dir *dir,
                                           const struct core_entry *entry);
+/* The entry's slot in its directory's listing, or else one near it. */
+uint32_t listing_slot_of(const struct core_listing *listing, const struct core_entry *entry);
 uint32_t listing_page_size(const struct core_listing *listing,
                            const struct core_listing_page *page);
 

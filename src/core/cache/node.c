@@ -12,6 +12,7 @@
 #include "cache/names.h"
 #include "cache/node_id.h"
 #include "cache/waiters.h"
+#include "cache/xattrs.h"
 
 #define FOREIGN_INODE (UINT64_C(1) << 63)
 
@@ -71,6 +72,7 @@ struct core_node *node_get(struct core *core, const uint8_t *handle, uint8_t han
 static void node_free(struct core *core, struct core_node *node)
 {
     evict_cancel(core, node);
+    xattrs_drop(core, node);
     if (node_is_dir(node)) {
         dir_free(core, node->dir);
     } else if (node->use) {

@@ -55,6 +55,10 @@ struct core {
     uint64_t file_contents_bytes;
     struct loop_timer contents_expiry;
 
+    struct table xattrs;
+    struct list xattrs_by_age;
+    uint64_t xattr_bytes;
+
     struct list open_files, stand_ins;
     uint64_t stand_ins_made;
 

@@ -29,11 +29,15 @@ bool peek_is_possible(const struct core *core, const struct core_node *node)
            !(node->flags & NODE_GONE) && !(node->use && may_be_changing(node->use));
 }
 
-bool peek_has_room(const struct core *core, const struct core_node *node)
+bool peek_may_start(const struct core *core)
 {
     return !core->shutting_down && core->peeks_in_flight < IN_FLIGHT_MOST &&
-           core->peek_bytes_in_flight < BYTES_IN_FLIGHT_MOST && window_may_read_ahead(core) &&
-           contents_fit(core, node);
+           core->peek_bytes_in_flight < BYTES_IN_FLIGHT_MOST && window_may_read_ahead(core);
+}
+
+bool peek_has_room(const struct core *core, const struct core_node *node)
+{
+    return peek_may_start(core) && contents_fit(core, node);
 }
 
 static void arrived(struct core_call *call)

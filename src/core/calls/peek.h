@@ -9,3 +9,5 @@ bool peek_is_possible(const struct core *core, const struct core_node *node);
 bool peek_has_room(const struct core *core, const struct core_node *node);
 void peek_start(struct core *core, struct core_node *node, struct backend_credentials *credentials,
                 const char *why);
+/* Whether the calls in flight leave room for one more that nobody waits for. */
+bool peek_may_start(const struct core *core);

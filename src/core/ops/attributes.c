@@ -1,8 +1,10 @@
 /*
- * Requests about one node that need no open file: attributes, rights, statfs and xattrs.
+ * Requests about one node that need no open file: attributes and statfs.
  * They own nothing. A change waits for its user's early changes, and for those to a range that
  * are in flight.
  */
+#include "attributes.h"
+
 #include "cache/describe.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
@@ -12,17 +14,17 @@
 #include "ops/rights.h"
 #include "ops/steps.h"
 
-static struct core_node *node_of(const struct core_job *job)
+struct core_node *attributes_node(const struct core_job *job)
 {
     struct core_node *node = job->node;
 
     return !node_is_dir(node) && node->use && node->use->successor ? node->use->successor : node;
 }
 
-/* An open file reaches the node even when no name does. */
-static struct core_call *new_call(struct core_job *job, enum backend_op_kind kind, const char *name)
+struct core_call *attributes_new_call(struct core_job *job, enum backend_op_kind kind,
+                                      const char *name)
 {
-    struct core_call *call = job_new_call(job, kind, node_of(job), name);
+    struct core_call *call = job_new_call(job, kind, attributes_node(job), name);
 
     call_set_file(call, job->file ? job->file : file_of(call->target));
     return call;
@@ -75,7 +77,7 @@ void getattr_end(struct core_job *job, int error)
 int step_getattr(struct core_job *job)
 {
     struct core *core = job->core;
-    struct core_node *node = node_of(job);
+    struct core_node *node = attributes_node(job);
     const struct backend_op *op = job_result(job, OP_GETATTR);
     uint64_t now = core_tick(core), lifetime = lifetime_for_caller(job, node, now);
     bool is_expired = node->flags & NODE_ATTR_EXPIRED;
@@ -122,33 +124,34 @@ int step_getattr(struct core_job *job)
             return WAIT;
         job->looked_up = true;
     }
-    return job_send(job, new_call(job, OP_GETATTR, NULL),
+    return job_send(job, attributes_new_call(job, OP_GETATTR, NULL),
                     is_expired ? "the attributes are in doubt" : "the attributes are too old");
 }
 
-/* What must hold before a node is changed. */
-static int may_change(struct core_job *job)
+int attributes_may_change(struct core_job *job)
 {
     if (job->core->config.read_only)
         return -EROFS;
     /* An early removal would take this change for another client's, and keep the file. */
-    if (job_wait_for_removals(job, node_of(job)) == WAIT)
+    if (job_wait_for_removals(job, attributes_node(job)) == WAIT)
         return WAIT;
     /* Its handle may be another file's by now. */
-    if ((node_of(job)->flags & NODE_GONE) && !file_of(node_of(job)))
+    if ((attributes_node(job)->flags & NODE_GONE) && !file_of(attributes_node(job)))
         return -ESTALE;
-    int result = job->file ? 0 : rights_check_above(job, node_of(job));
+    int result = job->file ? 0 : rights_check_above(job, attributes_node(job));
     if (result == 0)
-        result = file_wait_for_range_changes(job, node_of(job));
+        result = file_wait_for_range_changes(job, attributes_node(job));
     return result != 0 ? result : job_wait_for_user(job);
 }
 
-static void rights_may_have_changed(struct core_call *call)
+void attributes_doubt_rights(struct core_call *call)
 {
     struct core_node *node = call->target;
 
     if (node_grants(node))
         node_grants(node)->doubted_at = core_tick(call->core);
+    /* The stamp need not have moved, if the last change came within the same tick of its clock. */
+    xattrs_drop(call->core, node);
     /* The kernel ends a directory's timeout at a chmod, so its next lookup is an ordinary one. */
     if (node_is_dir(node) && node->entry && (call->op.set & SET_MODE))
         node->entry->lease_end = 0;
@@ -188,11 +191,11 @@ int step_setattr(struct core_job *job)
         job->node->use->own_size = job->request->new_attr.size;
     if (job->phase > 0 || job->request->set == 0)
         return step_getattr(job);
-    int result = may_change(job);
+    int result = attributes_may_change(job);
     if (result != 0 || (result = check_name(job)))
         return result;
 
-    struct core_call *call = new_call(job, OP_SETATTR, NULL);
+    struct core_call *call = attributes_new_call(job, OP_SETATTR, NULL);
     struct core_open_file *file = job->file;
     call->op.set = job->request->set;
     call->op.new_attr = job->request->new_attr;
@@ -202,18 +205,9 @@ int step_setattr(struct core_job *job)
         call->op.credentials = credentials_ref(file->credentials);
     }
     if (job->request->set & (SET_MODE | SET_UID | SET_GID))
-        call->done = rights_may_have_changed;
+        call->done = attributes_doubt_rights;
     job->phase = 1;
     return job_send(job, call, ASKED_FOR);
-}
-
-/* Hands the reply's data to the request. */
-static int take_data(struct core_job *job, struct backend_op *op)
-{
-    job->request->data = op->data;
-    job->request->count = op->count;
-    op->data = NULL;
-    return op->error;
 }
 
 int step_statfs(struct core_job *job)
@@ -232,32 +226,5 @@ int step_statfs(struct core_job *job)
 
     struct core_call *call = job_new_call(job, OP_STATFS, node, NULL);
     call->op.statfs = &job->request->statfs;
-    return job_send(job, call, ASKED_FOR);
-}
-
-int step_xattr(struct core_job *job)
-{
-    static const enum backend_op_kind op_kinds[REQUEST_KIND_COUNT] = {
-        [REQUEST_GETXATTR] = OP_GETXATTR,
-        [REQUEST_LISTXATTR] = OP_LISTXATTR,
-        [REQUEST_SETXATTR] = OP_SETXATTR,
-        [REQUEST_REMOVEXATTR] = OP_REMOVEXATTR,
-    };
-    enum backend_op_kind kind = op_kinds[job->request->kind];
-    struct backend_op *op = job_result(job, kind);
-    bool changes = kind == OP_SETXATTR || kind == OP_REMOVEXATTR;
-
-    if (op)
-        return take_data(job, op);
-    int result = changes ? may_change(job) : rights_check_above(job, node_of(job));
-    if (result != 0)
-        return result;
-
-    struct core_call *call = new_call(job, kind, job->request->name);
-    call->op.source = job->request->source;
-    call->op.size = job->request->size;
-    call->op.flags = job->request->flags;
-    if (changes)
-        call->done = rights_may_have_changed;
     return job_send(job, call, ASKED_FOR);
 }

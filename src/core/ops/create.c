@@ -6,6 +6,7 @@
 #include "cache/freshness.h"
 #include "cache/names.h"
 #include "calls/reply.h"
+#include "calls/xattr_read.h"
 #include "ops/change.h"
 #include "ops/file.h"
 #include "ops/steps.h"
@@ -14,6 +15,7 @@
 
 /* How often a create may find the name taken, and then find it gone again. */
 #define CREATE_ATTEMPTS 16
+#define ALL_ACCESS (S_IRWXU | S_IRWXG | S_IRWXO)
 
 /* The kernel would now refuse this user much of what it has just made. */
 static void note_foreign_owner(struct core *core, const struct backend_op *op)
@@ -52,6 +54,8 @@ static void name_made(struct core_call *call)
         dir_of(core, node)->complete_at = core_tick(core);
         node->dir->is_familiar = true;
         dir_note_whole(node->dir, &op->attr, call->sent);
+        if (default_acl_is_known(core, dir, call->sent))
+            node->dir->default_acl = dir->default_acl;
     }
     if (op->kind == OP_SYMLINK)
         contents_keep_text(core, node, op->text, op->credentials, call->sent);
@@ -85,6 +89,49 @@ static struct core_call *new_making_call(struct core_job *job, enum backend_op_k
     return call;
 }
 
+static bool goes_by_default_acl(const struct core_job *job, enum backend_op_kind kind)
+{
+    return (job->core->backend->xattrs & XATTRS_POSIX_ACLS) && kind != OP_SYMLINK &&
+           kind != OP_LINK;
+}
+
+/* Gives 0, WAIT or an error. Where the backend will not show it, the umask applies. */
+static int learn_default_acl(struct core_job *job)
+{
+    const struct backend_op *op = job_result(job, OP_GETACL);
+
+    if (default_acl_is_known(job->core, dir_of(job->core, job->node), job->began))
+        return 0;
+    if (op)
+        return op->error == -EACCES || op->error == -EPERM || op->error == -EINVAL ? 0 : op->error;
+    return job_send(job,
+                    xattr_read_new(job->core, job->node, job_caller(job)->credentials, ALL_XATTRS),
+                    "a default ACL would take the place of the umask");
+}
+
+/*
+ * The backend copies the ACL to the new file, but may set the mode after that, which would widen
+ * the copy. So the mode is the final one from the start.
+ */
+static void apply_default_acl(const struct core_job *job, struct backend_op *op)
+{
+    const struct core_dir *dir = job->node->dir;
+
+    if (!default_acl_is_known(job->core, dir, job->began) || !dir->default_acl.exists)
+        return;
+    op->mode = (op->mode | op->umasked_bits) & (dir->default_acl.mode | ~ALL_ACCESS);
+    op->umasked_bits = 0;
+}
+
+/* Asks for the default ACL beside the caller's rights, and not after them. */
+static int check_directory(struct core_job *job, enum backend_op_kind kind)
+{
+    int allowed = change_check(job);
+    int learnt = allowed >= 0 && goes_by_default_acl(job, kind) ? learn_default_acl(job) : 0;
+
+    return allowed != 0 ? allowed : learnt;
+}
+
 static int make(struct core_job *job, enum backend_op_kind kind)
 {
     const struct backend_op *op = job_result(job, kind);
@@ -92,7 +139,7 @@ static int make(struct core_job *job, enum backend_op_kind kind)
 
     if (op)
         return op->error != 0 ? op->error : answer_with_subject(job);
-    if ((result = change_check(job)) || (result = job_wait_for_user(job)) ||
+    if ((result = check_directory(job, kind)) || (result = job_wait_for_user(job)) ||
         (result = change_lock(job)) ||
         (result = change_wait_for_name(job, job->node->dir, job->request->name)))
         return result;
@@ -102,6 +149,8 @@ static int make(struct core_job *job, enum backend_op_kind kind)
         return was_unlinked(job->other) ? -ENOENT : -ESTALE;
 
     struct core_call *call = new_making_call(job, kind);
+    if (goes_by_default_acl(job, kind))
+        apply_default_acl(job, &call->op);
     if (kind == OP_LINK)
         call_set_other(call, job->other, NULL);
     if (kind == OP_LINK && job->core->backend->can_create_unnamed && !job->other->entry)

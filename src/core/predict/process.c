@@ -32,6 +32,7 @@ static void process_free(struct core *core, struct core_process *process)
     list_remove(&process->age_link);
     credentials_unref(process->credentials);
     free(process->last_top_name);
+    free(process->xattr_run);
     free(process);
 }
 

@@ -27,6 +27,7 @@ struct core_process {
     uint64_t wants_attrs_until; /* it has been looking at the files that it lists */
     uint64_t looks_up_until;    /* it has been looking up one name after another */
     struct core_appetite appetites[CONTENTS_KIND_COUNT];
+    struct core_xattr_run *xattr_run; /* from malloc(), and owns nothing */
     struct core_walk *walk;
     uint32_t last_top_parent;    /* where the last directory is that it came to outside a walk, */
     char *last_top_name;         /* and its name there */

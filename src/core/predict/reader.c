@@ -49,17 +49,6 @@ static struct core_listing *listing_to_sweep(const struct core *core, const stru
     return node->entry && !needs_open ? node->parent->dir->listing : NULL;
 }
 
-static uint32_t slot_of(const struct core_listing *listing, const struct core_entry *entry)
-{
-    const struct core_listing_page *page = listing_page_of(listing->dir, entry);
-    uint32_t first = page ? page->first_slot : 0;
-
-    for (uint32_t i = 0; page && i < listing_page_size(listing, page); i++)
-        if (listing->slots[first + i] == entry)
-            return first + i;
-    return first;
-}
-
 static void sweep_on(struct core *core, struct core_process *process, const struct core_node *from)
 {
     struct core_listing *listing = listing_to_sweep(core, from);
@@ -71,7 +60,7 @@ static void sweep_on(struct core *core, struct core_process *process, const stru
         return;
     struct core_sweep *sweep = &listing->sweeps[kind];
     if (sweep->process != process->id)
-        *sweep = (struct core_sweep){process->id, slot_of(listing, from->entry), 0};
+        *sweep = (struct core_sweep){process->id, listing_slot_of(listing, from->entry), 0};
     for (unsigned seen = 0; *credits > 0 && sweep->passed < listing->count && seen < SLOTS_AT_ONCE;
          seen++, sweep->passed++) {
         struct core_entry *entry = listing->slots[(sweep->first + sweep->passed) % listing->count];

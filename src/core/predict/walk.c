@@ -298,6 +298,26 @@ void walk_earn_credit(struct core_process *process)
     }
 }
 
+size_t walk_listings_ahead(const struct core_process *process, struct core_listing **listings,
+                           size_t most)
+{
+    const struct core_walk *walk = process->walk;
+    size_t count = 0, seen = 0;
+
+    if (!walk)
+        return 0;
+    for (struct list *link = walk->cursor->link.next;
+         link != &walk->cursor->link && seen < walk->reach && count < most;
+         link = link->next, seen++) {
+        const struct core_stop *stop =
+            list_item_or_null(link, &walk->stops, struct core_stop, link);
+
+        if (stop && !stop->visited && stop->read_at != 0 && stop->node->dir->listing)
+            listings[count++] = stop->node->dir->listing;
+    }
+    return count;
+}
+
 bool walk_has_read_ahead(struct core *core, const struct core_process *process,
                          const struct core_dir *dir)
 {

@@ -21,6 +21,9 @@ bool walk_is_reading_ahead(const struct core_process *process, const struct core
 /* Whether its listing, as far as it has come, was read for this walk, which has not got there. */
 bool walk_has_read_ahead(struct core *core, const struct core_process *process,
                          const struct core_dir *dir);
+/* Fills in those that were read for the process's walk, nearest first, and gives their number. */
+size_t walk_listings_ahead(const struct core_process *process, struct core_listing **listings,
+                           size_t most);
 /* The process has read a file, which pays for a directory as well. */
 void walk_earn_credit(struct core_process *process);
 void walk_end(struct core_process *process);

@@ -10,7 +10,8 @@ enum {
     NFS_PROGRAM = 100003,
     MOUNT_PROGRAM = 100005,
     NLM_PROGRAM = 100021,
-    NSM_PROGRAM = 100024
+    NSM_PROGRAM = 100024,
+    NFSACL_PROGRAM = 100227
 };
 
 /*
@@ -33,6 +34,8 @@ static const struct operation nlm[] = {
     {"NULL", ""}, {"LOCKT", ""}, {"LOCK", ""}, {"CANCEL", ""}, {"LOCKU", ""}};
 
 static const struct operation nsm[] = {{"NULL", ""}, {"STAT", ""}};
+
+static const struct operation nfsacl[] = {{"NULL", ""}, {"GETACL", ""}, {"SETACL", ""}};
 
 static const struct operation nfs3[] = {
     {"NULL", ""},      {"GETATTR", ""}, {"SETATTR", ""},     {"LOOKUP", "on"}, {"ACCESS", ""},
@@ -241,6 +244,9 @@ void decode_call(const uint8_t *message, size_t size, struct call *call)
     } else if (program == NLM_PROGRAM) {
         append(call, "nfs3-nlm:");
         decode_operation(&reader, nlm, COUNT(nlm), procedure);
+    } else if (program == NFSACL_PROGRAM) {
+        append(call, "nfs3-acl:");
+        decode_operation(&reader, nfsacl, COUNT(nfsacl), procedure);
     } else if (program == NFS_PROGRAM && version == 3) {
         append(call, "nfs3:");
         decode_operation(&reader, nfs3, COUNT(nfs3), procedure);

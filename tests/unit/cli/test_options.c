@@ -229,6 +229,27 @@ static void test_locks(void **state)
     }
 }
 
+static void test_acls_and_extended_attributes(void **state)
+{
+    static const struct {
+        const char *line;
+        bool shows_them, no_acl;
+    } cases[] = {
+        {"", false, false},          {"xattr", true, false},        {"xattr,vers=3", true, false},
+        {"acl", true, false},        {"noxattr,acl", false, false}, {"noacl", false, true},
+        {"noacl,xattr", true, true}, {"acl,noacl", false, true},    {"noacl,acl", true, false},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        struct cli_options options = parse(cases[i].line);
+
+        assert_int_equal(options.frontend.xattr, cases[i].shows_them);
+        assert_int_equal(options.nfs.no_acl, cases[i].no_acl);
+        assert_false(options.frontend.posix_acls);
+    }
+}
+
 static void test_mount_flags(void **state)
 {
     (void)state;
@@ -271,8 +292,6 @@ static void test_refusals(void **state)
         {"dev,permissions=server", "'dev'"},
         {"permissions=server,dev,sloppy", "permissions=kernel"},
         {"permissions=server,default_permissions", "'default_permissions'"},
-        {"xattr", "local source"},
-        {"xattr,vers=3", "vers=4"},
         {"user_id=0,remount", "mount -o remount"},
         {"hard,colour=blue", "unknown option 'colour=blue'"},
         {"hardly", "unknown option"},
@@ -304,10 +323,10 @@ static void test_refusals(void **state)
 
 static void test_every_fault_of_a_line_is_named(void **state)
 {
-    static const char line[] = "colour=blue,sec=lkey,hard,timeo=0,dev,permissions=server,xattr,"
+    static const char line[] = "colour=blue,sec=lkey,hard,timeo=0,dev,permissions=server,fsc,"
                                "size,vers=3,minorversion=1";
     static const char *const faults[] = {"'colour=blue'", "'sec=lkey'", "'timeo=0'",     "'dev'",
-                                         "'xattr'",       "'size'",     "minorversion=1"};
+                                         "'fsc'",         "'size'",     "minorversion=1"};
 
     (void)state;
     for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
@@ -352,6 +371,7 @@ int main(void)
         cmocka_unit_test(test_what_turns_prefetch_off),
         cmocka_unit_test(test_permissions),
         cmocka_unit_test(test_locks),
+        cmocka_unit_test(test_acls_and_extended_attributes),
         cmocka_unit_test(test_mount_flags),
         cmocka_unit_test(test_a_kernel_mount_line_moves_over),
         cmocka_unit_test(test_refusals),

@@ -355,6 +355,7 @@ static int serve_object(struct backend_op *op, struct stored_file *file)
         return 0;
     case OP_OPEN:
         return serve_open(op, file);
+    case OP_GETACL:
     case OP_GETXATTR:
     case OP_LISTXATTR:
     case OP_SETXATTR:
