@@ -227,17 +227,21 @@ void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct
     xdr_set_length(writer, length);
 }
 
+/* Without ACLs nothing is inherited, and Linux's server once ignored the umask there. */
+bool takes_umask(const struct nfs4_supported *supported)
+{
+    return (supported->later_attributes & LATER_ATTRIBUTE(MODE_UMASK)) &&
+           (supported->attributes & ATTRIBUTE(ACL));
+}
+
 void put_attributes_of_new_file(struct rpc_writer *writer, const struct backend_op *op,
-                                const struct backend_file_time *atime,
-                                const struct nfs4_supported *supported)
+                                const struct backend_file_time *atime, bool with_umask)
 {
     struct backend_attr attr = {.mode = op->kind == OP_SYMLINK ? 0777 : op->mode};
 
     if (atime)
         attr.atime = *atime;
-    /* Without ACLs nothing is inherited, and Linux's server once ignored the umask there. */
-    if (!op->umasked_bits || !(supported->later_attributes & LATER_ATTRIBUTE(MODE_UMASK)) ||
-        !(supported->attributes & ATTRIBUTE(ACL))) {
+    if (!with_umask) {
         put_attributes_to_set(writer, SET_MODE | (atime ? SET_ATIME : 0), &attr, NULL, NULL);
         return;
     }

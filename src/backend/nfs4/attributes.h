@@ -59,13 +59,11 @@ bool attributes_decode(const struct nfs4_fattr *encoded, struct nfs4_attributes 
 /* `set` is an enum backend_set_attr. The names stand for the ids. */
 void put_attributes_to_set(struct rpc_writer *writer, unsigned set, const struct backend_attr *attr,
                            const char *owner, const char *group);
-/*
- * For the file that `op` makes, with `atime` if that is given. A server that has mode_umask applies
- * the umask itself, unless the directory has an ACL to inherit.
- */
+/* Whether the server would apply the umask itself, unless the directory has an ACL to inherit. */
+bool takes_umask(const struct nfs4_supported *supported);
+/* For the file that `op` makes, with `atime` if that is given. */
 void put_attributes_of_new_file(struct rpc_writer *writer, const struct backend_op *op,
-                                const struct backend_file_time *atime,
-                                const struct nfs4_supported *supported);
+                                const struct backend_file_time *atime, bool with_umask);
 /* For VERIFY and NVERIFY. */
 void put_attributes_of_directory(struct rpc_writer *writer);
 /* `inode`, if given, is used in place of the handle. */

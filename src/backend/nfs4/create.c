@@ -119,7 +119,7 @@ static bool build_create(struct nfs4_request *request, struct nfs4_compound *com
     if (how != EXCLUSIVE4)
         put_attributes_of_new_file(open, op,
                                    request->open.is_marked ? &request->open.birthmark : NULL,
-                                   &request->nfs->supported);
+                                   request->sends_umask);
     xdr_put_u32(open, CLAIM_NULL);
     xdr_put_string(open, op->name);
     request->open.unset =
@@ -152,6 +152,14 @@ static void read_find(struct nfs4_request *request, struct nfs4_reply *reply)
     finish(request);
 }
 
+bool create_gives_up_umask(struct nfs4_request *request, const struct nfs4_reply *reply)
+{
+    if (!request->sends_umask || reply->status != NFS4ERR_ATTRNOTSUPP)
+        return false;
+    request->sends_umask = false;
+    return true;
+}
+
 static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     static const struct nfs4_step find_step = {.build = build_find, .reply = read_find};
@@ -160,7 +168,9 @@ static void read_refusal(struct nfs4_request *request, struct nfs4_reply *reply)
 
     if (state_recover(request, reply, &create_step))
         return;
-    if (request->open.is_marked && request->resent && reply->status == NFS4ERR_EXIST) {
+    if (create_gives_up_umask(request, reply)) {
+        request_run(request, &create_step);
+    } else if (request->open.is_marked && request->resent && reply->status == NFS4ERR_EXIST) {
         request_run(request, &find_step);
     } else if (request->open.is_marked && (is_unsupported || reply->status == NFS4ERR_PERM)) {
         give_up_birthmarks(request);
@@ -238,6 +248,7 @@ void start_create(struct nfs4_request *request)
     const struct backend_op *op = request->op;
 
     state_enter(request, state_new(nfs, op->credentials));
+    request->sends_umask = op->umasked_bits && takes_umask(&nfs->supported);
     request->state->gid = op->target.gid;
     state_set_name(request->state, &op->target, op->name);
     request->open.access = share_access_of(op->kind == OP_CREATE ? op->flags : O_WRONLY);

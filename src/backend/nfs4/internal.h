@@ -39,8 +39,9 @@ struct nfs4_request {
     void (*ended)(struct nfs4_request *request, int error);
     /* Optional. Called after that, to give back what the request holds. */
     void (*release)(struct nfs4_request *request);
-    bool recovery; /* runs while the client is not ready */
-    bool resent;   /* a copy of some step may have run unseen */
+    bool recovery;    /* runs while the client is not ready */
+    bool resent;      /* a copy of some step may have run unseen */
+    bool sends_umask; /* for the file that it makes */
 
     /* For the steps. The request holds a reference on `state`. */
     struct nfs4_open_state *state;
@@ -302,6 +303,9 @@ void start_lock(struct nfs4_request *request);
 void start_test_lock(struct nfs4_request *request);
 void start_xattr(struct nfs4_request *request);
 void start_list_xattrs(struct nfs4_request *request);
+
+/* create.c. A volume below the export's root may lack mode_umask. Says whether to try without. */
+bool create_gives_up_umask(struct nfs4_request *request, const struct nfs4_reply *reply);
 
 /* xattr.c. Gives an enum backend_xattrs. */
 unsigned xattrs_supported(const struct nfs4_supported *supported);

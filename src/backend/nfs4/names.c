@@ -60,7 +60,7 @@ static bool build_make(struct nfs4_request *request, struct nfs4_compound *compo
         xdr_put_u32(create, minor(op->rdev));
     }
     xdr_put_string(create, op->name);
-    put_attributes_of_new_file(create, op, NULL, &request->nfs->supported);
+    put_attributes_of_new_file(create, op, NULL, request->sends_umask);
     compound_describe(compound);
     add_attributes_of(compound, &op->target);
     return true;
@@ -71,7 +71,9 @@ static void read_make(struct nfs4_request *request, struct nfs4_reply *reply)
     const struct nfs4_result *result = reply_next(reply, V4_CREATE);
     struct backend_op *op = request->op;
 
-    if (!result) {
+    if (!result && create_gives_up_umask(request, reply)) {
+        request_run(request, request->step);
+    } else if (!result) {
         request_end(request, reply_error(reply));
     } else if (!request_read_description(request, reply)) {
         start_lookup(request);
@@ -86,6 +88,7 @@ void start_make(struct nfs4_request *request)
     static const struct nfs4_step step = {
         .build = build_make, .reply = read_make, .change = V4_CREATE, .exactly_once = true};
 
+    request->sends_umask = request->op->umasked_bits && takes_umask(&request->nfs->supported);
     if (request->op->kind == OP_MKNOD && S_ISREG(request->op->mode))
         start_create(request);
     else
