@@ -4,16 +4,19 @@ import ctypes
 import errno
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
-from lab import ALICE, BOB, run
+from lab import ALICE, BOB, make_files, run, run_as
 from lab.files import error_of
+from lab.forger import cut_before, words
 from lab.namespaces import libc
 from lab.rights import denial, make_file
 
 pytestmark = pytest.mark.backends("nfs4")
 ACL = "system.nfs4_acl"
+CREATE, OPEN, ATTRNOTSUPP, MODE_UMASK = 6, 18, 10032, 81
 
 
 @pytest.fixture
@@ -138,3 +141,44 @@ def test_a_default_acl_takes_the_place_of_the_umask(share, file):
         modes = {path.name: mode_of(path) for path in (share / name).iterdir()}
         assert modes.pop("d") == 0o755 | group_write
         assert set(modes.values()) == {0o644 | group_write}, modes
+
+
+@pytest.mark.backends("nfs4.2")
+def test_a_volume_without_mode_umask_gets_the_mode_alone(share, file, forger, forged):
+    umask = words(3, 0, 0, 1 << MODE_UMASK - 64)
+    for operation, make, mode in [(CREATE, os.mkdir, 0o755), (OPEN, Path.touch, 0o644)]:
+        refused = forger.fail(words(operation), ATTRNOTSUPP)
+        make(forged / str(operation))
+        assert [umask in call for call in refused.values()] == [True]
+        assert (
+            umask not in [call for call in forger.calls if cut_before(call, words(operation))][-1]
+        )
+        assert mode_of(share / str(operation)) == mode
+
+
+@pytest.mark.backends("nfs4.2")
+def test_a_cached_value_is_only_for_those_who_may_read_it(share, file):
+    os.chown(share / "f", ALICE.uid, ALICE.gid)
+    os.chmod(share / "f", 0o600)
+    os.setxattr(share / "f", "user.a", b"1")
+    mount = share.second_mount("acl,permissions=server,actimeo=600")
+    for _ in range(2):
+        assert run_as(ALICE, os.getxattr, mount / "f", "user.a") == b"1"
+        assert denial(BOB, os.getxattr, mount / "f", "user.a") == errno.EACCES
+    assert mount.link.counts()["GETXATTR"] == 2
+    os.chmod(mount / "f", 0o644)
+    assert run_as(BOB, os.getxattr, mount / "f", "user.a") == b"1"
+
+
+@pytest.mark.backends("nfs4.2")
+@pytest.mark.reads_ahead
+def test_they_are_read_ahead_and_kept(share, file):
+    for name in make_files(share / "d", 60):
+        os.setxattr(share / "d" / name, "user.name", name.encode())
+    mount = share.second_mount("xattr,actimeo=600")
+    mount.link.set_round_trip(ms=20)
+    for _ in range(2):
+        assert run("getfattr", "-Rd", "-m-", mount / "d").stdout.count("user.name=") == 60
+    for operation in ("LISTXATTRS", "GETXATTR"):
+        assert mount.link.counts()[operation] <= 61 and mount.link.most_in_flight(operation) >= 8
+    assert mount.link.counts().total <= 3 * 61 + 10
