@@ -27,7 +27,7 @@ struct rpc_client {
     struct rpc_hooks hooks;
     struct wire wire;
     struct rpc_writer message; /* the current call */
-    uint32_t procedure;
+    uint32_t called_program, procedure;
     bool was_sent;
 };
 
@@ -124,16 +124,22 @@ static void answer_calls(struct loop_task *task)
     }
 }
 
-struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure)
+struct rpc_writer *rpc_begin_in(struct rpc_call *call, uint32_t program, uint32_t procedure)
 {
     struct rpc_client *client = call->client;
-    const uint32_t header[] = {1, 0, 2, client->program, client->version, procedure, 0, 0, 0, 0};
+    const uint32_t header[] = {1, 0, 2, program, client->version, procedure, 0, 0, 0, 0};
 
+    client->called_program = program;
     client->procedure = procedure;
     client->message.used = 0;
     for (size_t i = 0; i < ARRAY_SIZE(header); i++)
         xdr_put_u32(&client->message, header[i]);
     return &client->message;
+}
+
+struct rpc_writer *rpc_begin(struct rpc_call *call, uint32_t procedure)
+{
+    return rpc_begin_in(call, call->client->program, procedure);
 }
 
 void rpc_send(struct rpc_call *call)
@@ -142,7 +148,7 @@ void rpc_send(struct rpc_call *call)
 
     client->was_sent = true;
     client->wire.count = 0;
-    plausible_reply(&client->wire, client->program, client->version, client->procedure,
+    plausible_reply(&client->wire, client->called_program, client->version, client->procedure,
                     &client->message);
 }
 

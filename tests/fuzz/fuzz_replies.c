@@ -4,6 +4,7 @@
  */
 #include "fake_server.h"
 #include "fuzz.h"
+#include "nfs3/acl_format.h"
 #include "nfs3/nfs3.h"
 #include "nfs4/nfs4.h"
 
@@ -21,6 +22,7 @@ struct session {
     struct backend_credentials *credentials;
     struct backend_file *file;
     struct backend_handle handle; /* of that file */
+    bool is_nfs3;
 };
 
 static bool finished;
@@ -30,6 +32,18 @@ static void note_done(struct backend_op *op)
     (void)op;
     require(!finished);
     finished = true;
+}
+
+static void check_acls(const struct backend_op *op)
+{
+    size_t split = op->access_acl_size;
+    struct nfs3_acl acl;
+
+    require(split <= op->count && op->default_acl_mode <= 0777);
+    if (op->count == 0)
+        return;
+    require(acl_from_xattr(&acl, op->data, split) == 0);
+    require(acl_from_xattr(&acl, (const char *)op->data + split, op->count - split) == 0);
 }
 
 static void check_results(const struct backend_op *op)
@@ -51,6 +65,8 @@ static void check_results(const struct backend_op *op)
         require(op->count <= op->size);
     if (op->kind == OP_LISTXATTR && op->count > 0)
         require(((const char *)op->data)[op->count - 1] == '\0');
+    if (op->kind == OP_GETACL)
+        check_acls(op);
     if (op->kind == OP_SEEK)
         require(op->found_offset >= op->offset && op->found_offset <= INT64_MAX);
     if (op->kind == OP_TEST_LOCK)
@@ -73,6 +89,29 @@ static int flags_for(enum backend_op_kind kind, bool variant)
         return variant ? SEEK_HOLE : SEEK_DATA;
     default:
         return O_RDWR | (variant ? O_EXCL : 0);
+    }
+}
+
+/* An ACL to set, which the input may damage. */
+static void aim_at_acl(struct backend_op *op, uint8_t variant)
+{
+    static const struct nfs3_acl acl = {5,
+                                        {{1, 0, 6}, {2, 9, 6}, {4, 0, 4}, {16, 0, 6}, {32, 0, 0}}};
+    static uint8_t value[64];
+    struct backend_op made = {0};
+
+    acl_to_xattr(&acl, &made);
+    op->source = memcpy(value, made.data, made.count);
+    op->size = made.count;
+    free(made.data);
+    op->name = variant & 16 ? XATTR_DEFAULT_ACL : XATTR_ACCESS_ACL;
+    if (variant & 32)
+        op->target.mode = S_IFREG | 0644;
+    if (variant & 64) {
+        size_t place = input_byte() % op->size;
+
+        value[place] = input_byte();
+        op->size -= input_byte() % op->size;
     }
 }
 
@@ -109,6 +148,8 @@ static void run(struct session *session, enum backend_op_kind kind, uint8_t vari
         .statfs = &statfs,
     };
 
+    if (session->is_nfs3 && kind >= OP_SETXATTR && kind <= OP_GETACL)
+        aim_at_acl(&op, variant);
     finished = false;
     session->backend->submit(session->backend, &op);
     require(!finished);
@@ -139,6 +180,8 @@ static void run_operations(struct session *session)
             kind = OP_CLOSE;
         else if (!session->file && kind > OP_OPEN)
             kind = OP_OPEN;
+        if (kind == OP_GETACL && !session->is_nfs3)
+            kind = OP_GETXATTR;
         run(session, kind, input_byte());
     }
     if (session->file)
@@ -156,10 +199,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     uint8_t choice = input_byte();
     bool damages_start_up = choice & 2;
 
+    session.is_nfs3 = !(choice & 1);
     if (!damages_start_up)
         input_start(NULL, 0);
-    int error =
-        (choice & 1 ? nfs4_open : nfs3_open)(session.loop, &config, &session.backend, &complaint);
+    int error = (session.is_nfs3 ? nfs3_open : nfs4_open)(session.loop, &config, &session.backend,
+                                                          &complaint);
     require(!error || damages_start_up);
     if (!damages_start_up && size > 0)
         input_start(data + 1, size - 1);

@@ -1,6 +1,7 @@
 /* Well-formed, successful results, so that the fuzzer starts past the first checks. */
 #include "../lab/relay/relay.h"
 #include "fake_server.h"
+#include "nfs3/internal.h"
 #include "nfs4/attributes.h"
 
 #include <arpa/inet.h>
@@ -141,6 +142,19 @@ static void put_compound(struct wire *wire, const struct rpc_writer *message)
     }
 }
 
+static void put_acl_result(struct wire *wire, uint32_t procedure)
+{
+    /* Each entry is a tag, an id and rights. One ACL names a user, and the other only has a mask.
+     */
+    static const uint32_t acls[] = {5,      5, 32, 0,      4, 2, 9,      6, 1,      0, 6,
+                                    4,      0, 4,  16,     0, 6, 4,      4, 0x1001, 0, 7,
+                                    0x1004, 0, 5,  0x1010, 0, 5, 0x1020, 0, 0};
+
+    put_all(wire, procedure == ACL_GET ? "0 1f r" : "0 1f", 0);
+    for (size_t i = 0; procedure == ACL_GET && i < ARRAY_SIZE(acls); i++)
+        put(wire, acls[i]);
+}
+
 #define RESULT3(procedure, layout) [NFS3_##procedure] = "0" layout
 
 void plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint32_t procedure,
@@ -177,6 +191,8 @@ void plausible_reply(struct wire *wire, uint32_t program, uint32_t version, uint
         put_all(wire, "s 0 1 7 s 00 09", 0); /* only a test that is denied reads past the status */
     else if (program == NSM_PROGRAM)
         put_all(wire, "0 1", 0);
+    else if (program == ACL_PROGRAM)
+        put_acl_result(wire, procedure);
     else if (version == 4)
         put_compound(wire, message);
     else

@@ -151,6 +151,16 @@ def test_a_reply_that_is_no_acl_is_an_error_and_is_not_kept(server, mount, entri
     assert error_of(os.getxattr, file, ACCESS) == errno.ENODATA
 
 
+def test_a_server_may_send_no_entries_at_all(server, mount):
+    """As nfs-ganesha does, for a file system without ACLs."""
+    server.script("GETACL", lambda call: words(0, 0, 15, 0, 0, 0, 0))
+    top = mount()
+    assert set(make_one_of_each(top).values()) == {0o644, 0o755} and os.listxattr(top / "d") == []
+    (top / "d").chmod(0o751)
+    os.setxattr(top / "d", DEFAULT, as_xattr(SHARED))
+    assert (server.find("d").mode, server.find("d").default_acl) == (0o751, SHARED)
+
+
 def test_each_user_gets_the_servers_answer_to_them(server, mount):
     server.set_acl(server.add("f"), SHARED)
     server.script("GETACL", lambda call: call.fail(ACCES) if call.uid == BOB.uid else None)

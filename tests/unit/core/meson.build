@@ -43,6 +43,7 @@ foreach topic : [
   'stale_names',
   'walks',
   'window',
+  'xattrs',
 ]
   test(
     'core_' + topic,

@@ -85,6 +85,9 @@ static struct personality choose_personality(void)
         chosen.short_transfers = random_percent(30);
     }
     chosen.can_peek = !chosen.needs_paths && random_percent(70);
+    chosen.xattrs = chosen.needs_paths   ? XATTRS_ANY
+                    : random_percent(50) ? XATTRS_POSIX_ACLS
+                                         : XATTRS_USER;
     chosen.lies = random_percent(10);
     return chosen;
 }

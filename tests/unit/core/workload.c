@@ -330,6 +330,8 @@ static const struct command {
     {edit, 8, false},
     {enter_private, 3, false},
     {walk_everything, 2, true},
+    {run_getfattr_r, 4, true},
+    {run_setfattr, 6, false},
 };
 
 static const struct command storm_commands[] = {

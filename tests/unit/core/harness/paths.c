@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -234,6 +235,44 @@ int sys_setattr(struct process *process, const char *path, unsigned set,
 {
     return walk_with_retry(try_setattr, (struct walk){process, path, .kind = REQUEST_SETATTR,
                                                       .flags = set, .new_attr = attr});
+}
+
+static int try_xattr(struct walk *walk)
+{
+    AUTO_INODE *inode = NULL;
+    int error = walk_to_inode(walk, &inode);
+
+    if (error)
+        return error;
+
+    /* A server that lies gives out inode numbers that the store does not have. */
+    struct stored_file unknown = {0};
+    struct stored_file *file = model.enabled ? store_file(inode->attr.inode) : &unknown;
+    unsigned before = file->xattr_version, promised = file->xattr_promised;
+    bool sets = walk->kind == REQUEST_SETXATTR;
+    AUTO_MESSAGE *message = message_new(walk->process, walk->kind, inode, walk->new_path);
+
+    message->request.size = sets ? 0 : sizeof(message->data);
+    error = message_call(message);
+    if (sets && !error && !S_ISLNK(file->attr.mode) && file->xattr_version > before)
+        file->xattr_promised = max_u64(file->xattr_promised, before + 1);
+    if (sets || (error && error != -ENODATA))
+        return error;
+
+    unsigned version = error ? 0 : strtoul(message->data, NULL, 10);
+    require(version >= promised || file->attr.nlink == 0,
+            "'%s' shows an extended attribute from before our own change", walk->path);
+    return error ? error : (int)version;
+}
+
+int sys_getxattr(struct process *process, const char *path, const char *name)
+{
+    return walk_with_retry(try_xattr, (struct walk){process, path, name, .kind = REQUEST_GETXATTR});
+}
+
+int sys_setxattr(struct process *process, const char *path, const char *name)
+{
+    return walk_with_retry(try_xattr, (struct walk){process, path, name, .kind = REQUEST_SETXATTR});
 }
 
 int send_creation(struct message *message, struct inode *dir, struct inode **inode)

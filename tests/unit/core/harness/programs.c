@@ -1,7 +1,7 @@
 /* Each program makes the calls that the real one does, in the same order. */
 #include "programs.h"
 
-#include "store.h"
+#include "server.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -159,6 +159,30 @@ int run_du(struct process *process, const char *path)
 
     begin_walk(process);
     return error || !S_ISDIR(attr.mode) ? error : visit_names(process, own_path, run_du);
+}
+
+static const char *xattr_name(void)
+{
+    return server.personality.xattrs & XATTRS_POSIX_ACLS ? XATTR_ACCESS_ACL : "user.a";
+}
+
+int run_getfattr_r(struct process *process, const char *path)
+{
+    AUTO_FREE char *own_path = xstrdup(path);
+    struct backend_attr attr;
+    int result = sys_stat(process, own_path, &attr);
+
+    begin_walk(process);
+    if (result == 0)
+        result = sys_getxattr(process, own_path, xattr_name());
+    if (result < 0 && result != -ENODATA)
+        return result;
+    return S_ISDIR(attr.mode) ? visit_names(process, own_path, run_getfattr_r) : 0;
+}
+
+int run_setfattr(struct process *process, const char *path)
+{
+    return sys_setxattr(process, path, xattr_name());
 }
 
 int run_rm_all(struct process *process, const char *path)

@@ -33,11 +33,13 @@ int list_names(struct process *process, const char *path, struct names *names);
 int run_ls(struct process *process, const char *path);
 int run_ls_l(struct process *process, const char *path);
 int run_du(struct process *process, const char *path);
+int run_getfattr_r(struct process *process, const char *path);
 
 /* These return 0 or the first error. */
 int run_stat(struct process *process, const char *path);
 int run_touch(struct process *process, const char *path);
 int run_sync_dir(struct process *process, const char *path);
+int run_setfattr(struct process *process, const char *path);
 /* Like rm with a wildcard: lists, closes the directory, and unlinks all that it can. */
 int run_rm_all(struct process *process, const char *path);
 /* Like GNU's, but it always tries the rmdir, whose error it returns. */

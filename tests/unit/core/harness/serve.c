@@ -92,6 +92,8 @@ static int serve_make(struct backend_op *op, struct stored_file *dir, uint32_t m
     struct stored_file *file = store_new_file(mode, op->credentials->uid, op->credentials->gid);
     if (op->kind == OP_SYMLINK)
         file->attr.size = snprintf(file->contents, sizeof(file->contents), "%s", op->text);
+    if (op->kind == OP_MKDIR)
+        file->default_acl_mode = dir->default_acl_mode;
     store_link(dir, op->name, file);
     give_file(op, file);
     if (op->kind == OP_CREATE)
@@ -336,6 +338,28 @@ static int serve_in_dir(struct rpc *rpc, struct stored_file *dir)
     }
 }
 
+static int give_xattr(struct backend_op *op, const struct stored_file *file)
+{
+    const char *value = text("%u", file->xattr_version);
+
+    if (file->xattr_version == 0)
+        return -ENODATA;
+    give_data(op, value, strlen(value));
+    return 0;
+}
+
+/* The core does not look into an ACL, so any byte will do for the default one. */
+static int serve_getacl(struct backend_op *op, const struct stored_file *file)
+{
+    const char *access = file->xattr_version ? text("%u", file->xattr_version) : "";
+    const char *both = text("%s%s", access, file->default_acl_mode ? "d" : "");
+
+    give_data(op, both, strlen(both));
+    op->access_acl_size = strlen(access);
+    op->default_acl_mode = file->default_acl_mode;
+    return 0;
+}
+
 static int serve_object(struct backend_op *op, struct stored_file *file)
 {
     switch (op->kind) {
@@ -356,9 +380,16 @@ static int serve_object(struct backend_op *op, struct stored_file *file)
     case OP_OPEN:
         return serve_open(op, file);
     case OP_GETACL:
+        return serve_getacl(op, file);
     case OP_GETXATTR:
-    case OP_LISTXATTR:
+        return need(op, file, RIGHT_READ) ? -EACCES : give_xattr(op, file);
     case OP_SETXATTR:
+        if (!owns(op, file))
+            return -EPERM;
+        file->xattr_version++;
+        store_touch(file, false);
+        return 0;
+    case OP_LISTXATTR:
     case OP_REMOVEXATTR:
         return -ENOTSUP;
     default:
@@ -428,7 +459,8 @@ int serve(struct rpc *rpc)
         return error;
     if (op->kind > OP_LIST) {
         error = serve_object(op, file);
-        if (!error)
+        /* As on NFSv4, a value comes without attributes. */
+        if (!error && op->kind != OP_GETXATTR)
             op->attr = file->attr;
         return error;
     }

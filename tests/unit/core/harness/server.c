@@ -201,6 +201,7 @@ void server_start(const struct personality *personality)
                     .can_allocate = personality->has_ranges,
                     .can_seek = personality->has_ranges,
                     .can_copy = personality->has_ranges,
+                    .xattrs = personality->xattrs,
                     .max_read = transfer_size,
                     .max_write = transfer_size},
     };

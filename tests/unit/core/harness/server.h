@@ -30,6 +30,7 @@ struct personality {
     bool no_dir_attrs;  /* replies leave out the directory's attributes */
     bool needs_paths, keeps_unlinked;
     bool can_peek;
+    unsigned xattrs;        /* enum backend_xattrs */
     bool has_ranges;        /* it can allocate, seek and copy */
     bool verifies_removals; /* honours expectation.always */
     bool gives_dir_before;  /* a change tells its directories' stamps from just before it */

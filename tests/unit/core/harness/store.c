@@ -357,6 +357,16 @@ void remote_chmod(const char *path, uint32_t mode, uid_t uid, gid_t gid)
     store_touch(file, false);
 }
 
+void remote_setxattr(const char *path)
+{
+    struct stored_file *file = store_resolve(path);
+
+    if (!file)
+        return;
+    file->xattr_version++;
+    store_touch(file, false);
+}
+
 size_t remote_count(const char *path)
 {
     struct stored_file *dir = store_resolve(path);

@@ -18,6 +18,9 @@ struct stored_file {
     struct stored_file *parent;  /* of a directory, also after its removal */
     uid_t denied_uid;            /* an ACL that mode bits do not show; 0 for none */
     bool read_only;              /* likewise unseen, as on a read-only export */
+    unsigned xattr_version;      /* the value under every name: how often one was set */
+    unsigned xattr_promised;     /* the least that the mount may show, after its own changes */
+    uint32_t default_acl_mode;   /* 0 for none */
     uint64_t lock_owner;         /* 0 for none */
     uint64_t written_at;         /* the step at which its contents last changed, */
     uint64_t replaced_at;        /* and did so other than by a write through the mount */
@@ -83,6 +86,7 @@ int remote_link(const char *path, const char *new_path);
 int remote_remove(const char *path);
 int remote_rename(const char *path, const char *new_path);
 void remote_chmod(const char *path, uint32_t mode, uid_t uid, gid_t gid);
+void remote_setxattr(const char *path);
 /* How many names a directory has on the server, stand-ins included. */
 size_t remote_count(const char *path);
 

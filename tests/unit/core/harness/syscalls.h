@@ -43,6 +43,9 @@ void names_clear(struct names *names);
 int sys_stat(struct process *process, const char *path, struct backend_attr *attr);
 int sys_setattr(struct process *process, const char *path, unsigned set,
                 const struct backend_attr *attr);
+/* The value is a number, which the first returns and the second raises. */
+int sys_getxattr(struct process *process, const char *path, const char *name);
+int sys_setxattr(struct process *process, const char *path, const char *name);
 int sys_mkdir(struct process *process, const char *path);
 int sys_mkfifo(struct process *process, const char *path);
 int sys_symlink(struct process *process, const char *path);
