@@ -6,7 +6,7 @@ _briskfs() {
         rsize= wsize= actimeo= noac nocto lookupcache=all lookupcache=positive lookupcache=none
         nolock noresvport allow_other delete=pipelined delete=sync delete=eager cache_size=
         max_inflight= shutdown_timeout= xattr nopassthrough prefetch=on prefetch=off permissions=auto
-        permissions=kernel permissions=server single_connection'
+        permissions=kernel permissions=server single_connection acl noacl'
     local before=${COMP_LINE:0:COMP_POINT}
     local current=${before##* }
     COMPREPLY=()
