@@ -17,9 +17,14 @@
 /* A question is no habit any more once this many files have gone by without it. */
 #define HABIT_FILES 32
 #define CREDITS_MOST 256
-/* Whoever has an order of its own gains only once most of a directory is fetched. */
-#define CREDITS_PER_MISS_MOST 32
-#define SWEPT_IN_ANY_ORDER_MOST 4096
+#define CREDITS_PER_MISS_MOST 128
+#define CREDITS_PER_MISS_OF_LISTER 32
+/*
+ * Whoever has an order of its own gains only once most of a directory is fetched. That is worth it
+ * in a small one, or after a run that has covered this part of it.
+ */
+#define SMALL_LISTING 4096
+#define RUN_SHARE 64
 /* What waits longer than this for its reader was fetched early enough. */
 #define TIMELY (WALK_TIME / 4)
 #define SLOTS_AT_ONCE 4096
@@ -98,11 +103,12 @@ static bool note_question(struct core *core, struct core_xattr_run *run, const c
 static unsigned credits_for_miss(const struct core_process *process,
                                  const struct core_listing *listing)
 {
-    if (listing->count > SWEPT_IN_ANY_ORDER_MOST)
+    uint64_t files = process->xattr_run->files;
+    unsigned least = process_has_listed(process, listing->dir) ? CREDITS_PER_MISS_OF_LISTER : 1;
+
+    if (listing->count > max_u64(SMALL_LISTING, RUN_SHARE * files))
         return 2;
-    return process_has_listed(process, listing->dir)
-               ? CREDITS_PER_MISS_MOST
-               : min_u64(process->xattr_run->files / 2, CREDITS_PER_MISS_MOST);
+    return max_u64(least, min_u64(files / 2, CREDITS_PER_MISS_MOST));
 }
 
 bool xattr_run_note(struct core *core, struct core_process *process, struct core_node *node,

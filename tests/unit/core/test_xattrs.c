@@ -223,6 +223,23 @@ static void a_walk_is_read_ahead_across_small_directories(void)
     assert_at_most(server.sent[OP_GETXATTR], names + 1);
 }
 
+static void a_reader_with_an_order_of_its_own_seldom_waits(void)
+{
+    const unsigned count = 6000, stride = 2477;
+    struct core_config config = core_default_config();
+
+    config.acregmin = config.acregmax;
+    mount_with_files(&nfs4, &config, count);
+    assert_int_equal(run_ls_l(alice(), "d"), count);
+
+    struct process *reader = alice();
+    uint64_t start = loop_now(test_loop);
+    for (unsigned i = 0; i < count; i++)
+        assert_fails(get(reader, text("d/f%u", i * stride % count)), ENODATA);
+    assert_at_most((loop_now(test_loop) - start) / ROUND_TRIP, count / 20);
+    assert_int_equal(server.sent[OP_GETXATTR], count);
+}
+
 static void a_reader_that_stops_wastes_little(void)
 {
     struct process *reader = alice();
@@ -301,6 +318,7 @@ int main(int argc, char **argv)
         TEST(without_caching_every_request_asks),
         TEST(a_listing_is_read_ahead),
         TEST(a_walk_is_read_ahead_across_small_directories),
+        TEST(a_reader_with_an_order_of_its_own_seldom_waits),
         TEST(a_reader_that_stops_wastes_little),
         TEST(max_inflight_and_cache_size_bound_it),
         TEST(a_default_acl_is_inherited_without_a_call),
