@@ -214,6 +214,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         session.backend->destroy(session.backend);
         credentials_unref(session.credentials);
     }
+    /* The thread that looks up owners may have posted its answer just before the end. */
+    loop_run_once(session.loop, 0);
     loop_free(session.loop);
     return 0;
 }
