@@ -309,10 +309,11 @@ size_t walk_listings_ahead(const struct core_process *process, struct core_listi
     for (struct list *link = walk->cursor->link.next;
          link != &walk->cursor->link && seen < walk->reach && count < most;
          link = link->next, seen++) {
-        const struct core_stop *stop =
-            list_item_or_null(link, &walk->stops, struct core_stop, link);
+        if (link == &walk->stops)
+            continue;
+        const struct core_stop *stop = container_of(link, struct core_stop, link);
 
-        if (stop && !stop->visited && stop->read_at != 0 && stop->node->dir->listing)
+        if (!stop->visited && stop->read_at != 0 && stop->node->dir->listing)
             listings[count++] = stop->node->dir->listing;
     }
     return count;

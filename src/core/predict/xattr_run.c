@@ -30,7 +30,7 @@
 #define SLOTS_AT_ONCE 4096
 #define DIRS_AHEAD_MOST 64
 
-struct question {
+struct past_question {
     char text[XATTR_NAME_MAX + 1];
     uint64_t last_file; /* the run's count of files when it was last put; 0 if it never was */
     bool is_repeated;
@@ -41,7 +41,7 @@ struct core_xattr_run {
     uint64_t last_asked, files;
     uint32_t last_node;
     unsigned credits;
-    struct question questions[QUESTIONS_KEPT];
+    struct past_question questions[QUESTIONS_KEPT];
 };
 
 /* A name of a file in a directory that has a listing, or nothing. */
@@ -67,7 +67,7 @@ static struct place place_of(const struct core_node *node)
     return (struct place){dir->listing, entry};
 }
 
-static bool is_habit(const struct core_xattr_run *run, const struct question *question)
+static bool is_habit(const struct core_xattr_run *run, const struct past_question *question)
 {
     return question->is_repeated && question->last_file + HABIT_FILES > run->files;
 }
@@ -75,10 +75,10 @@ static bool is_habit(const struct core_xattr_run *run, const struct question *qu
 /* Says whether it is a habit. */
 static bool note_question(struct core *core, struct core_xattr_run *run, const char *text)
 {
-    struct question *stalest = run->questions;
+    struct past_question *stalest = run->questions;
 
     for (size_t i = 0; i < QUESTIONS_KEPT; i++) {
-        struct question *question = &run->questions[i];
+        struct past_question *question = &run->questions[i];
 
         if (question->last_file != 0 && strcmp(question->text, text) == 0) {
             bool was_habit = is_habit(run, question);
@@ -94,7 +94,7 @@ static bool note_question(struct core *core, struct core_xattr_run *run, const c
     }
     /* With more questions to a file than fit, each would push out the next. */
     if (stalest->last_file == 0 || stalest->last_file + 1 < run->files) {
-        *stalest = (struct question){.last_file = run->files};
+        *stalest = (struct past_question){.last_file = run->files};
         memcpy(stalest->text, text, strnlen(text, XATTR_NAME_MAX));
     }
     return false;
@@ -149,7 +149,7 @@ static bool ask_habits(struct core *core, struct core_process *process, struct c
     struct core_xattr_run *run = process->xattr_run;
 
     for (size_t i = 0; i < QUESTIONS_KEPT; i++) {
-        const struct question *question = &run->questions[i];
+        const struct past_question *question = &run->questions[i];
 
         if (!is_habit(run, question))
             continue;
