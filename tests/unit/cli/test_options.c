@@ -318,7 +318,8 @@ static void test_refusals(void **state)
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
         expect_refusal(&remote, cases[i][0], cases[i][1]);
     expect_refusal(&remote, long_label, "shorten");
-    expect_refusal(&remote, long_flavour, "give that directory as the source");
+    expect_refusal(&remote, long_flavour,
+                   HAVE_KERBEROS ? "krb5i or krb5p" : "give that directory as the source");
 }
 
 static void test_every_fault_of_a_line_is_named(void **state)
