@@ -78,6 +78,11 @@ bool attr_same_version(const struct backend_attr *a, const struct backend_attr *
            file_time_compare(a->mtime, b->mtime) == 0 && file_time_compare(a->ctime, b->ctime) == 0;
 }
 
+bool attr_same_rights(const struct backend_attr *a, const struct backend_attr *b)
+{
+    return a->mode == b->mode && a->uid == b->uid && a->gid == b->gid;
+}
+
 bool op_changes_range(const struct backend_op *op)
 {
     return op->kind == OP_ALLOCATE || op->kind == OP_COPY ||
@@ -99,22 +104,39 @@ uint64_t op_size_reached(const struct backend_op *op)
 const char *op_kind_name(enum backend_op_kind kind)
 {
     static const char *const names[OP_KIND_COUNT] = {
-        [OP_LOOKUP] = "lookup",     [OP_CREATE] = "create",
-        [OP_MKDIR] = "mkdir",       [OP_MKNOD] = "mknod",
-        [OP_SYMLINK] = "symlink",   [OP_LINK] = "link",
-        [OP_UNLINK] = "unlink",     [OP_RMDIR] = "rmdir",
-        [OP_RENAME] = "rename",     [OP_LIST] = "list",
-        [OP_GETATTR] = "getattr",   [OP_SETATTR] = "setattr",
-        [OP_ACCESS] = "access",     [OP_READLINK] = "readlink",
-        [OP_STATFS] = "statfs",     [OP_SYNCDIR] = "syncdir",
-        [OP_GETXATTR] = "getxattr", [OP_LISTXATTR] = "listxattr",
-        [OP_SETXATTR] = "setxattr", [OP_REMOVEXATTR] = "removexattr",
-        [OP_OPEN] = "open",         [OP_READ] = "read",
-        [OP_WRITE] = "write",       [OP_FLUSH] = "flush",
-        [OP_FSYNC] = "fsync",       [OP_CLOSE] = "close",
-        [OP_LOCK] = "lock",         [OP_TEST_LOCK] = "test_lock",
-        [OP_ALLOCATE] = "allocate", [OP_SEEK] = "seek",
-        [OP_COPY] = "copy",         [OP_AUTHENTICATE] = "authenticate",
+        [OP_LOOKUP] = "lookup",
+        [OP_CREATE] = "create",
+        [OP_MKDIR] = "mkdir",
+        [OP_MKNOD] = "mknod",
+        [OP_SYMLINK] = "symlink",
+        [OP_LINK] = "link",
+        [OP_UNLINK] = "unlink",
+        [OP_RMDIR] = "rmdir",
+        [OP_RENAME] = "rename",
+        [OP_LIST] = "list",
+        [OP_GETATTR] = "getattr",
+        [OP_SETATTR] = "setattr",
+        [OP_ACCESS] = "access",
+        [OP_READLINK] = "readlink",
+        [OP_STATFS] = "statfs",
+        [OP_SYNCDIR] = "syncdir",
+        [OP_GETXATTR] = "getxattr",
+        [OP_LISTXATTR] = "listxattr",
+        [OP_SETXATTR] = "setxattr",
+        [OP_REMOVEXATTR] = "removexattr",
+        [OP_OPEN] = "open",
+        [OP_READ] = "read",
+        [OP_WRITE] = "write",
+        [OP_FLUSH] = "flush",
+        [OP_FSYNC] = "fsync",
+        [OP_CLOSE] = "close",
+        [OP_LOCK] = "lock",
+        [OP_TEST_LOCK] = "test_lock",
+        [OP_ALLOCATE] = "allocate",
+        [OP_SEEK] = "seek",
+        [OP_COPY] = "copy",
+        [OP_GETACL] = "getacl",
+        [OP_AUTHENTICATE] = "authenticate",
     };
 
     return names[kind];
