@@ -109,6 +109,12 @@ class Trial:
         self.is_nfs = row.round_trip_ms is not None
         self.home = rig.export if self.is_nfs else self.lab.root / "local/plain"
         self.megabits = 0
+        self.server = self.lab.server if self.is_nfs else None
+
+    def use_kerberos(self):
+        """From now on, files are made on a server that takes every flavour."""
+        self.server = self.lab.kerberos_server
+        self.home = self.server.path_of("plain")
 
     def note_change(self):
         """Nothing is measured until the files have been still for a while after this."""
@@ -162,7 +168,7 @@ class Trial:
 
     @contextlib.contextmanager
     def _link(self, address=None):
-        link = self.lab.link(self.lab.server, address)
+        link = self.lab.link(self.server, address)
         self._slow_down(link)
         try:
             yield link
@@ -194,8 +200,7 @@ class Trial:
 
     @contextlib.contextmanager
     def briskfs(self, options="", version="3"):
-        server = self.lab.server if self.is_nfs else None
-        share = Share(self.lab, f"nfs{version}", self.home, self.home, server)
+        share = Share(self.lab, f"nfs{version}", self.home, self.home, self.server)
         mount = share.mount(options)
         if share.link:
             self._slow_down(share.link)

@@ -46,6 +46,7 @@ def through_front(options):
 
 # Each has its clients by label: the secured one, the one that sets its target, and any others.
 VARIANTS = {
+    "krb5p": {"krb5p": mounted_with("sec=krb5p"), "plain": mounted_with("sec=sys")},
     "tls": {
         "TLS": through_front("xprtsec=tls"),
         "plain through the front": through_front(""),
@@ -72,6 +73,8 @@ def add_row(name, clients, title, make, measure):
 
     @row(name, "Security", f"{title}, under {secured}", *comparisons)
     def compare(trial):
+        if secured == "krb5p":
+            trial.use_kerberos()
         trees = {(version, label): make(trial) for version in VERSIONS for label in clients}
         yield
         for (version, label), tree in trees.items():

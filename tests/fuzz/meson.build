@@ -13,6 +13,10 @@ fuzzers = {
   'options': {'dependencies': cli_parsers},
 }
 
+if gssapi.found()
+  fuzzers += {'kerberos': {'dependencies': [nfs_internals, nfs_backend]}}
+endif
+
 foreach name, fuzzer : fuzzers
   build_target(
     'fuzz_' + name,

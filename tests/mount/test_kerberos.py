@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lab import ALICE, BOB, Background, Directory, MountError, listing, make_files
-from lab import make_tree, run, run_as, snapshot, ticket_caches
+from lab import make_tree, run, run_as, snapshot, ticket_caches, within_a_second
 from lab.control import briskctl, status
 from lab.files import error_of
 from lab.kerberos import ROOT, STRANGER
@@ -248,6 +248,19 @@ def test_a_user_without_a_ticket_gets_nothing_that_is_cached(share, realm):
 
     realm.kinit(BOB)
     assert run_as(BOB, errors) == [None] * len(attempts)
+
+
+@one_protocol
+def test_a_long_listing_is_stated_by_the_kernel_but_only_for_a_moment(lab, share, realm):
+    names = make_files(share / "d", 2000)
+    mount = share.mount("sec=krb5")
+    run("ls", "-l", mount / "d")
+    assert status(lab, mount)["requests"]["getattr"]["count"] < len(names)
+
+    def errors():
+        return {error_of(os.stat, mount / "d" / name) for name in names[::400]}
+
+    within_a_second(lambda: run_as(BOB, errors) == {errno.EACCES}, "the attributes being hidden")
 
 
 def test_one_users_silent_kdc_holds_up_nobody_else(share, realm):

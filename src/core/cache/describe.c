@@ -20,10 +20,7 @@ static void describe(struct core *core, struct core_node *node, uint64_t lifetim
 {
     if (node_is_open(node) && node->use->own_size != node->attr.size)
         node->use->own_size = SIZE_UNSURE;
-    /* Each read of an open file would ask again. */
-    bool is_guarded = core_guards_attrs(core) && !node_is_open(node) && node != core->root;
-
-    found->attr_lifetime = is_guarded || node_may_have_stale_page(node) ? 0 : lifetime;
+    found->attr_lifetime = node_may_have_stale_page(node) ? 0 : lifetime;
     found->attr = node->attr;
     found->attr.inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
     /* rm and find skip subdirectories that a stale count leaves out. 1 tells them not to count. */

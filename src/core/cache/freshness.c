@@ -13,6 +13,8 @@
 
 /* After this long without a replacement, a name is cached like any other again. */
 #define CALM_TIME SECOND
+#define LONG_LISTING 256
+#define GLIMPSE (100 * MILLISECOND)
 
 uint64_t node_attr_lifetime(const struct core *core, const struct core_node *node, uint64_t now)
 {
@@ -324,6 +326,20 @@ uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
         return 0;
     uint64_t confirmed = confirmed_at(core, dir, entry);
     return confirmed ? time_left(confirmed, node_cache_time(core, dir->node), now) : 0;
+}
+
+/* Each read of an open file would ask again. */
+uint64_t attr_timeout(const struct core *core, const struct core_node *node, uint64_t lifetime)
+{
+    return core_guards_attrs(core) && !node_is_open(node) && node != core->root ? 0 : lifetime;
+}
+
+/* A request for each name would triple the time of a long `ls -l`, which stats as it reads. */
+uint64_t listed_attr_timeout(const struct core *core, const struct core_node *node,
+                             uint64_t lifetime, uint32_t slot)
+{
+    return max_u64(attr_timeout(core, node, lifetime),
+                   slot < LONG_LISTING ? 0 : min_u64(lifetime, GLIMPSE));
 }
 
 bool node_size_is_unsure(const struct core_node *node)

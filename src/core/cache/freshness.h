@@ -112,3 +112,11 @@ enum core_verdict listing_verdict(const struct core_dir *dir, uint64_t since, ui
 /* Whether what was read for a walker may still serve it, given when it last resumed. */
 bool visit_may_serve(const struct core_visit *visit, uint64_t resumed_at, uint64_t lifetime,
                      uint64_t now);
+
+/*
+ * For how much of their lifetime the kernel may keep attributes. It shows them to anybody, so where
+ * users need tickets, it has to ask each time.
+ */
+uint64_t attr_timeout(const struct core *core, const struct core_node *node, uint64_t lifetime);
+uint64_t listed_attr_timeout(const struct core *core, const struct core_node *node,
+                             uint64_t lifetime, uint32_t slot);

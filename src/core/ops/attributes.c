@@ -49,7 +49,9 @@ static int answer(struct core_job *job, struct core_node *node, uint64_t lifetim
 
     if (result != 0)
         return result;
-    node_describe_for_stat(job->core, node, node == job->node ? lifetime : 0, &job->request->found);
+    node_describe_for_stat(job->core, node,
+                           node == job->node ? attr_timeout(job->core, node, lifetime) : 0,
+                           &job->request->found);
     return 0;
 }
 

@@ -164,7 +164,8 @@ int job_found(struct core_job *job, struct core_node *node, struct core_entry *e
     bool is_hearsay = job->request->kind == REQUEST_LOOKUP &&
                       !(job_result(job, OP_LOOKUP) && call_found(job->call, node));
 
-    node_describe_by_name(core, node, node_attr_lifetime(core, node, now), found);
+    node_describe_by_name(core, node, attr_timeout(core, node, node_attr_lifetime(core, node, now)),
+                          found);
     if (entry_is(entry, ENTRY_LIVE) && entry_node(entry) == node) {
         found->name_lifetime = entry_timeout(core, job->node->dir, entry, now);
         node_hand_out(core, job->node, entry, is_hearsay ? now : job->began, found->name_lifetime);

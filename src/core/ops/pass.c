@@ -198,7 +198,9 @@ static bool add_name(struct core_job *job, struct core_entry *entry, uint32_t sl
                       !node_size_is_unsure(node);
 
     if (gives_node) {
-        node_describe_by_name(core, node, pass_attr_lifetime(core, node, open_dir->began, now),
+        uint64_t lifetime = pass_attr_lifetime(core, node, open_dir->began, now);
+
+        node_describe_by_name(core, node, listed_attr_timeout(core, node, lifetime, slot),
                               &listed.found);
         listed.found.name_lifetime = entry_timeout(core, job->node->dir, entry, now);
     } else {
