@@ -247,6 +247,7 @@ struct backend_op {
     struct backend_page page;
     struct backend_file_lock lock;
     bool will_retry; /* a blocking lock, which may be given -EAGAIN in a server's grace period */
+    bool holds_directory; /* OP_AUTHENTICATE: others wait behind it, so it fails within seconds */
     struct statvfs *statfs;
 
     /* Results. The submitter zeroes them. Attributes may come with an error too. */
@@ -300,6 +301,7 @@ struct backend {
     /*
      * Only where users show tickets: whether this one's is valid and accepted. Any operation of one
      * who has none fails with -ENOKEY or -EKEYEXPIRED, which say nothing of the file or of others.
+     * A flush that fails so has lost nothing, and an OP_CLOSE has not closed: it is to be repeated.
      */
     bool (*knows)(struct backend *backend, uid_t uid);
 

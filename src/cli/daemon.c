@@ -329,7 +329,8 @@ static uint64_t progress_of(struct daemon *daemon)
     uint64_t count = status.written_behind;
     for (size_t kind = 0; kind < OP_KIND_COUNT; kind++)
         count += stats->ops[kind].count;
-    return count;
+    /* A close fails each second for as long as its data waits for a ticket. */
+    return count - stats->ops[OP_CLOSE].errors;
 }
 
 static bool finish_backlog(struct daemon *daemon)

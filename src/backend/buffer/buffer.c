@@ -129,6 +129,9 @@ static void relay_done(struct backend_op *relayed)
     if (op->kind == OP_CREATE && op->error == 0)
         note_creation((struct buffer_opener *)op->file, &op->attr);
     if (op->kind == OP_CLOSE) {
+        /* It is closed all the same, and the remote sees its unlocks through. */
+        if (error_is_about_ticket(op->error))
+            op->error = 0;
         if (errand->opener->error && !errand->opener->error_was_reported)
             op->error = errand->opener->error;
         opener_free(errand->opener);
@@ -206,6 +209,10 @@ static bool advance_write(struct buffer_errand *errand)
         uint64_t offset = op->offset;
 
         if (file->range_changes > 0 || errand->asks_size)
+            return false;
+        /* It would fail with the data that is held, and yet be written in the end. */
+        if (file->ticket_error && writes_through(errand) && !op_writes_mapped_page(op) &&
+            !writes_settle(file, errand->since))
             return false;
         if ((op->flags & O_APPEND) && file->size_is_unsure) {
             ask_size(errand);

@@ -109,6 +109,12 @@ struct buffer_errand {
     struct backend_op relayed;
 };
 
+/* The kernel would not offer it again. */
+static inline bool op_writes_mapped_page(const struct backend_op *op)
+{
+    return (op->flags & O_ACCMODE) == O_RDONLY;
+}
+
 static inline uint64_t tick(struct buffer *buffer)
 {
     return ++buffer->clock;

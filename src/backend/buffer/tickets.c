@@ -48,7 +48,6 @@ void tickets_try_now(struct buffer_file *file, uint64_t now)
     loop_stop_timer(file->buffer->loop, &file->ticket_pause);
 }
 
-/* A close has nobody to tell, and the kernel would not offer a mapped page again. */
 static bool may_be_refused(const struct buffer_errand *errand)
 {
     const struct backend_op *op = errand->op;
@@ -56,8 +55,8 @@ static bool may_be_refused(const struct buffer_errand *errand)
     if (op->kind == OP_READ)
         return !errand->taken_on && writes_overlap(errand->file, op->offset, op->size);
     if (op->kind == OP_WRITE)
-        return !errand->asks_size && (errand->taken_on || (op->flags & O_ACCMODE) != O_RDONLY);
-    return op->kind != OP_CLOSE;
+        return !errand->asks_size && (errand->taken_on || !op_writes_mapped_page(op));
+    return true;
 }
 
 int tickets_refusal(const struct buffer_errand *errand, const struct buffer_file *file)

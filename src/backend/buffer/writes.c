@@ -106,10 +106,14 @@ size_t extent_store(struct buffer_extent *extent, size_t start, const char *sour
     return end - start;
 }
 
-/* An urgent extent is left alone, or a busy writer could keep a flush waiting for ever. */
+/*
+ * An urgent extent is left alone, or a busy writer could keep a flush waiting for ever. No flush
+ * waits for one that is held.
+ */
 static bool may_change(const struct buffer_extent *extent, const struct buffer_opener *opener)
 {
-    return extent->opener == opener && !extent->in_flight && !is_urgent(extent);
+    return extent->opener == opener && !extent->in_flight &&
+           (!is_urgent(extent) || opener->file->ticket_error);
 }
 
 static bool has_room(struct buffer_file *file)

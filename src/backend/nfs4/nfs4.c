@@ -337,14 +337,27 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
         .op.done = walk_done, .rest = config->export_path, .untried = config->flavours};
     const struct rpc_offer all = offer_of_all();
     enum nfs_flavour flavour;
+    bool is_a_guess = false; /* so if it fails, the first complaint stands */
     int error = -EACCES;
 
     while (
         offer_choose(mounting.offer.count ? &mounting.offer : &all, mounting.untried, &flavour)) {
+        struct log_complaint latest;
+
         mounting.status = NFS4_OK;
-        error = open_with(loop, config, flavour, &mounting, backend, complaint);
-        if (mounting.status != NFS4ERR_WRONGSEC)
-            break;
+        int outcome = open_with(loop, config, flavour, &mounting, backend, &latest);
+        if (outcome == 0)
+            return 0;
+        if (!is_a_guess) {
+            error = outcome;
+            *complaint = latest;
+        }
+        if (mounting.status != NFS4ERR_WRONGSEC) {
+            /* Some servers turn the call itself away, for its flavour or for something else. */
+            if (outcome != -EACCES || mounting.status != NFS4_OK)
+                break;
+            is_a_guess = true;
+        }
         mounting.untried &= ~FLAVOUR_BIT(flavour);
     }
     return error;

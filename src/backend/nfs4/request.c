@@ -320,13 +320,21 @@ static bool try_again(struct nfs4_request *request, const struct nfs4_reply *rep
 static void fail_to_send(struct nfs4_request *request, int error)
 {
     const struct nfs_config *config = request->nfs->config;
+    bool lacks_ticket = error_is_about_ticket(error);
+    /* An unlock must get through in the end, and so must what may have run. */
+    bool is_put_off = lacks_ticket ? request->call.may_be_own || request->resent
+                                   : config->soft && error == config->soft_error;
 
-    if (request->step->persistent && config->soft && error == config->soft_error &&
-        !request->call.hard) {
+    if (request->step->persistent && is_put_off && !request->call.hard) {
         request->call.hard = true;
         request_submit(request);
         request_answer(request, error);
         return;
+    }
+    /* A copy that the server has turned away has used up no number. */
+    if (lacks_ticket && !request->resent) {
+        request->open_seqid = request->lock_seqid = NULL;
+        request->slot_in_doubt = false;
     }
     request_end(request, error);
 }

@@ -121,9 +121,11 @@ void rpc_authenticate(struct rpc_client *client, struct backend_op *op)
 {
     struct rpc_authentication *authentication = xmalloc(sizeof(*authentication));
 
-    *authentication = (struct rpc_authentication){
-        .call = {.send = authenticated, .done = end_authentication, .credentials = op->credentials},
-        .op = op};
+    *authentication = (struct rpc_authentication){.call = {.send = authenticated,
+                                                           .done = end_authentication,
+                                                           .credentials = op->credentials,
+                                                           .outwaits_kdc = !op->holds_directory},
+                                                  .op = op};
     rpc_submit(client, &authentication->call);
 }
 

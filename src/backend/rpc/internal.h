@@ -191,6 +191,7 @@ int message_get_outcome(struct rpc_reader *reader);
 
 struct rpc_reply_header {
     uint32_t auth_status; /* with -EACCES */
+    bool blames_arguments;
     struct rpc_bytes verifier;
 };
 

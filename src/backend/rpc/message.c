@@ -51,6 +51,7 @@ int message_get_header(struct rpc_reader *reader, struct rpc_reply_header *heade
     uint32_t outcome = xdr_get_u32(reader);
     if (verdict != MSG_ACCEPTED || reader->broken)
         return -EIO;
+    header->blames_arguments = outcome == GARBAGE_ARGS;
     switch (outcome) {
     case SUCCESS:
         return 0;

@@ -90,7 +90,7 @@ struct rpc_call {
     struct rpc_gss_context *context; /* that has sealed the copy in flight */
     struct list window_link;
     uint32_t sequence;
-    bool needs_no_ticket, is_own;
+    bool needs_no_ticket, is_own, outwaits_kdc;
 };
 
 struct rpc_hooks {

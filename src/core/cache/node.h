@@ -58,6 +58,7 @@ struct core_grants {
 struct core_file_use {
     struct list files;
     unsigned opening, closing, passthrough_writers;
+    unsigned closes_put_off; /* not among `closing`; see calls/open_file.c */
     unsigned changes; /* calls in flight that move its change attribute, but for writes and names */
     unsigned range_changes;   /* those of them that no write may cross; see op_changes_range() */
     unsigned removals;        /* of its names, in flight */

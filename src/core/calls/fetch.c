@@ -54,7 +54,8 @@ static bool hand_over(struct core *core, struct core_listing *listing)
     if (backend_knows(core->backend, fetch->credentials->uid))
         return false;
     list_for_each (open_dir, &listing->dir->open_dirs, struct core_open_dir, link) {
-        if (backend_knows(core->backend, open_dir->credentials->uid)) {
+        if (open_dir->listing == listing &&
+            backend_knows(core->backend, open_dir->credentials->uid)) {
             credentials_unref(fetch->credentials);
             fetch->credentials = credentials_ref(open_dir->credentials);
             return true;

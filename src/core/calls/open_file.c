@@ -1,6 +1,9 @@
 /*
  * Owns the open files. The kernel and each call hold a reference, and the last one to go closes the
  * file on the backend, so nothing is in flight on a file that is being closed.
+ *
+ * A close whose data waits for a ticket is put off, and tried again every second. That may take
+ * days, so nobody waits for the file in between.
  */
 #include "open_file.h"
 
@@ -13,12 +16,15 @@
 
 #include <fcntl.h>
 
+#define CLOSE_INTERVAL SECOND
+
 struct core_open_file *open_file_new(struct core *core, struct core_node *node,
                                      struct backend_file *backend_file,
                                      struct backend_credentials *credentials, int flags)
 {
     struct core_open_file *file = xzalloc(sizeof(*file));
 
+    file->core = core;
     file->references = 1;
     file->node = node_ref(node);
     file->backend_file = backend_file;
@@ -57,12 +63,31 @@ void open_file_report_loss(struct core *core, const struct core_open_file *file,
     ledger_note_loss(core);
 }
 
+static void close_is_due(struct loop_timer *timer);
+
+static void put_close_off(struct core_open_file *file, uint64_t sent)
+{
+    struct core_file_use *use = file->node->use;
+
+    file->refused_at = sent;
+    file->next_close.expired = close_is_due;
+    loop_start_timer(file->core->loop, &file->next_close, CLOSE_INTERVAL);
+    use->lockers_leaving -= file->is_leaving;
+    use->closing--;
+    use->closes_put_off++;
+    waiters_wake(file->core, &use->waiters);
+}
+
 static void closed(struct core_call *call)
 {
     struct core *core = call->core;
     struct core_open_file *file = call->context;
     int error = call->op.error;
 
+    if (error_is_about_ticket(error) && core->backend->knows) {
+        put_close_off(file, call->sent);
+        return;
+    }
     /* Pages of a mapping are written after the last close(2), so only the log can tell. */
     if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
         open_file_report_loss(core, file, error);
@@ -80,6 +105,35 @@ static void closed(struct core_call *call)
     credentials_unref(file->credentials);
     holders_free(file);
     free(file);
+}
+
+static void send_close(struct core_open_file *file, const char *why)
+{
+    struct core_call *call = call_new(file->core, OP_CLOSE, file->node, NULL, file->credentials);
+
+    call->op.file = file->backend_file;
+    call->done = closed;
+    call->context = file;
+    call_send(call, why);
+}
+
+static void close_is_due(struct loop_timer *timer)
+{
+    struct core_open_file *file = container_of(timer, struct core_open_file, next_close);
+    struct core_file_use *use = file->node->use;
+
+    use->closes_put_off--;
+    use->closing++;
+    use->lockers_leaving += file->is_leaving;
+    send_close(file, "its data had to wait for a ticket");
+}
+
+void open_file_close_again(struct core_open_file *file)
+{
+    if (!timer_is_running(&file->next_close))
+        return;
+    loop_stop_timer(file->core->loop, &file->next_close);
+    close_is_due(&file->next_close);
 }
 
 void open_file_hold_id(struct core_open_file *file, struct core_node *node)
@@ -121,12 +175,7 @@ void open_file_unref(struct core *core, struct core_open_file *file)
     if (use->keeper == file)
         use->keeper = NULL;
     let_go_of_id(core, file->known_as);
-
-    struct core_call *call = call_new(core, OP_CLOSE, file->node, NULL, file->credentials);
-    call->op.file = file->backend_file;
-    call->done = closed;
-    call->context = file;
-    call_send(call, "the file is no longer in use");
+    send_close(file, "the file is no longer in use");
 }
 
 void open_file_release(struct core *core, struct core_open_file *file)
@@ -139,9 +188,11 @@ void open_file_release(struct core *core, struct core_open_file *file)
 
 void open_files_release(struct core *core)
 {
-    list_for_each (file, &core->open_files, struct core_open_file, all_link)
+    list_for_each (file, &core->open_files, struct core_open_file, all_link) {
+        open_file_close_again(file);
         if (file->is_the_kernels)
             open_file_release(core, file);
+    }
 }
 
 int core_file_descriptor(struct core *core, struct core_open_file *file)

@@ -18,7 +18,10 @@ struct core_open_file {
     uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
     bool released, passes_writes_through, has_locked, has_flock, is_leaving;
     struct backend_file_lock flock; /* as it was last granted */
-    struct list holders;            /* the owners that may hold byte ranges through it */
+    struct core *core;
+    struct loop_timer next_close; /* runs while its close is put off */
+    uint64_t refused_at;          /* when a close was last sent that had to be */
+    struct list holders;          /* the owners that may hold byte ranges through it */
 };
 
 /* The reference that it returns is the kernel's, which open_file_release() gives up. */
@@ -29,6 +32,8 @@ struct core_open_file *open_file_new(struct core *core, struct core_node *node,
 void open_file_hold_id(struct core_open_file *file, struct core_node *node);
 void open_file_release(struct core *core, struct core_open_file *file);
 void open_file_unref(struct core *core, struct core_open_file *file);
+/* If its close has been put off, tries that now. */
+void open_file_close_again(struct core_open_file *file);
 void open_files_release(struct core *core);
 /* Any file that has the node open, or NULL. */
 struct core_open_file *file_of(const struct core_node *node);

@@ -7,74 +7,90 @@
 #include "calls/ledger.h"
 #include "ops/steps.h"
 
-static bool hears_of(const struct core_job *job, const struct backend_credentials *writer)
+/* Somebody else's sync must not keep a failure from the writer's. */
+static bool hears_of(const struct core_job *job, const struct core_open_file *file)
 {
-    return job->request->uid == 0 || job->request->uid == writer->uid;
+    return job->request->uid == 0 || job->request->uid == file->credentials->uid;
 }
 
-static void flushed(struct core_call *call)
+static void report_unwritten(struct core_job *job, const struct core_open_file *file, int error)
 {
-    struct core_job *job = call->job;
     struct core_request *request = job->request;
-    int error = call->op.error;
 
-    /* Somebody else's sync must not keep a failure from the writer's. */
-    if (error != 0 && !hears_of(job, call->op.credentials))
-        return;
-    if (call->file)
-        open_file_flushed(call);
-    if (error == 0)
-        return;
     job->error = job->error ? job->error : error;
     if (request->kind != REQUEST_SYNC || job->abandoned)
         return;
 
-    AUTO_FREE char *path = node_path(job->core, call->target, NULL, true);
+    AUTO_FREE char *path = node_path(job->core, file->node, NULL, true);
     struct core_late_failure failure = {.action = "write",
                                         .path = path,
                                         .error = error,
-                                        .uid = call->op.credentials->uid,
+                                        .uid = file->credentials->uid,
                                         .wall_clock = loop_wall_clock(job->core->loop),
                                         .reported = true};
     request->requester->report_failure(request, &failure);
 }
 
-/* Gives 0 or WAIT. A file that is being closed may hold the last pages of a mapping. */
-static int write_out(struct core_job *job, const struct core_node *top)
+static void flushed(struct core_call *call)
 {
-    struct core *core = job->core;
-    bool is_first_round = job->rounds++ == 0;
+    if (call->op.error != 0 && !hears_of(call->job, call->file))
+        return;
+    open_file_flushed(call);
+    if (call->op.error != 0)
+        report_unwritten(call->job, call->file, call->op.error);
+}
 
-    list_for_each (file, &core->open_files, struct core_open_file, all_link) {
-        if (file->written_at <= file->flushed_at || !node_is_at_or_below(file->node, top))
+static bool is_unwritten(const struct core_open_file *file, const struct core_node *top)
+{
+    return file->written_at > file->flushed_at && node_is_at_or_below(file->node, top);
+}
+
+static void start_flushes(struct core_job *job, const struct core_node *top)
+{
+    list_for_each (file, &job->core->open_files, struct core_open_file, all_link) {
+        if (!is_unwritten(file, top))
             continue;
-
-        bool is_closing = file->references == 0;
-        /* Its close waits for kinit, which may never come. */
-        bool is_held = is_closing && !backend_knows(core->backend, file->credentials->uid);
-
-        if (is_closing && file->written_at < job->began && !is_first_round) {
-            if (!is_held)
-                return job_park(job, &file->node->use->waiters);
-            if (!job->error && hears_of(job, file->credentials))
-                job->error = -EKEYEXPIRED;
-        }
-        if (!is_first_round || (is_closing && !is_held))
+        open_file_close_again(file);
+        if (file->references == 0)
             continue;
-        struct core_call *call = call_new(core, is_held ? OP_AUTHENTICATE : OP_FLUSH, file->node,
-                                          NULL, file->credentials);
-        call_set_file(call, is_held ? NULL : file);
+        struct core_call *call = call_new(job->core, OP_FLUSH, file->node, NULL, file->credentials);
+        call_set_file(call, file);
         call->done = flushed;
         job_send_aside(job, call, "a file below has unwritten data");
     }
-    return job->pending > 0 ? WAIT : is_first_round ? write_out(job, top) : 0;
+}
+
+/* Gives 0 or WAIT. A file that is being closed may hold the last pages of a mapping. */
+static int write_out(struct core_job *job, const struct core_node *top)
+{
+    if (job->rounds++ == 0)
+        start_flushes(job, top);
+    if (job->pending > 0)
+        return WAIT;
+    list_for_each (file, &job->core->open_files, struct core_open_file, all_link) {
+        if (file->references == 0 && file->written_at < job->began &&
+            file->refused_at < job->began && is_unwritten(file, top)) {
+            open_file_close_again(file);
+            return job_park(job, &file->node->use->waiters);
+        }
+    }
+    return 0;
+}
+
+static void report_closes_put_off(struct core_job *job, const struct core_node *top)
+{
+    list_for_each (file, &job->core->open_files, struct core_open_file, all_link)
+        if (file->refused_at > job->began && hears_of(job, file) && is_unwritten(file, top))
+            report_unwritten(job, file, -EKEYEXPIRED);
 }
 
 static int wait_below(struct core_job *job, const struct core_node *top)
 {
-    return write_out(job, top) == WAIT
-               ? WAIT
-               : job_wait_at(job, &(struct core_barrier){.before = job->began, .top = top});
+    if (write_out(job, top) == WAIT ||
+        job_wait_at(job, &(struct core_barrier){.before = job->began, .top = top}) == WAIT)
+        return WAIT;
+    report_closes_put_off(job, top);
+    return 0;
 }
 
 int step_fsyncdir(struct core_job *job)

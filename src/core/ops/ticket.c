@@ -19,6 +19,7 @@ static bool needs_ticket(const struct core_job *job)
     case REQUEST_WRITE:
         return (request->flags & O_ACCMODE) != O_RDONLY;
     case REQUEST_READDIR:
+        return request->offset == 0 || !request->dir->listing;
     case REQUEST_RELEASEDIR:
     case REQUEST_SYNC:
     case REQUEST_REFRESH:
@@ -28,9 +29,17 @@ static bool needs_ticket(const struct core_job *job)
     }
 }
 
+/* What is open is used with its opener's ticket. NULL for the caller's. */
+static struct backend_credentials *opener_of(const struct core_request *request)
+{
+    if (request->kind == REQUEST_READDIR)
+        return request->dir->credentials;
+    return request->file ? request->file->credentials : NULL;
+}
+
 int ticket_check(struct core_job *job)
 {
-    const struct core_open_file *file = job->request->file;
+    struct core *core = job->core;
     const struct backend_op *op = job_result(job, OP_AUTHENTICATE);
 
     if (op) {
@@ -40,11 +49,17 @@ int ticket_check(struct core_job *job)
         job->waited = false;
         return error;
     }
-    if (backend_knows(job->core->backend, file ? file->credentials->uid : job->request->uid) ||
+    if (!core->backend->knows)
+        return 0;
+
+    struct backend_credentials *opener = opener_of(job->request);
+    if (backend_knows(core->backend, opener ? opener->uid : job->request->uid) ||
         !needs_ticket(job))
         return 0;
-    return job_send(job,
-                    call_new(job->core, OP_AUTHENTICATE, job->core->root, NULL,
-                             file ? file->credentials : job_caller(job)->credentials),
-                    "the user is not known to have a ticket");
+
+    struct core_call *call = call_new(core, OP_AUTHENTICATE, core->root, NULL,
+                                      opener ? opener : job_caller(job)->credentials);
+    call->op.holds_directory =
+        job->request->kind <= REQUEST_RENAME || job->request->kind == REQUEST_READDIR;
+    return job_send(job, call, "the user is not known to have a ticket");
 }

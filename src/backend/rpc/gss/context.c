@@ -214,8 +214,8 @@ int context_open(const struct rpc_gss_context *context, uint32_t sequence,
     /* Servers differ in how they say that they have forgotten a context. */
     if (error == -EACCES)
         return header.auth_status == AUTH_TOO_WEAK ? error : RPCSEC_REFUSED;
-    /* -EIO is also what a server says of arguments that were changed on their way. */
-    if (error == -EIO || !is_signed_number(context, sequence, header.verifier))
+    /* A server may say that of arguments which were changed on their way. */
+    if (header.blames_arguments || !is_signed_number(context, sequence, header.verifier))
         return FAILURE_GARBLED;
     if (error || context->flavour == FLAVOUR_KRB5)
         return error;

@@ -20,7 +20,7 @@
 #define PATIENCE_SECONDS 45
 #define NOBODY 65534
 
-static _Noreturn void answer(int error, uint32_t seconds, const char *text,
+static _Noreturn void answer(int error, uint32_t seconds, const char *text, const char *principal,
                              const gss_buffer_desc *exported)
 {
     struct rpc_writer writer = {0};
@@ -28,13 +28,14 @@ static _Noreturn void answer(int error, uint32_t seconds, const char *text,
     xdr_put_u32(&writer, error);
     xdr_put_u32(&writer, seconds);
     xdr_put_string(&writer, text);
+    xdr_put_string(&writer, principal);
     xdr_put_bytes(&writer, exported->value, exported->length);
     _exit(fwrite(writer.bytes, 1, writer.used, stdout) != writer.used || fflush(stdout) != 0);
 }
 
 static _Noreturn void give_up(int error, const char *cause)
 {
-    answer(error, 0, cause, &(gss_buffer_desc)GSS_C_EMPTY_BUFFER);
+    answer(error, 0, cause, "", &(gss_buffer_desc)GSS_C_EMPTY_BUFFER);
 }
 
 /* Nothing that points to the daemon's own tickets may come along. */
@@ -83,22 +84,23 @@ static _Noreturn void hand_over(krb5_context library, krb5_creds *ticket)
     gss_cred_id_t credential;
     OM_uint32 major, minor;
     krb5_ticket *decoded;
-    char *service;
+    char *service, *principal;
 
     /* The name that was asked for may lack a realm. Under the true one, no KDC is asked again. */
     check(library, cache ? krb5_decode_ticket(&ticket->ticket, &decoded) : ENOMEM);
     ticket->server = decoded->server;
     check(library, krb5_cc_store_cred(library, cache, ticket));
     check(library, krb5_unparse_name(library, ticket->server, &service));
+    check(library, krb5_unparse_name(library, ticket->client, &principal));
     if ((major = gss_krb5_import_cred(&minor, cache, NULL, NULL, &credential)) ||
         (major = gss_export_cred(&minor, credential, &exported)))
         give_up(EACCES, describe_gss_status(major, minor));
-    answer(0, seconds_left(library, ticket), service, &exported);
+    answer(0, seconds_left(library, ticket), service, principal, &exported);
 }
 
 static _Noreturn void explain(const struct rpc_finder *finder, const char *host)
 {
-    if (finder->failure == KRB5_KDC_UNREACH)
+    if (kdc_is_out_of_reach(finder->failure))
         give_up(EAGAIN, xasprintf("%s; check that the KDC is up", finder->cause));
     if (finder->failure == KRB5KDC_ERR_S_PRINCIPAL_UNKNOWN)
         give_up(EACCES, xasprintf("the KDC does not know nfs/%s; mount the server by the name that "
@@ -115,7 +117,7 @@ static _Noreturn void explain(const struct rpc_finder *finder, const char *host)
 
 void nfs_find_ticket_if_asked(int argc, char **argv)
 {
-    if (argc != 5 || strcmp(argv[1], FINDER_FLAG) != 0)
+    if (argc != 7 || strcmp(argv[1], FINDER_FLAG) != 0)
         return;
 
     uid_t uid = strtoul(argv[2], NULL, 10);
@@ -134,6 +136,11 @@ void nfs_find_ticket_if_asked(int argc, char **argv)
     check(NULL, krb5_init_context(&finder.library));
     check(finder.library,
           krb5_sname_to_principal(finder.library, host, "nfs", KRB5_NT_SRV_HST, &finder.service));
+    if (argv[5][0])
+        check(finder.library, krb5_parse_name(finder.library, argv[5], &finder.former));
+    finder.former_until = strtoll(argv[6], NULL, 10);
+    if (krb5_get_default_realm(finder.library, &finder.realm) != 0)
+        finder.realm = "";
     if (uid == 0)
         try_machine_keytab(&finder);
     try_caches(&finder);

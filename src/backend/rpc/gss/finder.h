@@ -11,11 +11,19 @@
 struct rpc_finder {
     krb5_context library;
     krb5_principal service;
+    char *realm;           /* the default one, or "" */
+    krb5_principal former; /* or NULL; see struct rpc_login */
+    int64_t former_until;
     krb5_creds *ticket; /* once one is found */
     bool saw_expired;
     krb5_error_code failure; /* the first that was neither absence nor expiry */
     char *cause;
 };
+
+static inline bool kdc_is_out_of_reach(krb5_error_code code)
+{
+    return code == KRB5_KDC_UNREACH || code == KRB5_REALM_CANT_RESOLVE;
+}
 
 /* sources.c. Each does nothing once there is a ticket, or once a KDC has failed to answer. */
 void try_machine_keytab(struct rpc_finder *finder);

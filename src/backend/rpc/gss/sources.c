@@ -26,14 +26,14 @@ struct rpc_cache_files {
 
 static bool is_over(const struct rpc_finder *finder)
 {
-    return finder->ticket || finder->failure == KRB5_KDC_UNREACH;
+    return finder->ticket || kdc_is_out_of_reach(finder->failure);
 }
 
 static void note_failure(struct rpc_finder *finder, krb5_error_code code)
 {
     if (code == KRB5KRB_AP_ERR_TKT_EXPIRED) {
         finder->saw_expired = true;
-    } else if (code != KRB5_CC_NOTFOUND && (!finder->failure || code == KRB5_KDC_UNREACH)) {
+    } else if (code != KRB5_CC_NOTFOUND && (!finder->failure || kdc_is_out_of_reach(code))) {
         finder->failure = code;
         finder->cause = xstrdup(krb5_get_error_message(finder->library, code));
     }
@@ -85,7 +85,21 @@ static bool is_ours(krb5_context library, krb5_ccache cache)
            status.st_uid == getuid();
 }
 
-static void try_cache(struct rpc_finder *finder, krb5_ccache cache)
+static bool is_text(const krb5_data *data, const char *text)
+{
+    return data->length == strlen(text) && strncasecmp(data->data, text, data->length) == 0;
+}
+
+static bool may_use(const struct rpc_finder *finder, const krb5_creds *ticket)
+{
+    return seconds_left(finder->library, ticket) > 0 &&
+           (!finder->former ||
+            krb5_principal_compare(finder->library, finder->former, ticket->client) ||
+            (uint32_t)ticket->times.authtime >= finder->former_until);
+}
+
+/* With a `realm`, only if its principal is of that one. */
+static void try_cache(struct rpc_finder *finder, krb5_ccache cache, const char *realm)
 {
     krb5_context library = finder->library;
     krb5_principal client;
@@ -94,11 +108,11 @@ static void try_cache(struct rpc_finder *finder, krb5_ccache cache)
 
     if (is_over(finder) || !is_ours(library, cache) ||
         krb5_cc_get_principal(library, cache, &client) ||
-        !(copy = memory_cache_new(library, client)) ||
+        (realm && !is_text(&client->realm, realm)) || !(copy = memory_cache_new(library, client)) ||
         krb5_cc_start_seq_get(library, cache, &cursor))
         return;
     for (krb5_creds each; krb5_cc_next_cred(library, cache, &cursor, &each) == 0;) {
-        if (krb5_is_config_principal(library, each.server) || seconds_left(library, &each) > 0)
+        if (krb5_is_config_principal(library, each.server) || may_use(finder, &each))
             krb5_cc_store_cred(library, copy, &each);
         else
             finder->saw_expired = true;
@@ -108,7 +122,7 @@ static void try_cache(struct rpc_finder *finder, krb5_ccache cache)
 }
 
 /* A DIR, KEYRING or KCM cache is a collection. Its primary comes first. */
-static void try_default_caches(struct rpc_finder *finder)
+static void try_default_caches(struct rpc_finder *finder, const char *realm)
 {
     krb5_cccol_cursor cursor;
     krb5_ccache cache;
@@ -116,11 +130,11 @@ static void try_default_caches(struct rpc_finder *finder)
     if (is_over(finder))
         return;
     if (krb5_cc_default(finder->library, &cache) == 0)
-        try_cache(finder, cache);
+        try_cache(finder, cache, realm);
     if (is_over(finder) || krb5_cccol_cursor_new(finder->library, &cursor))
         return;
     while (krb5_cccol_cursor_next(finder->library, cursor, &cache) == 0 && cache)
-        try_cache(finder, cache);
+        try_cache(finder, cache, realm);
 }
 
 static void collect_cache_files(struct rpc_cache_files *files, const char *path)
@@ -152,12 +166,20 @@ static int newest_first(const void *one, const void *other)
                              (struct backend_file_time){a.tv_sec, a.tv_nsec});
 }
 
+static void try_cache_files(struct rpc_finder *finder, const struct rpc_cache_files *files,
+                            const char *realm)
+{
+    for (size_t i = 0; i < files->count; i++)
+        if (krb5_cc_set_default_name(finder->library, files->all[i].name) == 0)
+            try_default_caches(finder, realm);
+}
+
 void try_caches(struct rpc_finder *finder)
 {
     AUTO_FREE char *runtime_directory = xasprintf("/run/user/%u", getuid());
     struct rpc_cache_files files = {0};
 
-    try_default_caches(finder);
+    try_default_caches(finder, NULL);
     if (is_over(finder))
         return;
     /* sshd and PAM give each login a cache with a random name. */
@@ -165,11 +187,10 @@ void try_caches(struct rpc_finder *finder)
     collect_cache_files(&files, runtime_directory);
     if (files.count > 0)
         qsort(files.all, files.count, sizeof(*files.all), newest_first);
-    for (size_t i = 0; i < files.count; i++) {
-        if (krb5_cc_set_default_name(finder->library, files.all[i].name) == 0)
-            try_default_caches(finder);
+    try_cache_files(finder, &files, finder->realm);
+    try_cache_files(finder, &files, NULL);
+    for (size_t i = 0; i < files.count; i++)
         free(files.all[i].name);
-    }
     free(files.all);
 }
 
@@ -187,11 +208,6 @@ static void try_key(struct rpc_finder *finder, krb5_keytab keytab, krb5_principa
         note_failure(finder, code);
     else
         ask_for_service(finder, cache, client);
-}
-
-static bool is_text(const krb5_data *data, const char *text)
-{
-    return data->length == strlen(text) && strncasecmp(data->data, text, data->length) == 0;
 }
 
 /* Whether it is this machine's first label, and then nothing or `after`. */
@@ -248,11 +264,9 @@ static void try_keytab(struct rpc_finder *finder, krb5_keytab keytab, const char
 void try_machine_keytab(struct rpc_finder *finder)
 {
     krb5_keytab keytab;
-    char *realm = "";
 
-    krb5_get_default_realm(finder->library, &realm);
     if (krb5_kt_default(finder->library, &keytab) == 0)
-        try_keytab(finder, keytab, realm ? realm : "");
+        try_keytab(finder, keytab, finder->realm);
 }
 
 void try_client_keytab(struct rpc_finder *finder)

@@ -16,7 +16,7 @@ struct rpc_ticket_search {
     struct offload offload;
     ticket_found *found;
     void *context;
-    char *uid, *host;
+    char *uid, *host, *principal, *until;
     char address[RPC_ADDRESS_TEXT_MAX];
     int failure; /* to run the child, as a positive errno */
     char *answer;
@@ -39,6 +39,7 @@ void ticket_clear(struct rpc_ticket *ticket)
 {
     gss_release_cred(&(OM_uint32){0}, &ticket->credential);
     gss_release_name(&(OM_uint32){0}, &ticket->service);
+    free(ticket->principal);
     *ticket = (struct rpc_ticket){0};
 }
 
@@ -47,6 +48,7 @@ int ticket_decode(struct rpc_bytes answer, uint64_t now, struct rpc_ticket *tick
     struct rpc_reader reader = xdr_reader_of(answer);
     uint32_t error = xdr_get_u32(&reader), seconds = xdr_get_u32(&reader);
     gss_buffer_desc text = gss_buffer_of(xdr_get_bytes(&reader));
+    struct rpc_bytes principal = xdr_get_bytes(&reader);
     gss_buffer_desc exported = gss_buffer_of(xdr_get_bytes(&reader));
     OM_uint32 major, minor;
 
@@ -64,6 +66,7 @@ int ticket_decode(struct rpc_bytes answer, uint64_t now, struct rpc_ticket *tick
         ticket_clear(ticket);
         return -EACCES;
     }
+    ticket->principal = xasprintf("%.*s", (int)principal.length, principal.data);
     ticket->ends_at = now + seconds * SECOND;
     return 0;
 }
@@ -71,7 +74,8 @@ int ticket_decode(struct rpc_bytes answer, uint64_t now, struct rpc_ticket *tick
 /* This very program, even if an upgrade has replaced its file. */
 static int spawn_finder(struct rpc_ticket_search *search, int output, pid_t *child)
 {
-    char *arguments[] = {"briskfs", FINDER_FLAG, search->uid, search->host, search->address, NULL};
+    char *arguments[] = {"briskfs",       FINDER_FLAG,       search->uid,   search->host,
+                         search->address, search->principal, search->until, NULL};
     posix_spawn_file_actions_t actions;
 
     posix_spawn_file_actions_init(&actions);
@@ -124,12 +128,15 @@ static void free_search(struct offload *offload)
 
     free(search->uid);
     free(search->host);
+    free(search->principal);
+    free(search->until);
     free(search->answer);
     free(search);
 }
 
 struct rpc_ticket_search *ticket_search_start(const struct rpc_client *client, uid_t uid,
-                                              ticket_found *found, void *context)
+                                              const struct rpc_login *login, ticket_found *found,
+                                              void *context)
 {
     struct rpc_ticket_search *search = xmalloc(sizeof(*search));
 
@@ -139,6 +146,8 @@ struct rpc_ticket_search *ticket_search_start(const struct rpc_client *client, u
         .context = context,
         .uid = xasprintf("%u", uid),
         .host = xstrdup(client->config->host),
+        .principal = xstrdup(login->principal ? login->principal : ""),
+        .until = xasprintf("%lld", (long long)login->until),
         .failure = EAGAIN,
     };
     host_spell_address(client->host, search->address);

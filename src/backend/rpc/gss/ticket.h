@@ -9,12 +9,12 @@
 
 #include <gssapi/gssapi_krb5.h>
 
-/* Followed by a uid, the server's name and its address. */
+/* Followed by a uid, the server's name and address, and the two members of a struct rpc_login. */
 #define FINDER_FLAG "--find-ticket"
 
 /*
  * The child answers in XDR: an errno, the seconds for which the ticket may be used, the service's
- * principal or else what is wrong, and the exported credential.
+ * principal or else what is wrong, the user's principal, and the exported credential.
  */
 #define FINDER_ANSWER_MAX ((size_t)1 << 20)
 
@@ -23,7 +23,17 @@
 struct rpc_ticket {
     gss_cred_id_t credential;
     gss_name_t service;
+    char *principal;
     uint64_t ends_at;
+};
+
+/*
+ * Whom the server has taken a user for. Their open files and unwritten data must not pass to
+ * another principal whose cache is lying about. So another counts only if it has logged in since.
+ */
+struct rpc_login {
+    char *principal; /* NULL at first */
+    int64_t until;   /* in seconds since the epoch */
 };
 
 struct rpc_ticket_search;
@@ -39,7 +49,8 @@ struct rpc_ticket_search;
 typedef void ticket_found(void *context, int error, struct rpc_ticket *ticket, const char *cause);
 
 struct rpc_ticket_search *ticket_search_start(const struct rpc_client *client, uid_t uid,
-                                              ticket_found *found, void *context);
+                                              const struct rpc_login *login, ticket_found *found,
+                                              void *context);
 /* Before `found`. */
 void ticket_search_abandon(struct rpc_ticket_search *search);
 /* Makes a ticket of the child's answer. The caller frees `*cause`. */

@@ -4,7 +4,8 @@
  * works out what the user needs next.
  *
  * That a user has no ticket is never remembered. A call fails only on the word of a search that
- * began after it came, so whatever follows kinit succeeds.
+ * began after it came, so whatever follows kinit succeeds. The exception is a search that takes
+ * long. A call has its place in windows and sessions that others need, and cannot wait for that.
  */
 #include "rpc/gss/context.h"
 
@@ -15,6 +16,7 @@
 #define CONTEXTS_MAX 64
 #define REFUSALS_MAX 4
 #define RETRY_INTERVAL SECOND
+#define SEARCH_PATIENCE (3 * SECOND)
 /* RFC 2203 ends a context at 2^31. */
 #define SEQUENCE_MAX 0x7fff0000
 
@@ -33,7 +35,9 @@ struct rpc_gss_user {
     bool is_proven;    /* the server has accepted it, or the one that it has replaced */
     bool has_run_out;  /* the last one was used to its end */
     uint64_t renew_at; /* when to look for a later one */
+    struct rpc_login login;
     struct rpc_ticket_search *search;
+    uint64_t search_began;
     char *trouble; /* what was last logged, until things work again */
 
     struct list contexts;
@@ -69,8 +73,29 @@ static void retire_contexts(struct rpc_gss_user *user)
     wake(user);
 }
 
+static int64_t wall_seconds(const struct rpc_gss_user *user, uint64_t later)
+{
+    return (loop_wall_clock(user->client->loop) + (int64_t)later) / (int64_t)SECOND;
+}
+
+static void note_login(struct rpc_gss_user *user)
+{
+    const char *principal = user->ticket.principal;
+    uint64_t now = loop_now(user->client->loop);
+
+    if (user->login.principal && strcmp(user->login.principal, principal) != 0)
+        log_notice("uid %u is now %s, and no longer %s", user->uid, principal,
+                   user->login.principal);
+    free(user->login.principal);
+    user->login = (struct rpc_login){xstrdup(principal),
+                                     wall_seconds(user, max_u64(user->ticket.ends_at, now) - now)};
+    user->is_proven = true;
+}
+
 static void drop_ticket(struct rpc_gss_user *user)
 {
+    if (has_ticket(user) && user->is_proven)
+        user->login.until = wall_seconds(user, 0);
     ticket_clear(&user->ticket);
     user->is_proven = false;
     retire_contexts(user);
@@ -169,8 +194,40 @@ static void search_ended(void *owner, int error, struct rpc_ticket *ticket, cons
 
 static void start_search(struct rpc_gss_user *user)
 {
-    list_splice(&user->searched, &user->waiting);
-    user->search = ticket_search_start(user->client, user->uid, search_ended, user);
+    user->search_began = loop_now(user->client->loop);
+    user->search = ticket_search_start(user->client, user->uid, &user->login, search_ended, user);
+}
+
+static void take_impatient(struct list *impatient, struct list *calls)
+{
+    list_for_each (call, calls, struct rpc_call, link) {
+        if (!call->outwaits_kdc) {
+            list_remove(&call->link);
+            list_append(impatient, &call->link);
+        }
+    }
+}
+
+static void wait_for_ticket(struct rpc_gss_user *user)
+{
+    struct list impatient;
+
+    if (!user->search) {
+        list_splice(&user->searched, &user->waiting);
+        start_search(user);
+    }
+    if (!user->client->mounted ||
+        loop_now(user->client->loop) < user->search_began + SEARCH_PATIENCE)
+        return;
+    list_init(&impatient);
+    take_impatient(&impatient, &user->searched);
+    take_impatient(&impatient, &user->waiting);
+    if (list_is_empty(&impatient))
+        return;
+    /* A KDC that stays away would otherwise be logged in two ways, by turns. */
+    if (!user->trouble)
+        report_trouble(user, "the KDC is slow to answer; try again in a moment");
+    fail_calls(user, &impatient, user->has_run_out ? -EKEYEXPIRED : -ENOKEY);
 }
 
 static struct rpc_gss_supply supply_of(const struct rpc_gss_user *user)
@@ -201,7 +258,7 @@ static void end_greeting(struct rpc_gss_context *context, int error, const char 
     user->greetings--;
     wake(user);
     if (!error) {
-        user->is_proven |= counts;
+        note_login(user);
         return;
     }
     context_free(context);
@@ -280,15 +337,15 @@ static void review(struct loop_task *task)
     list_for_each (context, &user->contexts, struct rpc_gss_context, link)
         if (context->is_retired && context->window && list_is_empty(&context->in_flight))
             context_free(context);
-    if (list_is_empty(&user->waiting) && list_is_empty(&user->stalled) && !user->growth_failed)
-        return;
-    if (!timer_is_running(&user->retry))
+
+    bool has_calls = !list_is_empty(&user->waiting) || !list_is_empty(&user->searched);
+    if ((has_calls || !list_is_empty(&user->stalled) || user->growth_failed) &&
+        !timer_is_running(&user->retry))
         loop_start_timer(user->client->loop, &user->retry, RETRY_INTERVAL);
-    if (list_is_empty(&user->waiting))
+    if (!has_calls)
         return;
     if (!has_ticket(user)) {
-        if (!user->search)
-            start_search(user);
+        wait_for_ticket(user);
         return;
     }
 
@@ -369,7 +426,7 @@ struct rpc_gss_context *rpcsec_admit(struct rpc_gss *gss, struct rpc_call *call)
     }
     /* A ticket that is renewed in time makes no call wait for the KDC. */
     if (!user->search && loop_now(gss->client->loop) >= user->renew_at)
-        user->search = ticket_search_start(user->client, user->uid, search_ended, user);
+        start_search(user);
     grow_if_short(user, supply);
     /* This call may have been given room that it will not use. */
     if (!list_is_empty(&user->waiting))
@@ -455,6 +512,7 @@ static void user_free(struct rpc_gss_user *user)
     ticket_clear(&user->ticket);
     list_remove(&user->review.link);
     loop_stop_timer(user->client->loop, &user->retry);
+    free(user->login.principal);
     free(user->trouble);
     free(user);
 }
