@@ -81,8 +81,11 @@ static int open_best(struct loop *loop, const struct nfs_config *config, struct 
     bool three_first = config->mount_port != 0;
     int error = (three_first ? nfs3_open : nfs4_open)(loop, config, backend, complaint);
 
-    if (error == -EHOSTUNREACH || error == FAILURE_TLS || (error == 0 && three_first))
+    if (error == -EHOSTUNREACH || error == FAILURE_TLS)
         return error;
+    /* Anybody on the way could answer for MOUNT, so it does not overrule a secured NFSv4. */
+    if (error == 0 && (three_first || config->xprtsec != XPRTSEC_NONE || (*backend)->knows))
+        return 0;
 
     struct log_complaint second_complaint;
     struct backend *other;

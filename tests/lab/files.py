@@ -120,3 +120,12 @@ class Directory:
 
     def seek(self, offset):
         os.lseek(self.fd, offset, os.SEEK_SET)
+
+
+def open_as(user, path, flags=os.O_RDWR | os.O_CREAT):
+    """A descriptor of ours, whose I/O goes with that user's identity."""
+    os.seteuid(user.uid)
+    try:
+        return os.open(path, flags, 0o666)
+    finally:
+        os.seteuid(0)

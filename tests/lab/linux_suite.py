@@ -15,7 +15,8 @@ SAMPLE = 6
 ALWAYS = """
     test_beside_the_kernel.py test_kept_listings.py test_lock_recovery.py test_locks.py test_nfs4.py
     test_nlm.py test_server_permissions.py test_sparse_and_copy.py test_users.py test_versions.py
-    test_nfs4_xattr.py test_tls_linux.py test_kerberos_faults.py test_posix_acls.py
+    test_nfs4_xattr.py test_tls_linux.py test_kerberos_expiry.py test_kerberos_faults.py
+    test_posix_acls.py
 """.split()
 RECOVERY = "test_lock_recovery.py"
 # Which server is behind the mount makes little difference to these.

@@ -117,7 +117,7 @@ class Front:
         self.show(self.authority.issue(NAME, ADDRESS))
 
         other_ports = [port for port in share.server.ports if port != NFS_PORT]
-        self._side_link = share.lab.link(share.server, ADDRESS, other_ports)
+        self.side_link = share.lab.link(share.server, ADDRESS, other_ports)
         self._sockets = set()
         self._listener = socket.create_server((ADDRESS, NFS_PORT))
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -157,7 +157,7 @@ class Front:
         self._acceptor.join()
         self._listener.close()
         self.cut()
-        self._side_link.close()
+        self.side_link.close()
 
     def _accept(self):
         with contextlib.suppress(OSError):

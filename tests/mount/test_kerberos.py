@@ -10,6 +10,7 @@ from lab import ALICE, BOB, Background, Directory, MountError, listing, make_fil
 from lab import make_tree, run, run_as, snapshot, ticket_caches, within_a_second
 from lab.control import briskctl, status
 from lab.files import error_of
+from lab.forger import word_at, words
 from lab.kerberos import ROOT, STRANGER
 
 pytestmark = pytest.mark.kerberos
@@ -98,6 +99,21 @@ def test_a_line_with_no_version_or_flavour_works(lab, share):
     mount = lab.mount(share.source)
     assert (mount / "f").read_text() == "text"
     assert status(lab, mount)["server"]["security"] == "krb5p"
+
+
+@one_protocol
+def test_a_server_may_turn_auth_sys_away_before_it_sees_a_path(lab, share, tap):
+    auth_sys, denied_as_too_weak, turned_away = 1, words(1, 1, 1, 5), set()
+
+    def note_call(call):
+        if word_at(call, 20) != 0 and word_at(call, 24) == auth_sys:
+            turned_away.add(call[:4])
+        return call
+
+    tap.edit_call = note_call
+    tap.edit_reply = lambda it: it[:4] + denied_as_too_weak if it[:4] in turned_away else it
+    assert status(lab, tap.mount())["server"]["security"] == "krb5p"
+    assert "refuses access" in refusal(share, "sec=sys", link=tap)
 
 
 @one_protocol
@@ -276,6 +292,20 @@ def test_one_users_silent_kdc_holds_up_nobody_else(share, realm):
         run_as(ALICE, (mount / "new").write_text, "text")
         assert not bob.done()
     assert bob.result() == ["new"]
+
+
+@pytest.mark.slow
+@one_protocol
+def test_a_lookup_does_not_hold_its_directory_until_the_kdc_answers(share, realm):
+    realm.kinit(BOB)
+    mount = share.mount("sec=krb5")
+    with realm.hold_requests(BOB) as held:
+        bob = Background(error_of, os.stat, mount / "missing", user=BOB)
+        held.wait()
+        (mount / "d").mkdir()
+        assert bob.result() == errno.EACCES
+    assert "the KDC is slow" in mount.log()
+    assert run_as(BOB, listing, mount) == ["d"]
 
 
 @one_protocol

@@ -258,6 +258,33 @@ def test_tar_asks_once(lab, server, mount, oddity):
     assert acl_calls(server) == ["ACL_NULL", "GETACL"]
 
 
+def test_a_default_acl_that_is_gone_does_not_hide_behind_our_own_change(server, mount):
+    directory = server.add("d", kind=DIRECTORY)
+    directory.default_acl = acl(0o777)
+    top = mount("noxattr")
+    (top / "d/first").write_text("")
+    directory.default_acl = {}
+    os.utime(top / "d")
+    (top / "d/second").write_text("")
+    assert (mode_of(top / "d/first"), mode_of(top / "d/second")) == (0o666, 0o644)
+
+
+@pytest.mark.parametrize("reply", [words(5, 0), words(0, 0, 3, 0, 0)], ids=["error", "nonsense"])
+def test_a_faulty_getacl_does_not_stop_creates(server, mount, reply):
+    server.script("GETACL", lambda call: reply)
+    top = mount("noxattr")
+    (top / "f").write_text("")
+    (top / "d").mkdir()
+    assert (mode_of(top / "f"), mode_of(top / "d")) == (0o644, 0o755)
+    assert top.log().count("mount with noacl") == 1
+
+
+def test_one_broken_connection_does_not_turn_acls_off(server, mount):
+    server.script("ACL_NULL", lambda call: call.hang_up() or SILENCE, times=1)
+    server.set_acl(server.add("f"), SHARED)
+    assert os.listxattr(mount() / "f") == [ACCESS]
+
+
 def test_a_hidden_default_acl_leaves_the_umask(server, mount):
     server.root.default_acl = SHARED
     server.script("GETACL", lambda call: call.fail(ACCES))

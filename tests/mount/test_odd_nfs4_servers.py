@@ -75,6 +75,26 @@ def test_a_refused_mode_does_not_leave_the_verifier_in_the_times(share, forger, 
     assert abs((share / "f").stat().st_mtime - time.time()) < 600
 
 
+@pytest.mark.backends("nfs4.0")
+def test_a_removal_that_loses_a_race_with_its_own_first_copy(share, link, forger):
+    remove, stale = 28, 70
+    (share / "f").touch()
+    mount = share.lab.mount(share.source_through(forger), f"{share.options},timeo=1,retrans=1")
+    os.stat(mount / "f")
+    lost = forger.fail(words(remove), stale, skip=1, count=None)
+    forge = forger.edit_reply
+
+    def remove_and_forge(reply):
+        if reply[:4] in lost:
+            (share / "f").unlink(missing_ok=True)
+        return forge(reply)
+
+    forger.edit_reply = remove_and_forge
+    with link.drop_call("removal"):
+        os.unlink(mount / "f")
+    assert lost and listing(share) == []
+
+
 @with_sessions
 def test_fewer_slots_are_used_and_claimed_when_the_server_asks(share, link, forger, forged):
     forger.edit_reply = lambda reply: with_word(reply, TARGET, 3) if has_sequence(reply) else reply

@@ -15,6 +15,7 @@ from lab.certificates import Authority, tlshd_conf
 from lab.control import briskctl, status
 from lab.files import fails_with
 from lab.forger import words
+from lab.kerberos import SERVER_NAME
 from lab.locks import open_file, set_lock
 from lab.tls import ADDRESS, NAME, Front, accepted, agree, record
 
@@ -174,6 +175,24 @@ def test_a_server_without_nfs4_is_mounted_with_nfs3(lab, share, front):
     )
     share.options = ""
     assert status(lab, front.mount())["server"]["protocol"] == "nfs3" and front.sessions
+
+
+@pytest.mark.kerberos
+@each_protocol
+def test_kerberos_inside_tls(share, front, realm):
+    data = os.urandom(2**20)
+    (realm.directory / "hosts").write_text(f"{ADDRESS} {SERVER_NAME}\n")
+    mount = front.mount("xprtsec=tls,sec=krb5p")
+    front.cut()
+    (mount / "f").write_bytes(data)
+    assert (share / "f").read_bytes() == data and "TGS_REQ" in realm.log()
+
+
+@one_version
+def test_a_line_with_no_version_asks_nothing_in_the_clear(lab, share, front):
+    share.options = ""
+    assert status(lab, front.mount())["server"]["protocol"] == "nfs4.2"
+    assert front.side_link.traffic().connections == 0
 
 
 @one_version

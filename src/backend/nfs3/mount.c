@@ -208,8 +208,17 @@ static void look_for_acls(struct nfs3 *nfs)
 
     if (nfs->config->no_acl)
         return;
-    rpc_submit(nfs->client, &question.call);
-    rpc_wait(nfs->client, &question.finished);
+
+    uint64_t began = loop_now(nfs->loop);
+
+    /* A connection that has only broken is worth a second try. Silence is not. */
+    for (unsigned tries = 0; tries < 2; tries++) {
+        question.finished = false;
+        rpc_submit(nfs->client, &question.call);
+        rpc_wait(nfs->client, &question.finished);
+        if (question.failure != -EAGAIN || loop_now(nfs->loop) - began > 2 * SECOND)
+            break;
+    }
     if (!question.failure)
         nfs->backend.xattrs = XATTRS_POSIX_ACLS;
     else if (question.failure != -EOPNOTSUPP)

@@ -236,6 +236,13 @@ static bool build_remove(struct nfs4_request *request, struct nfs4_compound *com
     return true;
 }
 
+/* Once the directory has served a lookup, only the file can be stale: another copy has won. */
+static bool finds_name_gone(const struct nfs4_reply *reply)
+{
+    return reply->status == NFS4ERR_NOENT ||
+           (reply->status == NFS4ERR_STALE && reply_succeeded_in(reply, V4_LOOKUP));
+}
+
 static void read_remove(struct nfs4_request *request, struct nfs4_reply *reply)
 {
     const struct nfs4_result *result = reply_next(reply, V4_REMOVE);
@@ -246,7 +253,7 @@ static void read_remove(struct nfs4_request *request, struct nfs4_reply *reply)
     if (result) {
         request_read_directory(request, reply, &result->change, &op->dir_before, &op->dir_attr);
         request_end(request, 0);
-    } else if (reply->status == NFS4ERR_NOENT && request->resent) {
+    } else if (request->resent && finds_name_gone(reply)) {
         request_end(request, 0);
     } else if (reply->failed == V4_VERIFY && is_conditional(request)) {
         request_run(request, &occupant_step);

@@ -358,6 +358,8 @@ int nfs4_open(struct loop *loop, const struct nfs_config *config, struct backend
                 break;
             is_a_guess = true;
         }
+        /* A server that lists the flavour which it has refused wants something else: TLS. */
+        is_a_guess |= offer_choose(&mounting.offer, FLAVOUR_BIT(flavour), &flavour);
         mounting.untried &= ~FLAVOUR_BIT(flavour);
     }
     return error;

@@ -1,7 +1,7 @@
 #include "rpc/flavours.h"
 
 #include "rpc/codecs.h"
-#include "rpc/rpc.h"
+#include "rpc/tls.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -106,12 +106,14 @@ int offer_complain(const struct rpc_offer *offer, const struct nfs_config *confi
                    struct log_complaint *complaint)
 {
     char list[sizeof(":sys:krb5:krb5i:krb5p")] = "";
+    enum nfs_flavour tried;
 
-    if (offer->count == 0)
+    /* Linux refuses a wrong transport in the same way, and then lists what it has refused. */
+    if (offer->count == 0 || offer_choose(offer, config->flavours, &tried))
         return complain(complaint, -EACCES,
-                        "server %s exports %s with none of the flavours that were tried; check "
-                        "sec= in its exports and in this mount's options",
-                        config->host, config->export_path);
+                        "server %s refuses %s under each flavour that was tried; check "
+                        "sec= in its exports and in this mount's options%s",
+                        config->host, config->export_path, tls_advice(config));
     for (size_t i = 0, used = 0; i < offer->count; i++)
         used +=
             snprintf(list + used, sizeof(list) - used, ":%s", nfs_flavour_name(offer->flavours[i]));

@@ -60,6 +60,7 @@ struct rpc_call {
      *   -EKEYEXPIRED      the user's ticket has expired
      *   -EPROTONOSUPPORT  before rpc_client_mounted() only: no such program or version
      *   -EOPNOTSUPP       it does not have this procedure
+     *   FAILURE_TLS       before rpc_client_mounted() only; see tls.h
      *   -ESHUTDOWN        the client is being freed; submit nothing more
      *   -EAGAIN           before rpc_client_mounted() only: not reached; see rpc_complain()
      * It may submit calls, this one too, and must not free the client.

@@ -26,6 +26,7 @@ struct core {
     struct core_stats stats;
     uint64_t last_tick;
     bool shutting_down, freeing;
+    bool has_failed_to_read_acl;
 
     struct table nodes;
     struct core_node_ids *ids;

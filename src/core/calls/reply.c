@@ -83,6 +83,13 @@ static bool is_abandoned_peek(const struct core_call *call)
            !contents_are_expected(call->target, call->sent);
 }
 
+/* Its removal by another client can hide behind our change, and new files would be too open. */
+static void doubt_default_acl(struct core *core, const struct core_node *node)
+{
+    if (node_is_dir(node) && node->dir && node->dir->default_acl.exists)
+        node->dir->default_acl.doubted_at = core_tick(core);
+}
+
 static void take_attributes(struct core_call *call)
 {
     struct core *core = call->core;
@@ -107,6 +114,7 @@ static void take_attributes(struct core_call *call)
         node_extended(core, call->target, op->offset + op->count);
     } else if (op_changes_target(op->kind) && !(op_changes_range(op) && op_was_declined(op))) {
         node_changed(core, call->target, &op->attr, call->sent);
+        doubt_default_acl(core, call->target);
     } else if (!is_abandoned_peek(call)) {
         node_learn_attr(core, call->target, &op->attr, call->sent);
     }

@@ -95,7 +95,18 @@ static bool goes_by_default_acl(const struct core_job *job, enum backend_op_kind
            kind != OP_LINK;
 }
 
-/* Gives 0, WAIT or an error. Where the backend will not show it, the umask applies. */
+/* Where the backend will not or cannot show it, the umask applies. */
+static int go_without_default_acl(struct core *core, int error)
+{
+    if (error == -EIO && !core->has_failed_to_read_acl) {
+        core->has_failed_to_read_acl = true;
+        log_warning("cannot read a default ACL, so the umask applies; if the server's ACLs are "
+                    "faulty, mount with noacl");
+    }
+    return error == -EACCES || error == -EPERM || error == -EINVAL || error == -EIO ? 0 : error;
+}
+
+/* Gives 0, WAIT or an error. */
 static int learn_default_acl(struct core_job *job)
 {
     const struct backend_op *op = job_result(job, OP_GETACL);
@@ -103,7 +114,7 @@ static int learn_default_acl(struct core_job *job)
     if (default_acl_is_known(job->core, dir_of(job->core, job->node), job->began))
         return 0;
     if (op)
-        return op->error == -EACCES || op->error == -EPERM || op->error == -EINVAL ? 0 : op->error;
+        return go_without_default_acl(job->core, op->error);
     return job_send(job,
                     xattr_read_new(job->core, job->node, job_caller(job)->credentials, ALL_XATTRS),
                     "a default ACL would take the place of the umask");
