@@ -6,7 +6,8 @@ _briskfs() {
         rsize= wsize= actimeo= noac nocto lookupcache=all lookupcache=positive lookupcache=none
         nolock noresvport allow_other delete=pipelined delete=sync delete=eager cache_size=
         max_inflight= shutdown_timeout= xattr nopassthrough prefetch=on prefetch=off permissions=auto
-        permissions=kernel permissions=server single_connection acl noacl'
+        permissions=kernel permissions=server single_connection acl noacl sec=sys sec=krb5 sec=krb5i
+        sec=krb5p xprtsec=tls xprtsec=mtls'
     local before=${COMP_LINE:0:COMP_POINT}
     local current=${before##* }
     COMPREPLY=()

@@ -7,6 +7,8 @@ from .report import number, summary
 from .rows_cleanups import CLEANUPS, label_of
 from .rows_guest import LINUX, OVER_LINUX, SAMPLE
 from .rows_local import DIRECT
+from .rows_security import VERSIONS as SECURED_VERSIONS
+from .rows_security import WORK as SECURED_WORK
 
 BEGIN = "<!-- Written by `tools/bench --docs` from here on. -->\n"
 END = "<!-- End of what tools/bench writes. -->\n"
@@ -35,6 +37,12 @@ def day_line(name, job):
 
 def local_line(title, name, suffix=""):
     return [title, *((name, client + suffix) for client in ("briskfs", "bindfs", DIRECT))]
+
+
+def secured_line(title, job, version):
+    kerberos = [(f"krb5p-{job}", f"{version} {label}") for label in ("krb5p", "plain")]
+    tls = [(f"tls-{job}", f"{version} {label}") for label in ("TLS", "plain through the front")]
+    return [title, *kerberos, *tls]
 
 
 IN_GUEST = ["Work", "briskfs", "briskfs in the guest", "Linux's client in the guest"]
@@ -69,6 +77,14 @@ TABLES = {
         beside_linux("Create, write 4 KiB and close", "create"),
         beside_linux("Sequential write, on a 400 Mbit/s link", "data", "write", f"{LINUX} write"),
         beside_linux("Sequential read, on the same", "data", "read", f"{LINUX} read"),
+    ],
+    "Secured shares": [
+        ["Work", "`krb5p`", "Plain", "TLS", "Plain, through the same front"],
+        *(
+            secured_line(f"{title}, NFSv{version}", job, f"v{version}")
+            for job, (title, *_) in SECURED_WORK.items()
+            for version in SECURED_VERSIONS
+        ),
     ],
     "A local source": [
         ["Work", "briskfs", "bindfs", "The source itself"],
