@@ -1,6 +1,7 @@
 """Kerberos: the flavours, choosing one, finding tickets, and keeping users apart."""
 
 import errno
+import fcntl
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from lab.control import briskctl, status
 from lab.files import error_of
 from lab.forger import word_at, words
 from lab.kerberos import ROOT, STRANGER
+from lab.locks import is_free, open_file
 
 pytestmark = pytest.mark.kerberos
 one_of_each_protocol = pytest.mark.backends("nfs3", "nfs4.1")
@@ -343,3 +345,14 @@ def test_a_listing_goes_on_for_others_when_its_first_readers_ticket_ends(share, 
         held.wait()
         realm.wait_until_expired(end, for_servers=False)
     assert sorted(reader.result()) == names
+
+
+@pytest.mark.backends("nfs3", "nfs4.0")
+@pytest.mark.export("krb5p_only")
+def test_locks_hold_against_another_client(share):
+    (share / "f").touch()
+    mount, other = share.mount("sec=krb5p"), share.second_mount("sec=krb5p")
+    with open_file(mount / "f") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        assert not is_free(other / "f")
+    assert is_free(other / "f")
