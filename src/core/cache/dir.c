@@ -260,6 +260,11 @@ static void make_absent(struct core *core, struct core_dir *dir, const char *nam
     entry->tick = tick;
 }
 
+static enum core_fate fate_of_lost_name(const struct core_dir *dir)
+{
+    return dir_fate(dir->node) == FATE_REPLACED ? FATE_REPLACED : FATE_REMOVED;
+}
+
 void dir_learn_absent(struct core *core, struct core_dir *dir, const char *name, uint64_t sent)
 {
     struct core_entry *entry = dir_find(dir, name);
@@ -267,9 +272,20 @@ void dir_learn_absent(struct core *core, struct core_dir *dir, const char *name,
     if (entry_outranks(entry, sent))
         return;
     if (entry_is(entry, ENTRY_LIVE))
-        entry_taken(core, dir->node, entry,
-                    dir_fate(dir->node) == FATE_REPLACED ? FATE_REPLACED : FATE_REMOVED);
+        entry_taken(core, dir->node, entry, fate_of_lost_name(dir));
     make_absent(core, dir, name, sent, 0);
+}
+
+void dir_learn_unreachable(struct core *core, struct core_dir *dir, const char *name, uint64_t sent)
+{
+    struct core_entry *entry = dir_find(dir, name);
+
+    if (entry_is(entry, ENTRY_LIVE) && !entry_outranks(entry, sent)) {
+        entry_taken(core, dir->node, entry, fate_of_lost_name(dir));
+        dir_drop_node(core, entry);
+        entry->tick = sent;
+    }
+    dir_doubt_name(core, dir, name);
 }
 
 void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t started,

@@ -209,6 +209,9 @@ void dir_prepare_to_learn(const struct core *core, const struct core_dir *dir,
 struct core_entry *dir_learn(struct core *core, struct core_dir *dir,
                              const struct backend_page_entry *found, uint64_t sent);
 void dir_learn_absent(struct core *core, struct core_dir *dir, const char *name, uint64_t sent);
+/* The directory was stale. It may only have moved, so the name loses its node and stays listed. */
+void dir_learn_unreachable(struct core *core, struct core_dir *dir, const char *name,
+                           uint64_t sent);
 /* A fetch that began at `started` has listed everything, in pages from `first_page` on. */
 void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t started,
                         uint32_t first_page);

@@ -142,6 +142,23 @@ bool call_found(const struct core_call *call, const struct core_node *node)
            node_has_handle(node, call->op.handle.bytes, call->op.handle.length);
 }
 
+static void note_replacement(const struct core_call *call)
+{
+    struct core_dir *dir = call->target->dir;
+    struct core_entry *entry = dir_find(dir, call->name);
+    const struct core_node *node = entry_node(entry);
+
+    if (node && node->lookups > 0 && !node_is_dir(node) && !call_found(call, node) &&
+        !entry_outranks(entry, call->sent))
+        dir_mark_volatile(call->core, dir, entry);
+}
+
+void call_learn_unreachable(struct core_call *call)
+{
+    note_replacement(call);
+    dir_learn_unreachable(call->core, call->target->dir, call->name, call->sent);
+}
+
 void call_learn_name(struct core_call *call)
 {
     struct backend_op *op = &call->op;
@@ -156,11 +173,7 @@ void call_learn_name(struct core_call *call)
         return;
 
     struct core_dir *dir = call->target->dir;
-    struct core_entry *entry = dir_find(dir, call->name);
-    const struct core_node *node = entry_node(entry);
-    if (node && node->lookups > 0 && !node_is_dir(node) && !call_found(call, node) &&
-        !entry_outranks(entry, call->sent))
-        dir_mark_volatile(call->core, dir, entry);
+    note_replacement(call);
     if (op->error == 0)
         dir_learn(call->core, dir, &found, call->sent);
     else

@@ -18,13 +18,13 @@ static void name_checked(struct core_call *call)
 {
     struct core_job *job = call->job;
 
-    /* The name has gone with its directory. If the whole export has, the open itself fails. */
-    bool is_stale = call->op.error == -ESTALE;
-    if (is_stale)
+    /* The way has gone with its directory. If the whole export has, the open itself fails. */
+    if (call->op.error == -ESTALE) {
+        call_learn_unreachable(call);
         call->op.error = -ENOENT;
-    call_learn_name(call);
-    if (is_stale)
-        dir_doubt_name(call->core, call->target->dir, call->name);
+    } else {
+        call_learn_name(call);
+    }
     /* The caller cannot have come by a name that it may not look up. */
     if (call->op.error != 0 && call->op.error != -ENOENT && call->op.error != -EACCES)
         job->error = call->op.error;

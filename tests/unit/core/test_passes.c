@@ -325,6 +325,23 @@ static void an_offset_that_was_never_given_out_is_harmless(void)
     sys_closedir(&stream);
 }
 
+static void an_open_in_a_renamed_directory_hides_no_name_from_a_pass(void)
+{
+    struct stream stream;
+    struct descriptor file;
+
+    mount_with_files(&(struct personality){.needs_paths = true}, NULL, 5);
+    assert_reads("d/f4", "old");
+    assert_ok(sys_opendir(alice(), "d", &stream));
+    assert_int_equal(sys_getdents(&stream, 3), 3);
+    assert_ok(remote_rename("d", "e"));
+    remote_mkdir("d");
+    assert_fails(sys_open(alice(), "d/f4", O_RDONLY, &file), ENOENT);
+    assert_ok(read_rest(&stream, BATCH));
+    assert_each_once(&stream.names, 0, 5);
+    sys_closedir(&stream);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -348,6 +365,7 @@ int main(int argc, char **argv)
         TEST(a_failed_page_fails_every_reader_and_is_not_cached),
         TEST(a_directory_removed_during_a_pass_ends_it),
         TEST(an_offset_that_was_never_given_out_is_harmless),
+        TEST(an_open_in_a_renamed_directory_hides_no_name_from_a_pass),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
