@@ -202,6 +202,7 @@ static struct tally {
     {"accepted: ESTALE after another client's change", &model.stale_calls, .is_rare = true},
     {"accepted: opens that reached a name's former file", &model.stragglers, .is_rare = true},
     {"accepted: names hidden by a shared stamp", &model.hidden_names, .is_rare = true},
+    {"accepted: names missed in a renamed directory", &model.lost_dirs, .is_rare = true},
 };
 
 /* False if a long run has left a check unused. */

@@ -247,6 +247,17 @@ static void a_link_to_a_file_that_was_just_unlinked_finds_nothing(void)
     assert_fails(message_call(link), ENOENT);
 }
 
+/* By its path alone, the backend cannot tell that from a removal, which must give ENOENT. */
+static void a_directory_that_is_renamed_away_looks_removed(void)
+{
+    mount_with_files(&(struct personality){.needs_paths = true}, NULL, 2);
+    assert_ok(run_stat(alice(), "d/f0"));
+    assert_ok(remote_rename("d", "e"));
+    assert_fails(run_stat(alice(), "d/f1"), ENOENT);
+    assert_int_equal(model.lost_dirs, 1);
+    assert_reads("e/f1", "old");
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -265,6 +276,7 @@ int main(int argc, char **argv)
         TEST(paths_follow_renames_and_links),
         TEST(removing_another_spelling_removes_the_name),
         TEST(a_hidden_snapshot_is_found_and_has_its_own_inode_numbers),
+        TEST(a_directory_that_is_renamed_away_looks_removed),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);

@@ -21,7 +21,7 @@ struct model {
     unsigned names_seen, passes, early_removals, early_rmdirs, late_failures;
     unsigned reads, writes_stored, writes_synced, linked_opens, successors, pauses;
     /* What was let pass. */
-    unsigned stale_calls, stragglers, hidden_names;
+    unsigned stale_calls, stragglers, hidden_names, lost_dirs;
 };
 
 extern struct model model;
@@ -103,11 +103,14 @@ struct history {
     struct early_removal *early; /* the latest */
     struct moment taken_at;      /* the last change that the mount was not told of */
     struct moment seemed_moved;  /* by a rename onto another name of its file, which does nothing */
+    uint64_t lost_step;          /* of "": the last ESTALE for a lookup or rights in it */
     unsigned times_listed;
     char name[];
 };
 
 struct history *history_of(uint64_t dir, const char *name);
+/* Whether the backend lost its path after `began`, because another client had renamed it away. */
+bool model_dir_seemed_removed(uint64_t dir, struct moment began);
 /* Whether the name has led to the file ever since it was passed. */
 bool model_name_has_stayed(const struct way *way, uint64_t file);
 void model_truncation_ran(const struct rpc *rpc);

@@ -321,6 +321,8 @@ void model_rpc_answered(const struct rpc *rpc)
 
     if (model.enabled)
         model_data_rpc_answered(rpc);
+    if (model.enabled && op->error == -ESTALE && (op->kind == OP_LOOKUP || op->kind == OP_ACCESS))
+        history_of(rpc->target, "")->lost_step = moment_now().step;
     if (!model.enabled || !op_changes_name(op))
         return;
 

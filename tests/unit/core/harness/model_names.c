@@ -170,6 +170,10 @@ void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct momen
     struct history *history = history_of(dir, name);
 
     model.names_seen++;
+    if (!file && !may_show(history, file, &seen) && model_dir_seemed_removed(dir, began)) {
+        model.lost_dirs++;
+        return;
+    }
     require(may_show(history, file, &lenient), "P1: a lookup of %ju/%s gives inode %ju",
             (uintmax_t)dir, name, (uintmax_t)file);
     require(may_show(history, file, &seen) || is_just_left(history, file, began) ||

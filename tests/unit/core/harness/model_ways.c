@@ -92,6 +92,16 @@ static unsigned foreign_changes(uint64_t file, bool given)
     return count;
 }
 
+bool model_dir_seemed_removed(uint64_t dir, struct moment began)
+{
+    if (!server.personality.needs_paths || history_of(dir, "")->lost_step < began.step)
+        return false;
+    for (const struct stored_file *at = store_file(dir); at && at != store.root; at = at->parent)
+        if (foreign_changes(at->id, false) > 0)
+            return true;
+    return false;
+}
+
 static bool may_reach(const struct message *message, uint64_t file)
 {
     if (!message->way.name || !model.config.close_to_open || has_led_to(&message->way, file))
