@@ -209,6 +209,7 @@ void core_abandon(struct core *core, struct core_request *request)
 
     (void)core;
     job->abandoned = true;
+    change_abandon(job);
     if (!job->committed)
         run(job);
 }

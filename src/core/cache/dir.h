@@ -103,6 +103,7 @@ struct core_dir {
     struct list open_dirs;
 
     bool locked;           /* a change is waiting for its answer */
+    bool is_abandoned;     /* its caller was killed, so the kernel will not hear what it does */
     bool is_shown_early;   /* the kernel has attributes that early removals are yet to change */
     bool is_being_removed; /* early; another client can still bring it back under a new name */
     unsigned changes_in_flight;       /* calls that change this directory */

@@ -321,6 +321,9 @@ uint64_t entry_timeout(struct core *core, const struct core_dir *dir,
     /* The kernel would keep other spellings of a name that is removed. */
     if (core->backend->ignores_case || (entry->flags & ENTRY_VOLATILE))
         return 0;
+    /* It would also keep a name that a killed caller's change is about to take. */
+    if (dir->is_abandoned)
+        return 0;
     if (!node_is_dir(node) && (node_has_several_names(node) || node_is_withdrawing(node) ||
                                node_awaits_lookup(node) || is_closed_to_some(core, dir->node)))
         return 0;

@@ -76,9 +76,15 @@ int change_lock(struct core_job *job)
     return 0;
 }
 
+void change_abandon(struct core_job *job)
+{
+    if (job->holds_dirs)
+        job->node->dir->is_abandoned = second_dir(job)->dir->is_abandoned = true;
+}
+
 static void unlock(struct core *core, struct core_dir *dir)
 {
-    dir->locked = false;
+    dir->locked = dir->is_abandoned = false;
     waiters_wake(core, &dir->waiters);
 }
 

@@ -7,6 +7,8 @@
 int change_check(struct core_job *job);
 /* Takes the request's directories. Changes to one directory reach the backend one at a time. */
 int change_lock(struct core_job *job);
+/* The caller was killed. No name in the directories that it holds is leased until it ends. */
+void change_abandon(struct core_job *job);
 /* Waits until no early removal could take the name. */
 int change_wait_for_name(struct core_job *job, struct core_dir *dir, const char *name);
 /*

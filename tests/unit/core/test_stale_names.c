@@ -338,6 +338,27 @@ static void a_kept_file_is_let_go_once_it_is_found_by_another_name(void)
     assert_int_equal(store_count_stand_ins(), 0);
 }
 
+/* The kernel lets go of the directory, and never hears that the name has moved. */
+static void a_killed_rename_leaves_no_way_by_the_old_name(void)
+{
+    mount_with_files(NULL, NULL, 2);
+    /* A listing whose names the kernel has dropped, so that the lookup needs no call. */
+    assert_lists("d", "f0 f1");
+    kernel_drop_caches();
+    struct rule *slow = hold_calls(OP_RENAME, NULL);
+    struct core_job *mover = job_start(bob(), rename_over, "d/moved");
+
+    await_rpc(OP_RENAME, NULL);
+    kernel_kill(mover->process);
+    assert_fails(job_wait(mover), EINTR);
+    pass_time(ROUND_TRIP);
+    assert_ok(run_stat(alice(), "d/f1"));
+    lift(slow);
+    world_settle();
+    assert_ok(overwrite(alice(), "d/f1"));
+    assert_string_equal(store_resolve("d/moved")->contents, "old");
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -359,6 +380,7 @@ int main(int argc, char **argv)
         TEST(a_lookup_within_its_timeout_goes_to_the_server),
         TEST(a_stale_directory_is_gone_if_its_parent_says_so),
         TEST(a_kept_file_is_let_go_once_it_is_found_by_another_name),
+        TEST(a_killed_rename_leaves_no_way_by_the_old_name),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
