@@ -214,12 +214,22 @@ void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bo
             by_open ? "open" : "stat", (uintmax_t)file, (uintmax_t)serial);
 }
 
+/* Nothing is read ahead for this, so it holds with prefetch=off too. */
+static bool is_reopened_by_deleter(const struct stream *stream)
+{
+    const struct process *process = leader_of(stream->process);
+
+    return stream->is_reopened && model.config.deletes != DELETE_SYNC &&
+           (process->long_run_at || (process->parent && process->parent->childrens_long_run_at));
+}
+
 static struct moment pass_horizon(const struct stream *stream)
 {
     struct moment walk_began = stream->process->walk_began;
 
     /* Nothing is read ahead for a caller that cannot be named. */
-    if (walk_began.step && stream->process->pid && model.config.prefetch) {
+    if (walk_began.step && stream->process->pid &&
+        (model.config.prefetch || is_reopened_by_deleter(stream))) {
         model.pauses += stream->resumed.step > walk_began.step;
         return stream->resumed.step > walk_began.step ? stream->resumed : walk_began;
     }

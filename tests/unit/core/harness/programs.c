@@ -203,6 +203,7 @@ static void remove_contents(struct process *process, const char *dir)
     sys_closedir(&stream);
     if (sys_opendir(process, dir, &stream) < 0)
         return;
+    stream.is_reopened = true;
     read_rest(&stream, BATCH);
     for (size_t i = 0; i < stream.names.count; i++) {
         AUTO_FREE char *child = join(dir, stream.names.items[i]);

@@ -33,6 +33,7 @@ struct stream {
     /* For the model. */
     struct moment opening, opened, began, first_answer, resumed;
     bool sought, listed;
+    bool is_reopened; /* its process has just dropped a pass on the directory half way */
 };
 
 void names_add(struct names *names, const char *name);
