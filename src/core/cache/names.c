@@ -17,7 +17,8 @@
  *     Unless a lookup or the directory's stamps show that it was still the file's, it counts as
  *     taken once somebody tries to overwrite the file.
  *   - A directory or an open file must keep its id. There the kernel is told to look the name up
- *     again, and the opens that come before it has heard get ESTALE.
+ *     again, and the opens that come before it has heard get ESTALE. A file that has been closed by
+ *     then loses its id after all.
  *   - An open that was already past the name can come later still. So such a file cannot be
  *     overwritten until the backend has found it by another name. And an open file that is known to
  *     have several is looked up afresh each time, so that none of them is unchecked.
@@ -304,21 +305,6 @@ static struct core_withdrawal *withdrawal_of(const struct core_node *node)
     return node->use ? &node->use->withdrawal : NULL;
 }
 
-static void kernel_has_heard(struct core *core, struct core_node *node, uint64_t sent)
-{
-    struct core_withdrawal *withdrawal = withdrawal_of(node);
-
-    (void)sent;
-    core->withdrawals--;
-    withdrawal->ended = core_tick(core);
-    if (--withdrawal->notices == 0 && !node_is_dir(node))
-        node->flags &= ~NODE_LEASED;
-    waiters_wake(core, node_waiters(node));
-    if (!node_is_dir(node))
-        node_trim_use(node);
-    node_unref(core, node);
-}
-
 /* Two ids would be two page caches and two sets of local locks, or for a FIFO two pipes. */
 static bool may_retire_id(const struct core_node *node)
 {
@@ -340,6 +326,24 @@ static struct core_withdrawal *turn_away(struct core *core, struct core_node *no
     withdrawal->ended = core_tick(core);
     withdrawal->refused_count = 0;
     return withdrawal;
+}
+
+static void kernel_has_heard(struct core *core, struct core_node *node, uint64_t sent)
+{
+    struct core_withdrawal *withdrawal = withdrawal_of(node);
+
+    (void)sent;
+    /* It has been closed meanwhile, and opens could follow the name until now. */
+    if (may_retire_id(node) && node_awaits_lookup(node) && node->lookups > 0 && !core->freeing)
+        turn_away(core, node);
+    core->withdrawals--;
+    withdrawal->ended = core_tick(core);
+    if (--withdrawal->notices == 0 && !node_is_dir(node))
+        node->flags &= ~NODE_LEASED;
+    waiters_wake(core, node_waiters(node));
+    if (!node_is_dir(node))
+        node_trim_use(node);
+    node_unref(core, node);
 }
 
 /* Data or rights depend on this, so not even an old kernel may keep the name. */

@@ -32,17 +32,22 @@ static void back_up_and_replace(void)
 }
 
 /* Returns when the job has passed its name, and has not sent its open. */
-static struct core_job *start_slow_overwrite(const char *path)
+static struct core_job *start_slow(program *run, const char *path)
 {
     preemptions = 0;
     kernel.preemption = preempt_once;
 
-    struct core_job *job = job_start(alice(), overwrite, path);
+    struct core_job *job = job_start(alice(), run, path);
     for (uint64_t waited = 0; preemptions == 0; waited += MILLISECOND) {
         assert_true(waited < LONG_WAIT);
         pass_time(MILLISECOND);
     }
     return job;
+}
+
+static struct core_job *start_slow_overwrite(const char *path)
+{
+    return start_slow(overwrite, path);
 }
 
 static void a_file_that_loses_a_name_gets_a_new_id(void)
@@ -359,6 +364,37 @@ static void a_killed_rename_leaves_no_way_by_the_old_name(void)
     assert_string_equal(store_resolve("d/moved")->contents, "old");
 }
 
+static int read_only(struct process *process, const char *path)
+{
+    char contents[CONTENTS_MAX];
+
+    return read_file(process, path, contents);
+}
+
+static void a_file_that_is_closed_before_the_kernel_hears_gives_up_the_name(void)
+{
+    struct descriptor held;
+
+    mount_with_files(NULL, NULL, 1);
+    assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &held));
+
+    /* This holds the directory, and with it the notice. */
+    struct rule *slow = hold_calls(OP_MKDIR, NULL);
+    struct core_job *maker = job_start(bob(), sys_mkdir, "d/sub");
+    await_rpc(OP_MKDIR, NULL);
+    assert_ok(remote_rename("d/f0", "d/backup"));
+    struct core_job *noticer = job_start(bob(), empty, "d/f0");
+    assert_waits(noticer);
+    assert_ok(sys_close(&held));
+    pass_time(2 * ROUND_TRIP);
+
+    struct core_job *reader = start_slow(read_only, "d/f0");
+    lift(slow);
+    assert_ok(job_wait(maker));
+    assert_fails(job_wait(noticer), ENOENT);
+    assert_fails(job_wait(reader), ENOENT);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -381,6 +417,7 @@ int main(int argc, char **argv)
         TEST(a_stale_directory_is_gone_if_its_parent_says_so),
         TEST(a_kept_file_is_let_go_once_it_is_found_by_another_name),
         TEST(a_killed_rename_leaves_no_way_by_the_old_name),
+        TEST(a_file_that_is_closed_before_the_kernel_hears_gives_up_the_name),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
