@@ -173,7 +173,7 @@ static struct core_entry *renew(struct core *core, struct core_dir *dir, struct 
         dir_retire(core, dir, old);
     struct core_entry *entry = entry_new(core, dir, name, hash, ENTRY_LIVE);
     entry->page = page;
-    entry->flags = history;
+    entry->flags = history | (hash == dir->contested_hash ? ENTRY_CONTESTED : 0);
     return entry;
 }
 
@@ -364,6 +364,15 @@ void dir_mark_volatile(struct core *core, struct core_dir *dir, struct core_entr
 {
     entry->flags |= ENTRY_VOLATILE;
     dir->name_replaced_at = core_tick(core);
+}
+
+void dir_mark_contested(struct core_dir *dir, const char *name)
+{
+    struct core_entry *entry = dir_find(dir, name);
+
+    if (entry)
+        entry->flags |= ENTRY_CONTESTED;
+    dir->contested_hash = table_hash(name, strlen(name));
 }
 
 enum core_fate dir_fate(const struct core_node *node)

@@ -84,6 +84,7 @@ struct core_dir {
     bool is_asking_parent;
     struct list stale_calls;   /* those that wait for the parent's answer */
     uint64_t name_replaced_at; /* when one of its names last became ENTRY_VOLATILE */
+    uint32_t contested_hash;   /* of the last ENTRY_CONTESTED name, whose entry may be evicted */
     struct list reads;         /* struct core_name_read, oldest first */
 
     uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
@@ -228,6 +229,8 @@ void dir_name_removed(struct core *core, struct core_dir *dir, const char *name)
 void dir_doubt_name(struct core *core, struct core_dir *dir, const char *name);
 /* A request has been misled by this name, so its retry must not be. */
 void dir_mark_volatile(struct core *core, struct core_dir *dir, struct core_entry *entry);
+/* An open has lost its file to a change of this name made here, so its retry must not. */
+void dir_mark_contested(struct core_dir *dir, const char *name);
 void dir_doubt_all(struct core *core, struct core_dir *dir);
 
 /* FATE_UNKNOWN unless the directory is stale, and the nearest live one above has said why. */

@@ -190,10 +190,9 @@ static int require_path(struct core_job *job)
 static int find_successor(struct core_job *job)
 {
     const struct core_last_name *last = node_last_name(job->node);
-    struct core_entry *entry = last ? dir_find(last->dir->dir, last->name) : NULL;
 
-    if (entry && !last->is_only_way)
-        entry->flags |= ENTRY_CONTESTED;
+    if (last && !last->is_only_way)
+        dir_mark_contested(last->dir->dir, last->name);
     if (!last || !last->is_only_way || (job->node->flags & NODE_UNCHECKED) || job->file ||
         ++job->attempts > SUCCESSOR_ATTEMPTS)
         return -ESTALE;

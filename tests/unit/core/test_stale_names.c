@@ -395,6 +395,28 @@ static void a_file_that_is_closed_before_the_kernel_hears_gives_up_the_name(void
     assert_fails(job_wait(reader), ENOENT);
 }
 
+/* The open that has just lost its file has only one more try, and may be slow to make it. */
+static void eviction_does_not_forget_that_a_name_is_contested(void)
+{
+    struct core_config config = core_default_config();
+
+    config.cache_size = 1;
+    mount_with_files(NULL, &config, 20);
+    AUTO_INODE *dir = NULL;
+    assert_ok(walk_to_inode(&(struct walk){alice(), "d", .kind = REQUEST_LOOKUP}, &dir));
+    struct core_job *slow = start_slow(read_only, "d/f0");
+    assert_ok(rename_over(bob(), "d/f0"));
+    assert_ok(job_wait(slow));
+    kernel_drop_caches();
+    assert_int_equal(run_ls(bob(), "d"), 19);
+    kernel_drop_caches();
+    pass_time(ROUND_TRIP);
+
+    slow = start_slow(read_only, "d/f0");
+    assert_ok(sys_unlink(bob(), "d/f0"));
+    assert_ok(job_wait(slow));
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -418,6 +440,7 @@ int main(int argc, char **argv)
         TEST(a_kept_file_is_let_go_once_it_is_found_by_another_name),
         TEST(a_killed_rename_leaves_no_way_by_the_old_name),
         TEST(a_file_that_is_closed_before_the_kernel_hears_gives_up_the_name),
+        TEST(eviction_does_not_forget_that_a_name_is_contested),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
