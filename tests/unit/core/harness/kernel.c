@@ -402,6 +402,7 @@ struct notice {
     uint64_t dir, only_if_unused;
     char *name;
     struct loop_task *done;
+    bool withdraws; /* the name was taken from a file that keeps its id */
 };
 
 static void deliver_notice(void *argument)
@@ -412,7 +413,13 @@ static void deliver_notice(void *argument)
     struct inode *known = inode_of(notice->dir);
     if (known) {
         AUTO_INODE *dir = inode_ref(known);
+        bool is_held = notice->withdraws && dir->lock != 0;
+
+        kernel.withdrawals_held += is_held;
         inode_lock(dir, true);
+        kernel.withdrawals_held -= is_held;
+        if (is_held)
+            kernel.withdrawal_freed = moment_now().step;
         struct dentry *dentry = dentry_find(dir, notice->name);
         if (dentry && notice->done)
             dentry->inode->heard_at = moment_now().step;
@@ -427,13 +434,17 @@ static void deliver_notice(void *argument)
     free(notice);
 }
 
-static void post_notice(uint64_t dir, const char *name, uint64_t node, struct loop_task *done)
+static void post_notice(uint64_t dir, const char *name, uint64_t node, struct loop_task *done,
+                        bool withdraws)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 
     trace("  core %s %s", node ? "gives back" : "expires", name);
-    *notice =
-        (struct notice){.dir = dir, .only_if_unused = node, .name = xstrdup(name), .done = done};
+    *notice = (struct notice){.dir = dir,
+                              .only_if_unused = node,
+                              .name = xstrdup(name),
+                              .done = done,
+                              .withdraws = withdraws};
     kernel.notices++;
     fiber_spawn(deliver_notice, notice);
 }
@@ -443,15 +454,14 @@ static void give_back(struct core_host *host, uint64_t dir, const char *name, ui
 {
     (void)host;
     (void)is_dir;
-    post_notice(dir, name, node, NULL);
+    post_notice(dir, name, node, NULL, false);
 }
 
 static void expire_name(struct core_host *host, uint64_t dir, const char *name,
                         enum core_name_news news, struct loop_task *done)
 {
     (void)host;
-    (void)news;
-    post_notice(dir, name, 0, done);
+    post_notice(dir, name, 0, done, done && news == NAME_TAKEN);
 }
 
 static void expire_attr(struct core_host *host, uint64_t node)

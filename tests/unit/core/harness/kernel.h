@@ -113,6 +113,8 @@ struct kernel {
     struct list all_dentries, messages;
     struct list posted;           /* releases that have not reached the core */
     unsigned notices;             /* forgets and invalidations on their way */
+    unsigned withdrawals_held;    /* notices of a taken name that wait for their directory, */
+    uint64_t withdrawal_freed;    /* and the step at which the last of those got it */
     uint64_t (*delay)(void);      /* how long those, releases and wake-ups take; none if NULL */
     uint64_t (*preemption)(void); /* likewise, between a path walk and its request */
     bool caches_nothing;          /* forgets its names before each call, and keeps no attributes */

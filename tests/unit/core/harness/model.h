@@ -54,7 +54,7 @@ void model_name_followed(struct process *process, uint64_t dir, const char *name
 void model_file_opened(const struct message *message, uint64_t file);
 /* The kernel's own link count of the file is zero. */
 void model_link_refused(const struct way *source, uint64_t file);
-void model_call_was_stale(const struct process *process);
+void model_call_was_stale(const struct process *process, enum core_request_kind kind);
 
 void model_request_sent(struct message *message);
 /* Also for one whose caller was killed, which is never answered. */

@@ -148,7 +148,7 @@ void model_link_refused(const struct way *source, uint64_t file)
             (uintmax_t)source->name->dir, source->name->name);
 }
 
-void model_call_was_stale(const struct process *process)
+void model_call_was_stale(const struct process *process, enum core_request_kind kind)
 {
     /* A lookup on the second try may be as old as any other. */
     uint64_t allowance = SECOND + server.slowest_reply;
@@ -162,10 +162,17 @@ void model_call_was_stale(const struct process *process)
         if (taken.step && taken.time + allowance >= process->call_began.time)
             return;
     }
-    /* Each name that the file has lost can use up one of the kernel's two tries. */
+    /*
+     * Each name that the file has lost can use up one of the kernel's two tries. One can use up
+     * both of a SETATTR, which must not wait for a notice that its directory holds up.
+     */
+    bool was_held_up =
+        kind == REQUEST_SETATTR &&
+        (kernel.withdrawals_held > 0 || kernel.withdrawal_freed > process->call_began.step);
+    unsigned needed = was_held_up ? 1 : 2;
     const struct history *last = process->way.name;
     for (size_t i = last ? last->count : 0; i-- > 0;) {
-        if (last->versions[i].file && foreign_changes(last->versions[i].file, false) > 1)
+        if (last->versions[i].file && foreign_changes(last->versions[i].file, false) >= needed)
             return;
         if (last->versions[i].made < process->call_began.step)
             break;

@@ -183,7 +183,7 @@ int walk_with_retry(int (*attempt)(struct walk *walk), struct walk walk)
     }
     trace("pid %d: %s %s gives %d", walk.process->pid, request_kind_name(walk.kind), path, error);
     if (error == -ESTALE)
-        model_call_was_stale(walk.process);
+        model_call_was_stale(walk.process, walk.kind);
     return error;
 }
 
