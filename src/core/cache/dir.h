@@ -84,6 +84,7 @@ struct core_dir {
     bool is_asking_parent;
     struct list stale_calls;   /* those that wait for the parent's answer */
     uint64_t name_replaced_at; /* when one of its names last became ENTRY_VOLATILE */
+    uint32_t contested_hash;   /* of the last ENTRY_CONTESTED name, whose entry may be evicted */
     struct list reads;         /* struct core_name_read, oldest first */
 
     uint64_t version_asked, version_seen; /* the call that first showed the current change stamp */
@@ -103,6 +104,7 @@ struct core_dir {
     struct list open_dirs;
 
     bool locked;           /* a change is waiting for its answer */
+    bool is_abandoned;     /* its caller was killed, so the kernel will not hear what it does */
     bool is_shown_early;   /* the kernel has attributes that early removals are yet to change */
     bool is_being_removed; /* early; another client can still bring it back under a new name */
     unsigned changes_in_flight;       /* calls that change this directory */
@@ -209,6 +211,9 @@ void dir_prepare_to_learn(const struct core *core, const struct core_dir *dir,
 struct core_entry *dir_learn(struct core *core, struct core_dir *dir,
                              const struct backend_page_entry *found, uint64_t sent);
 void dir_learn_absent(struct core *core, struct core_dir *dir, const char *name, uint64_t sent);
+/* The directory was stale. It may only have moved, so the name loses its node and stays listed. */
+void dir_learn_unreachable(struct core *core, struct core_dir *dir, const char *name,
+                           uint64_t sent);
 /* A fetch that began at `started` has listed everything, in pages from `first_page` on. */
 void dir_learn_complete(struct core *core, struct core_dir *dir, uint64_t started,
                         uint32_t first_page);
@@ -224,6 +229,8 @@ void dir_name_removed(struct core *core, struct core_dir *dir, const char *name)
 void dir_doubt_name(struct core *core, struct core_dir *dir, const char *name);
 /* A request has been misled by this name, so its retry must not be. */
 void dir_mark_volatile(struct core *core, struct core_dir *dir, struct core_entry *entry);
+/* An open has lost its file to a change of this name made here, so its retry must not. */
+void dir_mark_contested(struct core_dir *dir, const char *name);
 void dir_doubt_all(struct core *core, struct core_dir *dir);
 
 /* FATE_UNKNOWN unless the directory is stale, and the nearest live one above has said why. */

@@ -32,17 +32,22 @@ static void back_up_and_replace(void)
 }
 
 /* Returns when the job has passed its name, and has not sent its open. */
-static struct core_job *start_slow_overwrite(const char *path)
+static struct core_job *start_slow(program *run, const char *path)
 {
     preemptions = 0;
     kernel.preemption = preempt_once;
 
-    struct core_job *job = job_start(alice(), overwrite, path);
+    struct core_job *job = job_start(alice(), run, path);
     for (uint64_t waited = 0; preemptions == 0; waited += MILLISECOND) {
         assert_true(waited < LONG_WAIT);
         pass_time(MILLISECOND);
     }
     return job;
+}
+
+static struct core_job *start_slow_overwrite(const char *path)
+{
+    return start_slow(overwrite, path);
 }
 
 static void a_file_that_loses_a_name_gets_a_new_id(void)
@@ -338,6 +343,80 @@ static void a_kept_file_is_let_go_once_it_is_found_by_another_name(void)
     assert_int_equal(store_count_stand_ins(), 0);
 }
 
+/* The kernel lets go of the directory, and never hears that the name has moved. */
+static void a_killed_rename_leaves_no_way_by_the_old_name(void)
+{
+    mount_with_files(NULL, NULL, 2);
+    /* A listing whose names the kernel has dropped, so that the lookup needs no call. */
+    assert_lists("d", "f0 f1");
+    kernel_drop_caches();
+    struct rule *slow = hold_calls(OP_RENAME, NULL);
+    struct core_job *mover = job_start(bob(), rename_over, "d/moved");
+
+    await_rpc(OP_RENAME, NULL);
+    kernel_kill(mover->process);
+    assert_fails(job_wait(mover), EINTR);
+    pass_time(ROUND_TRIP);
+    assert_ok(run_stat(alice(), "d/f1"));
+    lift(slow);
+    world_settle();
+    assert_ok(overwrite(alice(), "d/f1"));
+    assert_string_equal(store_resolve("d/moved")->contents, "old");
+}
+
+static int read_only(struct process *process, const char *path)
+{
+    char contents[CONTENTS_MAX];
+
+    return read_file(process, path, contents);
+}
+
+static void a_file_that_is_closed_before_the_kernel_hears_gives_up_the_name(void)
+{
+    struct descriptor held;
+
+    mount_with_files(NULL, NULL, 1);
+    assert_ok(sys_open(bob(), "d/f0", O_RDONLY, &held));
+
+    /* This holds the directory, and with it the notice. */
+    struct rule *slow = hold_calls(OP_MKDIR, NULL);
+    struct core_job *maker = job_start(bob(), sys_mkdir, "d/sub");
+    await_rpc(OP_MKDIR, NULL);
+    assert_ok(remote_rename("d/f0", "d/backup"));
+    struct core_job *noticer = job_start(bob(), empty, "d/f0");
+    assert_waits(noticer);
+    assert_ok(sys_close(&held));
+    pass_time(2 * ROUND_TRIP);
+
+    struct core_job *reader = start_slow(read_only, "d/f0");
+    lift(slow);
+    assert_ok(job_wait(maker));
+    assert_fails(job_wait(noticer), ENOENT);
+    assert_fails(job_wait(reader), ENOENT);
+}
+
+/* The open that has just lost its file has only one more try, and may be slow to make it. */
+static void eviction_does_not_forget_that_a_name_is_contested(void)
+{
+    struct core_config config = core_default_config();
+
+    config.cache_size = 1;
+    mount_with_files(NULL, &config, 20);
+    AUTO_INODE *dir = NULL;
+    assert_ok(walk_to_inode(&(struct walk){alice(), "d", .kind = REQUEST_LOOKUP}, &dir));
+    struct core_job *slow = start_slow(read_only, "d/f0");
+    assert_ok(rename_over(bob(), "d/f0"));
+    assert_ok(job_wait(slow));
+    kernel_drop_caches();
+    assert_int_equal(run_ls(bob(), "d"), 19);
+    kernel_drop_caches();
+    pass_time(ROUND_TRIP);
+
+    slow = start_slow(read_only, "d/f0");
+    assert_ok(sys_unlink(bob(), "d/f0"));
+    assert_ok(job_wait(slow));
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -359,6 +438,9 @@ int main(int argc, char **argv)
         TEST(a_lookup_within_its_timeout_goes_to_the_server),
         TEST(a_stale_directory_is_gone_if_its_parent_says_so),
         TEST(a_kept_file_is_let_go_once_it_is_found_by_another_name),
+        TEST(a_killed_rename_leaves_no_way_by_the_old_name),
+        TEST(a_file_that_is_closed_before_the_kernel_hears_gives_up_the_name),
+        TEST(eviction_does_not_forget_that_a_name_is_contested),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);

@@ -170,6 +170,10 @@ void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct momen
     struct history *history = history_of(dir, name);
 
     model.names_seen++;
+    if (!file && !may_show(history, file, &seen) && model_dir_seemed_removed(dir, began)) {
+        model.lost_dirs++;
+        return;
+    }
     require(may_show(history, file, &lenient), "P1: a lookup of %ju/%s gives inode %ju",
             (uintmax_t)dir, name, (uintmax_t)file);
     require(may_show(history, file, &seen) || is_just_left(history, file, began) ||
@@ -210,12 +214,22 @@ void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bo
             by_open ? "open" : "stat", (uintmax_t)file, (uintmax_t)serial);
 }
 
+/* Nothing is read ahead for this, so it holds with prefetch=off too. */
+static bool is_reopened_by_deleter(const struct stream *stream)
+{
+    const struct process *process = leader_of(stream->process);
+
+    return stream->is_reopened && model.config.deletes != DELETE_SYNC &&
+           (process->long_run_at || (process->parent && process->parent->childrens_long_run_at));
+}
+
 static struct moment pass_horizon(const struct stream *stream)
 {
     struct moment walk_began = stream->process->walk_began;
 
     /* Nothing is read ahead for a caller that cannot be named. */
-    if (walk_began.step && stream->process->pid && model.config.prefetch) {
+    if (walk_began.step && stream->process->pid &&
+        (model.config.prefetch || is_reopened_by_deleter(stream))) {
         model.pauses += stream->resumed.step > walk_began.step;
         return stream->resumed.step > walk_began.step ? stream->resumed : walk_began;
     }
