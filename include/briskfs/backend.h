@@ -233,7 +233,8 @@ struct backend_op {
     const char *name, *other_name, *text;
     struct backend_file *file; /* in, or out of OP_OPEN and OP_CREATE */
     int flags;
-    bool unchecked; /* see OP_OPEN */
+    bool is_for_stand_in; /* the new name of an OP_RENAME or OP_LINK publishes nothing */
+    bool unchecked;       /* see OP_OPEN */
     uint32_t mode, rdev;
     uint32_t umasked_bits; /* what the umask took from `mode`; a default ACL gives it back */
     unsigned set;          /* enum backend_set_attr */

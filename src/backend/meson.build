@@ -48,6 +48,7 @@ nfs_library = static_library(
   tls_sources,
   files(
     'nfs.c',
+    'rpc/authenticate.c',
     'rpc/channel.c',
     'rpc/client.c',
     'rpc/connection.c',

@@ -57,7 +57,7 @@ static void read_as_greeting(struct rpc_reader reader)
 
     AUTO_FREE char *cause = context_take_reply(context, &(struct rpc_ticket){0}, &reader);
     require(cause ? context->window == 0 : !reader.broken && context_room(context) > 0);
-    rpcsec_put_credential(&credential, context);
+    context_put_credential(&credential, context);
     require(credential.used <= 8 + 400);
     free(credential.bytes);
     context_free(context);

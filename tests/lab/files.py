@@ -129,3 +129,8 @@ def open_as(user, path, flags=os.O_RDWR | os.O_CREAT):
         return os.open(path, flags, 0o666)
     finally:
         os.seteuid(0)
+
+
+def holds(path, data):
+    """Not `==` in the test itself, where a failure would make pytest compare megabytes."""
+    return path.read_bytes() == data

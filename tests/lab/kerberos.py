@@ -17,6 +17,7 @@ ROOT = User(0, 0)
 USERS = {ALICE.uid: "alice", BOB.uid: "bob"}
 STRANGER = "stranger"  # a principal for whom the servers have no account
 FRONT, KDC = ("127.0.0.88", 88), ("127.0.0.89", 88)
+LIFETIME = 8  # of a ticket that is to end during a test; at least six seconds can be used
 
 # A server honours a context for this many seconds after its ticket has expired. It also refuses
 # a request for a context that took longer than this to arrive.

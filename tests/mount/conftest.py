@@ -331,3 +331,10 @@ def fstab(lab):
 
     yield write
     namespaces.unmount("/etc/fstab", namespaces.MNT_DETACH)
+
+
+@pytest.fixture
+def open_share(share):
+    """That share, in which everybody may make files."""
+    share.path.chmod(0o777)
+    return share

@@ -42,7 +42,7 @@ def test_files_can_be_used_under_each_flavour(lab, share, flavour):
 
     assert snapshot(mount) == snapshot(share)
     (mount / "new").write_bytes(data)
-    run("rm", "-r", mount / "tree", mount / "old")
+    run("rm", "-r", mount / "old", mount / "tree")
     assert snapshot(share) == {"new": data}
     report = status(lab, mount)
     assert report["server"]["security"] == flavour

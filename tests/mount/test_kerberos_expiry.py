@@ -5,29 +5,17 @@ import fcntl
 import mmap
 import os
 import signal
-import time
 
 import pytest
 
 from lab import ALICE, BOB, Background, Directory, listing, make_files, run, run_as, wait_until
 from lab.control import briskctl, status
-from lab.files import error_of, fails_with, open_as
-from lab.kerberos import STRANGER
+from lab.files import error_of, fails_with, holds, open_as
+from lab.kerberos import LIFETIME
 from lab.locks import is_free, open_file
 
 pytestmark = pytest.mark.kerberos
 one_of_each_protocol = pytest.mark.backends("nfs3", "nfs4.1")
-LIFETIME = 8  # of which at least six seconds can be used
-
-
-@pytest.fixture
-def open_share(share):
-    share.path.chmod(0o777)
-    return share
-
-
-def holds(path, data):
-    return path.read_bytes() == data
 
 
 @pytest.mark.parametrize("kind", ["FILE", "KEYRING"])
@@ -214,102 +202,6 @@ def test_expiry_in_the_middle_of_a_bulk_delete_is_told(lab, open_share, link, re
     assert listing(share) == []
 
 
-def leave_held_file(share, realm, options=""):
-    """Alice has locked, written and closed `f`, and her ticket has ended before it was sent."""
-    for name in ("f", "g"):
-        (share / name).touch()
-        (share / name).chmod(0o666)
-    mount = share.mount(f"sec=krb5,{options}")
-    end = realm.kinit(ALICE, lifetime=LIFETIME)
-    file = open_as(ALICE, mount / "f")
-    fcntl.flock(file, fcntl.LOCK_EX)
-    with share.link.drop_call("write", count=None) as dropped:
-        os.write(file, b"alice")
-        dropped.wait()
-        realm.wait_until_expired(end, for_servers=False)
-    share.link.cut()
-    assert error_of(os.close, file) == errno.EKEYEXPIRED
-    return mount
-
-
-@pytest.mark.slow
-@one_of_each_protocol
-def test_held_data_makes_nobody_else_wait(open_share, realm):
-    realm.kinit(BOB)
-    mount = leave_held_file(open_share, realm)
-
-    def use_it():
-        with open_file(mount / "f", "rb") as file, fails_with(errno.EKEYEXPIRED):
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        file = os.open(mount / "f", os.O_WRONLY | os.O_APPEND | os.O_SYNC)
-        for _ in range(3):
-            assert error_of(os.write, file, b"refused") == errno.EKEYEXPIRED
-        assert error_of(os.close, file) == errno.EKEYEXPIRED
-
-    run_as(BOB, use_it)
-    run("sync", mount, user=BOB, check=False)
-    assert "Key has expired" in run("sync", mount, check=False).stderr
-    realm.kinit(ALICE)
-    run("sync", mount)
-    assert holds(open_share / "f", b"alice")
-    wait_until(lambda: is_free(mount / "f", fcntl.flock), "the lock to be free")
-
-
-@pytest.mark.slow
-@pytest.mark.backends("nfs4.1")
-@pytest.mark.parametrize("command, left", [("rm f", "g"), ("mv g f", "f")])
-def test_a_held_file_can_be_removed(open_share, realm, command, left):
-    mount = leave_held_file(open_share, realm)
-    run("sh", "-c", command, cwd=mount)
-    realm.kinit(ALICE)
-    run("sync", mount, check=False)
-    assert listing(open_share) == [left] and holds(open_share / left, b"")
-
-
-@pytest.mark.slow
-@pytest.mark.backends("nfs3")
-def test_an_unmount_gives_held_data_up_in_the_end_and_says_so(open_share, realm):
-    mount = leave_held_file(open_share, realm, "shutdown_timeout=3")
-    assert mount.unmount() == 1
-    assert "f was still open" in mount.log()
-
-
-@pytest.mark.slow
-@pytest.mark.backends("nfs4.2")
-def test_another_principal_counts_only_if_it_has_logged_in_since(open_share, realm):
-    share = open_share
-    realm.kinit(ALICE, cache=realm.tmp / "krb5cc_old", principal=STRANGER)
-    mount = leave_held_file(share, realm)
-    realm.kinit(ALICE, lifetime=LIFETIME)
-    run("sync", mount)
-    assert holds(share / "f", b"alice")
-
-    wait_until(lambda: run_as(ALICE, error_of, os.listdir, mount) == errno.EKEYEXPIRED)
-    realm.wait_until_expired(int(time.time()), for_servers=False)
-    realm.kinit(ALICE, principal="bob")
-    run_as(ALICE, (mount / "new").touch)
-    assert (share / "new").stat().st_uid == BOB.uid
-    assert "is now bob@LAB.TEST, and no longer alice@LAB.TEST" in mount.log()
-
-
-@pytest.mark.slow
-@pytest.mark.backends("nfs4.1")
-def test_a_mapped_page_can_be_written_again_while_it_is_held(open_share, realm):
-    mount = open_share.mount("sec=krb5")
-    end = realm.kinit(ALICE, lifetime=LIFETIME)
-    file = open_as(ALICE, mount / "f")
-    os.ftruncate(file, 1)
-    with mmap.mmap(file, 1) as pages:
-        pages[0] = 1
-        realm.wait_until_expired(end, for_servers=False)
-        for value in (2, 3):
-            pages[0] = value
-            assert error_of(pages.flush) == errno.EKEYEXPIRED
-        realm.kinit(ALICE)
-    os.close(file)
-    assert holds(open_share / "f", bytes([3]))
-
-
 @pytest.mark.slow
 @pytest.mark.backends("nfs4.0", "nfs4.1")
 def test_a_users_own_mount_gives_a_lock_back_after_kinit(open_share, realm):
@@ -321,8 +213,9 @@ def test_a_users_own_mount_gives_a_lock_back_after_kinit(open_share, realm):
 
     def hold_lock_past_the_end():
         with open_file(mount / "f") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.lockf(file, fcntl.LOCK_EX)
             realm.wait_until_expired(end, for_servers=False)
+            assert error_of(fcntl.lockf, file, fcntl.LOCK_UN) == errno.EKEYEXPIRED
 
     run_as(ALICE, hold_lock_past_the_end)
     mount.wait_for_log("the ticket has expired")
@@ -367,6 +260,6 @@ def test_calls_that_wait_for_a_silent_kdc_leave_the_windows_to_others(open_share
         run("rm", "-r", mount / "b", user=BOB)
         run_as(BOB, (mount / "large").write_bytes, data)
         assert rm.result().returncode == 1 and writer.result() == errno.EKEYEXPIRED
-    briskctl(share.lab, "sync", mount, check=False)
+    wait_until(lambda: briskctl(share.lab, "sync", mount, check=False).returncode == 0, "the KDC")
     kept = (share / "kept").read_bytes()
     assert kept and data.startswith(kept) and holds(share / "large", data)

@@ -8,22 +8,12 @@ import pytest
 
 from lab import ALICE, Background, at_once, listing, make_files, make_tree, run, run_as
 from lab import wait_until
-from lab.files import error_of, fails_with, open_as
+from lab.files import error_of, fails_with, holds, open_as
 from lab.locks import is_free, open_file
 
 pytestmark = pytest.mark.kerberos
 one_of_each_protocol = pytest.mark.backends("nfs3", "nfs4.1")
 LARGEST_WINDOW = 128  # Linux's
-
-
-@pytest.fixture
-def open_share(share):
-    share.path.chmod(0o777)
-    return share
-
-
-def holds(path, data):
-    return path.read_bytes() == data
 
 
 @pytest.mark.own_server

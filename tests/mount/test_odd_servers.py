@@ -364,7 +364,7 @@ def test_file_data_is_spread_over_its_own_connections(server, mount):
 @pytest.mark.parametrize(
     "procedure, result, options, advice",
     [
-        ("MNT", words(0) + opaque(b"h") + words(1, 390003), "", "Kerberos; add sec=sys"),
+        ("MNT", words(0) + opaque(b"h") + words(1, 390003), "sec=sys", "only with sec=krb5;"),
         ("MNT", words(0) + opaque(b"h" * 500) + words(0), "", "see the server's log"),
         ("MNT", words(0) + opaque(b"h") + words(0xFFFFFFFF), "", "no usable MOUNT reply"),
         ("FSINFO", words(PERM, 0), "noresvport", "privileged port; leave out noresvport"),

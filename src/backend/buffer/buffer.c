@@ -225,7 +225,7 @@ static bool advance_write(struct buffer_errand *errand)
             errand_finish(errand, op->size == 0 ? 0 : -EFBIG);
             return true;
         }
-        if (!writes_accept(opener, offset, op->source, op->size))
+        if (!writes_accept(opener, offset, op))
             return false;
         op->count = op->size;
         if (!writes_through(errand)) {
@@ -255,6 +255,11 @@ static bool may_write(const struct buffer_opener *opener)
     return (opener->flags & O_ACCMODE) != O_RDONLY || opener->has_written;
 }
 
+static bool is_past_data(const struct buffer_errand *errand)
+{
+    return writes_settle(errand->file, errand->since) || tickets_let_pass(errand);
+}
+
 /* A flush leaves the error in place: it may be the close of a copy that a child inherited. */
 static void advance_flush(struct buffer_errand *errand)
 {
@@ -265,7 +270,7 @@ static void advance_flush(struct buffer_errand *errand)
         errand_finish(errand, 0);
         return;
     }
-    if (!writes_settle(errand->file, errand->since))
+    if (!is_past_data(errand))
         return;
     int error = opener->error;
     opener->error_was_reported = true;
@@ -284,7 +289,7 @@ static void advance_close(struct buffer_errand *errand)
     reads_stop(opener);
     if (!may_write(opener))
         opener->error = 0;
-    else if (!writes_settle(errand->file, errand->since))
+    else if (!is_past_data(errand))
         return;
     if (opener->calls_in_flight == 0)
         relay(errand);
@@ -306,7 +311,7 @@ static void advance_behind_data(struct buffer_errand *errand)
 {
     if (errand->times_are_set)
         errand_finish(errand, 0);
-    else if (writes_settle(errand->file, errand->since))
+    else if (is_past_data(errand))
         relay(errand);
     else
         writes_offer_ride(errand);

@@ -61,7 +61,8 @@ struct buffer_file {
     bool is_blank; /* it was created here, and the server's copy is not known to have changed */
     uint64_t read_back_end; /* up to here its pages were read while it was blank */
     struct loop_timer age;
-    size_t memory; /* of the extents */
+    size_t memory;         /* of the extents */
+    bool has_mapped_pages; /* among them, which may be anybody's, whoever their opener is */
 
     int ticket_error;               /* why the data is held, or 0 */
     uint64_t refused_at;            /* when the latest call was sent that had that error */
@@ -109,6 +110,12 @@ struct buffer_errand {
     struct backend_op relayed;
 };
 
+static inline void file_charge(struct buffer_file *file, ssize_t bytes)
+{
+    file->memory += bytes;
+    *(file->ticket_error ? &file->buffer->held_memory : &file->buffer->write_memory) += bytes;
+}
+
 /* The kernel would not offer it again. */
 static inline bool op_writes_mapped_page(const struct backend_op *op)
 {
@@ -143,7 +150,7 @@ struct backend_op opener_op(const struct buffer_opener *opener, enum backend_op_
 /* writes.c */
 void writes_init(struct buffer_file *file);
 /* Copies the data, unless the write has to wait. */
-bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *source, size_t size);
+bool writes_accept(struct buffer_opener *opener, uint64_t offset, const struct backend_op *op);
 /* Whether all that was written before `moment` is stable or lost. If not, hurries it. */
 bool writes_settle(struct buffer_file *file, uint64_t moment);
 bool writes_overlap(const struct buffer_file *file, uint64_t offset, size_t size);
@@ -159,10 +166,11 @@ void writes_send(struct buffer_file *file);
 void writes_offer_ride(struct buffer_errand *errand);
 
 /* tickets.c */
-void file_charge(struct buffer_file *file, ssize_t bytes);
 /* For a write or a commit that was sent at `sent`. True if it failed only for lack of a ticket. */
 bool tickets_note_reply(struct buffer_file *file, int error, uint64_t sent);
 void tickets_try_now(struct buffer_file *file, uint64_t now);
+/* Whether the data is held, and the errand can go ahead without it. */
+bool tickets_let_pass(const struct buffer_errand *errand);
 /* The error with which an errand ends instead of waiting for the file's data, or 0. */
 int tickets_refusal(const struct buffer_errand *errand, const struct buffer_file *file);
 

@@ -7,12 +7,6 @@
 
 #define RETRY_INTERVAL SECOND
 
-void file_charge(struct buffer_file *file, ssize_t bytes)
-{
-    file->memory += bytes;
-    *(file->ticket_error ? &file->buffer->held_memory : &file->buffer->write_memory) += bytes;
-}
-
 static void set_ticket_error(struct buffer_file *file, int error)
 {
     ssize_t memory = (ssize_t)file->memory;
@@ -59,9 +53,29 @@ static bool may_be_refused(const struct buffer_errand *errand)
     return true;
 }
 
+static bool only_lets_go(const struct backend_op *op)
+{
+    return op->kind == OP_FLUSH || op->kind == OP_CLOSE ||
+           (op->kind == OP_LOCK && op->lock.type == F_UNLCK);
+}
+
+bool tickets_let_pass(const struct buffer_errand *errand)
+{
+    const struct buffer_file *file = errand->file;
+
+    if (!file->ticket_error || errand->op->is_for_stand_in)
+        return file->ticket_error != 0;
+    if (!only_lets_go(errand->op) || file->has_mapped_pages)
+        return false;
+    list_for_each (extent, &file->extents, struct buffer_extent, link)
+        if (extent->opener->credentials->uid == errand->opener->credentials->uid)
+            return false;
+    return true;
+}
+
 int tickets_refusal(const struct buffer_errand *errand, const struct buffer_file *file)
 {
-    if (!file->ticket_error || file->refused_at < errand->since)
+    if (!file->ticket_error || file->refused_at < errand->since || tickets_let_pass(errand))
         return 0;
     list_for_each (extent, &file->extents, struct buffer_extent, link)
         if (extent->rider == errand)

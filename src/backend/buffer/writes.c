@@ -45,6 +45,7 @@ void extent_free(struct buffer_extent *extent)
     if (list_is_empty(&file->extents)) {
         file->streaming = false;
         file->ticket_error = 0;
+        file->has_mapped_pages = false;
         loop_stop_timer(file->buffer->loop, &file->ticket_pause);
         loop_stop_timer(file->buffer->loop, &file->age);
     }
@@ -127,27 +128,35 @@ static bool has_room(struct buffer_file *file)
     return buffer->write_memory < (file->streaming ? STREAM_MEMORY_MAX : MEMORY_MAX);
 }
 
-static bool way_is_clear(struct buffer_opener *opener, struct list *first, uint64_t end)
+static bool way_is_clear(struct buffer_opener *opener, struct list *first, uint64_t end,
+                         bool is_mapped)
 {
     struct buffer_file *file = opener->file;
     bool clear = true;
 
     for (struct buffer_extent *extent = extent_at(file, first); extent && extent->offset < end;
          extent = extent_at(file, extent->link.next)) {
-        clear = clear && may_change(extent, opener);
+        /* The kernel might as well have picked that opener, and cannot wait for a ticket. */
+        bool is_shared = is_mapped && file->ticket_error;
+
+        clear = clear && may_change(extent, is_shared ? extent->opener : opener);
         if (extent->opener != opener)
             file->urgent_until = max_u64(file->urgent_until, extent->begun_at);
     }
     return clear;
 }
 
-bool writes_accept(struct buffer_opener *opener, uint64_t offset, const void *source, size_t size)
+bool writes_accept(struct buffer_opener *opener, uint64_t offset, const struct backend_op *op)
 {
     struct buffer_file *file = opener->file;
+    const void *source = op->source;
+    const size_t size = op->size;
+    const bool is_mapped = op_writes_mapped_page(op);
     const uint64_t end = offset + size;
 
-    if (!has_room(file) || !way_is_clear(opener, seek(file, offset), end))
+    if (!has_room(file) || !way_is_clear(opener, seek(file, offset), end, is_mapped))
         return false;
+    file->has_mapped_pages |= is_mapped;
     file->streaming |= file->unsent + size > SMALL_FILE_MAX;
     for (uint64_t at = offset; at < end;) {
         struct list *next = seek(file, at);

@@ -107,6 +107,7 @@ struct nfs4_request {
     struct list queue; /* in whatever it waits for */
     struct loop_task task;
     struct loop_timer patience;
+    uint64_t gives_up_at; /* on a queue */
     void (*resume)(struct nfs4_request *request);
     struct list unmapped;
     struct nfs4_slot *slot;

@@ -7,8 +7,10 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define OWNER_PATIENCE (5 * SECOND)
+#define TICKET_CHECK_INTERVAL SECOND
 #define SHORT_WAIT_DELAYS 6 /* about three seconds in all */
 
 /* An id in a result, for which the user database is being asked. */
@@ -106,19 +108,44 @@ void request_end(struct nfs4_request *request, int error)
     defer(request, conclude);
 }
 
-static void time_out(struct nfs4_request *request)
+static void give_up(struct nfs4_request *request, int error)
 {
-    int error = request->nfs->config->soft_error;
-
     if (request->step && request->step->persistent)
         request_answer(request, error);
     else
         request_end(request, error);
 }
 
-static void lose_patience(struct loop_timer *timer)
+/* What it waits behind may be waiting for kinit, unless one of the two tickets can move that. */
+static bool lacks_any_ticket(const struct nfs4_request *request)
 {
-    time_out(container_of(timer, struct nfs4_request, patience));
+    struct backend *backend = &request->nfs->backend;
+    const struct backend_credentials *credentials = request->call.credentials;
+
+    return credentials && !backend_knows(backend, credentials->uid) &&
+           !backend_knows(backend, geteuid());
+}
+
+static void keep_waiting(struct nfs4_request *request)
+{
+    struct nfs4 *nfs = request->nfs;
+    uint64_t now = loop_now(nfs->loop), left = max_u64(request->gives_up_at, now) - now;
+
+    if (request->op && (nfs->config->soft || nfs->backend.knows))
+        loop_start_timer(nfs->loop, &request->patience,
+                         nfs->backend.knows ? min_u64(left, TICKET_CHECK_INTERVAL) : left);
+}
+
+static void check_patience(struct loop_timer *timer)
+{
+    struct nfs4_request *request = container_of(timer, struct nfs4_request, patience);
+
+    if (loop_now(request->nfs->loop) >= request->gives_up_at)
+        give_up(request, request->nfs->config->soft_error);
+    else if (lacks_any_ticket(request))
+        give_up(request, -EKEYEXPIRED);
+    else
+        keep_waiting(request);
 }
 
 void request_wait(struct nfs4_request *request, struct list *queue,
@@ -128,9 +155,10 @@ void request_wait(struct nfs4_request *request, struct list *queue,
 
     request->resume = resume;
     list_append(queue, &request->queue);
-    request->patience.expired = lose_patience;
-    if (config->soft && request->op)
-        loop_start_timer(request->nfs->loop, &request->patience, nfs_soft_time_limit(config));
+    request->patience.expired = check_patience;
+    request->gives_up_at =
+        config->soft ? loop_now(request->nfs->loop) + nfs_soft_time_limit(config) : UINT64_MAX;
+    keep_waiting(request);
 }
 
 static void stop_waiting_for_owners(struct loop_timer *timer)
@@ -326,7 +354,8 @@ static void fail_to_send(struct nfs4_request *request, int error)
                                    : config->soft && error == config->soft_error;
 
     if (request->step->persistent && is_put_off && !request->call.hard) {
-        request->call.hard = true;
+        /* Its caller hears of a failure, so a lock that it gets is given back at once. */
+        request->call.hard = request->call.may_be_own = true;
         request_submit(request);
         request_answer(request, error);
         return;

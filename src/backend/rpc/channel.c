@@ -95,7 +95,7 @@ static void lose(struct rpc_channel *channel, struct rpc_call *call)
     if (!call->unanswered.digest)
         call->unanswered = call->latest;
     if (call->context)
-        rpcsec_lose(call);
+        channel->client->security->lose(call);
     table_remove(&channel->by_xid, &call->by_xid);
     list_remove(&call->link);
 }
@@ -242,7 +242,8 @@ static bool channel_received(struct rpc_channel *channel, struct rpc_bytes recor
         return true;
 
     struct rpc_call *call = container_of(link, struct rpc_call, by_xid);
-    int error = call->context ? rpcsec_open(call, &reader) : message_get_outcome(&reader);
+    int error = call->context ? channel->client->security->open(call, &reader)
+                              : message_get_outcome(&reader);
 
     /* What has been changed on its way says nothing, not even which call it is about. */
     if (error == FAILURE_GARBLED)
@@ -429,7 +430,7 @@ void rpc_send(struct rpc_call *call)
                        : (struct rpc_copy){++client->last_xid, digest};
     xdr_set_u32(writer, client->sending.xid_at, call->latest.xid);
     if (client->sending.context)
-        rpcsec_seal(call, writer);
+        client->security->seal(call, writer);
     connection_end_record(channel->connection);
 
     call->channel = channel;
@@ -442,9 +443,9 @@ void rpc_send(struct rpc_call *call)
 
 static bool admit(struct rpc_client *client, struct rpc_call *call)
 {
-    bool is_sealed = client->gss && !call->needs_no_ticket;
+    bool is_sealed = client->security && !call->needs_no_ticket;
 
-    client->sending.context = is_sealed ? rpcsec_admit(client->gss, call) : NULL;
+    client->sending.context = is_sealed ? client->security->admit(client->security, call) : NULL;
     return !is_sealed || client->sending.context;
 }
 
@@ -544,7 +545,7 @@ static void resend_overtaken(struct rpc_channel *channel, uint64_t now)
      * first would look forged.
      */
     if ((channel->client->version == 4 && channel->client->program == NFS_PROGRAM) ||
-        channel->client->gss)
+        channel->client->security)
         disconnect(channel);
     channel_wake(channel);
     fail_all(channel, &expired, config->soft_error);

@@ -9,11 +9,6 @@
 #define BUSY_DELAY_FIRST (50 * MILLISECOND)
 #define BUSY_DELAY_MAX (3 * SECOND)
 
-struct rpc_authentication {
-    struct rpc_call call;
-    struct backend_op *op;
-};
-
 static struct rpc_client *client_new(struct loop *loop, const struct nfs_config *config,
                                      struct rpc_host *host, uint32_t program, uint32_t version,
                                      uint16_t port)
@@ -68,9 +63,9 @@ void rpc_client_free(struct rpc_client *client)
     port_query_free(client->port_query);
     for (unsigned i = 0; i < client->channel_count; i++)
         channel_shut_down(&client->channels[i]);
-    if (client->gss)
-        rpcsec_free(client->gss);
-    client->gss = NULL;
+    if (client->security)
+        client->security->free(client->security);
+    client->security = NULL;
     for (struct list *link; (link = list_pop(&client->delayed));) {
         struct rpc_call *call = container_of(link, struct rpc_call, link);
         loop_stop_timer(client->loop, &call->delay);
@@ -86,47 +81,6 @@ void rpc_client_free(struct rpc_client *client)
 void rpc_client_set_hooks(struct rpc_client *client, const struct rpc_hooks *hooks)
 {
     client->hooks = *hooks;
-}
-
-void rpc_client_set_flavour(struct rpc_client *client, enum nfs_flavour flavour)
-{
-    client->flavour = flavour;
-    if (flavour != FLAVOUR_SYS)
-        client->gss = rpcsec_new(client);
-}
-
-bool rpc_knows(struct rpc_client *client, uid_t uid)
-{
-    return client->gss && rpcsec_knows(client->gss, uid);
-}
-
-static void end_authentication(struct rpc_call *call, int error, struct rpc_reader *results)
-{
-    struct rpc_authentication *authentication = container_of(call, struct rpc_authentication, call);
-    struct backend_op *op = authentication->op;
-
-    (void)results;
-    free(authentication);
-    op->error = error;
-    op->done(op);
-}
-
-/* A call gets this far only with a context, which is all that was asked for. */
-static void authenticated(struct rpc_call *call)
-{
-    end_authentication(call, 0, NULL);
-}
-
-void rpc_authenticate(struct rpc_client *client, struct backend_op *op)
-{
-    struct rpc_authentication *authentication = xmalloc(sizeof(*authentication));
-
-    *authentication = (struct rpc_authentication){.call = {.send = authenticated,
-                                                           .done = end_authentication,
-                                                           .credentials = op->credentials,
-                                                           .outwaits_kdc = !op->holds_directory},
-                                                  .op = op};
-    rpc_submit(client, &authentication->call);
 }
 
 void rpc_client_mounted(struct rpc_client *client)

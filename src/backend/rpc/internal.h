@@ -91,7 +91,7 @@ struct rpc_channel {
 };
 
 struct rpc_port_query;
-struct rpc_gss;
+struct rpc_security;
 
 struct rpc_client {
     struct loop *loop;
@@ -100,8 +100,8 @@ struct rpc_client {
     struct rpc_hooks hooks;
     struct backend_credentials *own_credentials;
     enum nfs_flavour flavour;
-    struct rpc_gss *gss;    /* NULL under AUTH_SYS */
-    char *kerberos_trouble; /* while mounting: why the daemon has no ticket that works */
+    struct rpc_security *security; /* NULL under AUTH_SYS */
+    char *kerberos_trouble;        /* while mounting: why the daemon has no ticket that works */
 
     struct rpc_host *host;
     uint16_t port; /* the last one known */

@@ -29,7 +29,7 @@ void message_put_header(struct rpc_writer *writer, const struct rpc_call *call, 
     xdr_put_u32(writer, call->client->version);
     xdr_put_u32(writer, procedure);
     if (call->client->sending.context)
-        rpcsec_put_credential(writer, call->client->sending.context);
+        call->client->security->put_credential(writer, call->client->sending.context);
     else
         put_auth_sys(writer, call);
 }

@@ -78,6 +78,17 @@ static void put_close_off(struct core_open_file *file, uint64_t sent)
     waiters_wake(file->core, &use->waiters);
 }
 
+/* Its writer has been told that the data would wait, so a sync must tell that it is gone. */
+static void keep_for_sync(const struct core_open_file *file, int error)
+{
+    struct core_early_change write = {
+        .verb = "write", .participle = "kept", .credentials = file->credentials};
+
+    write.dir = node_locate(file->node, &write.name);
+    if (write.dir && write.name)
+        ledger_add(file->core, &write, error, strerror(-error));
+}
+
 static void closed(struct core_call *call)
 {
     struct core *core = call->core;
@@ -89,8 +100,11 @@ static void closed(struct core_call *call)
         return;
     }
     /* Pages of a mapping are written after the last close(2), so only the log can tell. */
-    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
+    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY) {
         open_file_report_loss(core, file, error);
+        if (file->refused_at)
+            keep_for_sync(file, error);
+    }
     if (file->passes_writes_through) {
         file->node->use->passthrough_writers--;
         node_expire_attr(core, file->node);
@@ -134,6 +148,13 @@ void open_file_close_again(struct core_open_file *file)
         return;
     loop_stop_timer(file->core->loop, &file->next_close);
     close_is_due(&file->next_close);
+}
+
+void open_files_close_again(struct core *core, const struct core_node *node)
+{
+    list_for_each (file, &core->open_files, struct core_open_file, all_link)
+        if (file->node == node)
+            open_file_close_again(file);
 }
 
 void open_file_hold_id(struct core_open_file *file, struct core_node *node)

@@ -34,6 +34,7 @@ void open_file_release(struct core *core, struct core_open_file *file);
 void open_file_unref(struct core *core, struct core_open_file *file);
 /* If its close has been put off, tries that now. */
 void open_file_close_again(struct core_open_file *file);
+void open_files_close_again(struct core *core, const struct core_node *node);
 void open_files_release(struct core *core);
 /* Any file that has the node open, or NULL. */
 struct core_open_file *file_of(const struct core_node *node);

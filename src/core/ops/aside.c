@@ -81,6 +81,7 @@ int stand_in_make(struct core_job *job, enum backend_op_kind how, struct core_no
         call_set_other(call, dir, stand_in->name);
         call_expect(call, job->subject);
     }
+    call->op.is_for_stand_in = true;
     call->done = made;
     return job_send(job, call, "to keep an open file that loses its name");
 }

@@ -145,7 +145,7 @@ int step_flush(struct core_job *job)
         job->error = op->error;
     if (lock_release_owner(job) == WAIT)
         return WAIT;
-    if (job->error != 0 && job->abandoned)
+    if (job->error != 0 && job->abandoned && !error_is_about_ticket(job->error))
         open_file_report_loss(job->core, job->file, job->error);
     return job->error;
 }

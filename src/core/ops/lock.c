@@ -62,6 +62,8 @@ static int try_lock(struct core_job *job, struct core_file_use *use)
     if (job->request->lock.type != F_WRLCK && job->file->has_locked && !job->dropped_data &&
         (job->file->flags & O_ACCMODE) == O_RDWR)
         return job_drop_data(job, job->node);
+    if (use->closes_put_off > 0 && job->rounds++ == 0)
+        open_files_close_again(job->core, job->file->node);
     /* close(2) returns before we hear of it, and its caller takes the lock to be free by then. */
     if (use->locking || (use->lockers_leaving > 0 && job->request->lock.type != F_UNLCK))
         return job_park(job, &use->waiters);
@@ -162,6 +164,11 @@ int step_test_lock(struct core_job *job)
 
 static void owner_released(struct core_call *call)
 {
+    struct core_holder *holder = call->context;
+
+    /* The locks stay for as long as the data that was written under them is held. */
+    if (!error_is_about_ticket(call->op.error))
+        holders_drop(holder);
     end_turn(call->core, call->target->use);
 }
 
@@ -169,8 +176,9 @@ int lock_release_owner(struct core_job *job)
 {
     struct core_node *node = job->file->node;
     struct core_holder *holder = holders_find(node, job->request->lock.owner);
+    const struct backend_op *last = job_result(job, OP_LOCK);
 
-    if (!holder)
+    if (!holder || (last && error_is_about_ticket(last->error)))
         return 0;
     if (wait_to_unlock(job) == WAIT)
         return WAIT;
@@ -183,7 +191,7 @@ int lock_release_owner(struct core_job *job)
     call_set_file(call, file);
     call->op.lock = (struct backend_file_lock){
         .owner = job->request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
-    holders_drop(holder);
+    call->context = holder;
     call->done = owner_released;
     return job_send(job, call, "a close drops its owner's locks");
 }

@@ -177,7 +177,11 @@ static void a_passing_error_is_not_kept(void)
     for (size_t i = 0; i < ARRAY_SIZE(errors); i++) {
         refuse_calls(OP_GETACL, NULL, -errors[i])->times = 2;
         assert_fails(sys_getxattr(alice(), "d", XATTR_ACCESS_ACL), errors[i]);
-        assert_fails(sys_mkdir(alice(), "d/new"), errors[i]);
+        /* A faulty server's ACLs do not stop a create. */
+        if (errors[i] == EIO)
+            assert_ok(sys_mkdir(alice(), "d/under-the-umask"));
+        else
+            assert_fails(sys_mkdir(alice(), "d/new"), errors[i]);
     }
     assert_fails(sys_getxattr(alice(), "d", XATTR_ACCESS_ACL), ENODATA);
     assert_ok(sys_mkdir(alice(), "d/new"));

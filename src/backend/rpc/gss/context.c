@@ -121,7 +121,7 @@ uint32_t context_room(const struct rpc_gss_context *context)
     return context->is_retired ? 0 : context_capacity(context) - taken;
 }
 
-void rpcsec_put_credential(struct rpc_writer *writer, const struct rpc_gss_context *context)
+void context_put_credential(struct rpc_writer *writer, const struct rpc_gss_context *context)
 {
     static const uint32_t services[] = {
         [FLAVOUR_KRB5] = 1, [FLAVOUR_KRB5I] = 2, [FLAVOUR_KRB5P] = 3};

@@ -38,12 +38,13 @@ char *context_take_reply(struct rpc_gss_context *context, const struct rpc_ticke
 uint32_t context_capacity(const struct rpc_gss_context *context);
 uint32_t context_room(const struct rpc_gss_context *context);
 
+void context_put_credential(struct rpc_writer *writer, const struct rpc_gss_context *context);
 /* `writer` has the header from `header_at`, and then the arguments from `arguments_at`. */
 void context_seal(const struct rpc_gss_context *context, uint32_t sequence,
                   struct rpc_writer *writer, size_t header_at, size_t arguments_at);
 /*
- * As rpcsec_open(). `reader` may be left pointing into `plain`, which is released before it is
- * filled.
+ * As `open` of struct rpc_security. `reader` may be left pointing into `plain`, which is released
+ * before it is filled.
  */
 int context_open(const struct rpc_gss_context *context, uint32_t sequence,
                  struct rpc_reader *reader, gss_buffer_desc *plain);

@@ -90,11 +90,15 @@ static bool is_text(const krb5_data *data, const char *text)
     return data->length == strlen(text) && strncasecmp(data->data, text, data->length) == 0;
 }
 
+static bool is_as_before(const struct rpc_finder *finder, krb5_const_principal client)
+{
+    return !finder->former || krb5_principal_compare(finder->library, finder->former, client);
+}
+
 static bool may_use(const struct rpc_finder *finder, const krb5_creds *ticket)
 {
     return seconds_left(finder->library, ticket) > 0 &&
-           (!finder->former ||
-            krb5_principal_compare(finder->library, finder->former, ticket->client) ||
+           (is_as_before(finder, ticket->client) ||
             (uint32_t)ticket->times.authtime >= finder->former_until);
 }
 
@@ -251,28 +255,31 @@ static void rank_principals(krb5_context library, krb5_keytab keytab, const char
     krb5_kt_end_seq_get(library, keytab, &cursor);
 }
 
-static void try_keytab(struct rpc_finder *finder, krb5_keytab keytab, const char *realm)
+void try_machine_keytab(struct rpc_finder *finder)
 {
     krb5_principal ranked[UNFIT_RANK + 1] = {0};
+    krb5_keytab keytab;
 
-    rank_principals(finder->library, keytab, realm, ranked);
+    if (krb5_kt_default(finder->library, &keytab))
+        return;
+    rank_principals(finder->library, keytab, finder->realm, ranked);
     for (unsigned rank = 0; rank < UNFIT_RANK && !is_over(finder); rank++)
         if (ranked[rank])
             try_key(finder, keytab, ranked[rank]);
 }
 
-void try_machine_keytab(struct rpc_finder *finder)
-{
-    krb5_keytab keytab;
-
-    if (krb5_kt_default(finder->library, &keytab) == 0)
-        try_keytab(finder, keytab, finder->realm);
-}
-
 void try_client_keytab(struct rpc_finder *finder)
 {
     krb5_keytab keytab;
+    krb5_principal ranked[UNFIT_RANK + 1] = {0};
+    krb5_timestamp now = 0;
 
-    if (krb5_kt_client_default(finder->library, &keytab) == 0)
-        try_keytab(finder, keytab, NULL);
+    if (is_over(finder) || krb5_kt_client_default(finder->library, &keytab))
+        return;
+    rank_principals(finder->library, keytab, NULL, ranked);
+    krb5_timeofday(finder->library, &now);
+    /* A key does not log in by itself, so it replaces no principal who may yet come back. */
+    if (ranked[0] && (is_as_before(finder, ranked[0]) ||
+                      (!finder->saw_expired && (uint32_t)now >= finder->former_until)))
+        try_key(finder, keytab, ranked[0]);
 }

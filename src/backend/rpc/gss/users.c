@@ -7,6 +7,8 @@
  * began after it came, so whatever follows kinit succeeds. The exception is a search that takes
  * long. A call has its place in windows and sessions that others need, and cannot wait for that.
  */
+#include "rpc/gss/users.h"
+
 #include "rpc/gss/context.h"
 
 #include <errno.h>
@@ -21,6 +23,7 @@
 #define SEQUENCE_MAX 0x7fff0000
 
 struct rpc_gss {
+    struct rpc_security security;
     struct rpc_client *client;
     struct table users;
     gss_buffer_desc plain; /* the latest reply that was decrypted */
@@ -55,6 +58,11 @@ struct rpc_gss_supply {
     unsigned contexts, capacity, room;
     struct rpc_gss_context *roomiest;
 };
+
+static struct rpc_gss *gss_of(struct rpc_security *security)
+{
+    return container_of(security, struct rpc_gss, security);
+}
 
 static void wake(struct rpc_gss_user *user)
 {
@@ -394,16 +402,16 @@ static struct rpc_gss_user *user_of(struct rpc_gss *gss, const struct rpc_call *
     return user;
 }
 
-bool rpcsec_knows(struct rpc_gss *gss, uid_t uid)
+bool gss_users_include(struct rpc_security *security, uid_t uid)
 {
-    const struct rpc_gss_user *user = user_find(gss, uid);
+    const struct rpc_gss_user *user = user_find(gss_of(security), uid);
 
     return user && user->is_proven && has_ticket(user);
 }
 
-struct rpc_gss_context *rpcsec_admit(struct rpc_gss *gss, struct rpc_call *call)
+static struct rpc_gss_context *admit(struct rpc_security *security, struct rpc_call *call)
 {
-    struct rpc_gss_user *user = user_of(gss, call);
+    struct rpc_gss_user *user = user_of(gss_of(security), call);
     struct rpc_gss_supply supply = supply_of(user);
 
     if (call->refusals >= REFUSALS_MAX) {
@@ -425,7 +433,7 @@ struct rpc_gss_context *rpcsec_admit(struct rpc_gss *gss, struct rpc_call *call)
         return NULL;
     }
     /* A ticket that is renewed in time makes no call wait for the KDC. */
-    if (!user->search && loop_now(gss->client->loop) >= user->renew_at)
+    if (!user->search && loop_now(user->client->loop) >= user->renew_at)
         start_search(user);
     grow_if_short(user, supply);
     /* This call may have been given room that it will not use. */
@@ -434,7 +442,7 @@ struct rpc_gss_context *rpcsec_admit(struct rpc_gss *gss, struct rpc_call *call)
     return supply.roomiest;
 }
 
-void rpcsec_seal(struct rpc_call *call, struct rpc_writer *writer)
+static void seal(struct rpc_call *call, struct rpc_writer *writer)
 {
     const struct rpc_client *client = call->client;
     struct rpc_gss_context *context = call->context = client->sending.context;
@@ -458,7 +466,7 @@ static void leave_window(struct rpc_call *call)
         wake(context->user);
 }
 
-int rpcsec_open(struct rpc_call *call, struct rpc_reader *reader)
+static int open_reply(struct rpc_call *call, struct rpc_reader *reader)
 {
     struct rpc_gss_context *context = call->context;
     struct rpc_reply_header header;
@@ -468,7 +476,8 @@ int rpcsec_open(struct rpc_call *call, struct rpc_reader *reader)
         error = message_get_header(reader, &header);
         context->verifier = header.verifier;
     } else {
-        error = context_open(context, call->sequence, reader, &call->client->gss->plain);
+        error =
+            context_open(context, call->sequence, reader, &gss_of(call->client->security)->plain);
     }
     if (error == FAILURE_GARBLED) {
         log_warning("a message to or from %s has failed its Kerberos check, and is not used",
@@ -486,18 +495,10 @@ int rpcsec_open(struct rpc_call *call, struct rpc_reader *reader)
 }
 
 /* Whether the server has seen the copy's number is unknown, and so is where its window stands. */
-void rpcsec_lose(struct rpc_call *call)
+static void lose(struct rpc_call *call)
 {
     call->context->is_retired |= call != &call->context->greeting;
     leave_window(call);
-}
-
-struct rpc_gss *rpcsec_new(struct rpc_client *client)
-{
-    struct rpc_gss *gss = xzalloc(sizeof(*gss));
-
-    gss->client = client;
-    return gss;
 }
 
 static void user_free(struct rpc_gss_user *user)
@@ -517,8 +518,10 @@ static void user_free(struct rpc_gss_user *user)
     free(user);
 }
 
-void rpcsec_free(struct rpc_gss *gss)
+static void free_all(struct rpc_security *security)
 {
+    struct rpc_gss *gss = gss_of(security);
+
     table_for_each (link, &gss->users) {
         table_remove(&gss->users, link);
         user_free(container_of(link, struct rpc_gss_user, by_uid));
@@ -526,4 +529,18 @@ void rpcsec_free(struct rpc_gss *gss)
     table_trim(&gss->users);
     release_buffer(&gss->plain);
     free(gss);
+}
+
+struct rpc_security *gss_users_new(struct rpc_client *client)
+{
+    struct rpc_gss *gss = xzalloc(sizeof(*gss));
+
+    gss->security = (struct rpc_security){.admit = admit,
+                                          .put_credential = context_put_credential,
+                                          .seal = seal,
+                                          .open = open_reply,
+                                          .lose = lose,
+                                          .free = free_all};
+    gss->client = client;
+    return &gss->security;
 }
