@@ -53,6 +53,12 @@ static bool may_be_refused(const struct buffer_errand *errand)
     return true;
 }
 
+/* An older refusal says nothing: there may have been a kinit since. */
+static bool was_refused_since(const struct buffer_errand *errand, const struct buffer_file *file)
+{
+    return file->ticket_error && file->refused_at > errand->since;
+}
+
 static bool only_lets_go(const struct backend_op *op)
 {
     return op->kind == OP_FLUSH || op->kind == OP_CLOSE ||
@@ -63,8 +69,10 @@ bool tickets_let_pass(const struct buffer_errand *errand)
 {
     const struct buffer_file *file = errand->file;
 
-    if (!file->ticket_error || errand->op->is_for_stand_in)
-        return file->ticket_error != 0;
+    if (!was_refused_since(errand, file))
+        return false;
+    if (errand->op->is_for_stand_in)
+        return true;
     if (!only_lets_go(errand->op) || file->has_mapped_pages)
         return false;
     list_for_each (extent, &file->extents, struct buffer_extent, link)
@@ -75,7 +83,7 @@ bool tickets_let_pass(const struct buffer_errand *errand)
 
 int tickets_refusal(const struct buffer_errand *errand, const struct buffer_file *file)
 {
-    if (!file->ticket_error || file->refused_at < errand->since || tickets_let_pass(errand))
+    if (!was_refused_since(errand, file) || tickets_let_pass(errand))
         return 0;
     list_for_each (extent, &file->extents, struct buffer_extent, link)
         if (extent->rider == errand)

@@ -450,7 +450,7 @@ static void seal(struct rpc_call *call, struct rpc_writer *writer)
     if (call == &context->greeting)
         return;
     call->sequence = context->next_sequence++;
-    context->is_retired = context->next_sequence > SEQUENCE_MAX;
+    context->is_retired |= context->next_sequence > SEQUENCE_MAX;
     list_append(&context->in_flight, &call->window_link);
     context_seal(context, call->sequence, writer, client->sending.xid_at,
                  client->sending.arguments_at);
