@@ -51,7 +51,8 @@ def pytest_addoption(parser):
     group.addoption(
         "--twins",
         choices=("one", "other"),
-        help="where a test runs on NFSv4.1 and 4.2, leave one out; or run only those left out",
+        help="leave out one of NFSv4.1 and 4.2, and under Kerberos all versions but one; "
+        "or run only those left out",
     )
     group.addoption("--patience", type=float, default=1, help="multiply every timeout by this")
 
@@ -124,7 +125,9 @@ def pytest_collection_modifyitems(config, items):
         others = set()
         for name, each in variants.items():
             twins = [item for item in each if backend_of(item) in ("nfs4.1", "nfs4.2")]
-            if len(twins) == 2:
+            if each[0].get_closest_marker("kerberos"):
+                others.update(set(each) - {each[zlib.crc32(name.encode()) % len(each)]})
+            elif len(twins) == 2:
                 others.add(twins[zlib.crc32(name.encode()) % 2])
         items[:] = [item for item in items if (item in others) == (config.option.twins == "other")]
     elif config.option.spread:

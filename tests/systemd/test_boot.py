@@ -206,6 +206,7 @@ def test_the_example_fstab_orders_network_lines_after_the_network(system):
     assert sorted(units.split()) == [
         "local-fs.target.requires/mnt-data.mount",
         "remote-fs.target.requires/mnt-archive.automount",
+        "remote-fs.target.requires/mnt-fast.mount",
         "remote-fs.target.requires/mnt-secure.mount",
         "remote-fs.target.requires/mnt-share.mount",
         "remote-fs.target.wants/mnt-scratch.mount",
