@@ -10,6 +10,7 @@
 #include "briskfs/list.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/statvfs.h>
 #include <sys/types.h>
 
@@ -334,6 +335,12 @@ static inline bool error_is_about_ticket(int error)
     return error == -ENOKEY || error == -EKEYEXPIRED;
 }
 
+/* Such a write has no flags. The kernel would not offer the page again after a failure. */
+static inline bool write_is_of_mapped_page(int flags)
+{
+    return (flags & O_ACCMODE) == O_RDONLY;
+}
+
 /* `groups` need not be sorted. */
 struct backend_credentials *credentials_new(uid_t uid, gid_t gid, const gid_t *groups,
                                             unsigned count);
@@ -355,4 +362,6 @@ bool op_changes_range(const struct backend_op *op);
 bool op_was_declined(const struct backend_op *op);
 /* The size that a file has at least, after an OP_ALLOCATE or an OP_COPY that succeeded. */
 uint64_t op_size_reached(const struct backend_op *op);
+/* A close or an unlock: it only gives back what an open or a lock has taken. */
+bool op_lets_go(const struct backend_op *op);
 const char *op_kind_name(enum backend_op_kind kind);

@@ -83,6 +83,11 @@ bool attr_same_rights(const struct backend_attr *a, const struct backend_attr *b
     return a->mode == b->mode && a->uid == b->uid && a->gid == b->gid;
 }
 
+bool op_lets_go(const struct backend_op *op)
+{
+    return op->kind == OP_CLOSE || (op->kind == OP_LOCK && op->lock.type == F_UNLCK);
+}
+
 bool op_changes_range(const struct backend_op *op)
 {
     return op->kind == OP_ALLOCATE || op->kind == OP_COPY ||

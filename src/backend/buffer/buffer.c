@@ -211,7 +211,7 @@ static bool advance_write(struct buffer_errand *errand)
         if (file->range_changes > 0 || errand->asks_size)
             return false;
         /* It would fail with the data that is held, and yet be written in the end. */
-        if (file->ticket_error && writes_through(errand) && !op_writes_mapped_page(op) &&
+        if (file->ticket_error && writes_through(errand) && !write_is_of_mapped_page(op->flags) &&
             !writes_settle(file, errand->since))
             return false;
         if ((op->flags & O_APPEND) && file->size_is_unsure) {

@@ -116,12 +116,6 @@ static inline void file_charge(struct buffer_file *file, ssize_t bytes)
     *(file->ticket_error ? &file->buffer->held_memory : &file->buffer->write_memory) += bytes;
 }
 
-/* The kernel would not offer it again. */
-static inline bool op_writes_mapped_page(const struct backend_op *op)
-{
-    return (op->flags & O_ACCMODE) == O_RDONLY;
-}
-
 static inline uint64_t tick(struct buffer *buffer)
 {
     return ++buffer->clock;

@@ -49,7 +49,7 @@ static bool may_be_refused(const struct buffer_errand *errand)
     if (op->kind == OP_READ)
         return !errand->taken_on && writes_overlap(errand->file, op->offset, op->size);
     if (op->kind == OP_WRITE)
-        return !errand->asks_size && (errand->taken_on || !op_writes_mapped_page(op));
+        return !errand->asks_size && (errand->taken_on || !write_is_of_mapped_page(op->flags));
     return true;
 }
 
@@ -57,12 +57,6 @@ static bool may_be_refused(const struct buffer_errand *errand)
 static bool was_refused_since(const struct buffer_errand *errand, const struct buffer_file *file)
 {
     return file->ticket_error && file->refused_at > errand->since;
-}
-
-static bool only_lets_go(const struct backend_op *op)
-{
-    return op->kind == OP_FLUSH || op->kind == OP_CLOSE ||
-           (op->kind == OP_LOCK && op->lock.type == F_UNLCK);
 }
 
 bool tickets_let_pass(const struct buffer_errand *errand)
@@ -73,7 +67,7 @@ bool tickets_let_pass(const struct buffer_errand *errand)
         return false;
     if (errand->op->is_for_stand_in)
         return true;
-    if (!only_lets_go(errand->op) || file->has_mapped_pages)
+    if ((errand->op->kind != OP_FLUSH && !op_lets_go(errand->op)) || file->has_mapped_pages)
         return false;
     list_for_each (extent, &file->extents, struct buffer_extent, link)
         if (extent->opener->credentials->uid == errand->opener->credentials->uid)

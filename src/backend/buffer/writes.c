@@ -151,7 +151,7 @@ bool writes_accept(struct buffer_opener *opener, uint64_t offset, const struct b
     struct buffer_file *file = opener->file;
     const void *source = op->source;
     const size_t size = op->size;
-    const bool is_mapped = op_writes_mapped_page(op);
+    const bool is_mapped = write_is_of_mapped_page(op->flags);
     const uint64_t end = offset + size;
 
     if (!has_room(file) || !way_is_clear(opener, seek(file, offset), end, is_mapped))

@@ -59,7 +59,7 @@ void identity_put(struct rpc_writer *writer, const struct rpc_identity *identity
 void rpc_call_prepare(struct rpc_call *call, const struct backend_op *op)
 {
     call->credentials = op->credentials;
-    call->may_be_own = op->kind == OP_CLOSE || (op->kind == OP_LOCK && op->lock.type == F_UNLCK);
+    call->may_be_own = op_lets_go(op);
     call->relevant_gid_count = 0;
     call->relevant_gids[call->relevant_gid_count++] = op->target.gid;
     if (op->kind == OP_LINK || op->kind == OP_RENAME || op->kind == OP_COPY)

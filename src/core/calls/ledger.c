@@ -41,11 +41,6 @@ void ledger_init(struct core *core)
     list_init(&core->ledger->tallies);
 }
 
-static bool may_see(uid_t asker, uid_t owner)
-{
-    return asker == 0 || asker == owner;
-}
-
 static struct tally *tally_of(struct core_ledger *ledger, uid_t uid)
 {
     list_for_each (tally, &ledger->tallies, struct tally, link)
@@ -154,7 +149,7 @@ uint64_t core_unreported_failures(const struct core *core, uid_t uid)
     uint64_t count = 0;
 
     list_for_each (tally, &core->ledger->tallies, struct tally, link)
-        count += may_see(uid, tally->uid) ? tally->unreported : 0;
+        count += ledger_may_see(uid, tally->uid) ? tally->unreported : 0;
     return count;
 }
 
@@ -163,7 +158,7 @@ void core_each_late_failure(struct core *core, uid_t uid,
                             void *context)
 {
     list_for_each (record, &core->ledger->recent, struct record, link)
-        if (may_see(uid, record->failure.uid))
+        if (ledger_may_see(uid, record->failure.uid))
             visit(context, &record->failure);
 }
 
@@ -191,7 +186,7 @@ static bool report(struct core *core, struct core_request *request, const struct
           (request->text && path_is_at_or_below(record->failure.path, request->text))))
         return false;
     /* Another user's database must neither fail for it, nor keep it from the deleter. */
-    if (!may_see(request->uid, record->failure.uid))
+    if (!ledger_may_see(request->uid, record->failure.uid))
         return false;
     if (*first_error == 0)
         *first_error = record->failure.error;
@@ -212,7 +207,7 @@ static void recall(struct core *core, struct core_request *request)
     list_for_each (record, &core->ledger->recent, struct record, link) {
         if (!record->failure.reported ||
             (request->uid == 0 ? record->named_to_root : record->named_to_user) ||
-            !may_see(request->uid, record->failure.uid) ||
+            !ledger_may_see(request->uid, record->failure.uid) ||
             !path_is_at_or_below(record->failure.path, request->text))
             continue;
         note_named(record, request->uid);
@@ -226,7 +221,7 @@ static bool report_unplaced(struct core *core, uid_t uid, bool covers_all)
     bool found = false;
 
     list_for_each (tally, &core->ledger->tallies, struct tally, link) {
-        if (tally->unplaced == 0 || !may_see(uid, tally->uid))
+        if (tally->unplaced == 0 || !ledger_may_see(uid, tally->uid))
             continue;
         found = true;
         if (covers_all) {

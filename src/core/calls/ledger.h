@@ -3,6 +3,12 @@
 
 #include "calls/change_log.h"
 
+/* A user is told of their own failures, and root of everybody's. */
+static inline bool ledger_may_see(uid_t asker, uid_t owner)
+{
+    return asker == 0 || asker == owner;
+}
+
 void ledger_init(struct core *core);
 void ledger_free(struct core *core);
 /* Logs and keeps one. */

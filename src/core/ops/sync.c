@@ -10,7 +10,7 @@
 /* Somebody else's sync must not keep a failure from the writer's. */
 static bool hears_of(const struct core_job *job, const struct core_open_file *file)
 {
-    return job->request->uid == 0 || job->request->uid == file->credentials->uid;
+    return ledger_may_see(job->request->uid, file->credentials->uid);
 }
 
 static void report_unwritten(struct core_job *job, const struct core_open_file *file, int error)

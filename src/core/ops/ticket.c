@@ -5,8 +5,6 @@
  */
 #include "ticket.h"
 
-#include <fcntl.h>
-
 static bool needs_ticket(const struct core_job *job)
 {
     const struct core_request *request = job->request;
@@ -15,9 +13,8 @@ static bool needs_ticket(const struct core_job *job)
     /* A descriptor may have been handed to another user, and the mount point is everybody's. */
     case REQUEST_GETATTR:
         return job->node != job->core->root && !node_is_open(job->node);
-    /* The kernel would not offer a mapped page again. */
     case REQUEST_WRITE:
-        return (request->flags & O_ACCMODE) != O_RDONLY;
+        return !write_is_of_mapped_page(request->flags);
     case REQUEST_READDIR:
         return request->offset == 0 || !request->dir->listing;
     case REQUEST_RELEASEDIR:
