@@ -13,6 +13,7 @@ from .processes import ALICE, BOB, User, run, wait_until
 
 NAME, DOMAIN = "LAB.TEST", "lab.test"
 SERVER_NAME = f"server.{DOMAIN}"
+FAR_REALM = "FAR.TEST"  # nothing listens where its KDC should
 ROOT = User(0, 0)
 USERS = {ALICE.uid: "alice", BOB.uid: "bob"}
 STRANGER = "stranger"  # a principal for whom the servers have no account
@@ -38,7 +39,11 @@ CLIENT_SETTINGS = f"""{COMMON_SETTINGS}
 udp_preference_limit = 1
 kdc_timesync = 0
 default_ccache_name = {{default_cache}}
+default_client_keytab_name = FILE:/run/user/%{{{{uid}}}}/client.keytab
 [realms]
+{FAR_REALM} = {{{{
+    kdc = 127.0.0.90
+}}}}
 {NAME} = {{{{
     kdc = {FRONT[0]}
 }}}}
@@ -196,6 +201,12 @@ class Realm:
         """The keytab then holds only these of `machine_principals`. With none, there is none."""
         self.keytab.unlink(missing_ok=True)
         self._administer(*(f"ktadd -norandkey -k {self.keytab} {each}" for each in principals))
+
+    def give_client_keytab(self, user, principal=None):
+        """Puts a key, by default their own, where the library looks for that user's."""
+        path = f"/run/user/{user.uid}/client.keytab"
+        self._administer(f"ktadd -norandkey -k {path} {principal or USERS[user.uid]}")
+        os.chown(path, user.uid, user.gid)
 
     def use_cache(self, kind):
         """Makes one of ticket_caches.KINDS the default. Call it before kinit() and mounting."""

@@ -12,7 +12,7 @@ from lab import make_tree, run, run_as, snapshot, ticket_caches, within_a_second
 from lab.control import briskctl, status
 from lab.files import error_of
 from lab.forger import word_at, words
-from lab.kerberos import ROOT, STRANGER
+from lab.kerberos import FAR_REALM, LIFETIME, NAME, ROOT, STRANGER
 from lab.locks import is_free, open_file
 
 pytestmark = pytest.mark.kerberos
@@ -48,6 +48,19 @@ def test_files_can_be_used_under_each_flavour(lab, share, flavour):
     assert report["server"]["security"] == flavour
     assert report["deletes"]["early"] > 100
     assert f"sec={flavour}," in briskctl(lab, "status", mount).stdout
+
+
+@one_of_each_protocol
+@pytest.mark.reads_ahead
+def test_a_users_walk_is_read_ahead(share, link, realm):
+    make_tree(share / "top", depth=2, branching=12, files=1)
+    realm.kinit(ALICE)
+    mount = share.mount("sec=krb5p,actimeo=600")
+    link.set_round_trip(ms=60)
+    assert "d11/d11" in run("du", mount / "top", user=ALICE).stdout
+    # The link cannot tell what an encrypted call is. Each directory needs a listing and rights.
+    assert link.counts().total <= (1 + 12 + 144) * 2.5
+    assert link.most_in_flight() >= 20
 
 
 @one_of_each_protocol
@@ -191,6 +204,44 @@ def test_caches_of_logins_are_found_newest_first(share, realm):
     mount = share.mount("sec=krb5")
     assert owner_of_new_file(share, mount, ALICE, "a") == ALICE.uid
     assert owner_of_new_file(share, mount, BOB, "b") == BOB.uid
+
+
+@one_protocol
+def test_a_login_of_the_default_realm_goes_before_a_newer_one(share, realm):
+    near, far = realm.tmp / "krb5cc_near", realm.tmp / "krb5cc_far"
+    for cache in (near, far):
+        realm.kinit(ALICE, cache=cache)
+    os.utime(near, (0, 0))
+    run_as(ALICE, far.write_bytes, far.read_bytes().replace(NAME.encode(), FAR_REALM.encode()))
+    assert owner_of_new_file(share, share.mount("sec=krb5"), ALICE) == ALICE.uid
+
+    near.unlink()
+    mount = share.mount("sec=krb5")
+    assert run_as(ALICE, error_of, os.listdir, mount) == errno.EACCES
+    assert f"'{FAR_REALM}'; check that the KDC is up" in mount.log()
+
+
+@one_protocol
+def test_a_client_keytab_serves_its_owner_unless_they_have_a_ticket(share, realm):
+    realm.give_client_keytab(ALICE)
+    realm.give_client_keytab(BOB, principal="alice")
+    realm.kinit(BOB)
+    mount = share.mount("sec=krb5")
+    assert owner_of_new_file(share, mount, ALICE, "a") == ALICE.uid
+    assert owner_of_new_file(share, mount, BOB, "b") == BOB.uid
+
+
+@one_protocol
+@pytest.mark.slow
+def test_a_client_keytab_follows_an_expired_ticket_of_its_own_principal_only(share, realm):
+    mount = share.mount("sec=krb5")
+    for user in (ALICE, BOB):
+        realm.give_client_keytab(user, principal="alice")
+        end = realm.kinit(user, lifetime=LIFETIME)
+        assert owner_of_new_file(share, mount, user, str(user.uid)) == user.uid
+    realm.wait_until_expired(end, for_servers=False)
+    assert owner_of_new_file(share, mount, ALICE) == ALICE.uid
+    assert run_as(BOB, error_of, os.listdir, mount) == errno.EKEYEXPIRED
 
 
 @one_protocol

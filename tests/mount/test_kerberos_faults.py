@@ -6,9 +6,10 @@ import os
 
 import pytest
 
-from lab import ALICE, Background, at_once, listing, make_files, make_tree, run, run_as
+from lab import ALICE, BOB, Background, at_once, listing, make_files, make_tree, run, run_as
 from lab import wait_until
 from lab.files import error_of, fails_with, holds, open_as
+from lab.kerberos import LIFETIME
 from lab.locks import is_free, open_file
 
 pytestmark = pytest.mark.kerberos
@@ -49,6 +50,27 @@ def test_a_lock_is_reclaimed_with_its_users_ticket(open_share, realm):
         os.fsync(file.fileno())
         assert not is_free(other / "f")
     assert "lost" not in mount.log()
+
+
+@pytest.mark.backends("nfs4.0", "nfs4.1")
+@pytest.mark.own_server(lease=10, grace=10)  # the shortest that Linux's server allows
+@pytest.mark.slow
+def test_one_users_silent_kdc_costs_nobody_a_lock_after_a_restart(open_share, realm):
+    mount, other = open_share.mount("sec=krb5i"), open_share.second_mount("sec=krb5i")
+    realm.kinit(ALICE)
+    hers = open_as(ALICE, mount / "f")  # it waits for the end of the first grace period
+    end = realm.kinit(BOB, lifetime=LIFETIME)
+    with open_file(hers) as file, open_file(open_as(BOB, mount / "his")):
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        realm.wait_until_expired(end, for_servers=False)
+        realm.kinit(BOB)
+        with realm.hold_requests(BOB) as held:
+            open_share.server.restart()
+            file.write(b"text")
+            os.fsync(file.fileno())
+            held.wait()
+            assert not is_free(other / "f")
+    assert holds(open_share / "f", b"text")
 
 
 @one_of_each_protocol

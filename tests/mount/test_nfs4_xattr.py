@@ -171,6 +171,24 @@ def test_a_cached_value_is_only_for_those_who_may_read_it(share, file):
 
 
 @pytest.mark.backends("nfs4.2")
+@pytest.mark.kerberos
+@pytest.mark.export("krb5p_only")
+def test_they_are_read_and_set_with_the_callers_ticket(share, file, realm):
+    os.chown(share / "f", ALICE.uid, ALICE.gid)
+    realm.kinit(ALICE)
+    value = os.urandom(2001)
+    run_as(ALICE, os.setxattr, file, "user.a", value)
+    # Under Kerberos the server takes no numbers for users, and the lab's has no rpc.idmapd.
+    run("nfs4_setfacl", "-a", "A::EVERYONE@:RW", file, user=ALICE)
+    assert run_as(ALICE, user_xattrs, file) == {"user.a": value}
+    assert os.getxattr(share / "f", "user.a") == value
+    assert denial(BOB, os.getxattr, file, "user.a") == errno.EACCES
+
+    realm.kinit(BOB)
+    assert denial(BOB, file.write_text, "his") is None
+
+
+@pytest.mark.backends("nfs4.2")
 @pytest.mark.reads_ahead
 def test_they_are_read_ahead_and_kept(share, file):
     for name in make_files(share / "d", 60):

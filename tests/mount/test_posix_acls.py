@@ -100,3 +100,20 @@ def test_ls_shows_them_without_waiting_for_each(share, link):
         lines = run("ls", "-l", mount / "d").stdout.splitlines()
         assert [line.split()[-1] for line in lines if "+ " in line] == [names[70]]
     assert link.counts()["GETACL"] <= 101 and link.most_in_flight("GETACL") >= 16
+
+
+@pytest.mark.kerberos
+@pytest.mark.export("krb5p_only")
+def test_they_are_read_and_set_with_the_callers_ticket(share, realm):
+    make_directory(share / "d", 0o755, ALICE.uid, ALICE.gid)
+    realm.kinit(ALICE)
+    top = share.mount("sec=krb5p,acl") / "d"
+    run("setfacl", "-m", f"d:u:{BOB.uid}:rw-", top, user=ALICE)
+    run_as(ALICE, (top / "f").write_text, "hers")
+    assert acls_below(top) == acls_below(share / "d")
+    assert run_as(ALICE, os.getxattr, top / "f", ACCESS) == os.getxattr(share / "d/f", ACCESS)
+    assert denial(BOB, os.getxattr, top / "f", ACCESS) == errno.EACCES
+
+    realm.kinit(BOB)
+    assert denial(BOB, (top / "f").write_text, "his") is None
+    assert denial(BOB, os.removexattr, top / "f", ACCESS) == errno.EPERM

@@ -10,7 +10,7 @@ import ssl
 import pytest
 
 from lab import ALICE, Background, Ganesha, MountError, listing, make_files, namespaces, run
-from lab import wait_until
+from lab import make_tree, wait_until
 from lab.certificates import Authority, tlshd_conf
 from lab.control import briskctl, status
 from lab.files import fails_with
@@ -117,6 +117,17 @@ def test_data_listings_and_bulk_deletes(lab, share, front):
     assert len(front.sessions) > 2
     for session in front.sessions:
         assert (session.version(), session.selected_alpn_protocol()) == ("TLSv1.3", "sunrpc")
+
+
+@each_protocol
+@pytest.mark.reads_ahead
+def test_a_walk_is_read_ahead(share, link, front):
+    make_tree(share / "top", depth=2, branching=12, files=1)
+    mount = front.mount("xprtsec=tls,actimeo=600")
+    link.set_round_trip(ms=60)
+    assert "d11/d11" in run("du", mount / "top").stdout
+    assert link.counts()["listing"] <= (1 + 12 + 144) * 1.1
+    assert link.most_in_flight("listing") >= 10
 
 
 @one_version

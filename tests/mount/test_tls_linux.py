@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from lab import Background, MountError, listing, make_files, run
+from lab import BOB, Background, MountError, listing, make_files, run
 from lab.certificates import Authority, tlshd_conf
 from lab.linux_server import LinuxServer
 from lab.linux_tls import LinuxTlsServer
+from lab.rights import set_acl
 
 # Each test chooses its own versions.
 pytestmark = pytest.mark.backends("nfs4.2")
@@ -55,6 +56,14 @@ def test_data_and_bulk_deletes(share):
         assert listing(mounted / "d") == names
         run("rm", "-r", mounted / "d")
         assert not (share / "d").exists() and "TLS" not in mounted.log()
+
+
+def test_nfsacl_goes_inside_it_too(share):
+    (share / "f").touch()
+    file = mount(share, "xprtsec=tls,vers=3,acl") / "f"
+    set_acl(file, BOB, "rw-")
+    for path in (share / "f", file):
+        assert f"user:{BOB.uid}:rw-" in run("getfacl", "-n", path).stdout
 
 
 def test_what_an_export_demands(lab, share, server):
