@@ -155,3 +155,15 @@ def test_a_lock_call_that_is_turned_away_costs_no_other_lock(share, tap):
             fcntl.lockf(file, fcntl.LOCK_EX, 1, 5)
         file.write(b"text")
     assert holds(share / "f", b"text") and "lost" not in mount.log()
+
+
+@one_of_each_protocol
+@pytest.mark.slow
+def test_a_silent_server_is_not_taken_to_refuse_the_ticket(open_share, realm):
+    realm.kinit(ALICE)
+    mount = open_share.mount("sec=krb5,soft,timeo=10,retrans=1")
+    run_as(ALICE, listing, mount)
+    with open_share.link.stalled():
+        errors = [run_as(ALICE, error_of, os.mkdir, mount / name) for name in "abc"]
+    assert errors == [errno.EIO] * 3
+    assert "cannot use Kerberos" not in mount.log()

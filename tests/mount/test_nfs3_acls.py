@@ -279,6 +279,15 @@ def test_a_faulty_getacl_does_not_stop_creates(server, mount, reply):
     assert top.log().count("mount with noacl") == 1
 
 
+def test_a_server_that_is_away_is_not_taken_to_have_no_default_acl(server, mount):
+    top = mount("soft,timeo=3,retrans=1")
+    for procedure in ("GETACL", "NULL"):
+        server.script(procedure, lambda call: SILENCE)
+    assert error_of(os.mkdir, top / "d") == errno.EIO
+    assert "MKDIR" not in [call.procedure for call in server.calls]
+    assert "mount with noacl" not in top.log()
+
+
 def test_one_broken_connection_does_not_turn_acls_off(server, mount):
     server.script("ACL_NULL", lambda call: call.hang_up() or SILENCE, times=1)
     server.set_acl(server.add("f"), SHARED)

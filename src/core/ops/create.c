@@ -95,9 +95,14 @@ static bool goes_by_default_acl(const struct core_job *job, enum backend_op_kind
            kind != OP_LINK;
 }
 
-/* Where the backend will not or cannot show it, the umask applies. */
+/* Where the backend will not or cannot show it, the umask applies. One that is away may yet. */
 static int go_without_default_acl(struct core *core, int error)
 {
+    struct backend_status status;
+
+    core->backend->status(core->backend, &status);
+    if (error == -EIO && !status.reachable)
+        return error;
     if (error == -EIO && !core->has_failed_to_read_acl) {
         core->has_failed_to_read_acl = true;
         log_warning("cannot read a default ACL, so the umask applies; if the server's ACLs are "

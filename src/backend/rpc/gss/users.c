@@ -307,10 +307,12 @@ static void greeting_done(struct rpc_call *call, int error, struct rpc_reader *r
 {
     struct rpc_gss_context *context = container_of(call, struct rpc_gss_context, greeting);
     AUTO_FREE char *cause = NULL;
+    /* A soft mount gives EIO also for a server that is away, which has refused nothing. */
+    bool is_faulty = error == -EIO && call->client->troubled_count == 0;
 
     if (!error && !context->is_retired)
         cause = context_take_reply(context, &context->user->ticket, results);
-    else if (error == -EACCES || error == -EIO || error == -EOPNOTSUPP)
+    else if (error == -EACCES || error == -EOPNOTSUPP || is_faulty)
         cause = xstrdup("it gives no reason");
     end_greeting(context, cause || context->is_retired ? -ENOKEY : error, cause);
 }
