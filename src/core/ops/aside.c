@@ -113,6 +113,7 @@ int stand_in_undo(struct core_job *job, const char *name)
     stand_in->in_flight = true;
     call_set_other(call, stand_in->dir, name);
     call_expect(call, stand_in->node);
+    call->op.is_for_stand_in = true;
     call->done = kept_file_moved;
     return job_send(job, call, "to settle a file that was moved aside");
 }
