@@ -30,7 +30,7 @@ static const struct family families[] = {
     {"early_deletes_total", "counter", "deletes", "early", "Deletes answered early."},
     {"delete_backlog", "gauge", "deletes", "backlog", "Deletes that the server has yet to do."},
     {"late_failures_total", "counter", "deletes", "late_failures",
-     "Deletes that were answered early and then failed."},
+     "Deletes and writes that were answered early, and failed unheard."},
     {"unreported_failures", "gauge", "deletes", "unreported_failures",
      "Late failures that no sync has reported."},
     {"open_files", "gauge", "files", "open", "Open files."},

@@ -1,19 +1,22 @@
 """Data whose writer's ticket has ended before it was sent: what it holds up, and what not."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
 import os
+import signal
 import struct
 import time
 
 import pytest
 
-from lab import ALICE, BOB, listing, run, run_as, wait_until
+from lab import ALICE, BOB, Background, listing, run, run_as, snapshot, wait_until
 from lab.control import briskctl
 from lab.files import error_of, fails_with, holds, open_as
 from lab.kerberos import LIFETIME, STRANGER
-from lab.locks import FLOCK, is_free, open_file
+from lab.locks import FLOCK, is_free, open_file, set_lock
+from lab.namespaces import libc
 
 pytestmark = [pytest.mark.kerberos, pytest.mark.slow]
 one_of_each_protocol = pytest.mark.backends("nfs3", "nfs4.1")
@@ -29,9 +32,10 @@ def mount_for_alice(share, realm, options=""):
     return mount, open_as(ALICE, mount / "f"), end
 
 
-def write_too_late(share, realm, file, end):
+def write_too_late(share, realm, file, end, *others):
     with share.link.drop_call("write", count=None) as dropped:
-        os.write(file, b"alice")
+        for each in (file, *others):
+            os.write(each, b"alice")
         dropped.wait()
         realm.wait_until_expired(end, for_servers=False)
     share.link.cut()
@@ -129,6 +133,118 @@ def test_sync_tells_of_held_data_that_the_server_then_refuses(lab, open_share, r
     result = briskctl(lab, "sync", mount, check=False)
     assert result.returncode != 0 and "/f: Permission denied" in result.stderr
     briskctl(lab, "sync", mount)
+
+
+@pytest.mark.backends("nfs4.1")
+@pytest.mark.parametrize("how", ["renamed there", "unlinked here"])
+def test_sync_tells_of_that_also_when_the_file_has_no_known_name(lab, open_share, realm, how):
+    share = open_share
+    mount = leave_held_file(share, realm)
+    if how == "renamed there":
+        os.rename(share / "f", share / "h")
+        wait_until(lambda: error_of(os.open, mount / "f", os.O_RDONLY) == errno.ENOENT)
+    else:
+        os.link(share / "f", share / "h")
+        os.unlink(mount / "f")
+    (share / "h").chmod(0o644)
+    realm.kinit(ALICE)
+    result = briskctl(lab, "sync", mount, check=False)
+    assert result.returncode != 0 and "?: Permission denied" in result.stderr
+    assert holds(share / "h", b"")
+
+
+@pytest.mark.backends("nfs4.1")
+def test_sync_tells_of_that_also_when_a_mapping_outlasts_the_refusal(lab, open_share, realm):
+    mount, file, end = mount_for_alice(open_share, realm)
+    # Python's own mapping would keep a descriptor, whose close would hear of the refusal.
+    size, map_file = ctypes.c_size_t(1), libc["mmap"]
+    map_file.restype = ctypes.c_void_p
+    address = map_file(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file, ctypes.c_long(0))
+    write_too_late(open_share, realm, file, end)
+    assert error_of(os.close, file) == errno.EKEYEXPIRED
+    (open_share / "f").chmod(0o644)
+    realm.kinit(ALICE)
+    mount.wait_for_log("a write to inode")
+    assert libc.munmap(ctypes.c_void_p(address), size) == 0
+    mount.wait_for_log("could not write f")
+    assert "/f: Permission denied" in briskctl(lab, "sync", mount, check=False).stderr
+
+
+@pytest.mark.backends("nfs4.1")
+@pytest.mark.export("root_squash")
+@pytest.mark.own_server(lease=3, grace=3)
+def test_data_goes_with_a_lock_that_cannot_be_reclaimed_and_sync_says_so(lab, open_share, realm):
+    mount = leave_held_file(open_share, realm)
+    os.chown(open_share / "f", ALICE.uid, ALICE.gid)
+    (open_share / "f").chmod(0o600)
+    open_share.server.restart()
+    mount.wait_for_log('a lock on "f" is lost')
+    realm.kinit(ALICE)
+    assert "/f: Input/output error" in briskctl(lab, "sync", mount, check=False).stderr
+    assert holds(open_share / "f", b"")
+
+
+@pytest.mark.backends("nfs4.1")
+@pytest.mark.parametrize("source_is_held", [False, True])
+def test_a_rename_over_a_held_open_file_is_done_or_undone(open_share, realm, source_is_held):
+    share = open_share
+    mount, file, end = mount_for_alice(share, realm)
+    # In a sticky directory, the target is moved aside instead of being linked.
+    share.path.chmod(0o1777)
+    os.chown(share / "f", ALICE.uid, ALICE.gid)
+    os.chown(share / "g", BOB.uid, BOB.gid)
+    briskctl(share.lab, "refresh", mount)
+    source = open_as(ALICE, mount / "g")
+    write_too_late(share, realm, file, end, *[source] * source_is_held)
+    error = error_of(os.rename, mount / "g", mount / "f")
+    realm.kinit(ALICE)
+    os.close(file)
+    os.close(source)
+
+    assert error == (errno.EKEYEXPIRED if source_is_held else None)
+    left = dict.fromkeys("fg", b"alice") if source_is_held else {"f": b""}
+    wait_until(lambda: snapshot(share) == left, "the stand-in to go")
+
+
+@one_of_each_protocol
+@pytest.mark.parametrize("rival", ["here", "elsewhere"])
+def test_the_lock_of_a_dead_process_goes_when_the_data_has(open_share, realm, rival):
+    other = open_share.second_mount("sec=krb5")
+    mount, file, end = mount_for_alice(open_share, realm)
+
+    def lock_and_wait():
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        signal.pause()
+
+    child = Background(lock_and_wait)
+    wait_until(lambda: not is_free(other / "f", fcntl.lockf), "the child's lock")
+    write_too_late(open_share, realm, file, end)
+    child.kill()
+    assert not is_free(other / "f", fcntl.lockf)
+    realm.kinit(ALICE)
+    if rival == "here":
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    else:
+        # Not from a child, which may get the dead one's name as an owner, and free it by exiting.
+        with open_file(other / "f") as theirs:
+            wait_until(lambda: set_lock(theirs, fcntl.F_WRLCK, 0, 0), "the lock to be free")
+    assert holds(open_share / "f", b"alice")
+    os.close(file)
+
+
+@one_of_each_protocol
+def test_a_close_that_was_put_off_takes_no_later_lock_along(open_share, realm):
+    other = open_share.second_mount("sec=krb5")
+    mount, file, end = mount_for_alice(open_share, realm)
+    fcntl.lockf(file, fcntl.LOCK_EX, 10, 0)
+    write_too_late(open_share, realm, file, end)
+    assert error_of(os.close, os.dup(file)) == errno.EKEYEXPIRED
+    realm.kinit(ALICE)
+    fcntl.lockf(file, fcntl.LOCK_EX, 10, 100)
+    time.sleep(2)  # a close that is put off is tried again every second
+    free = [is_free(other / "f", fcntl.lockf, fcntl.LOCK_EX, 10, start) for start in (0, 100)]
+    os.close(file)
+    assert free == [True, False]
 
 
 @one_of_each_protocol

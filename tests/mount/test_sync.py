@@ -96,6 +96,22 @@ def test_a_sync_reports_a_failed_write_and_so_does_the_close(share, sync):
         assert result.returncode != 0 and "No space left" in result.stdout + result.stderr
 
 
+@nfs_only
+@pytest.mark.export("small")
+def test_a_sync_reports_a_failed_write_whose_program_was_killed_in_close(share, link, sync):
+    make_files(share / "d", 1)
+    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    mount = share.mount()
+    with link.hold_call("write") as held:
+        writer = Background((mount / "d/f0000000").write_text, "data")
+        held.wait()
+        writer.kill()
+    mount.wait_for_log("could not write d/f0000000")
+    result = sync(mount / "d")
+    assert result.returncode != 0 and "No space left" in result.stdout + result.stderr
+    assert sync(mount / "d").returncode == 0
+
+
 def assert_nothing_failed(lab, mount):
     assert not status(lab, mount)["deletes"]["late_failures"]
     run("sync", mount)

@@ -12,6 +12,8 @@ struct core_holder {
     pid_t pid;
     bool is_unsure; /* it may hold more than `ranges` */
     struct ranges ranges;
+    struct loop_timer next_release; /* runs while its release is put off */
+    uint64_t refused_at;            /* when a release was last sent that had to be */
 };
 
 #define for_each_holder(holder, node)                                                              \
@@ -30,5 +32,11 @@ const struct ranges_item *holders_conflict(const struct core_holder *holder,
 void holders_note(struct core_open_file *file, const struct backend_file_lock *lock);
 /* A lock has failed in a way that leaves open whether the server granted it. */
 void holders_note_doubt(struct core_open_file *file, const struct backend_file_lock *lock);
-void holders_drop(struct core_holder *holder);
+
+/* Ends a file's `locking`, and wakes those who wait for their turn. */
+void holders_end_turn(struct core *core, struct core_file_use *use);
+/* The call that drops all of a holder's locks after a close. It takes the turn, which is free. */
+struct core_call *holders_new_release(struct core_holder *holder);
+/* If the turn is free, tries a release now that was last refused before that tick. */
+void holders_release_again(const struct core_node *node, uint64_t before);
 void holders_free(struct core_open_file *file);

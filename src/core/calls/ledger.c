@@ -116,7 +116,7 @@ void ledger_add(struct core *core, const struct core_early_change *change, int e
               record->failure.path, change->participle, cause);
     core->stats.late_failures++;
     tally_of(core->ledger, record->failure.uid)->unreported++;
-    ledger_note_loss(core);
+    core->ledger->since_shutdown = core->shutting_down;
     if (++core->ledger->recent_count > FAILURES_KEPT)
         forget_oldest(core);
 }
@@ -132,11 +132,6 @@ bool ledger_blames(const struct core *core, pid_t pid, uint64_t *seen)
         if (container_of(link, struct record, link)->pid == pid)
             return true;
     return unseen > 0;
-}
-
-void ledger_note_loss(struct core *core)
-{
-    core->ledger->since_shutdown = core->shutting_down;
 }
 
 bool ledger_has_loss(const struct core *core)

@@ -19,6 +19,5 @@ bool ledger_blames(const struct core *core, pid_t pid, uint64_t *seen);
 /* Reports those below `top`, if given, or the request's path, and gives the first one's error. */
 int ledger_report(struct core *core, struct core_request *request, const struct core_node *top);
 
-/* Work was lost that no caller can be told of. After core_shut_down(), that spoils the exit. */
-void ledger_note_loss(struct core *core);
+/* Whether one has come since core_shut_down(), which spoils the exit. */
 bool ledger_has_loss(const struct core *core);

@@ -16,8 +16,6 @@
 
 #include <fcntl.h>
 
-#define CLOSE_INTERVAL SECOND
-
 struct core_open_file *open_file_new(struct core *core, struct core_node *node,
                                      struct backend_file *backend_file,
                                      struct backend_credentials *credentials, int flags)
@@ -56,11 +54,16 @@ void file_use_ended(struct core *core, struct core_node *node)
 
 void open_file_report_loss(struct core *core, const struct core_open_file *file, int error)
 {
-    AUTO_FREE char *path = node_path(core, file->node, NULL, true);
+    struct core_early_change write = {
+        .verb = "write", .participle = "written", .credentials = file->credentials};
 
-    log_error("closing %s failed, and data written since it was last synced may be lost: %s", path,
-              strerror(-error));
-    ledger_note_loss(core);
+    write.dir = node_locate(file->node, &write.name);
+    /* It has been removed, so nobody will miss its data. */
+    if (!write.name && error == -ESTALE)
+        return;
+    write.dir = write.dir ? write.dir : core->root;
+    write.name = write.name ? write.name : "?";
+    ledger_add(core, &write, error, strerror(-error));
 }
 
 static void close_is_due(struct loop_timer *timer);
@@ -71,22 +74,11 @@ static void put_close_off(struct core_open_file *file, uint64_t sent)
 
     file->refused_at = sent;
     file->next_close.expired = close_is_due;
-    loop_start_timer(file->core->loop, &file->next_close, CLOSE_INTERVAL);
+    loop_start_timer(file->core->loop, &file->next_close, PUT_OFF_INTERVAL);
     use->lockers_leaving -= file->is_leaving;
     use->closing--;
     use->closes_put_off++;
     waiters_wake(file->core, &use->waiters);
-}
-
-/* Its writer has been told that the data would wait, so a sync must tell that it is gone. */
-static void keep_for_sync(const struct core_open_file *file, int error)
-{
-    struct core_early_change write = {
-        .verb = "write", .participle = "kept", .credentials = file->credentials};
-
-    write.dir = node_locate(file->node, &write.name);
-    if (write.dir && write.name)
-        ledger_add(file->core, &write, error, strerror(-error));
 }
 
 static void closed(struct core_call *call)
@@ -99,12 +91,9 @@ static void closed(struct core_call *call)
         put_close_off(file, call->sent);
         return;
     }
-    /* Pages of a mapping are written after the last close(2), so only the log can tell. */
-    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY) {
+    /* Pages of a mapping are written after the last close(2), and so is data that was held. */
+    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
         open_file_report_loss(core, file, error);
-        if (file->refused_at)
-            keep_for_sync(file, error);
-    }
     if (file->passes_writes_through) {
         file->node->use->passthrough_writers--;
         node_expire_attr(core, file->node);

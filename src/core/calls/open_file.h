@@ -3,6 +3,9 @@
 
 #include "calls/call.h"
 
+/* How often a close or an unlock is tried while the data before it waits for a ticket. */
+#define PUT_OFF_INTERVAL SECOND
+
 struct core_open_file {
     struct list all_link, node_link;
     unsigned references;
@@ -41,7 +44,7 @@ struct core_open_file *file_of(const struct core_node *node);
 /* Something that used the file has ended. */
 void file_use_ended(struct core *core, struct core_node *node);
 
-/* Logs an error of close that no caller will hear of. */
+/* Keeps an error of close, which no caller will hear of, for the log and the next sync. */
 void open_file_report_loss(struct core *core, const struct core_open_file *file, int error);
 
 /* Takes the reply to a flush or an fsync. Fits `done`. */

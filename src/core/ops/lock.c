@@ -22,12 +22,6 @@ enum lock_phase {
     UNDOING
 };
 
-static void end_turn(struct core *core, struct core_file_use *use)
-{
-    use->locking = false;
-    waiters_wake(core, &use->waiters);
-}
-
 static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
 {
     struct core_call *call = file_new_call(job, kind);
@@ -64,6 +58,7 @@ static int try_lock(struct core_job *job, struct core_file_use *use)
         return job_drop_data(job, job->node);
     if (use->closes_put_off > 0 && job->rounds++ == 0)
         open_files_close_again(job->core, job->file->node);
+    holders_release_again(job->file->node, job->began);
     /* close(2) returns before we hear of it, and its caller takes the lock to be free by then. */
     if (use->locking || (use->lockers_leaving > 0 && job->request->lock.type != F_UNLCK))
         return job_park(job, &use->waiters);
@@ -110,7 +105,7 @@ int step_lock(struct core_job *job)
         job->phase = UNDOING;
         return send_lock(job, OP_LOCK, F_UNLCK);
     }
-    end_turn(job->core, use);
+    holders_end_turn(job->core, use);
     job->committed = false;
     if (error != -EAGAIN || !job->request->wait || job->abandoned)
         return error;
@@ -162,16 +157,6 @@ int step_test_lock(struct core_job *job)
     return op->error;
 }
 
-static void owner_released(struct core_call *call)
-{
-    struct core_holder *holder = call->context;
-
-    /* The locks stay for as long as the data that was written under them is held. */
-    if (!error_is_about_ticket(call->op.error))
-        holders_drop(holder);
-    end_turn(call->core, call->target->use);
-}
-
 int lock_release_owner(struct core_job *job)
 {
     struct core_node *node = job->file->node;
@@ -184,14 +169,5 @@ int lock_release_owner(struct core_job *job)
         return WAIT;
     if (node->use->locking)
         return job_park(job, &node->use->waiters);
-    node->use->locking = true;
-
-    struct core_open_file *file = holder->file;
-    struct core_call *call = call_new(job->core, OP_LOCK, node, NULL, file->credentials);
-    call_set_file(call, file);
-    call->op.lock = (struct backend_file_lock){
-        .owner = job->request->lock.owner, .type = F_UNLCK, .last = INT64_MAX};
-    call->context = holder;
-    call->done = owner_released;
-    return job_send(job, call, "a close drops its owner's locks");
+    return job_send(job, holders_new_release(holder), "a close drops its owner's locks");
 }
