@@ -203,7 +203,7 @@ static void print_report(const struct control_status *status)
     print_daemon(group(status, "daemon"));
     print_failures(status);
     if (get_count(deletes, "unreported_failures"))
-        puts("  'briskctl sync' lists the failed deletes and clears this state");
+        puts("  'briskctl sync' lists what has failed and clears this state");
 }
 
 /* A daemon of the first release does not say what it mounted. */

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import stat
 import struct
@@ -134,3 +135,15 @@ def open_as(user, path, flags=os.O_RDWR | os.O_CREAT):
 def holds(path, data):
     """Not `==` in the test itself, where a failure would make pytest compare megabytes."""
     return path.read_bytes() == data
+
+
+@contextlib.contextmanager
+def bare_mapping(descriptor):
+    """Keeps the file open with no descriptor. Python's own mapping has one, which it closes."""
+    size, map_file = ctypes.c_size_t(1), libc["mmap"]
+    map_file.restype = ctypes.c_void_p
+    address = map_file(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    try:
+        yield
+    finally:
+        assert libc.munmap(ctypes.c_void_p(address), size) == 0

@@ -1,6 +1,5 @@
 """Data whose writer's ticket has ended before it was sent: what it holds up, and what not."""
 
-import ctypes
 import errno
 import fcntl
 import mmap
@@ -13,10 +12,9 @@ import pytest
 
 from lab import ALICE, BOB, Background, listing, run, run_as, snapshot, wait_until
 from lab.control import briskctl
-from lab.files import error_of, fails_with, holds, open_as
+from lab.files import bare_mapping, error_of, fails_with, holds, open_as
 from lab.kerberos import LIFETIME, STRANGER
 from lab.locks import FLOCK, is_free, open_file, set_lock
-from lab.namespaces import libc
 
 pytestmark = [pytest.mark.kerberos, pytest.mark.slow]
 one_of_each_protocol = pytest.mark.backends("nfs3", "nfs4.1")
@@ -156,16 +154,12 @@ def test_sync_tells_of_that_also_when_the_file_has_no_known_name(lab, open_share
 @pytest.mark.backends("nfs4.1")
 def test_sync_tells_of_that_also_when_a_mapping_outlasts_the_refusal(lab, open_share, realm):
     mount, file, end = mount_for_alice(open_share, realm)
-    # Python's own mapping would keep a descriptor, whose close would hear of the refusal.
-    size, map_file = ctypes.c_size_t(1), libc["mmap"]
-    map_file.restype = ctypes.c_void_p
-    address = map_file(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file, ctypes.c_long(0))
-    write_too_late(open_share, realm, file, end)
-    assert error_of(os.close, file) == errno.EKEYEXPIRED
-    (open_share / "f").chmod(0o644)
-    realm.kinit(ALICE)
-    mount.wait_for_log("a write to inode")
-    assert libc.munmap(ctypes.c_void_p(address), size) == 0
+    with bare_mapping(file):
+        write_too_late(open_share, realm, file, end)
+        assert error_of(os.close, file) == errno.EKEYEXPIRED
+        (open_share / "f").chmod(0o644)
+        realm.kinit(ALICE)
+        mount.wait_for_log("a write to inode")
     mount.wait_for_log("could not write f")
     assert "/f: Permission denied" in briskctl(lab, "sync", mount, check=False).stderr
 
@@ -233,12 +227,27 @@ def test_the_lock_of_a_dead_process_goes_when_the_data_has(open_share, realm, ri
 
 
 @one_of_each_protocol
+def test_closing_one_of_two_descriptors_frees_the_locks_of_both_in_the_end(open_share, realm):
+    other = open_share.second_mount("sec=krb5")
+    mount, first, end = mount_for_alice(open_share, realm)
+    with open_file(open_as(ALICE, mount / "f")) as second, open_file(other / "f") as theirs:
+        fcntl.lockf(first, fcntl.LOCK_EX, 10, 0)
+        fcntl.lockf(second, fcntl.LOCK_EX, 10, 100)
+        write_too_late(open_share, realm, first, end)
+        assert error_of(os.close, first) == errno.EKEYEXPIRED
+        realm.kinit(ALICE)
+        wait_until(lambda: set_lock(theirs, fcntl.F_WRLCK, 0, 0), "the locks to be free")
+    assert holds(open_share / "f", b"alice")
+
+
+@one_of_each_protocol
 def test_a_close_that_was_put_off_takes_no_later_lock_along(open_share, realm):
     other = open_share.second_mount("sec=krb5")
     mount, file, end = mount_for_alice(open_share, realm)
     fcntl.lockf(file, fcntl.LOCK_EX, 10, 0)
     write_too_late(open_share, realm, file, end)
     assert error_of(os.close, os.dup(file)) == errno.EKEYEXPIRED
+    assert error_of(fcntl.lockf, file, fcntl.LOCK_EX, 10, 100) == errno.EKEYEXPIRED
     realm.kinit(ALICE)
     fcntl.lockf(file, fcntl.LOCK_EX, 10, 100)
     time.sleep(2)  # a close that is put off is tried again every second

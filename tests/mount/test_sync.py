@@ -5,6 +5,7 @@ The write buffer empties itself after a second, so data on the server proves not
 
 import contextlib
 import errno
+import fcntl
 import math
 import multiprocessing
 import os
@@ -15,7 +16,7 @@ import pytest
 
 from lab import Background, at_once, listing, make_files, make_tree, run, wait_until
 from lab.control import BULK, status
-from lab.files import error_of
+from lab.files import bare_mapping, error_of
 from lab.scripted_files import PROCEDURES, STALE
 
 nfs_only = pytest.mark.backends("nfs")
@@ -115,6 +116,53 @@ def test_a_sync_reports_a_failed_write_whose_program_was_killed_in_close(share, 
 def assert_nothing_failed(lab, mount):
     assert not status(lab, mount)["deletes"]["late_failures"]
     run("sync", mount)
+
+
+def wait_until_all_is_closed(lab, mount):
+    wait_until(lambda: status(lab, mount)["files"]["open"] == 0, "the daemon to close its files")
+
+
+@pytest.mark.backends("nfs4.2")
+@pytest.mark.export("small")
+def test_a_sync_reports_a_failed_write_to_a_file_that_was_mapped(lab, share):
+    """The kernel writes a mapping's pages through any open file, so they may have been in it."""
+    (share / "f").touch()
+    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    mount = share.mount()
+    file = os.open(mount / "f", os.O_RDWR)
+    with bare_mapping(file):
+        os.close(file)
+        assert error_of((mount / "f").write_text, "data") == errno.ENOSPC
+    wait_until_all_is_closed(lab, mount)
+    assert "No space left" in run("sync", mount, check=False).stderr
+    run("sync", mount)
+
+
+@pytest.mark.backends("nfs4.2")
+@pytest.mark.export("small")
+def test_an_error_that_a_local_source_repeats_is_reported_once(lab, share):
+    (share / "f").touch()
+    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    mount = lab.mount(os.fspath(share.mount()))
+    assert error_of((mount / "f").write_text, "data") == errno.ENOSPC
+    wait_until_all_is_closed(lab, mount)
+    assert_nothing_failed(lab, mount)
+    assert mount.unmount() == 0
+
+
+@pytest.mark.backends("nfs3", "nfs4.1")
+@pytest.mark.slow
+def test_an_unlock_that_times_out_is_no_lost_write(lab, share, link):
+    mount = share.mount("soft,timeo=5,retrans=1")
+    file = os.open(mount / "f", os.O_RDWR | os.O_CREAT)
+    fcntl.flock(file, fcntl.LOCK_EX)
+    os.write(file, b"data")
+    os.fsync(file)
+    with link.stalled():
+        os.close(file)
+        wait_until_all_is_closed(lab, mount)
+    wait_until(lambda: status(lab, mount)["serving"], "the server to be back")
+    assert_nothing_failed(lab, mount)
 
 
 @nfs_only

@@ -129,11 +129,8 @@ static void relay_done(struct backend_op *relayed)
     if (op->kind == OP_CREATE && op->error == 0)
         note_creation((struct buffer_opener *)op->file, &op->attr);
     if (op->kind == OP_CLOSE) {
-        /* It is closed all the same, and the remote sees its unlocks through. */
-        if (error_is_about_ticket(op->error))
-            op->error = 0;
-        if (errand->opener->error && !errand->opener->error_was_reported)
-            op->error = errand->opener->error;
+        /* Only lost data counts. The remote closes in any case, and sees its unlocks through. */
+        op->error = errand->opener->error_was_reported ? 0 : errand->opener->error;
         opener_free(errand->opener);
     } else if (op->kind == OP_LOCK && op->error == 0 && op->lock.type != F_UNLCK) {
         note_lock(errand);

@@ -12,7 +12,7 @@ struct core_holder {
     pid_t pid;
     bool is_unsure; /* it may hold more than `ranges` */
     struct ranges ranges;
-    struct loop_timer next_release; /* runs while its release is put off */
+    struct loop_timer next_release; /* runs while its release is put off; see ops/lock.c */
     uint64_t refused_at;            /* when a release was last sent that had to be */
 };
 
@@ -20,7 +20,7 @@ struct core_holder {
     list_for_each (holder##_file, &(node)->use->files, struct core_open_file, node_link)           \
         list_for_each (holder, &holder##_file->holders, struct core_holder, link)
 
-/* Any of the owner's, or NULL. */
+/* The one with the owner's ranges, else any of the owner's, or NULL. */
 struct core_holder *holders_find(const struct core_node *node, uint64_t owner);
 /* Whether the lock's owner may hold any of its range. */
 bool holders_may_hold(const struct core_open_file *file, const struct backend_file_lock *lock);
@@ -32,11 +32,5 @@ const struct ranges_item *holders_conflict(const struct core_holder *holder,
 void holders_note(struct core_open_file *file, const struct backend_file_lock *lock);
 /* A lock has failed in a way that leaves open whether the server granted it. */
 void holders_note_doubt(struct core_open_file *file, const struct backend_file_lock *lock);
-
-/* Ends a file's `locking`, and wakes those who wait for their turn. */
-void holders_end_turn(struct core *core, struct core_file_use *use);
-/* The call that drops all of a holder's locks after a close. It takes the turn, which is free. */
-struct core_call *holders_new_release(struct core_holder *holder);
-/* If the turn is free, tries a release now that was last refused before that tick. */
-void holders_release_again(const struct core_node *node, uint64_t before);
+void holders_drop(struct core_holder *holder);
 void holders_free(struct core_open_file *file);

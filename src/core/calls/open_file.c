@@ -81,6 +81,12 @@ static void put_close_off(struct core_open_file *file, uint64_t sent)
     waiters_wake(file->core, &use->waiters);
 }
 
+/* A local source may repeat the error of a flush at the close. */
+static bool has_told_of_failure(const struct core_open_file *file)
+{
+    return file->last_flush_failed && file->written_at <= file->flushed_at;
+}
+
 static void closed(struct core_call *call)
 {
     struct core *core = call->core;
@@ -92,7 +98,8 @@ static void closed(struct core_call *call)
         return;
     }
     /* Pages of a mapping are written after the last close(2), and so is data that was held. */
-    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY)
+    if (error != 0 && error != -ESHUTDOWN && (file->flags & O_ACCMODE) != O_RDONLY &&
+        !has_told_of_failure(file))
         open_file_report_loss(core, file, error);
     if (file->passes_writes_through) {
         file->node->use->passthrough_writers--;
@@ -228,7 +235,10 @@ void open_file_flushed(struct core_call *call)
     struct core_open_file *file = call->file;
 
     /* Without a ticket, the data is neither written nor lost. */
-    if (file->written_at <= file->flushed_at || error_is_about_ticket(call->op.error))
+    if (error_is_about_ticket(call->op.error))
+        return;
+    file->last_flush_failed = call->op.error != 0;
+    if (file->written_at <= file->flushed_at)
         return;
     file->flushed_at = max_u64(file->flushed_at, call->sent);
     /* The kernel may have been shown a provisional mtime, which the backend's now replaces. */

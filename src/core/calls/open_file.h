@@ -19,7 +19,7 @@ struct core_open_file {
     pid_t reader;        /* the process that opened it so, until the first read */
     bool is_the_kernels; /* its open has been answered */
     uint64_t written_at, flushed_at; /* what was written before a flush was sent is settled */
-    bool released, passes_writes_through, has_locked, has_flock, is_leaving;
+    bool released, passes_writes_through, has_locked, has_flock, is_leaving, last_flush_failed;
     struct backend_file_lock flock; /* as it was last granted */
     struct core *core;
     struct loop_timer next_close; /* runs while its close is put off */

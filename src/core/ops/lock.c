@@ -3,6 +3,9 @@
  * again and again. One lock call at a time is in flight for a file, so that an interrupted one can
  * be taken back before its owner's next is sent. No lock is tried while a file that has been closed
  * may still hold one.
+ *
+ * Locks stay for as long as the data that was written under them waits for a ticket. Their owner
+ * may be dead by then, so the release that its close asked for is put off and tried again.
  */
 #include "cache/attr.h"
 #include "calls/holders.h"
@@ -21,6 +24,82 @@ enum lock_phase {
     DROPPING_DATA,
     UNDOING
 };
+
+static void end_turn(struct core *core, struct core_file_use *use)
+{
+    use->locking = false;
+    waiters_wake(core, &use->waiters);
+}
+
+static void release_is_due(struct loop_timer *timer);
+
+static void owner_released(struct core_call *call)
+{
+    struct core_holder *holder = call->context;
+
+    if (error_is_about_ticket(call->op.error)) {
+        holder->refused_at = call->sent;
+        holder->next_release.expired = release_is_due;
+        loop_start_timer(call->core->loop, &holder->next_release, PUT_OFF_INTERVAL);
+    } else {
+        holders_drop(holder);
+    }
+    end_turn(call->core, call->target->use);
+}
+
+/* The call that drops all of an owner's locks. It takes the file's turn, which must be free. */
+static struct core_call *new_release(struct core_holder *holder)
+{
+    struct core_open_file *file = holder->file;
+    struct core_call *call = call_new(file->core, OP_LOCK, file->node, NULL, file->credentials);
+
+    file->node->use->locking = true;
+    call_set_file(call, file);
+    call->op.lock =
+        (struct backend_file_lock){.owner = holder->owner, .type = F_UNLCK, .last = INT64_MAX};
+    call->context = holder;
+    call->done = owner_released;
+    return call;
+}
+
+static void release_again(struct core_holder *holder)
+{
+    call_send(new_release(holder), "a close could not drop its owner's locks yet");
+}
+
+static void release_is_due(struct loop_timer *timer)
+{
+    struct core_holder *holder = container_of(timer, struct core_holder, next_release);
+    struct core_open_file *file = holder->file;
+
+    /* The file's own close drops its locks. */
+    if (file->references == 0)
+        return;
+    /* A backend may keep each unlock that it cannot send, so none is added without a ticket. */
+    if (file->node->use->locking || !backend_knows(file->core->backend, file->credentials->uid))
+        loop_start_timer(file->core->loop, timer, PUT_OFF_INTERVAL);
+    else
+        release_again(holder);
+}
+
+/*
+ * Tries each release that has been put off, once. Its owner gets no lock while one is, since it
+ * would take that lock along. Gives 0, WAIT or an error.
+ */
+static int finish_releases(struct core_job *job, struct core_file_use *use)
+{
+    for_each_holder (holder, job->file->node) {
+        if (!timer_is_running(&holder->next_release))
+            continue;
+        if (holder->refused_at < job->began) {
+            release_again(holder);
+            return job_park(job, &use->waiters);
+        }
+        if (holder->owner == job->request->lock.owner)
+            return -EKEYEXPIRED;
+    }
+    return 0;
+}
 
 static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
 {
@@ -58,10 +137,13 @@ static int try_lock(struct core_job *job, struct core_file_use *use)
         return job_drop_data(job, job->node);
     if (use->closes_put_off > 0 && job->rounds++ == 0)
         open_files_close_again(job->core, job->file->node);
-    holders_release_again(job->file->node, job->began);
     /* close(2) returns before we hear of it, and its caller takes the lock to be free by then. */
     if (use->locking || (use->lockers_leaving > 0 && job->request->lock.type != F_UNLCK))
         return job_park(job, &use->waiters);
+
+    int result = job->request->lock.type == F_UNLCK ? 0 : finish_releases(job, use);
+    if (result != 0)
+        return result;
     use->locking = job->committed = true;
     job->phase = SENT;
     return send_lock(job, OP_LOCK, job->request->lock.type);
@@ -105,7 +187,7 @@ int step_lock(struct core_job *job)
         job->phase = UNDOING;
         return send_lock(job, OP_LOCK, F_UNLCK);
     }
-    holders_end_turn(job->core, use);
+    end_turn(job->core, use);
     job->committed = false;
     if (error != -EAGAIN || !job->request->wait || job->abandoned)
         return error;
@@ -169,5 +251,5 @@ int lock_release_owner(struct core_job *job)
         return WAIT;
     if (node->use->locking)
         return job_park(job, &node->use->waiters);
-    return job_send(job, holders_new_release(holder), "a close drops its owner's locks");
+    return job_send(job, new_release(holder), "a close drops its owner's locks");
 }
