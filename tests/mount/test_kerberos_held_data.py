@@ -168,6 +168,8 @@ def test_sync_tells_of_that_also_when_a_mapping_outlasts_the_refusal(lab, open_s
 @pytest.mark.export("root_squash")
 @pytest.mark.own_server(lease=3, grace=3)
 def test_data_goes_with_a_lock_that_cannot_be_reclaimed_and_sync_says_so(lab, open_share, realm):
+    with open_file(open_share.second_mount("sec=krb5") / "first", "wb") as first:
+        fcntl.flock(first, fcntl.LOCK_EX)  # the first grace period would outlast her ticket
     mount = leave_held_file(open_share, realm)
     os.chown(open_share / "f", ALICE.uid, ALICE.gid)
     (open_share / "f").chmod(0o600)
@@ -197,7 +199,8 @@ def test_a_rename_over_a_held_open_file_is_done_or_undone(open_share, realm, sou
 
     assert error == (errno.EKEYEXPIRED if source_is_held else None)
     left = dict.fromkeys("fg", b"alice") if source_is_held else {"f": b""}
-    wait_until(lambda: snapshot(share) == left, "the stand-in to go")
+    wait_until(lambda: sorted(os.listdir(share)) == list(left), "the stand-in to go")
+    assert snapshot(share) == left
 
 
 @one_of_each_protocol
