@@ -29,6 +29,10 @@ def sync(lab, request):
     return lambda path: run(*command, path, check=False)
 
 
+def fill_up(share):
+    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+
+
 @contextlib.contextmanager
 def unwritten(path, error_of_close=None):
     """Another process holds the file: in this one, every child would flush it as it started."""
@@ -89,7 +93,7 @@ def test_what_a_sync_wrote_survives_a_crash_of_the_server(lab, backend, scripted
 def test_a_sync_reports_a_failed_write_and_so_does_the_close(share, sync):
     make_files(share / "d", 1)
     (share / "elsewhere").mkdir()
-    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    fill_up(share)
     mount = share.mount()
     with unwritten(mount / "d/f0000000", error_of_close=errno.ENOSPC):
         assert sync(mount / "elsewhere").returncode == 0
@@ -101,7 +105,7 @@ def test_a_sync_reports_a_failed_write_and_so_does_the_close(share, sync):
 @pytest.mark.export("small")
 def test_a_sync_reports_a_failed_write_whose_program_was_killed_in_close(share, link, sync):
     make_files(share / "d", 1)
-    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    fill_up(share)
     mount = share.mount()
     with link.hold_call("write") as held:
         writer = Background((mount / "d/f0000000").write_text, "data")
@@ -127,7 +131,7 @@ def wait_until_all_is_closed(lab, mount):
 def test_a_sync_reports_a_failed_write_to_a_file_that_was_mapped(lab, share):
     """The kernel writes a mapping's pages through any open file, so they may have been in it."""
     (share / "f").touch()
-    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    fill_up(share)
     mount = share.mount()
     file = os.open(mount / "f", os.O_RDWR)
     with bare_mapping(file):
@@ -142,7 +146,7 @@ def test_a_sync_reports_a_failed_write_to_a_file_that_was_mapped(lab, share):
 @pytest.mark.export("small")
 def test_an_error_that_a_local_source_repeats_is_reported_once(lab, share):
     (share / "f").touch()
-    assert error_of((share / "ballast").write_bytes, bytes(8 << 20)) == errno.ENOSPC
+    fill_up(share)
     mount = lab.mount(os.fspath(share.mount()))
     assert error_of((mount / "f").write_text, "data") == errno.ENOSPC
     wait_until_all_is_closed(lab, mount)

@@ -93,7 +93,7 @@ static void take_attr(struct core *core, struct core_node *node, const struct ba
         node->flags |= NODE_HAS_NEWS;
     node->has_grown |= attr->size > node->attr.size && node->lookups > 0;
     if (node->was_open_to_write && !node_is_open(node) &&
-        !(node->use && (node->use->closing || node->use->closes_put_off)))
+        !(node->use && use_awaits_close(node->use)))
         node->was_open_to_write = false;
     node->attr = *attr;
     node->flags &= ~(NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE);

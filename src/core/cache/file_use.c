@@ -17,11 +17,10 @@ void node_trim_use(struct core_node *node)
 {
     struct core_file_use *use = node->use;
 
-    if (!use || node_is_open(node) || use->closing || use->closes_put_off || use->stand_in ||
-        use->successor || use->removals || use->locking || use->changes ||
-        !list_is_empty(&use->waiters) || use->held || !list_is_empty(&use->aliases) ||
-        use->last_name || use->grants.first || use->contents || use->withdrawal.notices ||
-        use->withdrawal.awaits_lookup)
+    if (!use || node_is_open(node) || use_awaits_close(use) || use->stand_in || use->successor ||
+        use->removals || use->locking || use->changes || !list_is_empty(&use->waiters) ||
+        use->held || !list_is_empty(&use->aliases) || use->last_name || use->grants.first ||
+        use->contents || use->withdrawal.notices || use->withdrawal.awaits_lookup)
         return;
     free(use->withdrawal.refused);
     free(use);

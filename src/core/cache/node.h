@@ -140,6 +140,12 @@ static inline bool node_has_current_pages(const struct core_node *node)
     return (node->flags & (NODE_PAGES_CURRENT | NODE_ATTR_EXPIRED)) == NODE_PAGES_CURRENT;
 }
 
+/* Whether the backend still has a file open that the kernel has let go of. */
+static inline bool use_awaits_close(const struct core_file_use *use)
+{
+    return use->closing > 0 || use->closes_put_off > 0;
+}
+
 static inline unsigned node_removals(const struct core_node *node)
 {
     return node_is_dir(node) || !node->use ? 0 : node->use->removals;

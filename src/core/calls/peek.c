@@ -16,7 +16,7 @@ static bool may_be_changing(const struct core_file_use *use)
     list_for_each (file, &use->files, struct core_open_file, node_link)
         if ((file->flags & O_ACCMODE) != O_RDONLY)
             return true;
-    return use->closing || use->closes_put_off || use->changes || use->removals || use->locking;
+    return use_awaits_close(use) || use->changes || use->removals || use->locking;
 }
 
 bool peek_is_possible(const struct core *core, const struct core_node *node)

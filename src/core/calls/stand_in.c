@@ -116,8 +116,7 @@ void stand_in_review(struct core *core, struct core_stand_in *stand_in)
         stand_in_free(core, stand_in);
         return;
     }
-    if (!stand_in_is_holder(stand_in) &&
-        (node_is_open(node) || node->use->closing > 0 || node->use->closes_put_off > 0))
+    if (!stand_in_is_holder(stand_in) && (node_is_open(node) || use_awaits_close(node->use)))
         return;
 
     struct core_call *call = call_new(core, stand_in_is_holder(stand_in) ? OP_RMDIR : OP_UNLINK,

@@ -74,8 +74,8 @@ static bool is_in_use(const struct core_node *file)
 {
     const struct core_file_use *use = file->use;
 
-    return use && (node_is_open(file) || use->closing || use->closes_put_off ||
-                   use->range_changes || use->stand_in);
+    return use &&
+           (node_is_open(file) || use_awaits_close(use) || use->range_changes || use->stand_in);
 }
 
 /* The file or directory that the request is for, unless the cache is in doubt about it. */
