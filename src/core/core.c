@@ -43,6 +43,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
     core->stats.server_permissions = config->server_permissions;
     list_init(&core->dirs);
     list_init(&core->notices);
+    list_init(&core->notice_waiters);
     list_init(&core->calls);
     list_init(&core->calls_behind_renames);
     list_init(&core->calls_behind_removals);

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from lab import ALICE, listing, make_files, namespaces, run, wait_until
+from lab import ALICE, Background, listing, make_files, namespaces, run, wait_until
 from lab.control import briskctl, fail_late, leave_backlog, parse_metrics, status
 
 ODD_NAME = os.fsdecode(b'a\n\x1b[2J"\\ \xff\xc2\x9b\xc3\xa9\xf0\x9f\x98\x80')
@@ -362,6 +362,24 @@ def test_refresh_drops_the_kernels_pages_and_names(lab, share):
 
     briskctl(lab, "refresh", mount)
     assert (mount / "f").read_text() == "new" and not (mount / "gone").exists()
+
+
+@pytest.mark.backends("nfs3")
+def test_refresh_does_not_succeed_while_the_kernel_still_believes_a_name(lab, share):
+    """The kernel takes no news of a directory's names while a change there waits for the server."""
+    (share / "old").touch()
+    mount = share.mount("actimeo=600")
+    assert (mount / "old").exists()
+    held = share.link.hold_reply("creation")
+    holds_the_directory = Background(os.mkdir, mount / "d")
+    held.wait()
+    (share / "old").rename(share / "new")
+
+    result = briskctl(lab, "refresh", "--timeout", "0.5", mount, check=False)
+    held.release()
+    holds_the_directory.result()
+    assert result.returncode == 3 and "carries on" in result.stderr
+    wait_until(lambda: not (mount / "old").exists(), "the refresh to end")
 
 
 @pytest.mark.backends("local", "nfs3")

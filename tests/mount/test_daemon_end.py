@@ -444,8 +444,9 @@ def test_the_daemon_can_end_while_an_invalidation_waits_for_a_caller(lab, share,
     held = share.link.hold_reply("creation")
     holds_the_directory = Background(os.mkdir, mount / "d")
     held.wait()
-    run(lab.briskctl, "refresh", mount)
+    refresh = Background(lambda: run(lab.briskctl, "refresh", mount, check=False))
     wait_until(an_invalidation_waits)
     assert mount.kill(number) != 0
+    refresh.result()
     with pytest.raises(OSError):
         holds_the_directory.result()

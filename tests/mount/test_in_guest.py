@@ -40,7 +40,7 @@ def test_giving_inodes_back_spares_working_directories_and_mounts(guest):
 
 
 def test_names_in_doubt_keep_their_working_directories_and_mounts(guest):
-    """A refresh doubts them all. Nothing shows when the last notice is in, hence the sleep."""
+    """A refresh doubts them all."""
     script = """
         mkdir -p /run/doubt/home/work /run/doubt/disk/point /run/r
         touch /run/doubt/disk/file
@@ -49,7 +49,6 @@ def test_names_in_doubt_keep_their_working_directories_and_mounts(guest):
         mount --bind /etc/passwd /run/r/disk/file
         cd /run/r/home/work
         /usr/local/bin/briskctl refresh /run/r
-        sleep 1
         readlink /proc/self/cwd
         grep -c ' /run/r/disk/' /proc/mounts
         """
@@ -122,7 +121,7 @@ def test_a_killed_daemon_ends_while_an_invalidation_waits_for_a_caller(lab, gues
         """
         status=$(/usr/local/bin/briskctl status --json /run/killed)
         pid=$(echo "$status" | grep -o '"pid": *[0-9]*' | tr -dc 0-9)
-        /usr/local/bin/briskctl refresh /run/killed
+        /usr/local/bin/briskctl refresh /run/killed >/dev/null 2>&1 &
         until grep -q fuse_reverse_inval_entry /proc/$pid/task/*/stack; do sleep 0.1; done
         kill -9 $pid
         until grep -q abort /run/said; do sleep 0.1; done

@@ -4,6 +4,8 @@
  */
 #include "notice.h"
 
+#include "cache/waiters.h"
+
 struct notice {
     struct list link;
     struct loop_task task;
@@ -19,12 +21,16 @@ static void arrived(struct loop_task *task)
 
     list_remove(&notice->link);
     list_remove(&task->link);
-    notice->heard(notice->core, notice->node, notice->sent);
+    waiters_wake(notice->core, &notice->core->notice_waiters);
+    if (notice->heard)
+        notice->heard(notice->core, notice->node, notice->sent);
+    else
+        node_unref(notice->core, notice->node);
     free(notice);
 }
 
-void notice_send(struct core *core, const struct core_node *dir, const char *name,
-                 enum core_name_news news, struct core_node *node, notice_heard *heard)
+static struct loop_task *expect_arrival(struct core *core, struct core_node *node,
+                                        notice_heard *heard)
 {
     struct notice *notice = xmalloc(sizeof(*notice));
 
@@ -36,8 +42,30 @@ void notice_send(struct core *core, const struct core_node *dir, const char *nam
         .sent = core_tick(core),
     };
     list_append(&core->notices, &notice->link);
+    return &notice->task;
+}
+
+void notice_send(struct core *core, const struct core_node *dir, const char *name,
+                 enum core_name_news news, struct core_node *node, notice_heard *heard)
+{
+    struct loop_task *arrival = expect_arrival(core, node, heard);
+
     if (!core->freeing)
-        core->host->expire_name(core->host, dir->id, name, news, &notice->task);
+        core->host->expire_name(core->host, dir->id, name, news, arrival);
+}
+
+void notice_drop_data(struct core *core, struct core_node *node)
+{
+    struct loop_task *arrival = expect_arrival(core, node, NULL);
+
+    if (!core->freeing)
+        core->host->drop_data(core->host, node->id, arrival);
+}
+
+bool notices_have_arrived(const struct core *core, uint64_t sent_before)
+{
+    return list_is_empty(&core->notices) ||
+           container_of(core->notices.next, struct notice, link)->sent >= sent_before;
 }
 
 void notices_give_up(struct core *core)

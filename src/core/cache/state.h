@@ -34,7 +34,8 @@ struct core {
     uint64_t root_volume;
     struct list dirs;
     struct table aliases;
-    struct list notices;
+    struct list notices; /* oldest first */
+    struct list notice_waiters;
     unsigned withdrawals; /* names that the kernel is being told to look up again */
 
     struct list jobs, woken;

@@ -332,10 +332,37 @@ static void refresh_forgets_everything_below(void)
     remote_write("d/new", "");
     assert_ok(remote_rename("d/f1", "moved"));
     assert_ok(ctl_refresh(root(), ""));
-    world_settle();
     assert_int_equal(size_at("d/f0"), 6);
     assert_fails(run_stat(alice(), "d/f1"), ENOENT);
     assert_ok(run_stat(alice(), "d/new"));
+}
+
+/* More names than one round of notices takes. A renamed file still answers by its handle. */
+static void refresh_returns_once_the_kernel_has_heard_of_every_name(void)
+{
+    const int count = 1200;
+
+    mount_with_files(NULL, NULL, count);
+    remote_mkdir("away");
+    assert_int_equal(run_ls_l(alice(), "d"), count);
+    struct rule *held = hold_replies(OP_MKDIR, "new");
+    struct core_job *holds_the_directory = job_start(bob(), sys_mkdir, "d/new");
+    await_rpc(OP_MKDIR, "new");
+    for (int i = 0; i < count; i++) {
+        AUTO_FREE char *from = xasprintf("d/f%d", i);
+        AUTO_FREE char *to = xasprintf("away/f%d", i);
+        assert_ok(remote_rename(from, to));
+    }
+
+    struct core_job *refresh = job_start(root(), ctl_refresh, "d");
+    assert_waits(refresh);
+    lift(held);
+    assert_ok(job_wait(refresh));
+    for (int i = count - 1; i >= 0; i--) {
+        AUTO_FREE char *path = xasprintf("d/f%d", i);
+        assert_fails(run_stat(alice(), path), ENOENT);
+    }
+    assert_ok(job_wait(holds_the_directory));
 }
 
 int main(int argc, char **argv)
@@ -365,6 +392,7 @@ int main(int argc, char **argv)
         TEST(a_run_of_lookups_becomes_a_listing),
         TEST(a_plain_ls_asks_for_no_costly_attributes),
         TEST(refresh_forgets_everything_below),
+        TEST(refresh_returns_once_the_kernel_has_heard_of_every_name),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
