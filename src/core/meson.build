@@ -51,6 +51,7 @@ core = declare_dependency(
       'cache/contents.c',
       'cache/describe.c',
       'cache/dir.c',
+      'cache/doubt.c',
       'cache/evict.c',
       'cache/file_use.c',
       'cache/freshness.c',

@@ -163,6 +163,7 @@ def test_it_answers_while_the_server_does_not(lab, share, link, hangs):
             result = briskctl(lab, "status", path, check=False)
             serving = briskctl(lab, "status", "--serving", "--json", path, check=False)
             samples = parse_metrics(briskctl(lab, "metrics", path).stdout)
+            # The kernel holds no name here, so nothing waits for the stat's lock.
             briskctl(lab, "refresh", mount)
         finally:
             link.heal()
@@ -380,6 +381,26 @@ def test_refresh_does_not_succeed_while_the_kernel_still_believes_a_name(lab, sh
     holds_the_directory.result()
     assert result.returncode == 3 and "carries on" in result.stderr
     wait_until(lambda: not (mount / "old").exists(), "the refresh to end")
+
+
+@pytest.mark.backends("nfs3")
+def test_a_held_directory_does_not_keep_refresh_from_pages(lab, share):
+    names = make_files(share / "d", 20)
+    (share / "f").write_text("old")
+    mount = share.mount("actimeo=600,nocto")
+    assert all((mount / "d" / name).exists() for name in names)
+    with open(mount / "f", "rb") as file:
+        assert os.pread(file.fileno(), 3, 0) == b"old"
+        times = (share / "f").stat()
+        (share / "f").write_text("new")
+        os.utime(share / "f", ns=(times.st_atime_ns, times.st_mtime_ns))
+        with share.link.hold_reply("creation") as held:
+            holds_the_directory = Background(os.mkdir, mount / "d/new")
+            held.wait()
+            refresh = Background(briskctl, lab, "refresh", mount)
+            wait_until(lambda: os.pread(file.fileno(), 3, 0) == b"new", "the pages to go")
+    holds_the_directory.result()
+    refresh.result()
 
 
 @pytest.mark.backends("local", "nfs3")

@@ -76,15 +76,6 @@ struct core_node *node_by_id(const struct core *core, uint64_t id)
     return ids->slots[id].node;
 }
 
-struct core_node *node_after_id(const struct core *core, uint64_t id)
-{
-    struct core_node *node = NULL;
-
-    while (!node && ++id < core->ids->count)
-        node = node_by_id(core, id);
-    return node;
-}
-
 static void free_slot(struct core_node_ids *ids, uint32_t id)
 {
     ids->slots[id].tagged = (uint64_t)ids->first_free << TAG_BITS | SLOT_FREE;

@@ -12,8 +12,6 @@ uint64_t node_id(struct core *core, struct core_node *node);
 uint32_t node_generation(const struct core *core, const struct core_node *node);
 /* NULL for an id that no node has. */
 struct core_node *node_by_id(const struct core *core, uint64_t id);
-/* The node with the lowest id above this one, or NULL. */
-struct core_node *node_after_id(const struct core *core, uint64_t id);
 /* The node is being freed. */
 void node_id_release(struct core *core, struct core_node *node);
 

@@ -22,10 +22,7 @@ static void arrived(struct loop_task *task)
     list_remove(&notice->link);
     list_remove(&task->link);
     waiters_wake(notice->core, &notice->core->notice_waiters);
-    if (notice->heard)
-        notice->heard(notice->core, notice->node, notice->sent);
-    else
-        node_unref(notice->core, notice->node);
+    notice->heard(notice->core, notice->node, notice->sent);
     free(notice);
 }
 
@@ -54,9 +51,9 @@ void notice_send(struct core *core, const struct core_node *dir, const char *nam
         core->host->expire_name(core->host, dir->id, name, news, arrival);
 }
 
-void notice_drop_data(struct core *core, struct core_node *node)
+void notice_drop_data(struct core *core, struct core_node *node, notice_heard *heard)
 {
-    struct loop_task *arrival = expect_arrival(core, node, NULL);
+    struct loop_task *arrival = expect_arrival(core, node, heard);
 
     if (!core->freeing)
         core->host->drop_data(core->host, node->id, arrival);

@@ -36,6 +36,7 @@ struct core {
     struct table aliases;
     struct list notices; /* oldest first */
     struct list notice_waiters;
+    struct table doubts;
     unsigned withdrawals; /* names that the kernel is being told to look up again */
 
     struct list jobs, woken;

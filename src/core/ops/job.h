@@ -45,9 +45,6 @@ struct core_job {
             unsigned orphans_reaped;     /* when its sweep began */
             uint64_t lag_began;          /* when it last let removals go ahead of it, or 0 */
         };
-        struct {                       /* REFRESH */
-            uint64_t told_id, told_at; /* where and when its last round of notices ended */
-        };
     };
     unsigned phase, attempts, rounds, pending;
     int error;

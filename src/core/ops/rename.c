@@ -4,6 +4,7 @@
  * not do is it moved aside, and back if the rename fails.
  */
 #include "cache/attr.h"
+#include "cache/doubt.h"
 #include "cache/names.h"
 #include "calls/removal.h"
 #include "calls/stand_in.h"
@@ -55,6 +56,7 @@ static void place(struct core *core, struct core_dir *dir, const char *name,
     if (!node)
         return;
     node_move_name(core, dir->node, entry, source.was_first, source.lease_end);
+    doubt_follow_rename(core, node);
     node_expire_attr(core, node);
     if (node_is_dir(node) && node->dir)
         node->dir->expects_new_version = true;

@@ -337,32 +337,66 @@ static void refresh_forgets_everything_below(void)
     assert_ok(run_stat(alice(), "d/new"));
 }
 
-/* More names than one round of notices takes. A renamed file still answers by its handle. */
-static void refresh_returns_once_the_kernel_has_heard_of_every_name(void)
+/* The kernel takes no notice of a name in d until the reply is let through. */
+static struct rule *hold_directory(void)
 {
-    const int count = 1200;
-
-    mount_with_files(NULL, NULL, count);
-    remote_mkdir("away");
-    assert_int_equal(run_ls_l(alice(), "d"), count);
     struct rule *held = hold_replies(OP_MKDIR, "new");
-    struct core_job *holds_the_directory = job_start(bob(), sys_mkdir, "d/new");
+
+    job_start(bob(), sys_mkdir, "d/new");
     await_rpc(OP_MKDIR, "new");
-    for (int i = 0; i < count; i++) {
-        AUTO_FREE char *from = xasprintf("d/f%d", i);
-        AUTO_FREE char *to = xasprintf("away/f%d", i);
-        assert_ok(remote_rename(from, to));
-    }
+    return held;
+}
+
+static void refresh_returns_once_the_kernel_has_heard(void)
+{
+    mount_with_files(NULL, NULL, 1);
+    assert_ok(run_stat(alice(), "d/f0"));
+    struct rule *held = hold_directory();
+    assert_ok(remote_rename("d/f0", "moved"));
 
     struct core_job *refresh = job_start(root(), ctl_refresh, "d");
     assert_waits(refresh);
     lift(held);
     assert_ok(job_wait(refresh));
-    for (int i = count - 1; i >= 0; i--) {
-        AUTO_FREE char *path = xasprintf("d/f%d", i);
-        assert_fails(run_stat(alice(), path), ENOENT);
+    assert_fails(run_stat(alice(), "d/f0"), ENOENT);
+}
+
+static void refreshes_that_are_held_up_share_their_notices(void)
+{
+    struct core_job *refreshes[5];
+
+    mount_with_files(NULL, NULL, 20);
+    assert_int_equal(run_ls_l(alice(), "d"), 20);
+    struct rule *held = hold_directory();
+    for (size_t i = 0; i < ARRAY_SIZE(refreshes); i++) {
+        refreshes[i] = job_start(root(), ctl_refresh, "d");
+        assert_waits(refreshes[i]);
+        assert_int_equal(kernel.notices, 20);
     }
-    assert_ok(job_wait(holds_the_directory));
+    lift(held);
+    for (size_t i = 0; i < ARRAY_SIZE(refreshes); i++)
+        assert_ok(job_wait(refreshes[i]));
+}
+
+static int rename_to_g(struct process *process, const char *path)
+{
+    return sys_rename(process, path, "d/g");
+}
+
+static void refresh_follows_a_name_that_is_being_renamed(void)
+{
+    mount_with_files(NULL, NULL, 1);
+    struct rule *held = hold_replies(OP_RENAME, "f0");
+    struct core_job *mv = job_start(alice(), rename_to_g, "d/f0");
+    assert_waits(mv);
+    assert_ok(remote_rename("d/g", "moved"));
+
+    struct core_job *refresh = job_start(root(), ctl_refresh, "d");
+    assert_waits(refresh);
+    lift(held);
+    assert_ok(job_wait(mv));
+    assert_ok(job_wait(refresh));
+    assert_fails(run_stat(alice(), "d/g"), ENOENT);
 }
 
 int main(int argc, char **argv)
@@ -392,7 +426,9 @@ int main(int argc, char **argv)
         TEST(a_run_of_lookups_becomes_a_listing),
         TEST(a_plain_ls_asks_for_no_costly_attributes),
         TEST(refresh_forgets_everything_below),
-        TEST(refresh_returns_once_the_kernel_has_heard_of_every_name),
+        TEST(refresh_returns_once_the_kernel_has_heard),
+        TEST(refreshes_that_are_held_up_share_their_notices),
+        TEST(refresh_follows_a_name_that_is_being_renamed),
     };
 
     return run_suite(tests, ARRAY_SIZE(tests), argc, argv);
