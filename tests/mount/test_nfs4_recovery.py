@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import pwd
 import time
@@ -22,7 +23,7 @@ COMMIT, DELEGRETURN, LOCK, OPEN = 5, 8, 12, 18
 READ, READDIR, REMOVE, WRITE = 25, 26, 28, 38
 UNSTABLE, FILE_SYNC = 0, 2
 READ_DELEGATION, WRITE_DELEGATION = 1, 2
-IO, DQUOT, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 10003, 10008, 10013, 10025
+IO, DQUOT, STALE, BAD_COOKIE, DELAY, GRACE, BAD_STATEID = 5, 69, 70, 10003, 10008, 10013, 10025
 
 
 @pytest.mark.slow
@@ -265,6 +266,46 @@ def test_a_revoked_stateid_loses_the_lock_but_not_an_unlocked_file(share, forger
     assert ((share / "plain").read_text(), (share / "f").read_text()) == ("data", "")
     other = share.second_mount()
     wait_until(lambda: is_free(other / "f"))
+
+
+@pytest.mark.parametrize("status", [BAD_STATEID, STALE])
+def test_a_write_outlives_the_release_of_its_stateid(share, link, forger, forged, status):
+    """nfs-ganesha says STALE for the moment in which it frees the lock's state."""
+    refusals = []
+
+    def refuse_with_the_status(reply):
+        if not reply.endswith(words(WRITE, BAD_STATEID)):
+            return reply
+        refusals.append(reply)
+        return reply[:24] + words(status) + reply[28:-4] + words(status)
+
+    def is_released():
+        calls = link.calls("RELEASE_LOCKOWNER") + link.calls("FREE_STATEID")
+        return any(call.answered < math.inf for call in calls)
+
+    forger.edit_reply = refuse_with_the_status
+    with open_file(forged / "f", "wb") as file, ThreadPoolExecutor() as pool:
+        fcntl.lockf(file, LOCK_EX)
+        with link.hold_call("LOCKU") as unlock, link.hold_call("WRITE") as write:
+            unlocking = pool.submit(fcntl.lockf, file, fcntl.LOCK_UN)
+            unlock.wait()
+            writing = pool.submit(lambda: (file.write(b"data"), os.fsync(file.fileno())))
+            write.wait()
+            unlock.release()
+            wait_until(is_released, "the stateid to be released")
+        unlocking.result()
+        writing.result()
+    assert len(refusals) == 1 and (share / "f").read_text() == "data"
+
+
+def test_a_stale_file_still_fails_a_write(share, forger, forged):
+    with open_file(forged / "f", "wb") as file:
+        fcntl.lockf(file, LOCK_EX)
+        refused = forger.fail(words(WRITE), STALE, count=2)
+        with fails_with(errno.ESTALE):
+            file.write(b"data")
+            os.fsync(file.fileno())
+        assert len(refused) == 1
 
 
 def test_a_lock_granted_on_an_open_that_was_given_up_is_asked_for_again(

@@ -256,6 +256,19 @@ static struct nfs4_lock_holder *holder_of_stateid(const struct nfs4_request *req
     return NULL;
 }
 
+static bool stateid_was_given_up(const struct nfs4_request *request)
+{
+    return !holder_of_stateid(request) &&
+           !stateid_names(&request->stateid, &request->state->stateid);
+}
+
+/* nfs-ganesha calls the file stale if a stateid comes just as it frees that state. */
+static bool blames_stateid(const struct nfs4_request *request, uint32_t status)
+{
+    return status_rejects_stateid(status) ||
+           (status == NFS4ERR_STALE && stateid_was_given_up(request));
+}
+
 static void deal_with_rejection(struct nfs4_request *request, uint32_t status)
 {
     struct nfs4 *nfs = request->nfs;
@@ -263,7 +276,7 @@ static void deal_with_rejection(struct nfs4_request *request, uint32_t status)
     struct nfs4_lock_holder *holder = holder_of_stateid(request);
 
     /* If it has been replaced meanwhile, the next copy simply takes the new one. */
-    if (!holder && !stateid_names(&request->stateid, &state->stateid))
+    if (stateid_was_given_up(request))
         return;
     /* It takes another call to learn how much is gone: on 4.0, perhaps the whole lease. */
     if (request->checked_generation != request->generation) {
@@ -282,7 +295,7 @@ bool state_recover(struct nfs4_request *request, const struct nfs4_reply *reply,
     struct nfs4_client *client = &request->nfs->client;
     struct nfs4_open_state *state = request->state;
 
-    if (!state || !status_rejects_stateid(reply->status))
+    if (!state || !blames_stateid(request, reply->status))
         return false;
     /* A lock or an open has overtaken it. With the turn, none can do so again. */
     if (reply->status == NFS4ERR_OLD_STATEID && state->turn != request) {
