@@ -308,6 +308,18 @@ def test_a_stale_file_still_fails_a_write(share, forger, forged):
         assert len(refused) == 1
 
 
+def test_a_stale_file_that_is_read_without_state_is_not_asked_again(lab, share, forger):
+    (share / "f").write_text("data")
+    mount = lab.mount(share.source_through(forger), f"{share.options},nocto,actimeo=600")
+    assert (mount / "f").read_text() == "data"
+    with open(os.open(mount / "f", os.O_WRONLY), "wb"), open_file(mount / "f", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        refused = forger.fail(words(READ), STALE, count=100)
+        with fails_with(errno.ESTALE):
+            file.read(4)
+    assert 1 <= len(refused) <= 2  # the kernel tries a page twice
+
+
 def test_a_lock_granted_on_an_open_that_was_given_up_is_asked_for_again(
     share, link, forger, forged
 ):

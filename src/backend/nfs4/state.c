@@ -265,8 +265,10 @@ static bool stateid_was_given_up(const struct nfs4_request *request)
 /* nfs-ganesha calls the file stale if a stateid comes just as it frees that state. */
 static bool blames_stateid(const struct nfs4_request *request, uint32_t status)
 {
+    bool is_anonymous = stateid_names(&request->stateid, &(struct nfs4_stateid){0});
+
     return status_rejects_stateid(status) ||
-           (status == NFS4ERR_STALE && stateid_was_given_up(request));
+           (status == NFS4ERR_STALE && !is_anonymous && stateid_was_given_up(request));
 }
 
 static void deal_with_rejection(struct nfs4_request *request, uint32_t status)
