@@ -34,7 +34,7 @@ struct core_job {
     const char *needs_backend; /* LOOKUP: why the cache may not answer, or NULL */
     uint64_t began;
     union {             /* by kind */
-        uint64_t since; /* OPENDIR, READDIR: how new what is known must be */
+        uint64_t since; /* OPENDIR, READDIR, REFRESH: how new what is known must be */
         struct {        /* LOCK */
             uint64_t retry_delay;
             struct list search_link; /* see deadlock.c */

@@ -20,14 +20,16 @@ static void forget(struct core *core, struct core_node *node)
     doubt_raise(core, node);
 }
 
-/* An earlier notice may be about a name below the path that is no longer cached here. */
+/* A name that has left the cache has no doubt, but its withdrawal may still be under way. */
 static int wait_for_kernel(struct core_job *job)
 {
     struct core *core = job->core;
 
-    return doubts_are_heard(core) && notices_have_arrived(core, job->began)
-               ? 0
-               : job_park(job, &core->notice_waiters);
+    if (job->since == 0 && doubts_are_heard(core))
+        job->since = core_tick(core);
+    if (job->since != 0 && notices_have_arrived(core, job->since))
+        return 0;
+    return job_park(job, &core->notice_waiters);
 }
 
 int step_refresh(struct core_job *job)
@@ -41,7 +43,7 @@ int step_refresh(struct core_job *job)
     job_set_subject(job, top);
     if (!is_whole && node_is_dir(top)) {
         dir_doubt_all(core, dir_of(core, top));
-        return 0;
+        return wait_for_kernel(job);
     }
     /* Marked first and forgotten after, because forgetting may free nodes that the table holds. */
     struct core_node **nodes = xreallocarray(NULL, core->nodes.count, sizeof(*nodes));

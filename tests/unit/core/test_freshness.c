@@ -378,6 +378,31 @@ static void refreshes_that_are_held_up_share_their_notices(void)
         assert_ok(job_wait(refreshes[i]));
 }
 
+static void refresh_waits_for_a_name_that_only_the_kernel_has_left(void)
+{
+    world_start(NULL, NULL);
+    remote_fill("d", 1);
+    remote_fill("d/sub", 1);
+    assert_ok(run_stat(alice(), "d/sub/f0"));
+    assert_ok(remote_rename("d/sub", "moved"));
+    struct rule *page = hold_replies(OP_LIST, NULL);
+    struct core_job *ls = job_start(alice(), run_ls, "d");
+    assert_waits(ls);
+    /* Its notice will queue for the directory behind this. */
+    struct rule *held = hold_replies(OP_MKDIR, "new");
+    job_start(bob(), sys_mkdir, "d/new");
+    assert_waits(ls);
+    lift(page);
+    await_rpc(OP_MKDIR, "new");
+
+    struct core_job *refresh = job_start(root(), ctl_refresh, "d/sub");
+    assert_waits(refresh);
+    lift(held);
+    assert_ok(job_wait(refresh));
+    assert_fails(run_stat(alice(), "d/sub"), ENOENT);
+    job_wait(ls);
+}
+
 static int rename_to_g(struct process *process, const char *path)
 {
     return sys_rename(process, path, "d/g");
@@ -428,6 +453,7 @@ int main(int argc, char **argv)
         TEST(refresh_forgets_everything_below),
         TEST(refresh_returns_once_the_kernel_has_heard),
         TEST(refreshes_that_are_held_up_share_their_notices),
+        TEST(refresh_waits_for_a_name_that_only_the_kernel_has_left),
         TEST(refresh_follows_a_name_that_is_being_renamed),
     };
 
