@@ -350,14 +350,18 @@ def test_refresh_forgets_only_what_is_below_its_path(lab, share):
     assert (mount / inside).read_text() == (mount / ODD_NAME / "new").read_text() == "longer"
 
 
+def rewrite_keeping_times(path, text):
+    times = path.stat()
+    path.write_text(text)
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
 def test_refresh_drops_the_kernels_pages_and_names(lab, share):
     for name in ("f", "gone"):
         (share / name).write_text("old")
     mount = share.mount("actimeo=600,nocto")
     assert (mount / "f").read_text() == (mount / "gone").read_text() == "old"
-    times = (share / "f").stat()
-    (share / "f").write_text("new")
-    os.utime(share / "f", ns=(times.st_atime_ns, times.st_mtime_ns))
+    rewrite_keeping_times(share / "f", "new")
     (share / "gone").unlink()
     assert (mount / "gone").exists()
 
@@ -391,9 +395,7 @@ def test_a_held_directory_does_not_keep_refresh_from_pages(lab, share):
     assert all((mount / "d" / name).exists() for name in names)
     with open(mount / "f", "rb") as file:
         assert os.pread(file.fileno(), 3, 0) == b"old"
-        times = (share / "f").stat()
-        (share / "f").write_text("new")
-        os.utime(share / "f", ns=(times.st_atime_ns, times.st_mtime_ns))
+        rewrite_keeping_times(share / "f", "new")
         with share.link.hold_reply("creation") as held:
             holds_the_directory = Background(os.mkdir, mount / "d/new")
             held.wait()

@@ -14,7 +14,7 @@ import pytest
 
 from lab import ALICE, BOB, Background, listing, make_files, namespaces, run, wait_until
 from lab.files import fails_with
-from lab.forger import GETATTR, PUTFH, SEQUENCE, cut_before, opaque, words
+from lab.forger import GETATTR, PUTFH, SEQUENCE, cut_before, opaque, with_word, words
 from lab.locks import assert_lock_is_lost, is_free, open_file, set_lock
 
 pytestmark = pytest.mark.backends("nfs4")
@@ -277,7 +277,7 @@ def test_a_write_outlives_the_release_of_its_stateid(share, link, forger, forged
         if not reply.endswith(words(WRITE, BAD_STATEID)):
             return reply
         refusals.append(reply)
-        return reply[:24] + words(status) + reply[28:-4] + words(status)
+        return with_word(reply, 24, status)[:-4] + words(status)
 
     def is_released():
         calls = link.calls("RELEASE_LOCKOWNER") + link.calls("FREE_STATEID")
