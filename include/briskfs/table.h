@@ -16,6 +16,8 @@ struct table {
 
 /* Keyed with a secret of this process, so that nobody can choose keys that collide. */
 uint32_t table_hash(const void *key, size_t length);
+/* For a table whose key is an address. */
+uint32_t table_hash_pointer(const void *pointer);
 /* The same in every process, for numbers that must survive a remount. */
 uint64_t stable_hash(const void *key, size_t length);
 

@@ -35,6 +35,11 @@ uint32_t table_hash(const void *key, size_t length)
     return (uint32_t)siphash(key, length, secret);
 }
 
+uint32_t table_hash_pointer(const void *pointer)
+{
+    return table_hash(&pointer, sizeof(pointer));
+}
+
 uint64_t stable_hash(const void *key, size_t length)
 {
     static const unsigned char no_secret[crypto_shorthash_KEYBYTES];

@@ -217,7 +217,7 @@ static void *run_lane(void *context)
     return NULL;
 }
 
-/* A notice that somebody waits for is never over the limit: the waiters bound those. */
+/* A notice that somebody waits for is never over the limit: the core bounds those. */
 static bool enqueue(struct frontend_notices *notices, struct lane *lane,
                     const struct queued_notice *fields, const char *name)
 {

@@ -50,7 +50,7 @@ struct nfs4_open_state *state_new(struct nfs4 *nfs, struct backend_credentials *
     list_init(&state->files);
     list_init(&state->holders);
     take_owner(nfs, state);
-    table_insert(&nfs->states, &state->by_handle, table_hash(&state, sizeof(state)));
+    table_insert(&nfs->states, &state->by_handle, table_hash_pointer(state));
     return state;
 }
 

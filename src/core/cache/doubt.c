@@ -14,41 +14,46 @@ struct doubt {
     bool is_raised_again;   /* the kernel may have taken the notice before that */
 };
 
-static uint32_t hash_of(const struct core_node *node)
-{
-    return table_hash(&node, sizeof(node));
-}
-
 static struct doubt *doubt_of(const struct core *core, const struct core_node *node)
 {
-    struct table_link *link = table_find(&core->doubts, hash_of(node));
+    struct table_link *link = table_find(&core->doubts, table_hash_pointer(node));
 
     while (link && container_of(link, struct doubt, link)->node != node)
         link = table_find_next(link);
     return link ? container_of(link, struct doubt, link) : NULL;
 }
 
-static void name_expired(struct core *core, struct core_node *node, uint64_t sent)
+static void end_doubt(struct core *core, struct core_node *node)
 {
     struct doubt *doubt = doubt_of(core, node);
     bool is_raised_again = doubt->is_raised_again;
 
-    (void)sent;
     table_remove(&core->doubts, &doubt->link);
     table_trim(&core->doubts);
     free(doubt);
     if (is_raised_again && !core->freeing)
         doubt_raise(core, node);
+}
+
+static void name_expired(struct core *core, struct core_node *node, uint64_t sent)
+{
+    (void)sent;
+    end_doubt(core, node);
     node_unref(core, node);
+}
+
+static void expire_name(struct core *core, struct core_node *node)
+{
+    if (node->entry && node->lookups > 0)
+        notice_send(core, node->parent, node->entry->name, NAME_IN_DOUBT, node, name_expired);
+    else
+        end_doubt(core, node);
 }
 
 static void pages_dropped(struct core *core, struct core_node *node, uint64_t sent)
 {
-    if (!node->entry || node->lookups == 0) {
-        name_expired(core, node, sent);
-        return;
-    }
-    notice_send(core, node->parent, node->entry->name, NAME_IN_DOUBT, node, name_expired);
+    (void)sent;
+    expire_name(core, node);
     node_unref(core, node);
 }
 
@@ -65,12 +70,12 @@ void doubt_raise(struct core *core, struct core_node *node)
     }
     doubt = xmalloc(sizeof(*doubt));
     *doubt = (struct doubt){.node = node};
-    table_insert(&core->doubts, &doubt->link, hash_of(node));
+    table_insert(&core->doubts, &doubt->link, table_hash_pointer(node));
     /* The pages of any other file are dropped by its next open. */
     if (node_is_open(node))
         notice_drop_data(core, node, pages_dropped);
     else
-        pages_dropped(core, node_ref(node), 0);
+        expire_name(core, node);
 }
 
 void doubt_follow_rename(struct core *core, struct core_node *node)

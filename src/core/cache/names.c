@@ -39,14 +39,9 @@ struct list *node_aliases(const struct core_node *node)
     return node_has_aliases(node) ? &node->use->aliases : &none;
 }
 
-static uint32_t hash_of(const struct core_entry *entry)
-{
-    return table_hash(&entry, sizeof(entry));
-}
-
 static struct core_alias *find_alias(const struct core *core, const struct core_entry *entry)
 {
-    struct table_link *link = table_find(&core->aliases, hash_of(entry));
+    struct table_link *link = table_find(&core->aliases, table_hash_pointer(entry));
 
     while (link && container_of(link, struct core_alias, table_link)->entry != entry)
         link = table_find_next(link);
@@ -62,7 +57,7 @@ static struct core_alias *alias_new(struct core *core, struct core_node *node,
     struct core_alias *alias = xmalloc(sizeof(*alias));
 
     *alias = (struct core_alias){.dir = node_ref(dir), .entry = entry, .is_settled = true};
-    table_insert(&core->aliases, &alias->table_link, hash_of(entry));
+    table_insert(&core->aliases, &alias->table_link, table_hash_pointer(entry));
     list_append(&node_use(node)->aliases, &alias->link);
     node->use->alias_count++;
     cache_charge(core, ALIAS_BYTES);

@@ -15,13 +15,6 @@
 /* A node's answers are searched one by one. */
 #define ANSWERS_PER_NODE 256
 
-static uint32_t hash_of(const struct core_node *node)
-{
-    uintptr_t address = (uintptr_t)node;
-
-    return table_hash(&address, sizeof(address));
-}
-
 static struct core_xattr_answer *answer_from(struct table_link *link, const struct core_node *node)
 {
     while (link && container_of(link, struct core_xattr_answer, link)->node != node)
@@ -31,8 +24,9 @@ static struct core_xattr_answer *answer_from(struct table_link *link, const stru
 
 static struct core_xattr_answer *first_of(const struct core *core, const struct core_node *node)
 {
-    return core->xattrs.count > 0 ? answer_from(table_find(&core->xattrs, hash_of(node)), node)
-                                  : NULL;
+    return core->xattrs.count > 0
+               ? answer_from(table_find(&core->xattrs, table_hash_pointer(node)), node)
+               : NULL;
 }
 
 static struct core_xattr_answer *next_of(const struct core_xattr_answer *answer)
@@ -143,7 +137,7 @@ struct core_xattr_answer *xattrs_expect(struct core *core, struct core_node *nod
     memcpy(answer->question, question, question_size);
     list_init(&answer->waiters);
     list_append(&core->xattrs_by_age, &answer->age_link);
-    table_insert(&core->xattrs, &answer->link, hash_of(node));
+    table_insert(&core->xattrs, &answer->link, table_hash_pointer(node));
     charge(core, answer);
     return answer;
 }
