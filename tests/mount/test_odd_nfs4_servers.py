@@ -20,6 +20,7 @@ pytestmark = pytest.mark.backends("nfs4")
 with_sessions = pytest.mark.backends("nfs4.1", "nfs4.2")
 
 CLOSE, COMMIT, DELEGRETURN, LOCK, OPEN, READ, SETATTR, WRITE = 4, 5, 8, 12, 18, 25, 34, 38
+PUTROOTFH, SETCLIENTID, EXCHANGE_ID = 24, 35, 42
 CREATE_SESSION, FREE_STATEID, TEST_STATEID = 43, 45, 55
 ALLOCATE, COPY, DEALLOCATE, SEEK, CLONE = 59, 60, 62, 69, 71
 PERM, NOSPC, NOTSUPP, STALE_CLIENTID, BAD_STATEID = 1, 28, 10004, 10022, 10025
@@ -500,3 +501,12 @@ def test_a_copy_that_a_restart_may_have_lost_is_made_again(share, link, forger, 
         error = error_of(os.copy_file_range, source.fileno(), target.fileno(), 4)
     assert (error, len(verifiers)) == ((errno.EIO, 1) if losses == 3 else (None, 0))
     assert (forged / "to").read_text() == "data" and link.counts()["write"] == 0
+
+
+@pytest.mark.timeout(15)
+def test_a_client_that_is_turned_away_on_its_way_to_the_export_fails_the_mount(lab, share, forger):
+    calls = tuple(map(words, (SETCLIENTID, EXCHANGE_ID, PUTROOTFH)))
+    refused = forger.fail(calls, STALE_CLIENTID, count=100, skip=1)
+    with pytest.raises(MountError):
+        lab.mount(share.source_through(forger), share.options)
+    assert next(iter(refused.values())).startswith(words(PUTROOTFH))

@@ -167,6 +167,7 @@ static bool go_round_again(struct nfs4 *nfs, int error)
         return false;
     if (!nfs->mounted && (error || client->failures > 3)) {
         client->error = error ? error : -EIO;
+        request_wake_all(&client->waiting);
         return true;
     }
     if (error && client->failures == 3)

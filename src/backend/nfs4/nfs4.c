@@ -246,6 +246,8 @@ static int find_export(struct nfs4 *nfs, struct nfs4_mounting *mounting,
     } else {
         mounting->op.error = -ENAMETOOLONG;
     }
+    if (nfs->client.error)
+        return rpc_complain(nfs->rpc, nfs->client.error, complaint);
     if (mounting->op.error)
         return complain_of_export(nfs, mounting, complaint);
     nfs->backend.root = mounting->op.handle;

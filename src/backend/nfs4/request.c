@@ -214,6 +214,17 @@ void request_run_later(struct nfs4_request *request)
     rpc_submit_later(request->nfs->rpc, &request->call);
 }
 
+/* While mounting, a client that cannot be set up is given up, and will never be ready. */
+static void wait_for_client(struct nfs4_request *request)
+{
+    struct nfs4_client *client = &request->nfs->client;
+
+    if (client->error)
+        request_end(request, client->error);
+    else
+        request_wait(request, &client->waiting, request_submit);
+}
+
 void request_retry_after_recovery(struct nfs4_request *request, bool start_it)
 {
     struct nfs4_client *client = &request->nfs->client;
@@ -224,7 +235,7 @@ void request_retry_after_recovery(struct nfs4_request *request, bool start_it)
     if (request->recovery)
         request_end(request, -EAGAIN);
     else if (!client->ready && request->recoveries++ == 0)
-        request_wait(request, &client->waiting, request_submit);
+        wait_for_client(request);
     else
         request_run_later(request);
 }
@@ -254,7 +265,7 @@ static void send_copy(struct rpc_call *call)
 
     note_lost_copy(request);
     if (!client->ready && !request->recovery) {
-        request_wait(request, &client->waiting, request_submit);
+        wait_for_client(request);
         return;
     }
     compound_begin(&compound, rpc_begin(call, NFS4_COMPOUND), client->minor_version,
