@@ -273,7 +273,8 @@ void start_lock(struct nfs4_request *request)
     queue_for(request, holder);
 }
 
-static void locks_release_file(struct nfs4_request *request)
+/* Parts one more holder from the file that is being closed, or gives NULL. */
+static struct nfs4_lock_holder *detach_holder(struct nfs4_request *request)
 {
     const struct backend_handle *handle = &request->open.closing->state->handle;
     struct nfs4_open_state *state = NULL;
@@ -283,17 +284,29 @@ static void locks_release_file(struct nfs4_request *request)
             if (holder->file != request->open.closing)
                 continue;
             holder->file = NULL;
-            queue_for(request, holder);
-            return;
+            return holder;
         }
     }
-    request_end(request, 0);
+    return NULL;
+}
+
+static void locks_release_file(struct nfs4_request *request)
+{
+    struct nfs4_lock_holder *holder = detach_holder(request);
+
+    if (holder)
+        queue_for(request, holder);
+    else
+        request_end(request, 0);
 }
 
 static void close_ended(struct nfs4_request *request, int error)
 {
     (void)error;
     holder_leave(request);
+    /* An unlock that has failed leaves the holders after it. */
+    while (detach_holder(request))
+        continue;
     file_free(request->nfs, request->open.closing);
 }
 
