@@ -35,10 +35,17 @@ enum core_delete_mode {
     DELETE_EAGER,     /* all that the backend is known to allow */
 };
 
+/* Whether changes in a new tree may be answered before the backend has done them. */
+enum core_create_mode {
+    CREATE_SYNC,
+    CREATE_EAGER, /* only for a backend that has a write buffer and does not `needs_paths` */
+};
+
 struct core_config {
     uint64_t acregmin, acregmax, acdirmin, acdirmax;
     enum core_lookup_cache lookup_cache;
     enum core_delete_mode deletes;
+    enum core_create_mode creates;
     bool close_to_open;
     bool prefetch; /* anything may be read before it is asked for */
     bool read_only;
@@ -162,7 +169,7 @@ struct core_listed_name {
 
 /* A change or a write that was answered early and then failed. */
 struct core_late_failure {
-    const char *action; /* "remove" or "write" */
+    const char *action; /* "remove", "write", "create" or "change" (a mode or times) */
     const char *path;   /* from the root */
     int error;
     uid_t uid; /* whose change it was */
@@ -237,8 +244,8 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
 void core_free(struct core *core);
 
 /*
- * For a remount. Only `deletes`, `prefetch`, `read_only`, `sync_writes`, `cache_size` and
- * `max_inflight` may differ from before.
+ * For a remount. Only `deletes`, `creates`, `prefetch`, `read_only`, `sync_writes`, `cache_size`
+ * and `max_inflight` may differ from before.
  */
 void core_reconfigure(struct core *core, const struct core_config *config);
 
@@ -282,6 +289,10 @@ struct core_stats {
     uint64_t fetches, shared_fetches;  /* the latter: passes that joined one in flight */
     uint64_t dirs_read_ahead;
     uint64_t removals, early_removals, backlog, delete_window, removals_per_second;
+    /* A creation is a new name in a new tree, or one batch of changes to a file there. */
+    uint64_t new_trees, early_creations;
+    uint64_t pending_creations, pending_creation_bytes; /* answered, and not on the backend yet */
+    uint64_t finished_creations;                        /* done, failed or no longer needed */
     uint64_t late_failures;
     uint64_t open_files, stand_ins;
     bool server_permissions;
