@@ -24,6 +24,8 @@ static const char help[] =
     "timeo=, bg, retry=, nconnect=, actimeo=, nolock and ro. briskfs adds:\n"
     "  delete=MODE            which deletes are answered early: sync (none), pipelined\n"
     "                         (those in bulk; the default) or eager (all)\n"
+    "  create=sync|eager      eager fills new directories from memory, and sends them later;\n"
+    "                         mv from another file system can then lose files (sync)\n"
     "  prefetch=on|off        whether anything is read before it is asked for (on)\n"
     "  permissions=MODE       who judges access: auto, kernel or server (auto)\n"
     "  cache_size=SIZE        memory for names and attributes (512M)\n"

@@ -69,9 +69,11 @@ char *options_in_effect(const struct cli_options *options, struct backend *backe
     const char *local = options->frontend.passthrough ? "" : "nopassthrough,";
     AUTO_FREE char *caching = describe_caching(&options->core);
 
-    return xasprintf(
-        "%s%s,%s,local_lock=%s,permissions=%s,delete=%s,max_inflight=%u,shutdown_timeout=%" PRIu64,
-        source ? source : local, describe_xattrs(options), caching, local_locks(&options->frontend),
-        server_permissions ? "server" : "kernel", deletes[options->core.deletes],
-        options->core.max_inflight, options->shutdown_timeout / SECOND);
+    return xasprintf("%s%s,%s,local_lock=%s,permissions=%s,delete=%s,create=%s,max_inflight=%u,"
+                     "shutdown_timeout=%" PRIu64,
+                     source ? source : local, describe_xattrs(options), caching,
+                     local_locks(&options->frontend), server_permissions ? "server" : "kernel",
+                     deletes[options->core.deletes],
+                     options->core.creates == CREATE_EAGER ? "eager" : "sync",
+                     options->core.max_inflight, options->shutdown_timeout / SECOND);
 }

@@ -40,6 +40,7 @@ enum cli_setting {
     SETTING_NOLOCK,
     SETTING_LOCAL_LOCKS, /* enum cli_local_locks */
     SETTING_DELETE,
+    SETTING_CREATE,
     SETTING_PREFETCH,
     SETTING_PERMISSIONS, /* enum cli_permissions */
     SETTING_DEFAULT_PERMISSIONS,

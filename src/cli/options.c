@@ -237,7 +237,7 @@ static uint64_t cache_time(const struct cli_settings *settings, enum cli_setting
 }
 
 static struct core_config configure_core(const struct cli_settings *settings,
-                                         unsigned long mount_flags)
+                                         const struct cli_source *source, unsigned long mount_flags)
 {
     struct core_config core = core_default_config();
 
@@ -259,6 +259,8 @@ static struct core_config configure_core(const struct cli_settings *settings,
     /* Whoever turns caching off, or asks for synchronous changes, wants no early answers. */
     bool strict = uncached || (mount_flags & (MS_SYNCHRONOUS | MS_DIRSYNC));
     core.deletes = get(settings, SETTING_DELETE, strict ? DELETE_SYNC : core.deletes);
+    /* A local source has no write buffer to send a new tree through. */
+    core.creates = source->host ? get(settings, SETTING_CREATE, CREATE_SYNC) : CREATE_SYNC;
     return core;
 }
 
@@ -377,7 +379,7 @@ static void work_out(struct cli_options *options, const struct cli_source *sourc
         .debug = get(settings, SETTING_DEBUG, false),
     };
 
-    options->core = configure_core(settings, options->mount_flags);
+    options->core = configure_core(settings, source, options->mount_flags);
     options->allow_other = get(settings, SETTING_ALLOW_OTHER, false);
     options->background = get(settings, SETTING_BACKGROUND, false);
     options->netdev = get(settings, SETTING_NETDEV, false);
@@ -420,11 +422,11 @@ void options_read(const char *text, struct cli_options *options)
 
 /* The second kind matters only while mounting, and comes along with the rest of an fstab line. */
 static const bool may_change[SETTING_COUNT] = {
-    [SETTING_DELETE] = true,       [SETTING_PREFETCH] = true,         [SETTING_CACHE_SIZE] = true,
-    [SETTING_MAX_INFLIGHT] = true, [SETTING_SHUTDOWN_TIMEOUT] = true,
+    [SETTING_DELETE] = true,     [SETTING_CREATE] = true,       [SETTING_PREFETCH] = true,
+    [SETTING_CACHE_SIZE] = true, [SETTING_MAX_INFLIGHT] = true, [SETTING_SHUTDOWN_TIMEOUT] = true,
 
-    [SETTING_RETRY] = true,        [SETTING_BACKGROUND] = true,       [SETTING_SLOPPY] = true,
-    [SETTING_NETDEV] = true,       [SETTING_REMOUNT] = true,
+    [SETTING_RETRY] = true,      [SETTING_BACKGROUND] = true,   [SETTING_SLOPPY] = true,
+    [SETTING_NETDEV] = true,     [SETTING_REMOUNT] = true,
 };
 
 static bool holds_already(enum cli_setting setting, uint64_t value,

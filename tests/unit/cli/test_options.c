@@ -162,6 +162,20 @@ static void test_what_turns_early_deletes_off(void **state)
     assert_int_equal(parse("acregmin=0,acdirmin=0").core.deletes, DELETE_PIPELINED);
 }
 
+static void test_creation_is_eager_only_on_nfs_and_if_asked(void **state)
+{
+    static const char *const waiting[] = {
+        "", "delete=eager", "create=eager,create=sync", "noac", "actimeo=0", "sync", "dirsync"};
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(waiting); i++)
+        assert_int_equal(parse(waiting[i]).core.creates, CREATE_SYNC);
+    assert_int_equal(parse("create=eager").core.creates, CREATE_EAGER);
+    assert_int_equal(parse("create=eager").core.deletes, DELETE_PIPELINED);
+    assert_int_equal(parse("create=eager,actimeo=0").core.creates, CREATE_EAGER);
+    assert_int_equal(parse_for(&local, "create=eager").core.creates, CREATE_SYNC);
+}
+
 static void test_what_turns_prefetch_off(void **state)
 {
     static const struct {
@@ -286,6 +300,8 @@ static void test_refusals(void **state)
         {"vers=4.0,minorversion=1", "contradicts"},
         {"vers=3,minorversion=1", "contradicts"},
         {"delete=fast", "delete=sync"},
+        {"create=pipelined", "'create=pipelined' is not supported: use create=sync or"},
+        {"create", "needs a value"},
         {"prefetch=no", "prefetch=off"},
         {"prefetch", "needs a value"},
         {"permissions=none", "auto, kernel or server"},
@@ -369,6 +385,7 @@ int main(void)
         cmocka_unit_test(test_sizes),
         cmocka_unit_test(test_caching),
         cmocka_unit_test(test_what_turns_early_deletes_off),
+        cmocka_unit_test(test_creation_is_eager_only_on_nfs_and_if_asked),
         cmocka_unit_test(test_what_turns_prefetch_off),
         cmocka_unit_test(test_permissions),
         cmocka_unit_test(test_locks),
