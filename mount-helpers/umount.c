@@ -1,7 +1,7 @@
 /*
  * umount.fuse.briskfs. Neither umount(8) nor systemd waits for a FUSE daemon, so at shutdown the
- * network would go down under its delete backlog. This waits for the backlog, unmounts, and waits
- * for the daemon to exit. Every wait ends, and none of them decides whether it unmounts.
+ * network would go down under its pending deletes and creations. This waits for them, unmounts, and
+ * waits for the daemon to exit. Every wait ends, and none of them decides whether it unmounts.
  */
 #include "locate.h"
 #include "waiting.h"
@@ -9,7 +9,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
-#include <inttypes.h>
 #include <sched.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -37,7 +36,8 @@ struct unmount {
 
 static const char usage[] =
     "Usage: umount.fuse.briskfs DIRECTORY [-flnrv] [-N NAMESPACE] [-t TYPE]\n"
-    "Finishes a briskfs mount's deletes and unmounts it. Run by umount(8), whose flags it takes.\n";
+    "Finishes a briskfs mount's pending changes and unmounts it.\n"
+    "Run by umount(8), whose flags it takes.\n";
 
 static bool parse_arguments(struct unmount *unmount, int argc, char **argv)
 {
@@ -91,9 +91,11 @@ static int finish_backlog(const struct unmount *unmount, const struct mount *mou
     };
     int error = run_errand(&errand);
 
-    if (error == -ETIMEDOUT)
-        print_error("%s: no answer, with %" PRIu64 " deletes pending; the daemon keeps trying",
-                    mount->mountpoint, errand.backlog);
+    if (error == -ETIMEDOUT) {
+        AUTO_FREE char *left = describe_pending(&errand.pending);
+
+        print_error("%s: no answer, with %s; the daemon keeps trying", mount->mountpoint, left);
+    }
     return error;
 }
 

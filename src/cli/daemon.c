@@ -326,7 +326,7 @@ static uint64_t progress_of(struct daemon *daemon)
 
     daemon->backend->status(daemon->backend, &status);
 
-    uint64_t count = status.written_behind;
+    uint64_t count = status.written_behind + stats->finished_creations;
     for (size_t kind = 0; kind < OP_KIND_COUNT; kind++)
         count += stats->ops[kind].count;
     /* A close fails each second for as long as its data waits for a ticket. */

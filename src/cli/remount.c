@@ -84,7 +84,7 @@ static int change(const struct mount *mount, int pin, const char *given, bool on
         (error = mount_change(pin, &config, complaint)) ||
         (error = tell_daemon(mount, text, false, complaint)))
         return error;
-    /* Removals may have been answered up to the moment at which the kernel stopped them. */
+    /* Changes may have been answered up to the moment at which the kernel stopped them. */
     return is_read_only ? drain(mount, complaint) : 0;
 }
 

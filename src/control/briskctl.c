@@ -46,22 +46,22 @@ static const char usage[] =
     "Shows and controls the briskfs mount that holds PATH, or all of them.\n"
     "\n"
     "Commands:\n"
-    "  status    server, options, cache, delete backlog and recent failures\n"
-    "  sync      wait for the deletes and writes below PATH, and name those that failed\n"
+    "  status    server, options, cache, pending changes and recent failures\n"
+    "  sync      wait for deletes, writes and creations below PATH; name those that failed\n"
     "  refresh   forget what is cached below PATH\n"
     "  top       live rates and latencies, and the busiest users and processes\n"
     "  metrics   print counters and histograms for Prometheus\n"
     "\n"
     "Options:\n"
     "  -j, --json             print JSON\n"
-    "  -s, --serving          with status: exit 0 if the mounts serve, despite failed deletes\n"
+    "  -s, --serving          with status: exit 0 if the mounts serve, despite late failures\n"
     "  -i, --interval SECONDS with top: the time between samples (default: 1)\n"
     "  -n, --count N          with top: stop after this many samples\n"
     "  -t, --timeout SECONDS  give up after this long (default: 10, and never for sync)\n"
     "  -h, --help             print this help\n"
     "  -V, --version          print the version\n"
     "\n"
-    "Exit status: 0 all is well, 1 a mount is unhealthy or a delete or write failed,\n"
+    "Exit status: 0 all is well, 1 a mount is unhealthy or a change failed late,\n"
     "2 wrong usage, no such mount or not allowed, 3 sync or refresh timed out.\n";
 
 static bool parse_seconds(const char *what, double least, double most, uint64_t *duration)
@@ -291,8 +291,8 @@ static enum exit_status wait_for_mount(const struct invocation *invocation,
                                                     : EXIT_TROUBLE;
     }
     if (job.errand.failures && !invocation->json)
-        print_error("%s: %" PRIu64 " of the deletes and writes failed", mount->mountpoint,
-                    job.errand.failures);
+        print_error("%s: %" PRIu64 " of the %sdeletes and writes failed", mount->mountpoint,
+                    job.errand.failures, job.errand.creation_failed ? "creations, " : "");
     return job.errand.failures ? EXIT_TROUBLE : EXIT_OK;
 }
 

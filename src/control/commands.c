@@ -75,11 +75,16 @@ static void send_progress(struct loop_timer *timer)
 
     AUTO_PUT json_object *reply = json_object_new_object();
     json_object *progress = add_object(reply, "progress");
+    struct backend_status link = probe_status(control->probe);
     const struct core_stats *stats = core_stats(control->core);
     add_count(progress, "backlog", stats->backlog);
     add_count(progress, "finished", stats->ops[OP_UNLINK].count + stats->ops[OP_RMDIR].count);
     add_count(progress, "per_second", stats->removals_per_second);
-    add_flag(progress, "reachable", probe_status(control->probe).reachable);
+    add_count(progress, "creations_pending", stats->pending_creations);
+    add_count(progress, "creation_bytes_pending", stats->pending_creation_bytes);
+    add_count(progress, "creations_finished", stats->finished_creations);
+    add_count(progress, "bytes_written", link.written_behind);
+    add_flag(progress, "reachable", link.reachable);
     add_flag(progress, "mounted", control->mounted);
     client_reply(client, reply);
 }

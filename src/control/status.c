@@ -106,17 +106,6 @@ void print_status_json(const struct control_status *statuses, size_t count, json
     puts(text);
 }
 
-char *format_size(double bytes)
-{
-    static const char *const units[] = {"KiB", "MiB", "GiB"};
-    double size = bytes / 1024;
-    size_t unit = 0;
-
-    for (; size >= 1024 && unit + 1 < ARRAY_SIZE(units); unit++)
-        size /= 1024;
-    return xasprintf("%.1f %s", size, units[unit]);
-}
-
 static void print_server(json_object *server)
 {
     AUTO_FREE char *protocol = escape_bytes(get_text(server, "protocol"));
@@ -166,6 +155,20 @@ static void print_cache(json_object *cache)
            get_count(cache, "entries"), asked > 0 ? 100 * hits / asked : 0);
 }
 
+/* Only for a mount that has create=eager, or has had a use for it. */
+static void print_creations(const struct control_status *status)
+{
+    json_object *creations = group(status, "creations");
+    AUTO_FREE char *data = format_size((double)get_count(creations, "pending_bytes"));
+
+    if (get_count(creations, "early") > 0 ||
+        strstr(get_text(status->report, "options"), "create=eager"))
+        printf("  creations %" PRIu64 " pending (%s), %" PRIu64 " finished, in %" PRIu64
+               " new trees\n",
+               get_count(creations, "pending"), data, get_count(creations, "finished"),
+               get_count(creations, "trees"));
+}
+
 static void print_failures(const struct control_status *status)
 {
     json_object *failures = get_member(status->report, "recent_failures", json_type_array);
@@ -200,8 +203,11 @@ static void print_report(const struct control_status *status)
            " failed late\n",
            get_count(deletes, "backlog"), get_count(deletes, "per_second"),
            get_count(deletes, "total"), get_count(deletes, "late_failures"));
+    print_creations(status);
     print_daemon(group(status, "daemon"));
     print_failures(status);
+    if (get_count(group(status, "creations"), "unreported_failures"))
+        puts("  a creation has failed, so all changes by its user are refused until they sync");
     if (get_count(deletes, "unreported_failures"))
         puts("  'briskctl sync' lists what has failed and clears this state");
 }
@@ -220,6 +226,12 @@ static void print_unmounted(json_object *report)
     AUTO_FREE char *mountpoint = describe_name(daemon, "mountpoint");
     AUTO_FREE char *source = describe_name(daemon, "source");
     json_object *server = get_member(report, "server", json_type_object);
+    json_object *creations = get_member(report, "creations", json_type_object);
+    AUTO_FREE char *left = describe_pending(&(struct control_pending){
+        .deletes = get_count(get_member(report, "deletes", json_type_object), "backlog"),
+        .creations = get_count(creations, "pending"),
+        .creation_bytes = get_count(creations, "pending_bytes"),
+    });
 
     if (!server) {
         printf("\npid %" PRIu64 ": a daemon that has no mount here, and does not answer\n",
@@ -228,9 +240,8 @@ static void print_unmounted(json_object *report)
     }
     printf("\n%s from %s: not mounted here, but its daemon still runs\n", mountpoint, source);
     print_server(server);
-    printf("  left      %" PRIu64 " open files, %" PRIu64 " deletes pending\n",
-           get_count(get_member(report, "files", json_type_object), "open"),
-           get_count(get_member(report, "deletes", json_type_object), "backlog"));
+    printf("  left      %" PRIu64 " open files, %s\n",
+           get_count(get_member(report, "files", json_type_object), "open"), left);
     print_daemon(daemon);
 }
 

@@ -22,10 +22,9 @@ struct control_status {
 /* Fills in the rest from `mount`. It asks all daemons at once, so they share the time limit. */
 void fetch_statuses(struct control_status *statuses, size_t count, uint64_t limit);
 
-/* Whether the daemon and its server answer, whatever has become of anybody's deletes. */
+/* Whether the daemon and its server answer, whatever has become of anybody's changes. */
 bool is_serving(const struct control_status *status);
 
-char *format_size(double bytes);
 /* `unmounted` is what fetch_unmounted() gave. */
 void print_status_text(const struct control_status *statuses, size_t count, json_object *unmounted);
 void print_status_json(const struct control_status *statuses, size_t count, json_object *unmounted);

@@ -74,6 +74,16 @@ static void add_senders(json_object *entry, const char *key, json_object *sample
     }
 }
 
+static void add_creations(json_object *entry, json_object *before, json_object *after,
+                          double seconds)
+{
+    if (!after)
+        return;
+    add_count(entry, "creations_pending", get_count(after, "pending"));
+    add_count(entry, "creation_bytes_pending", get_count(after, "pending_bytes"));
+    add_number(entry, "creations_per_second", growth(before, after, "finished") / seconds);
+}
+
 static json_object *rates_between(const struct mount *mount, json_object *before,
                                   json_object *after)
 {
@@ -91,6 +101,7 @@ static json_object *rates_between(const struct mount *mount, json_object *before
     add_number(entry, "calls_per_second",
                growth(group(before, "server"), server, "calls") / seconds);
     add_count(entry, "deletes_pending", get_count(group(after, "deletes"), "backlog"));
+    add_creations(entry, group(before, "creations"), group(after, "creations"), seconds);
     add_count(entry, "cache_bytes", get_count(cache, "bytes"));
     add_number(entry, "cache_hits_per_second",
                growth(group(before, "cache"), cache, "hits") / seconds);

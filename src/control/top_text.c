@@ -2,6 +2,7 @@
 #include "top.h"
 
 #include "briskfs/log.h"
+#include "waiting.h"
 
 #include <inttypes.h>
 #include <pwd.h>
@@ -87,6 +88,20 @@ static void print_senders(const char *title, json_object *senders, size_t most)
     }
 }
 
+static bool has_creations(json_object *mount)
+{
+    return get_count(mount, "creations_pending") > 0 ||
+           get_seconds(mount, "creations_per_second") > 0;
+}
+
+static void print_creations(json_object *mount)
+{
+    AUTO_FREE char *data = format_size((double)get_count(mount, "creation_bytes_pending"));
+
+    printf("  creations %" PRIu64 " pending (%s), %.1f finished a second\n",
+           get_count(mount, "creations_pending"), data, get_seconds(mount, "creations_per_second"));
+}
+
 static void print_mount(json_object *mount, const char *when, size_t rows)
 {
     AUTO_FREE char *point = get_name(mount, "mountpoint"), *source = get_name(mount, "source");
@@ -100,6 +115,8 @@ static void print_mount(json_object *mount, const char *when, size_t rows)
     printf("  calls     %.1f a second, %" PRIu64 " in flight, %" PRIu64 " deletes pending\n",
            get_seconds(mount, "calls_per_second"), get_count(mount, "calls_in_flight"),
            get_count(mount, "deletes_pending"));
+    if (has_creations(mount))
+        print_creations(mount);
     printf("  cache     %s", cached);
     if (asked > 0)
         printf(", %.0f%% hits of %.1f a second", 100 * hits / asked, asked);
@@ -113,21 +130,25 @@ static void print_mount(json_object *mount, const char *when, size_t rows)
 }
 
 /* How many rows of each table fit on the screen. */
-static size_t rows_for(size_t mounts)
+static size_t rows_for(json_object *mounts)
 {
+    size_t count = json_object_array_length(mounts), fixed = FIXED_LINES;
     struct winsize screen = {0};
 
-    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &screen) < 0 || screen.ws_row == 0)
+    if (count == 0 || ioctl(STDOUT_FILENO, TIOCGWINSZ, &screen) < 0 || screen.ws_row == 0)
         return SIZE_MAX;
+    for (size_t i = 0; i < count; i++)
+        if (has_creations(json_object_array_get_idx(mounts, i)))
+            fixed = FIXED_LINES + 1;
 
-    size_t lines = (screen.ws_row - 1) / mounts;
-    return lines >= FIXED_LINES + TABLES ? (lines - FIXED_LINES) / TABLES : 1;
+    size_t lines = (screen.ws_row - 1) / count;
+    return lines >= fixed + TABLES ? (lines - fixed) / TABLES : 1;
 }
 
 void print_top_text(json_object *document)
 {
     json_object *mounts = get_member(document, "mounts", json_type_array);
-    size_t count = json_object_array_length(mounts), rows = rows_for(count);
+    size_t count = json_object_array_length(mounts), rows = rows_for(mounts);
     time_t seconds = (time_t)get_count(document, "time");
     struct tm local;
     char when[16] = "";

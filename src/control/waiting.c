@@ -50,6 +50,29 @@ const char *explain_error(int error)
     }
 }
 
+char *format_size(double bytes)
+{
+    static const char *const units[] = {"KiB", "MiB", "GiB"};
+    double size = bytes / 1024;
+    size_t unit = 0;
+
+    for (; size >= 1024 && unit + 1 < ARRAY_SIZE(units); unit++)
+        size /= 1024;
+    return xasprintf("%.1f %s", size, units[unit]);
+}
+
+char *describe_pending(const struct control_pending *pending)
+{
+    if (pending->creations == 0)
+        return xasprintf("%" PRIu64 " deletes pending", pending->deletes);
+
+    AUTO_FREE char *data = format_size((double)pending->creation_bytes);
+    AUTO_FREE char *creations = xasprintf("%" PRIu64 " creations (%s)", pending->creations, data);
+    if (pending->deletes == 0)
+        return xasprintf("%s pending", creations);
+    return xasprintf("%s and %" PRIu64 " deletes pending", creations, pending->deletes);
+}
+
 static char *failed_path(const struct mount *mount, json_object *failure)
 {
     AUTO_FREE char *name = get_name(failure, "path");
@@ -69,14 +92,27 @@ char *describe_failed_path(const struct mount *mount, json_object *failure)
     return escape_bytes(path);
 }
 
+static bool has_action(json_object *failure, const char *action)
+{
+    return strcmp(get_text(failure, "action"), action) == 0;
+}
+
+static const char *verb_of(json_object *failure)
+{
+    if (has_action(failure, "change"))
+        return "set the mode or times of";
+    if (has_action(failure, "create"))
+        return "create";
+    return has_action(failure, "write") ? "write" : "remove";
+}
+
 static void print_failure_line(struct control_errand *errand, json_object *failure,
                                const char *remark)
 {
     AUTO_FREE char *path = describe_failed_path(errand->mount, failure);
-    bool is_write = strcmp(get_text(failure, "action"), "write") == 0;
 
-    fprintf(stderr, "%s: could not %s %s: %s%s\n", program_invocation_short_name,
-            is_write ? "write" : "remove", path, strerror(-error_in_reply(failure)), remark);
+    fprintf(stderr, "%s: could not %s %s: %s%s\n", program_invocation_short_name, verb_of(failure),
+            path, strerror(-error_in_reply(failure)), remark);
 }
 
 void print_failure(struct control_errand *errand, json_object *failure)
@@ -89,11 +125,34 @@ void print_earlier_failure(struct control_errand *errand, json_object *failure)
     print_failure_line(errand, failure, " (an earlier sync has reported this)");
 }
 
+static struct control_pending pending_in(json_object *progress)
+{
+    return (struct control_pending){
+        .deletes = get_count(progress, "backlog"),
+        .creations = get_count(progress, "creations_pending"),
+        .creation_bytes = get_count(progress, "creation_bytes_pending"),
+    };
+}
+
 static void print_progress(json_object *progress)
 {
-    fprintf(stderr, "%" PRIu64 " deletes pending, %" PRIu64 " a second%s",
-            get_count(progress, "backlog"), get_count(progress, "per_second"),
+    struct control_pending pending = pending_in(progress);
+    AUTO_FREE char *left = describe_pending(&pending);
+    /* The rate is that of deletes. */
+    AUTO_FREE char *rate = xasprintf(", %" PRIu64 " a second", get_count(progress, "per_second"));
+
+    fprintf(stderr, "%s%s%s", left, pending.creations > 0 ? "" : rate,
             get_flag(progress, "reachable") ? "" : "; the server is not answering");
+}
+
+/* Changes while work gets done. On a slow link one creation can outlast any limit, so bytes count.
+ */
+static uint64_t work_done(json_object *progress)
+{
+    bool is_creating = get_count(progress, "creations_pending") > 0;
+
+    return get_count(progress, "finished") + get_count(progress, "creations_finished") +
+           (is_creating ? get_count(progress, "bytes_written") : 0);
 }
 
 static int follow(struct control_errand *errand, struct control_connection *connection)
@@ -116,13 +175,15 @@ static int follow(struct control_errand *errand, struct control_connection *conn
         if (line_shown)
             print_progress(progress);
         if (progress) {
-            errand->backlog = get_count(progress, "backlog");
-            if (get_count(progress, "finished") != finished)
+            errand->pending = pending_in(progress);
+            if (work_done(progress) != finished)
                 moved = monotonic_now();
-            finished = get_count(progress, "finished");
+            finished = work_done(progress);
         }
         if (failure) {
             errand->failures++;
+            errand->creation_failed |=
+                has_action(failure, "create") || has_action(failure, "change");
             errand->failed(errand, failure);
         }
         if (earlier && errand->recalled)

@@ -270,6 +270,17 @@ def test_a_daemon_with_other_fields_and_commands_is_understood(mount, ask_script
     assert result.returncode == 1 and "too old" in result.stderr
 
 
+def test_a_daemon_that_knows_no_creations_is_shown_without_them(ask_scripted_daemon):
+    report = {"server": {"reachable": True}, "deletes": {"backlog": 3}}
+    text = ask_scripted_daemon({"done": True, "status": report}, "status").stdout
+    assert "3 pending" in text and "creation" not in text
+    replies = ({"sample": report}, {"sample": report}, {"done": True})
+    answer = "\n".join(map(json.dumps, replies)).encode()
+    for flags in ([], ["-j"]):
+        text = ask_scripted_daemon(answer, "top", *flags).stdout
+        assert "pending" in text and "creation" not in text
+
+
 def test_a_daemons_answer_stays_data(mount, ask_scripted_daemon):
     odd = '\x1b[2J\x9b"} 1\n'
     report = {
