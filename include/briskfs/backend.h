@@ -187,6 +187,7 @@ struct backend_expectation {
     const uint8_t *handle; /* NULL when unknown */
     uint8_t handle_length;
     bool always;
+    bool at_any_cost; /* with `always`: a removal is checked even if that takes a call of its own */
     uint64_t size;
     struct backend_file_time mtime;
     uint64_t change; /* 0: do not compare. Only OP_UNLINK has one */

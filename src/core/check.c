@@ -7,6 +7,7 @@
 #include "cache/node_id.h"
 #include "cache/xattrs.h"
 #include "calls/call.h"
+#include "calls/creation.h"
 #include "ops/job.h"
 
 #define CHECK(condition)                                                                           \
@@ -133,10 +134,10 @@ static const char *check_in_flight(struct core *core, const struct census *censu
     uint64_t stand_ins = 0, claims = 0, openings = 0;
 
     list_for_each (call, &core->calls, struct core_call, all_link)
-        changes += op_changes_dir(call->op.kind);
+        changes += op_changes_dir(call->op.kind) && !call->is_delivery;
     list_for_each (call, &core->calls_behind_removals, struct core_call, wait_link)
         CHECK(call->follows->removals > 0);
-    list_for_each (change, &core->early_changes, struct core_early_change, link) {
+    list_for_each (change, &core->early_removals, struct core_early_change, link) {
         const struct core_entry *entry = dir_find(change->dir->dir, change->name);
 
         CHECK(change->answered > answered && entry_is(entry, ENTRY_REMOVING));
@@ -181,6 +182,56 @@ static const char *check_xattrs(const struct core *core)
     return NULL;
 }
 
+static const char *check_draft(const struct core_draft *draft)
+{
+    const struct core_node *node = draft->node;
+    unsigned names = 0, prompt = 0;
+
+    CHECK(draft_of(node) == draft && (draft == draft->tree->top) == !node->has_birth);
+    CHECK(draft->is_leaving || !draft->tree->top->is_leaving);
+    list_for_each (name, &draft->names, struct core_draft_name, file_link) {
+        CHECK(name->file == draft && draft_find_name(name->dir, name->text) == name);
+        CHECK(name->dir->tree == draft->tree && (draft->is_leaving || !name->dir->is_leaving));
+        CHECK(name->creation ? name->creation->name == name
+                             : !node_lacks_handle(node) && !node_lacks_handle(name->dir->node));
+        names++;
+    }
+    CHECK(names <= 1 || !node_is_dir(node));
+    list_for_each (creation, &draft->creations, struct core_creation, draft_link) {
+        CHECK(creation->draft == draft && list_is_linked(&creation->change.link));
+        CHECK(list_is_linked(&creation->queue_link) == (creation != draft->being_sent));
+        prompt += creation_is_prompt(creation);
+    }
+    CHECK(prompt == draft->prompt_creations);
+    CHECK(!draft_has_unsent_state(draft) || !list_is_empty(&draft->creations));
+    CHECK(!S_ISREG(node->attr.mode) || draft->attr.size <= draft->capacity);
+    return NULL;
+}
+
+static const char *check_drafts(const struct core *core)
+{
+    uint64_t memory = 0, pending_bytes = 0, trees = 0, creations = 0, answered = 0;
+    const char *broken;
+
+    if (!core->drafts)
+        return NULL;
+    list_for_each (draft, &core->drafts->all, struct core_draft, all_link) {
+        if ((broken = check_draft(draft)))
+            return broken;
+        memory += draft->memory;
+        pending_bytes += draft->pending_bytes;
+        trees += !draft->is_leaving && draft == draft->tree->top;
+    }
+    list_for_each (change, &core->early_creations, struct core_early_change, link) {
+        CHECK(change->answered > answered);
+        answered = change->answered;
+        creations++;
+    }
+    CHECK(memory == core->drafts->memory && pending_bytes == core->stats.pending_creation_bytes);
+    CHECK(trees == core->stats.new_trees && creations == core->stats.pending_creations);
+    return NULL;
+}
+
 const char *core_check(struct core *core)
 {
     struct census census = {0};
@@ -201,5 +252,6 @@ const char *core_check(struct core *core)
     CHECK(census.linked_to_files == census.file_names + census.aliases);
     CHECK(census.notices == core->withdrawals);
     broken = check_xattrs(core);
+    broken = broken ? broken : check_drafts(core);
     return broken ? broken : check_in_flight(core, &census);
 }

@@ -8,7 +8,10 @@
 #include "cache/node_id.h"
 #include "cache/notice.h"
 #include "cache/path.h"
+#include "calls/delivery.h"
+#include "calls/gate.h"
 #include "calls/ledger.h"
+#include "calls/new_tree.h"
 #include "calls/stand_in.h"
 #include "calls/window.h"
 #include "dispatch.h"
@@ -52,7 +55,8 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
     list_init(&core->open_files);
     list_init(&core->stand_ins);
     list_init(&core->jobs);
-    list_init(&core->early_changes);
+    list_init(&core->early_removals);
+    list_init(&core->early_creations);
     list_init(&core->early_waiters);
     waiters_init(core);
     budget_init(core);
@@ -61,6 +65,7 @@ struct core *core_new(struct loop *loop, struct backend *backend, struct core_ho
     evictor_init(core);
     window_init(core);
     ledger_init(core);
+    gate_configure(core);
 
     core->root_volume = backend->root_attr.volume;
     core->root = node_get(core, backend->root.bytes, backend->root.length, &backend->root_attr,
@@ -73,6 +78,9 @@ void core_reconfigure(struct core *core, const struct core_config *config)
 {
     core->config = *config;
     window_fit_limit(core);
+    gate_configure(core);
+    if (!new_trees_may_begin(core))
+        new_trees_end_at(core, NULL);
     /* The evictor takes up the new size, whether or not it has work to do. */
     loop_defer(core->loop, &core->budget->task);
 }
@@ -81,11 +89,13 @@ void core_shut_down(struct core *core)
 {
     core->shutting_down = true;
     open_files_release(core);
+    new_trees_end_at(core, NULL);
 }
 
 bool core_is_finished(const struct core *core)
 {
-    return core->stats.backlog == 0 && core->stats.open_files == 0 && core->stats.stand_ins == 0 &&
+    return core->stats.backlog == 0 && core->stats.pending_creations == 0 &&
+           core->stats.open_files == 0 && core->stats.stand_ins == 0 &&
            core->changes_in_flight == 0;
 }
 
@@ -113,17 +123,20 @@ void core_free(struct core *core)
     core->shutting_down = core->freeing = true;
     core->backend->destroy(core->backend);
     core->backend = &no_backend;
+    deliveries_resume(core);
     do {
         while (call_fail_one(core, -ESHUTDOWN) || job_fail_one(core, -ESHUTDOWN))
             continue;
         open_files_release(core);
     } while (!list_is_empty(&core->calls));
 
+    new_trees_free(core);
+    gate_free(core);
     notices_give_up(core);
     pass_close_all(core);
     process_free_all(core);
     ledger_free(core);
-    assert(list_is_empty(&core->early_changes));
+    assert(list_is_empty(&core->early_removals) && list_is_empty(&core->early_creations));
     free(core->window);
     node_free_all(core);
     node_ids_free(core);

@@ -134,7 +134,8 @@ static void removal_checked(struct nfs3_request *request, int error, const union
 void begin_remove(struct nfs3_request *request)
 {
     request->before = request->op->expected;
-    nfs3_step(request, request->before.handle ? &removal : &check_removal);
+    nfs3_step(request,
+              request->before.handle && !request->before.at_any_cost ? &removal : &check_removal);
 }
 
 static void send_rename(struct nfs3_request *request)

@@ -104,11 +104,19 @@ static bool describes(const struct core_node *node, const struct backend_attr *a
     return attr->mode != 0 && !((node->attr.mode ^ attr->mode) & S_IFMT);
 }
 
+/* The backend's attributes lack the changes that a draft has yet to send. */
+static const struct backend_attr *as_drafted(const struct core_node *node,
+                                             const struct backend_attr *attr)
+{
+    return node_draft_attr(node) ? node_draft_attr(node) : attr;
+}
+
 void node_learn_attr(struct core *core, struct core_node *node, const struct backend_attr *attr,
                      uint64_t sent)
 {
     if (!describes(node, attr))
         return;
+    attr = as_drafted(node, attr);
     if (sent < node->attr_tick) {
         if (node_is_dir(node) && node->dir && attr_same_version(attr, &node->attr))
             dir_learn_version_earlier(node->dir, sent);
@@ -129,6 +137,7 @@ void node_changed(struct core *core, struct core_node *node, const struct backen
             node->dir->expects_new_version = true;
         return;
     }
+    attr = as_drafted(node, attr);
     /* Changes that overlap may be answered in any order. Their ctimes tell which ran last. */
     int order = file_time_compare(attr->ctime, node->attr.ctime);
     bool overlapped = sent < node->attr_tick;
@@ -140,6 +149,13 @@ void node_changed(struct core *core, struct core_node *node, const struct backen
     if (ambiguous)
         node->flags |= NODE_ATTR_EXPIRED | NODE_CONTENT_UNSURE;
     node->attr_tick = core_tick(core);
+}
+
+void node_replace_attr(struct core *core, struct core_node *node, const struct backend_attr *attr,
+                       uint64_t tick)
+{
+    take_attr(core, node, attr, core_tick(core), true);
+    node->attr_tick = tick;
 }
 
 void node_extended(struct core *core, struct core_node *node, uint64_t end)

@@ -9,6 +9,9 @@ void node_learn_attr(struct core *core, struct core_node *node, const struct bac
 /* The same for the reply to a change, which may have brought none. */
 void node_changed(struct core *core, struct core_node *node, const struct backend_attr *attr,
                   uint64_t sent);
+/* The backend's attributes, which are from `tick`, take the place of a draft's. */
+void node_replace_attr(struct core *core, struct core_node *node, const struct backend_attr *attr,
+                       uint64_t tick);
 /* A buffered write reached `end`. Its size and mtime stand in until the backend has the data. */
 void node_extended(struct core *core, struct core_node *node, uint64_t end);
 void node_expire_attr(struct core *core, struct core_node *node);

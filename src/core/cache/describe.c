@@ -22,7 +22,10 @@ static void describe(struct core *core, struct core_node *node, uint64_t lifetim
         node->use->own_size = SIZE_UNSURE;
     found->attr_lifetime = node_may_have_stale_page(node) ? 0 : lifetime;
     found->attr = node->attr;
-    found->attr.inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
+    found->attr.inode = node_inode(core, node);
+    const struct core_birth *birth = node_birth(node);
+    if (birth && file_time_compare(node->attr.ctime, birth->real_ctime) == 0)
+        found->attr.ctime = birth->shown_ctime;
     /* rm and find skip subdirectories that a stale count leaves out. 1 tells them not to count. */
     if (node_is_dir(node))
         found->attr.nlink = !(node->flags & NODE_GONE);

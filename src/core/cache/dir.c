@@ -105,7 +105,7 @@ void dir_drop_node(struct core *core, struct core_entry *entry)
     if (!node)
         return;
     entry->flags &= ~ENTRY_HAS_NODE;
-    entry->inode = node_map_inode(core, node, node->attr.volume, node->attr.inode);
+    entry->inode = node_inode(core, node);
     node_drop_name(core, node, entry);
     node_unref(core, node);
 }

@@ -115,6 +115,8 @@ struct core_dir {
     unsigned orphans_being_reaped, orphans_reaped, orphans_stuck;
     struct core_stand_in *stand_in; /* if the directory itself holds stand-ins */
 
+    struct backend_attr *draft_attr; /* see node_draft_attr() */
+
     struct core_grants grants;
     struct core_default_acl default_acl;
     uint64_t mode_changed_at;
@@ -167,6 +169,14 @@ static inline struct core_stand_in *node_stand_in(const struct core_node *node)
     if (node_is_dir(node))
         return node->dir ? node->dir->stand_in : NULL;
     return node->use ? node->use->stand_in : NULL;
+}
+
+/* While a node has a draft, these stand in for whatever attributes a reply brings. Else NULL. */
+static inline struct backend_attr *node_draft_attr(const struct core_node *node)
+{
+    if (node_is_dir(node))
+        return node->dir ? node->dir->draft_attr : NULL;
+    return node->has_birth ? node_birth(node)->draft_attr : NULL;
 }
 
 /* Open, or about to be. */

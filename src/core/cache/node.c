@@ -69,6 +69,38 @@ struct core_node *node_get(struct core *core, const uint8_t *handle, uint8_t han
     return node;
 }
 
+struct core_node *node_new_early(struct core *core, const struct backend_attr *attr)
+{
+    struct core_node *node = xzalloc(BIRTH_OFFSET + sizeof(struct core_birth));
+    /* It serves as the placeholder too, and no other mount or daemon comes up with the same. */
+    const uint64_t key[] = {core->host->host_id, core->host->daemon_id, core_tick(core)};
+
+    node->has_birth = true;
+    node->attr = *attr;
+    node->attr.inode = node_birth(node)->inode = stable_hash(key, sizeof(key)) | FOREIGN_INODE;
+    node->attr_tick = core_tick(core);
+    node->references = 1;
+    node->handle_length = sizeof(key);
+    memcpy(node->handle, key, sizeof(key));
+    table_insert(&core->nodes, &node->link, table_hash(key, sizeof(key)));
+    cache_charge(core, node_bytes(node));
+    return node;
+}
+
+void node_set_handle(struct core *core, struct core_node *node, const struct backend_handle *handle)
+{
+    struct core_node *other = node_find(core, handle->bytes, handle->length);
+
+    assert(node_lacks_handle(node));
+    if (other)
+        node_disown_handle(core, other);
+    table_remove(&core->nodes, &node->link);
+    node_birth(node)->has_handle = true;
+    node->handle_length = handle->length;
+    memcpy(node->handle, handle->bytes, handle->length);
+    table_insert(&core->nodes, &node->link, table_hash(handle->bytes, handle->length));
+}
+
 static void node_free(struct core *core, struct core_node *node)
 {
     evict_cancel(core, node);
@@ -153,6 +185,12 @@ uint64_t node_map_inode(const struct core *core, const struct core_node *node, u
     else if (volume == core->root_volume && inode != 0)
         return inode;
     return stable_hash(key, sizeof(key)) | FOREIGN_INODE;
+}
+
+uint64_t node_inode(const struct core *core, const struct core_node *node)
+{
+    return node->has_birth ? node_birth(node)->inode
+                           : node_map_inode(core, node, node->attr.volume, node->attr.inode);
 }
 
 void node_doubt_path(struct core *core, struct core_node *node)

@@ -85,6 +85,20 @@ struct core_file_use {
     uint64_t forgotten_at; /* what the kernel was told before this no longer counts */
 };
 
+/*
+ * What a file keeps if the kernel heard of it before the backend did; see calls/draft.h. Its handle
+ * is a placeholder at first, so this lies behind room for the longest one.
+ */
+struct core_birth {
+    uint64_t inode; /* as the mount shows it */
+    uint64_t tree;  /* the serial of its new tree */
+    /* No call can set a ctime. So the first is shown for as long as the backend has the second. */
+    struct backend_file_time shown_ctime, real_ctime;
+    struct backend_attr *draft_attr; /* see node_draft_attr() */
+    int error;                       /* why the backend lacks the file, or some of it */
+    bool has_handle;
+};
+
 /* Nodes and entries are most of the cache, so their members are ordered to leave no padding. */
 struct core_node {
     struct table_link link;
@@ -98,7 +112,8 @@ struct core_node {
         struct core_file_use *use; /* of anything else */
     };
     uint32_t lookups; /* the kernel's count; it stays at UINT32_MAX if it ever gets there */
-    uint32_t references;
+    uint32_t references : 31;
+    bool has_birth : 1;
     uint16_t flags;
     uint8_t quiet_checks : 5;   /* how often in a row the attributes were found unchanged */
     bool was_open_to_write : 1; /* when `attr` was learned, or since */
@@ -113,8 +128,23 @@ static inline bool node_is_dir(const struct core_node *node)
     return S_ISDIR(node->attr.mode);
 }
 
+#define BIRTH_OFFSET (sizeof(struct core_node) + HANDLE_MAX)
+
+/* NULL for most nodes. */
+static inline struct core_birth *node_birth(const struct core_node *node)
+{
+    return node && node->has_birth ? (void *)((char *)node + BIRTH_OFFSET) : NULL;
+}
+
+static inline bool node_lacks_handle(const struct core_node *node)
+{
+    return node_birth(node) && !node_birth(node)->has_handle;
+}
+
 static inline size_t node_bytes(const struct core_node *node)
 {
+    if (node->has_birth)
+        return BIRTH_OFFSET + sizeof(struct core_birth);
     return offsetof(struct core_node, handle) + node->handle_length;
 }
 
@@ -166,6 +196,11 @@ static inline bool node_may_have_stale_page(const struct core_node *node)
 /* Finds or makes the node, takes in attributes that were read at `tick`, and gives a reference. */
 struct core_node *node_get(struct core *core, const uint8_t *handle, uint8_t handle_length,
                            const struct backend_attr *attr, uint64_t tick);
+/* A node for a file that the backend is yet to make. Gives a reference. */
+struct core_node *node_new_early(struct core *core, const struct backend_attr *attr);
+/* The backend has made it. */
+void node_set_handle(struct core *core, struct core_node *node,
+                     const struct backend_handle *handle);
 /* The node that has this handle and is not gone, or NULL. */
 struct core_node *node_find(const struct core *core, const uint8_t *handle, uint8_t length);
 /* The server has given the node's handle to another file. */
@@ -181,6 +216,8 @@ void node_lost_link(struct core *core, struct core_node *node);
 /* The inode number in the mount of a file on this volume, in or below `node`. */
 uint64_t node_map_inode(const struct core *core, const struct core_node *node, uint64_t volume,
                         uint64_t inode);
+/* The same of the node itself. It never changes. */
+uint64_t node_inode(const struct core *core, const struct core_node *node);
 
 /* The backend no longer knows the node: looks up every name that leads to it again. */
 void node_doubt_path(struct core *core, struct core_node *node);

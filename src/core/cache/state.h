@@ -65,8 +65,9 @@ struct core {
     struct list open_files, stand_ins;
     uint64_t stand_ins_made;
 
-    struct list early_changes; /* oldest first */
-    struct list early_waiters; /* woken when one of those ends */
+    struct list early_removals, early_creations; /* the change log; oldest first */
+    struct list early_waiters;                   /* woken when one of those ends */
+    struct core_drafts *drafts;                  /* NULL until create=eager has been on */
     struct core_window *window;
     struct core_ledger *ledger;
     struct core_budget *budget;

@@ -10,6 +10,7 @@
 #include "cache/names.h"
 #include "cache/path.h"
 #include "cache/waiters.h"
+#include "calls/draft.h"
 #include "calls/open_file.h"
 #include "calls/reply.h"
 
@@ -78,17 +79,29 @@ static bool is_left_alone(const struct core_node *node)
            !(node->use && node->use->changes);
 }
 
-void call_expect(struct core_call *call, const struct core_node *node)
+/* The name of a draft was never looked up on the backend, so there it must be checked first. */
+static void describe_expected(struct core_call *call)
 {
-    if (!node)
-        return;
+    const struct core_node *node = call->expected;
+
     call->op.expected = (struct backend_expectation){
+        .always = call->op.expected.always || call->expects_draft,
+        .at_any_cost = call->expects_draft,
         .handle = node->handle,
         .handle_length = node->handle_length,
         .size = node->attr.size,
         .mtime = node->attr.mtime,
         .change = call->op.kind == OP_UNLINK && is_left_alone(node) ? node->attr.change : 0,
     };
+}
+
+void call_expect(struct core_call *call, struct core_node *node)
+{
+    if (!node)
+        return;
+    call->expected = node_ref(node);
+    call->expects_draft = draft_of(node) != NULL;
+    describe_expected(call);
 }
 
 void call_free(struct core_call *call)
@@ -99,6 +112,7 @@ void call_free(struct core_call *call)
     open_file_unref(call->core, call->source_file);
     node_unref(call->core, call->target);
     node_unref(call->core, call->other);
+    node_unref(call->core, call->expected);
     credentials_unref(call->op.credentials);
     free(call->op.data);
     free(call->name);
@@ -147,6 +161,8 @@ static void count_change(struct core_call *call, int step)
 {
     struct core *core = call->core;
 
+    if (call->is_delivery)
+        return;
     if (op_changes_target(call->op.kind) && call->op.kind != OP_WRITE)
         count_file_change(call, call->target, step);
     else if (call->op.kind == OP_LINK)
@@ -199,8 +215,39 @@ static void submit(struct core_call *call)
     struct core *core = call->core;
 
     core->renames_in_flight += call->op.kind == OP_RENAME;
-    if (!core->freeing)
+    if (core->freeing)
+        return;
+    if (core->drafts && !call->is_delivery) {
+        list_append(&core->drafts->new_calls, &call->wait_link);
+        loop_defer(core->loop, &core->drafts->gate);
+    } else {
         core->backend->submit(core->backend, &call->op);
+    }
+}
+
+/* Its nodes may have got their handles meanwhile, and its files may have been opened. */
+void call_forward(struct core_call *call)
+{
+    struct core *core = call->core;
+
+    describe_both(call);
+    if (call->expects_draft)
+        describe_expected(call);
+    if (call->file)
+        call->op.file = call->file->backend_file;
+    if (call->source_file)
+        call->op.source_file = call->source_file->backend_file;
+    /* The window goes by how long the backend takes over these. */
+    if (call->op.kind == OP_UNLINK || call->op.kind == OP_RMDIR)
+        call->sent = core_tick(core);
+    core->backend->submit(core->backend, &call->op);
+}
+
+void call_answer(struct core_call *call, int error)
+{
+    call->is_from_memory = true;
+    call->op.error = error;
+    call->op.done(&call->op);
 }
 
 static void note_round_trip(struct core_call *call, uint64_t latency)
@@ -228,8 +275,10 @@ static void complete(struct core_call *call)
     struct core *core = call->core;
     uint64_t latency = core_tick(core) - call->sent;
 
-    latency_record(&core->stats.ops[call->op.kind], latency, call->op.error);
-    note_round_trip(call, latency);
+    if (!call->is_from_memory) {
+        latency_record(&core->stats.ops[call->op.kind], latency, call->op.error);
+        note_round_trip(call, latency);
+    }
     list_remove(&call->all_link);
     core->stats.calls_in_flight--;
     reply_take_in(call);
@@ -296,7 +345,8 @@ static void parent_answered(struct core_call *call)
 static void ask_parent_or_complete(struct core_call *call)
 {
     struct core_node *node = call->target;
-    struct core_dir *dir = node_is_dir(node) && !call->other ? node->dir : NULL;
+    struct core_dir *dir =
+        node_is_dir(node) && !call->other && !call->is_delivery ? node->dir : NULL;
 
     if (dir)
         dir->is_stale = call->op.error == -ESTALE;
@@ -410,7 +460,7 @@ void call_send(struct core_call *call, const char *why)
     core->stats.calls_in_flight++;
     if (call->op.kind == OP_LOOKUP || call->op.kind == OP_LIST)
         list_append(&dir_of(core, call->target)->reads, &call->read.link);
-    if (op_changes_target(call->op.kind) || call->op.kind == OP_LOCK)
+    if ((op_changes_target(call->op.kind) || call->op.kind == OP_LOCK) && !call->is_delivery)
         contents_drop(core, call->target);
     count_change(call, 1);
     describe_both(call);

@@ -6,7 +6,7 @@
 struct core_call {
     struct backend_op op;
     struct core *core;
-    struct core_node *target, *other;
+    struct core_node *target, *other, *expected;
     struct core_open_file *file, *source_file;
     uint64_t sent;
     const char *asked_by; /* the kind of request that waits for it, if any */
@@ -16,6 +16,14 @@ struct core_call {
      */
     const struct core_dir *follows;
     bool has_stray_file; /* the backend has opened one, in a reply that is refused */
+
+    /* These matter only with create=eager; see gate.c. */
+    bool is_delivery;    /* it sends a draft, whose changes the cache has long had */
+    bool is_from_memory; /* the gate has answered it */
+    bool tidies_up;      /* it finishes or undoes a change that was let through */
+    bool expects_draft;  /* `expected` had a draft when the call was made */
+    int refusal;         /* one of its user's creations has failed since it was sent */
+    uint64_t held_at;    /* when the gate found that it must go to the backend, or 0 */
 
     /* Runs first, once the attributes in the reply have been taken in. */
     void (*done)(struct core_call *call);
@@ -49,9 +57,12 @@ void call_locate_target(struct core_call *call);
 void call_set_file(struct core_call *call, struct core_open_file *file);
 void call_set_source_file(struct core_call *call, struct core_open_file *file);
 /* Says which file a removal or a rename is meant for. */
-void call_expect(struct core_call *call, const struct core_node *node);
+void call_expect(struct core_call *call, struct core_node *node);
 /* `why` is for the debug log. */
 void call_send(struct core_call *call, const char *why);
+/* For the gate, which either lets a call go on to the backend or fills in its results. */
+void call_forward(struct core_call *call);
+void call_answer(struct core_call *call, int error);
 void call_free(struct core_call *call);
 /* A directory's last early removal has ended. */
 void call_complete_followers(struct core *core);

@@ -2,6 +2,9 @@
  * Owns the one record of late failures. Each is reported once, to its user or to root. Only the
  * most recent are kept by name. An older one that is still unreported leaves a mark on its
  * directory, so that no number of failures can make a sync succeed.
+ *
+ * A failed creation stops its user's changes until it is reported. Root's fsync of a directory may
+ * be any program's, so that leaves another user's standing.
  */
 #include "ledger.h"
 
@@ -15,6 +18,7 @@ struct record {
     struct core_node *dir; /* NULL once it is reported */
     struct core_late_failure failure;
     pid_t pid;
+    bool stops_user;
     uint64_t count;                    /* of a mark: how many failures it stands for */
     bool named_to_root, named_to_user; /* by briskctl sync */
 };
@@ -24,7 +28,9 @@ struct tally {
     struct list link;
     uid_t uid;
     uint64_t unreported;
-    uint64_t unplaced; /* those of them that there was no mark left for */
+    uint64_t unplaced;              /* those of them that there was no mark left for */
+    uint64_t stops, unplaced_stops; /* of each of those two, the creations */
+    int refusal;                    /* what the user's changes get while there are any */
 };
 
 struct core_ledger {
@@ -82,10 +88,11 @@ static void forget_oldest(struct core *core)
     assert(ledger->marks.prev);
     ledger->recent_count--;
     if (oldest->dir && last && last->dir == oldest->dir &&
-        last->failure.uid == oldest->failure.uid) {
+        last->failure.uid == oldest->failure.uid && last->stops_user == oldest->stops_user) {
         last->count++;
     } else if (oldest->dir && ledger->mark_count == MARKS_KEPT) {
         tally_of(ledger, oldest->failure.uid)->unplaced++;
+        tally_of(ledger, oldest->failure.uid)->unplaced_stops += oldest->stops_user;
     } else if (oldest->dir) {
         char *slash = strrchr(oldest->failure.path, '/');
         *(slash ? slash : (char *)oldest->failure.path) = '\0';
@@ -94,6 +101,24 @@ static void forget_oldest(struct core *core)
         return;
     }
     record_free(core, oldest);
+}
+
+static void stop_user(struct tally *tally, int error)
+{
+    if (tally->stops++ > 0)
+        return;
+    tally->refusal = ledger_error_for_others(error);
+    log_error("uid %u can change nothing on this mount until a sync has reported that; "
+              "'briskctl sync' lists what is missing",
+              tally->uid);
+}
+
+int ledger_refusal(const struct core *core, uid_t uid)
+{
+    list_for_each (tally, &core->ledger->tallies, struct tally, link)
+        if (tally->uid == uid && tally->stops > 0)
+            return tally->refusal;
+    return 0;
 }
 
 void ledger_add(struct core *core, const struct core_early_change *change, int error,
@@ -109,6 +134,7 @@ void ledger_add(struct core *core, const struct core_early_change *change, int e
                     .uid = change->credentials->uid,
                     .wall_clock = loop_wall_clock(core->loop)},
         .pid = change->pid,
+        .stops_user = change->kind == CHANGE_CREATION,
         .count = 1,
     };
     list_append(&core->ledger->recent, &record->link);
@@ -116,6 +142,8 @@ void ledger_add(struct core *core, const struct core_early_change *change, int e
               record->failure.path, change->participle, cause);
     core->stats.late_failures++;
     tally_of(core->ledger, record->failure.uid)->unreported++;
+    if (record->stops_user)
+        stop_user(tally_of(core->ledger, record->failure.uid), error);
     core->ledger->since_shutdown = core->shutting_down;
     if (++core->ledger->recent_count > FAILURES_KEPT)
         forget_oldest(core);
@@ -188,8 +216,12 @@ static bool report(struct core *core, struct core_request *request, const struct
     if (request->kind == REQUEST_SYNC) {
         request->requester->report_failure(request, &record->failure);
         note_named(record, request->uid);
+    } else if (record->stops_user && request->uid != record->failure.uid) {
+        return false;
     }
     record->failure.reported = true;
+    if (record->stops_user)
+        tally_of(core->ledger, record->failure.uid)->stops -= record->count;
     tally_of(core->ledger, record->failure.uid)->unreported -= record->count;
     node_unref(core, record->dir);
     record->dir = NULL;
@@ -221,7 +253,8 @@ static bool report_unplaced(struct core *core, uid_t uid, bool covers_all)
         found = true;
         if (covers_all) {
             tally->unreported -= tally->unplaced;
-            tally->unplaced = 0;
+            tally->stops -= tally->unplaced_stops;
+            tally->unplaced = tally->unplaced_stops = 0;
         }
     }
     return found;

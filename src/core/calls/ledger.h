@@ -9,11 +9,19 @@ static inline bool ledger_may_see(uid_t asker, uid_t owner)
     return asker == 0 || asker == owner;
 }
 
+/* What a failure gives calls that are not its own. They would act on ENOENT or EEXIST. */
+static inline int ledger_error_for_others(int error)
+{
+    return error == -ENOSPC || error == -EDQUOT ? error : -EIO;
+}
+
 void ledger_init(struct core *core);
 void ledger_free(struct core *core);
 /* Logs and keeps one. */
 void ledger_add(struct core *core, const struct core_early_change *change, int error,
                 const char *cause);
+/* The error for this user's changes while a failed creation is unreported; otherwise 0. */
+int ledger_refusal(const struct core *core, uid_t uid);
 /* Whether one of the failures after the first `*seen` may be this process's. Updates `*seen`. */
 bool ledger_blames(const struct core *core, pid_t pid, uint64_t *seen);
 /* Reports those below `top`, if given, or the request's path, and gives the first one's error. */

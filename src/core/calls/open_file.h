@@ -12,7 +12,7 @@ struct core_open_file {
     struct core_node *node;
     struct core_node
         *known_as; /* whose id the kernel has it under: `node`, unless that is a successor */
-    struct backend_file *backend_file;
+    struct backend_file *backend_file; /* NULL while its node's draft serves it */
     struct backend_credentials *credentials;
     int flags;
     uint64_t opened_at;  /* when its open began, if it may be served contents; otherwise 0 */

@@ -143,7 +143,7 @@ static void removal_answered(struct core_call *call)
     window_note_progress(core);
     if (error == 0 || error == -ENOENT || went_with_its_dir(call)) {
         removal_succeeded(core, call->target->dir, call->name, error == 0 ? removal->victim : NULL);
-        window_count_removal(core, core_tick(core) - call->sent);
+        window_count_removal(call);
         window_adapt(core, core_tick(core) - call->sent);
     } else if (needs_another_try(core, removal, call)) {
         send_removal(core, removal);
@@ -179,7 +179,7 @@ bool removal_send_deepest(struct core *core, const struct core_node *top)
 {
     bool any = false;
 
-    for (struct list *link = core->early_changes.prev; link != &core->early_changes;
+    for (struct list *link = core->early_removals.prev; link != &core->early_removals;
          link = link->prev) {
         struct core_removal *removal = container_of(link, struct core_removal, change.link);
         const struct core_dir *victim = node_is_dir(removal->victim) ? removal->victim->dir : NULL;
@@ -201,7 +201,8 @@ void removal_start(struct core *core, struct core_dir *dir, struct core_entry *e
 
     assert(entry->state == ENTRY_LIVE && victim && !dir->locked && !dir->is_being_removed);
     *removal = (struct core_removal){
-        .change = {.verb = "remove",
+        .change = {.kind = CHANGE_REMOVAL,
+                   .verb = "remove",
                    .participle = "removed",
                    .dir = dir->node,
                    .name = entry->name,

@@ -105,9 +105,12 @@ static void take_attributes(struct core_call *call)
         }
         if (op->kind == OP_LINK)
             node_changed(core, call->other, &op->attr, call->sent);
-        if (op->error == 0 && op->dir_attr.mode)
+        if (op->error == 0 && op->dir_attr.mode && !call->is_from_memory)
             core->backend_clock = op->dir_attr.ctime;
     } else if (op->kind == OP_LOOKUP || op->kind == OP_LIST) {
+        /* A listing keeps these as its version, to compare with the node's. */
+        if (node_draft_attr(call->target))
+            op->dir_attr = *node_draft_attr(call->target);
         node_learn_attr(core, call->target, &op->dir_attr, call->sent);
     } else if (op->kind == OP_WRITE && op->error == 0 && op->attr.mode == 0 &&
                !(op->flags & O_APPEND) && core->backend->cheap_attrs) {
@@ -129,7 +132,8 @@ void reply_take_in(struct core_call *call)
         call->has_stray_file = op->error == 0 && (op->kind == OP_OPEN || op->kind == OP_CREATE);
         op->error = fault;
     }
-    take_attributes(call);
+    if (!call->is_delivery)
+        take_attributes(call);
 }
 
 struct core_node *call_result_node(struct core_call *call)

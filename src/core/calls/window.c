@@ -29,6 +29,7 @@ struct core_window {
     unsigned size;
     bool was_full, has_queued;
     uint64_t least_latency;
+    bool is_outdated; /* `least_latency` is from before a pause */
     uint64_t round_count, round_latency;
     uint64_t rmdir_lag;
 
@@ -66,13 +67,18 @@ uint64_t window_rate(struct core *core)
     return window->in_last_second;
 }
 
-void window_count_removal(struct core *core, uint64_t latency)
+void window_count_removal(const struct core_call *call)
 {
+    struct core *core = call->core;
     struct core_window *window = core->window;
+    uint64_t latency = core_tick(core) - call->sent;
 
     /* After a pause, the link and the server may be different ones. */
-    if (window_rate(core) + window->in_this_second == 0 || latency < window->least_latency)
+    window->is_outdated |= window_rate(core) + window->in_this_second == 0;
+    if (!call->is_from_memory && (window->is_outdated || latency < window->least_latency)) {
         window->least_latency = latency;
+        window->is_outdated = false;
+    }
     window->in_this_second++;
     core->stats.removals++;
 }

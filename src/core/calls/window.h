@@ -1,7 +1,7 @@
 /* How many early changes may be in flight. */
 #pragma once
 
-#include "cache/state.h"
+#include "calls/call.h"
 
 enum core_room {
     ROOM_NOW,
@@ -26,6 +26,6 @@ uint64_t window_rmdir_lag(const struct core *core);
 void window_adapt_lag(struct core *core, bool came_too_soon);
 
 /* A removal is done, early or not. */
-void window_count_removal(struct core *core, uint64_t latency);
+void window_count_removal(const struct core_call *call);
 /* Removals in the last whole second. */
 uint64_t window_rate(struct core *core);

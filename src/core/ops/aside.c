@@ -60,7 +60,7 @@ static void made(struct core_call *call)
     if (job->request->kind == REQUEST_UNLINK) {
         removal_note_doubt(core, dir, call->name, job->began);
         dir_name_removed(core, dir, call->name);
-        window_count_removal(core, core_tick(core) - call->sent);
+        window_count_removal(call);
     }
 }
 
@@ -114,6 +114,7 @@ int stand_in_undo(struct core_job *job, const char *name)
     call_set_other(call, stand_in->dir, name);
     call_expect(call, stand_in->node);
     call->op.is_for_stand_in = true;
+    call->tidies_up = true;
     call->done = kept_file_moved;
     return job_send(job, call, "to settle a file that was moved aside");
 }

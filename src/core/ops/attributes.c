@@ -223,7 +223,8 @@ int step_statfs(struct core_job *job)
         node = core->root;
     else if (op)
         return op->error;
-    while (node != core->root && (!node_is_dir(node) || (node->flags & NODE_GONE)))
+    while (node != core->root &&
+           (!node_is_dir(node) || (node->flags & NODE_GONE) || node_lacks_handle(node)))
         node = node->parent ? node->parent : core->root;
 
     struct core_call *call = job_new_call(job, OP_STATFS, node, NULL);

@@ -1,10 +1,12 @@
 /*
  * The requests that add a name: CREATE, MKDIR, MKNOD, SYMLINK and LINK. They own nothing. Each
- * waits for the backend, where it is exclusive, so none can replace what another client has made.
+ * is exclusive on the backend, so none can replace what another client has made. Only in a new tree
+ * is its call answered before it gets there.
  */
 #include "cache/contents.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "calls/new_tree.h"
 #include "calls/reply.h"
 #include "calls/xattr_read.h"
 #include "ops/change.h"
@@ -50,12 +52,13 @@ static void name_made(struct core_call *call)
     /* It has a name again, so the kernel may never forget it. */
     if (op->kind == OP_LINK)
         change_drop_keeper(core, node);
-    if (op->kind == OP_MKDIR && !node->dir) {
+    if (op->kind == OP_MKDIR && (!node->dir || call->is_from_memory)) {
         dir_of(core, node)->complete_at = core_tick(core);
         node->dir->is_familiar = true;
         dir_note_whole(node->dir, &op->attr, call->sent);
         if (default_acl_is_known(core, dir, call->sent))
             node->dir->default_acl = dir->default_acl;
+        new_tree_begin(call, node);
     }
     if (op->kind == OP_SYMLINK)
         contents_keep_text(core, node, op->text, op->credentials, call->sent);

@@ -166,7 +166,7 @@ int step_release(struct core_job *job)
         file->is_leaving = true;
         file->node->use->lockers_leaving++;
     }
-    if (file->has_locked && job_wait_for_user(job) == WAIT)
+    if (file->has_locked && (job_wait_for_user(job) == WAIT || job_wait_for_creations(job) == WAIT))
         return WAIT;
     open_file_release(job->core, file);
     return 0;

@@ -9,6 +9,7 @@
 #include "cache/describe.h"
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "calls/draft.h"
 #include "calls/reply.h"
 
 const struct core_caller *job_caller(struct core_job *job)
@@ -36,14 +37,30 @@ int job_park(struct core_job *job, struct list *queue)
 
 int job_wait_at(struct core_job *job, const struct core_barrier *barrier)
 {
-    return change_log_blocks(job->core, barrier) ? job_park(job, &job->core->early_waiters) : 0;
+    if (!change_log_blocks(job->core, barrier))
+        return 0;
+    /* A removal in a new tree waits for the creations before it. */
+    for (size_t i = 0; i < barrier->user_count; i++)
+        author_hurry(author_find(job->core, barrier->users[i]), barrier->before);
+    return job_park(job, &job->core->early_waiters);
+}
+
+static int wait_for_user(struct core_job *job, unsigned kinds)
+{
+    uid_t users[] = {job->request->uid, job->file ? job->file->credentials->uid : 0};
+
+    return job_wait_at(job,
+                       &(struct core_barrier){job->began, NULL, users, job->file ? 2 : 1, kinds});
 }
 
 int job_wait_for_user(struct core_job *job)
 {
-    uid_t users[] = {job->request->uid, job->file ? job->file->credentials->uid : 0};
+    return wait_for_user(job, CHANGE_REMOVAL);
+}
 
-    return job_wait_at(job, &(struct core_barrier){job->began, NULL, users, job->file ? 2 : 1});
+int job_wait_for_creations(struct core_job *job)
+{
+    return wait_for_user(job, CHANGE_CREATION);
 }
 
 int job_wait_for_removals(struct core_job *job, struct core_node *node)

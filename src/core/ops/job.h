@@ -56,9 +56,11 @@ struct core_job {
 
 /* Whoever the request waits for must keep `queue` alive, and wake it. */
 int job_park(struct core_job *job, struct list *queue);
-/* These give 0 or WAIT. The second waits for the earlier changes of the caller and the opener. */
+/* These give 0 or WAIT. The second waits for the earlier removals of the caller and the opener. */
 int job_wait_at(struct core_job *job, const struct core_barrier *barrier);
 int job_wait_for_user(struct core_job *job);
+/* The same for their creations. A change that waits for its call leaves that to the gate. */
+int job_wait_for_creations(struct core_job *job);
 /* For those of the file's own names, early or not. */
 int job_wait_for_removals(struct core_job *job, struct core_node *node);
 int job_sleep(struct core_job *job, uint64_t duration);

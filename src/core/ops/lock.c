@@ -115,8 +115,9 @@ static int send_lock(struct core_job *job, enum backend_op_kind kind, int type)
 /* What was done under a lock comes first, even if its caller was killed. Gives 0 or WAIT. */
 static int wait_to_unlock(struct core_job *job)
 {
-    return job_wait_for_user(job) == WAIT ? WAIT
-                                          : file_wait_for_range_changes(job, job->file->node);
+    if (job_wait_for_user(job) == WAIT || job_wait_for_creations(job) == WAIT)
+        return WAIT;
+    return file_wait_for_range_changes(job, job->file->node);
 }
 
 static int try_lock(struct core_job *job, struct core_file_use *use)

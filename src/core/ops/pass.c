@@ -182,7 +182,7 @@ static bool add_dot(struct core_job *job, uint32_t offset)
     if (offset == 1 && node->parent)
         node = node->parent;
     dot.found.attr.mode = S_IFDIR;
-    dot.found.attr.inode = node_map_inode(job->core, node, node->attr.volume, node->attr.inode);
+    dot.found.attr.inode = node_inode(job->core, node);
     return job->request->requester->add_entry(job->request, &dot);
 }
 
@@ -204,8 +204,7 @@ static bool add_name(struct core_job *job, struct core_entry *entry, uint32_t sl
                               &listed.found);
         listed.found.name_lifetime = entry_timeout(core, job->node->dir, entry, now);
     } else {
-        listed.found.attr.inode =
-            node ? node_map_inode(core, node, node->attr.volume, node->attr.inode) : entry->inode;
+        listed.found.attr.inode = node ? node_inode(core, node) : entry->inode;
         listed.found.attr.mode = DTTOIF(entry->type);
     }
     if (!job->request->requester->add_entry(job->request, &listed))

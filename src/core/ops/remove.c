@@ -3,10 +3,15 @@
  * others. A removal is early only for a bulk deleter or under delete=eager, with the backend's word
  * that the caller may delete there, and with a place in the window. A file that is open gets a
  * stand-in instead.
+ *
+ * A file in its user's new tree may go early too. If the backend has not heard of it yet, it takes
+ * the way of a removal that waits, and the gate answers that from memory.
  */
 #include "cache/freshness.h"
 #include "cache/names.h"
+#include "calls/draft.h"
 #include "calls/fetch.h"
+#include "calls/ledger.h"
 #include "calls/removal.h"
 #include "calls/stand_in.h"
 #include "calls/window.h"
@@ -89,6 +94,11 @@ static struct core_node *known_victim(const struct core_job *job, const struct c
                : NULL;
 }
 
+static bool is_own_draft(struct core_job *job, const struct core_node *node)
+{
+    return draft_is_of(draft_of(node), job_caller(job)->credentials);
+}
+
 static bool may_answer_early(struct core_job *job, struct core_dir *dir,
                              const struct core_node *victim)
 {
@@ -99,7 +109,8 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
 
     if (core->config.deletes == DELETE_SYNC || core->shutting_down || job->holds_dirs ||
         dir->locked || dir->is_being_removed ||
-        !(is_eager(core) || process_deletes_in_bulk(core, process)))
+        !(is_eager(core) || process_deletes_in_bulk(core, process) ||
+          (!node_is_dir(victim) && is_own_draft(job, victim))))
         return false;
     if ((rights_known(core, dir->node, credentials) & needed) != needed ||
         !sticky_bit_allows(core, dir->node, victim, credentials))
@@ -115,7 +126,8 @@ static bool may_answer_early(struct core_job *job, struct core_dir *dir,
  */
 static bool is_too_old_for_lone_removal(struct core_job *job, const struct core_entry *entry)
 {
-    return !node_is_dir(entry->node) && !process_deletes_in_bulk(job->core, job_process(job)) &&
+    return !node_is_dir(entry->node) && !is_own_draft(job, entry->node) &&
+           !process_deletes_in_bulk(job->core, job_process(job)) &&
            !entry_was_seen_lately(entry, job->began);
 }
 
@@ -184,7 +196,7 @@ static void removed(struct core_call *call)
     if (call->op.kind == OP_RMDIR && call->job->lag_began != 0 && call->job->attempts == 0)
         window_adapt_lag(core, call_came_too_soon(call));
     if (call->op.error == 0)
-        window_count_removal(core, core_tick(core) - call->sent);
+        window_count_removal(call);
 }
 
 /* With `follows`, it goes the way that the early removals there have gone, to arrive after them. */
@@ -257,6 +269,26 @@ static int sweep(struct core_job *job)
     return dir->live == 0 && dir->orphans_reaped != job->orphans_reaped ? 0 : -ENOTEMPTY;
 }
 
+/* Gives 0 once it is on its way, WAIT or an error. */
+static int remove_early(struct core_job *job, struct core_dir *dir, struct core_entry *entry,
+                        enum core_room room)
+{
+    struct core *core = job->core;
+    struct core_node *victim = entry->node;
+    int result = ledger_refusal(core, job->request->uid);
+
+    if (result != 0 || (!is_own_draft(job, victim) && (result = job_wait_for_creations(job))))
+        return result;
+    if (room == ROOM_LATER) {
+        author_hurry(author_find(core, job->request->uid), job->began);
+        return job_park(job, &core->early_waiters);
+    }
+    removal_start(core, dir, entry, job_caller(job));
+    if (node_has_several_names(victim))
+        node_note_removal(core, victim, dir->node, entry->name);
+    return 0;
+}
+
 static int remove_name(struct core_job *job)
 {
     struct core_dir *dir = dir_of(job->core, job->node);
@@ -284,25 +316,21 @@ static int remove_name(struct core_job *job)
             job_set_subject(job, victim);
         return result;
     }
-    bool is_early = victim && may_answer_early(job, dir, victim);
+    bool is_unsent = draft_name_is_unsent(draft_find_name(draft_of(dir->node), job->request->name));
+    bool is_early = victim && !is_unsent && may_answer_early(job, dir, victim);
     if (is_early && is_too_old_for_lone_removal(job, entry)) {
         if (stat_run_miss(job->core, job_caller(job), dir, entry, &job->page_wait))
             return job_park(job, &dir->waiters);
     } else if (is_early) {
         enum core_room room = window_room(job->core);
 
-        if (room == ROOM_LATER)
-            return job_park(job, &job->core->early_waiters);
-        if (room == ROOM_NOW) {
-            removal_start(job->core, dir, entry, job_caller(job));
-            if (node_has_several_names(victim))
-                node_note_removal(job->core, victim, dir->node, entry->name);
-            return 0;
-        }
+        if (room != ROOM_NEVER)
+            return remove_early(job, dir, entry, room);
     }
 
     /* A lone removal is a signal to others, like any change. Those of one bulk have no order. */
-    if (!process_deletes_in_bulk(job->core, job_process(job)) && (result = job_wait_for_user(job)))
+    if (!is_unsent && !process_deletes_in_bulk(job->core, job_process(job)) &&
+        (result = job_wait_for_user(job)))
         return result;
     if ((result = change_lock(job)) ||
         (result = change_wait_for_name(job, dir, job->request->name)) ||

@@ -5,6 +5,7 @@
  */
 #include "cache/path.h"
 #include "calls/ledger.h"
+#include "calls/new_tree.h"
 #include "ops/steps.h"
 
 /* Somebody else's sync must not keep a failure from the writer's. */
@@ -63,8 +64,10 @@ static void start_flushes(struct core_job *job, const struct core_node *top)
 /* Gives 0 or WAIT. A file that is being closed may hold the last pages of a mapping. */
 static int write_out(struct core_job *job, const struct core_node *top)
 {
-    if (job->rounds++ == 0)
+    if (job->rounds++ == 0) {
+        new_trees_end_at(job->core, top);
         start_flushes(job, top);
+    }
     if (job->pending > 0)
         return WAIT;
     list_for_each (file, &job->core->open_files, struct core_open_file, all_link) {
@@ -86,8 +89,12 @@ static void report_closes_put_off(struct core_job *job, const struct core_node *
 
 static int wait_below(struct core_job *job, const struct core_node *top)
 {
-    if (write_out(job, top) == WAIT ||
-        job_wait_at(job, &(struct core_barrier){.before = job->began, .top = top}) == WAIT)
+    /* A directory in a new tree depends on those above it, and may share files with any other. */
+    const struct core_barrier barrier = {.before = job->began,
+                                         .top = new_tree_top_or(top),
+                                         .kinds = CHANGE_REMOVAL | CHANGE_CREATION};
+
+    if (write_out(job, top) == WAIT || job_wait_at(job, &barrier) == WAIT)
         return WAIT;
     report_closes_put_off(job, top);
     return 0;

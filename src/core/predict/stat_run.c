@@ -26,10 +26,11 @@
 #define NAMES_PER_MISSING_NAME 64
 #define FILLED_DIR_NAMES_MOST 8192
 
-/* Without a cache, a page would answer only the request that asked for it. */
-static bool pages_can_help(const struct core *core)
+/* Without a cache, a page would answer only the request that asked for it. A draft needs none. */
+static bool pages_can_help(const struct core *core, const struct core_dir *dir)
 {
-    return core->config.prefetch && core->config.acregmin > 0 && core->config.acdirmin > 0;
+    return core->config.prefetch && core->config.acregmin > 0 && core->config.acdirmin > 0 &&
+           !dir->draft_attr;
 }
 
 static uint64_t names_expected(const struct core_dir *dir)
@@ -81,7 +82,7 @@ static void fetch_for_run(struct core *core, const struct core_caller *caller, s
 
 void stat_run_count(struct core *core, const struct core_caller *caller, struct core_dir *dir)
 {
-    if (!pages_can_help(core) || core->config.lookup_cache == LOOKUP_CACHE_NONE)
+    if (!pages_can_help(core, dir) || core->config.lookup_cache == LOOKUP_CACHE_NONE)
         return;
     count_miss(core, dir);
     fetch_for_run(core, caller, dir);
@@ -132,7 +133,8 @@ static bool awaits_page(const struct core_dir *dir, const struct core_page_wait 
 bool stat_run_missing(struct core *core, const struct core_caller *caller, struct core_dir *dir,
                       struct core_page_wait *wait)
 {
-    if (!wait->tried_page && pages_can_help(core) && is_worth_making_whole(core, caller, dir)) {
+    if (!wait->tried_page && pages_can_help(core, dir) &&
+        is_worth_making_whole(core, caller, dir)) {
         struct core_listing *listing =
             fetch_start(core, dir, caller->credentials, true, false, "a run of new names");
 
@@ -150,7 +152,7 @@ bool stat_run_missing(struct core *core, const struct core_caller *caller, struc
 bool stat_run_unknown(struct core *core, const struct core_caller *caller, struct core_dir *dir,
                       struct core_page_wait *wait)
 {
-    if (!pages_can_help(core))
+    if (!pages_can_help(core, dir))
         return false;
     if (!wait->tried_page) {
         bool worth_listing =
@@ -213,7 +215,8 @@ bool stat_run_miss(struct core *core, const struct core_caller *caller, struct c
     if (page && page->refreshing)
         return true;
     /* A walk looks up subdirectories without caring about the files beside them. */
-    if (wait->tried_page || !pages_can_help(core) || (entry->type == DT_DIR && !entry_node(entry)))
+    if (wait->tried_page || !pages_can_help(core, dir) ||
+        (entry->type == DT_DIR && !entry_node(entry)))
         return false;
     wait->tried_page = true;
     count_miss(core, dir);
@@ -261,7 +264,7 @@ bool stat_run_read_ahead(struct core *core, const struct core_caller *caller, st
 {
     struct core_listing_page *page = listing_page_of(dir, entry);
 
-    if (!page || !pages_can_help(core))
+    if (!page || !pages_can_help(core, dir))
         return false;
     if (page_has_expired(core, page, began))
         refresh(core, caller, dir, page);
