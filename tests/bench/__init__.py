@@ -3,5 +3,5 @@
 import importlib
 
 # This is the order in which the rows run and are shown.
-for part in "removal cleanups listing links data nfs4 security local guest day scale".split():
+for part in "removal cleanups listing links data nfs4 security local guest day eager scale".split():
     importlib.import_module(f".rows_{part}", __package__)

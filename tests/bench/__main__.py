@@ -44,7 +44,7 @@ def parse_arguments():
     add("--results", type=Path, help="the JSON file to merge into (BUILD/bench.json)")
     add("--images", default="/var/tmp", help="a directory on a real disk (%(default)s)")
     add("--show", action="store_true", help="print the saved results, and run nothing")
-    add("--docs", action="store_true", help="write them into the manual, and run nothing")
+    add("--docs", action="store_true", help="only write them, or the tables of ROW, in the manual")
     arguments = parser.parse_args()
     arguments.results = (arguments.results or arguments.build / "bench.json").resolve()
     for pattern in arguments.rows:
@@ -173,7 +173,7 @@ def main():
         print(*(report.for_terminal(*item) for item in results.items()), sep="\n")
         print(report.summary(results))
     if arguments.docs:
-        manual.rewrite_page(PAGE, results)
+        manual.rewrite_page(PAGE, results, keep_others=bool(arguments.rows))
     return 0
 
 

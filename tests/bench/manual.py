@@ -1,7 +1,9 @@
 """The few figures that the manual shows, as tables. The rest stay in the benchmark's own output."""
 
+import re
 import statistics
 
+from . import rows_eager as eager
 from .day_jobs import JOBS
 from .report import number, summary
 from .rows_cleanups import CLEANUPS, label_of
@@ -33,6 +35,16 @@ def day_line(name, job):
     ours = [(f"day-{name}", label) for label in ("v3", "v4.2", "v3, calls")]
     guest = [(f"guest-day-{name}", label) for label in (f"{LINUX}, calls", "briskfs", LINUX)]
     return [job.title, *ours, *guest]
+
+
+def eager_line(title, name):
+    labels = [eager.label_of(version, mode) for version in eager.VERSIONS for mode in eager.MODES]
+    return [title, *((f"eager-{name}", label) for label in labels)]
+
+
+def fill_line(title, label_at, files):
+    v3, v4 = (("eager-scale", label_at(version, files)) for version in eager.VERSIONS)
+    return [title, v3, "", v4, ""]
 
 
 def local_line(title, name, suffix=""):
@@ -71,6 +83,13 @@ TABLES = {
     "A day's work": [
         ["Work", "briskfs", "On NFSv4.2", "Its calls", "Linux's calls", *IN_GUEST[2:]],
         *(day_line(*item) for item in JOBS.items()),
+    ],
+    "Filling a new directory, and `sync`": [
+        ["Work", "`create=eager`", "`create=sync`", "`eager` on NFSv4.2", "`sync` on NFSv4.2"],
+        *(eager_line(job.title, name) for name, (_, job) in eager.JOBS.items()),
+        eager_line("One large file, on a 400 Mbit/s link", "large"),
+        *(fill_line(f"{n:,} files of 4 KiB", eager.speed_at, n) for n in eager.FILL_SIZES),
+        fill_line("Peak memory for those, beside the cache", eager.memory_at, eager.FILL_SIZES[1]),
     ],
     "File data": [
         IN_GUEST,
@@ -127,26 +146,46 @@ def cell(results, content):
     return f"{number(statistics.median(figure['samples']))} {figure['unit']}"
 
 
-def tables(results):
+def provenance(results):
     machines = sorted({result["machine"] for result in results.values()})
     dates = sorted({result["date"] for result in results.values()})
-    lines = [f"Measured on {', '.join(dates)}, on {' and on '.join(machines)}."]
-    lines += [f"In the whole benchmark: {summary(results)}."]
-    for heading, (columns, *body) in TABLES.items():
-        lines += [
-            "",
-            f"### {heading}",
-            "",
-            f"| {' | '.join(columns)} |",
-            "|---" * len(columns) + "|",
-        ]
-        lines += [f"| {' | '.join(cell(results, each) for each in line)} |" for line in body]
-    return "\n".join(lines) + "\n"
+    return f"on {', '.join(dates)}, on {' and on '.join(machines)}"
 
 
-def rewrite_page(page, results):
+def table(heading, results, remark=""):
+    columns, *body = TABLES[heading]
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+    lines += [f"| {' | '.join(cell(results, each) for each in line)} |" for line in body]
+    return f"### {heading}\n\n{remark}" + "\n".join(lines) + "\n\n"
+
+
+def all_tables(results):
+    text = f"\nMeasured {provenance(results)}.\nIn the whole benchmark: {summary(results)}.\n\n"
+    return text + "".join(table(heading, results) for heading in TABLES)
+
+
+def rows_in(heading):
+    return {each[0] for line in TABLES[heading] for each in line if isinstance(each, tuple)}
+
+
+def some_tables(old, results):
+    """Writes the tables that have all their rows among the results, and keeps the others."""
+    opening, *parts = re.split(r"(?m)^(?=### )", old)
+    texts = {part.partition("\n")[0].removeprefix("### "): part for part in parts}
+    whole = [heading for heading in TABLES if rows_in(heading) <= results.keys()]
+    if not whole:
+        raise SystemExit("tools/bench: those rows fill no table; name all the rows of one")
+    for heading in whole:
+        own = {name: result for name, result in results.items() if name in rows_in(heading)}
+        remark = f"Measured apart from the rest, {provenance(own)}: {summary(own)}.\n\n"
+        texts[heading] = table(heading, own, remark)
+    return opening + "".join(texts.get(heading, "") for heading in TABLES)
+
+
+def rewrite_page(page, results, keep_others=False):
     before, begin, rest = page.read_text().partition(BEGIN)
-    _, end, after = rest.partition(END)
+    old, end, after = rest.partition(END)
     if not end:
         raise SystemExit(f"{page} lacks the two lines that mark the results:\n{BEGIN}{END}")
-    page.write_text(f"{before}{begin}\n{tables(results)}\n{end}{after}")
+    new = some_tables(old, results) if keep_others else all_tables(results)
+    page.write_text(f"{before}{begin}{new}{end}{after}")

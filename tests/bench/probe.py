@@ -49,6 +49,24 @@ def create(directory, *names):
     return times
 
 
+def fill(top, directories, files):
+    """The seconds to make a tree of directories with that many files of 4 KiB each, and sync it.
+
+    A file holds its directory's name and its own, repeated.
+    """
+    names = [f"{number:08}" for number in range(max(int(directories), int(files)))]
+    start = time.perf_counter()
+    os.mkdir(top)
+    for directory in names[: int(directories)]:
+        os.mkdir(f"{top}/{directory}")
+        for name in names[: int(files)]:
+            file = os.open(f"{top}/{directory}/{name}", os.O_CREAT | os.O_WRONLY, 0o644)
+            os.write(file, (directory + name).encode() * 256)
+            os.close(file)
+    subprocess.run(["sync", top], check=True)
+    return time.perf_counter() - start
+
+
 def first_name(directory):
     """The seconds from opening a directory to its first name."""
     start = time.perf_counter()
@@ -80,5 +98,5 @@ def walk(directory, order):
 
 
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (command, churn, create, first_name, walk)}
+    probes = {probe.__name__: probe for probe in (command, churn, create, fill, first_name, walk)}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

@@ -37,8 +37,7 @@ def tree_entries():
 
 
 def prepare(trial, job):
-    program = job.command.split()[0]
-    if program == "npm" and not shutil.which(program, path=ENVIRONMENT["PATH"]):
+    if "npm " in job.command and not shutil.which("npm", path=ENVIRONMENT["PATH"]):
         raise Unavailable("npm is not installed")
     place = trial.flat(0)
     os.chown(place.path, ALICE.uid, ALICE.gid)

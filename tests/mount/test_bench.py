@@ -29,6 +29,32 @@ def test_the_manual_shows_only_rows_that_run_by_default():
     assert all(ROWS[cell[0]].by_default for cell in cells if isinstance(cell, tuple))
 
 
+def test_one_table_is_written_and_the_others_are_kept(lab):
+    def measured(heading, value):
+        results = {name: {"figures": {}} for name in manual.rows_in(heading)}
+        for result in results.values():
+            result.update(date=f"day {value}", machine="a machine", comparisons=[])
+        for line in manual.TABLES[heading]:
+            for name, label in (cell for cell in line if isinstance(cell, tuple)):
+                results[name]["figures"][label] = {"samples": [value], "unit": "s"}
+        return results
+
+    page = lab.directory() / "page.md"
+    page.write_text(manual.BEGIN + manual.END)
+    manual.rewrite_page(page, measured("Listing", 1))
+    head, _, rest = page.read_text().partition("### File data\n")
+    tail = rest[rest.index("### ") :]
+    for value in (2, 3):
+        manual.rewrite_page(page, measured("File data", value), keep_others=True)
+    text = page.read_text()
+    assert text.startswith(head) and text.endswith(tail) and "| 1 s |" in head
+    new = text[len(head) : -len(tail)]
+    assert "on day 3" in new and new.count(" 3 s |") == 9 and "day 2" not in new
+    with pytest.raises(SystemExit, match="fill no table"):
+        manual.rewrite_page(page, {"du": measured("Listing", 4)["du"]}, keep_others=True)
+    assert page.read_text() == text
+
+
 def test_wrong_results_are_caught(lab):
     tree = trees.make_flat(lab.directory() / "flat", 3)
     output = run("ls", "-l", tree.path).stdout
