@@ -91,7 +91,7 @@ struct core_file_use {
  */
 struct core_birth {
     uint64_t inode; /* as the mount shows it */
-    uint64_t tree;  /* the serial of its new tree */
+    uint64_t tree;  /* the serial of its new tree, until it is synced */
     /* No call can set a ctime. So the first is shown for as long as the backend has the second. */
     struct backend_file_time shown_ctime, real_ctime;
     struct backend_attr *draft_attr; /* see node_draft_attr() */

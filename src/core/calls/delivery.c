@@ -17,7 +17,7 @@
 #define SET_TIMES (SET_ATIME | SET_MTIME)
 
 /* In this order. Each is left out if it has nothing to do. */
-enum stage {
+enum delivery_stage {
     MAKING,
     FINDING,
     INSPECTING,
@@ -35,7 +35,7 @@ enum stage {
 struct core_delivery {
     struct core_creation *creation;
     struct core_draft *draft;
-    enum stage stage;
+    enum delivery_stage stage;
     bool repeats_stage;
     struct loop_timer next_try;
     int error;
@@ -449,7 +449,7 @@ static void try_again(struct loop_timer *timer)
 static void answered(struct core_call *call)
 {
     struct core_delivery *delivery = call->context;
-    enum stage stage = delivery->stage;
+    enum delivery_stage stage = delivery->stage;
 
     /* Nothing is lost for want of a ticket. */
     if (error_is_about_ticket(call->op.error) && call->core->backend->knows &&

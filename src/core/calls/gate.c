@@ -236,6 +236,16 @@ static int loss_of(const struct core_call *call)
     return is_out_of_reach ? -ESTALE : 0;
 }
 
+static void review_birth(struct core_birth *birth, const struct backend_op *op)
+{
+    /* Whoever empties a file has no more use for what was lost of it. */
+    if (op->kind == OP_SETATTR && (op->set & SET_SIZE) && op->new_attr.size == 0)
+        birth->error = 0;
+    /* It may be the only sound copy from now on, so its writes wait like any outside the tree. */
+    if (op->kind == OP_FSYNC)
+        birth->tree = 0;
+}
+
 static int judge(struct core_call *call)
 {
     const struct backend_op *op = &call->op;
@@ -251,10 +261,8 @@ static int judge(struct core_call *call)
         return HOLD;
     if ((result = loss_of(call)))
         return result;
-    /* Whoever empties a file has no more use for what was lost of it. */
-    if (op->kind == OP_SETATTR && (op->set & SET_SIZE) && op->new_attr.size == 0 &&
-        node_birth(call->target))
-        node_birth(call->target)->error = 0;
+    if (node_birth(call->target))
+        review_birth(node_birth(call->target), op);
     return LET_THROUGH;
 }
 
