@@ -306,6 +306,8 @@ struct core_stats {
 const struct core_stats *core_stats(struct core *core);
 /* Here and below, a user is shown their own, and root everybody's. */
 uint64_t core_unreported_failures(const struct core *core, uid_t uid);
+/* Those of them that are creations, which stop their user's changes. */
+uint64_t core_unreported_creations(const struct core *core, uid_t uid);
 /* The most recent ones, oldest first. */
 void core_each_late_failure(struct core *core, uid_t uid,
                             void (*visit)(void *context, const struct core_late_failure *failure),

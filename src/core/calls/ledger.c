@@ -176,6 +176,15 @@ uint64_t core_unreported_failures(const struct core *core, uid_t uid)
     return count;
 }
 
+uint64_t core_unreported_creations(const struct core *core, uid_t uid)
+{
+    uint64_t count = 0;
+
+    list_for_each (tally, &core->ledger->tallies, struct tally, link)
+        count += ledger_may_see(uid, tally->uid) ? tally->stops : 0;
+    return count;
+}
+
 void core_each_late_failure(struct core *core, uid_t uid,
                             void (*visit)(void *context, const struct core_late_failure *failure),
                             void *context)
