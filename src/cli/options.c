@@ -259,8 +259,13 @@ static struct core_config configure_core(const struct cli_settings *settings,
     /* Whoever turns caching off, or asks for synchronous changes, wants no early answers. */
     bool strict = uncached || (mount_flags & (MS_SYNCHRONOUS | MS_DIRSYNC));
     core.deletes = get(settings, SETTING_DELETE, strict ? DELETE_SYNC : core.deletes);
-    /* A local source has no write buffer to send a new tree through. */
-    core.creates = source->host ? get(settings, SETTING_CREATE, CREATE_SYNC) : CREATE_SYNC;
+
+    /*
+     * Here they overrule even what is asked for: a new tree could keep none of their promises. A
+     * local source has no write buffer to send one through.
+     */
+    if (!strict && !get(settings, SETTING_WAIT_FOR_WRITES, false) && source->host)
+        core.creates = get(settings, SETTING_CREATE, core.creates);
     return core;
 }
 

@@ -164,15 +164,21 @@ static void test_what_turns_early_deletes_off(void **state)
 
 static void test_creation_is_eager_only_on_nfs_and_if_asked(void **state)
 {
-    static const char *const waiting[] = {
-        "", "delete=eager", "create=eager,create=sync", "noac", "actimeo=0", "sync", "dirsync"};
+    static const char *const waiting[] = {"create=sync", "noac",    "actimeo=0", "acdirmax=0",
+                                          "sync",        "dirsync", "write=wait"};
 
     (void)state;
-    for (size_t i = 0; i < ARRAY_SIZE(waiting); i++)
-        assert_int_equal(parse(waiting[i]).core.creates, CREATE_SYNC);
+    for (size_t i = 0; i < ARRAY_SIZE(waiting); i++) {
+        AUTO_FREE char *text = xasprintf("create=eager,%s", waiting[i]);
+
+        assert_int_equal(parse(text).core.creates, CREATE_SYNC);
+    }
+    assert_int_equal(parse("").core.creates, CREATE_SYNC);
+    assert_int_equal(parse("delete=eager").core.creates, CREATE_SYNC);
+    assert_int_equal(parse("noac,create=eager").core.creates, CREATE_SYNC);
     assert_int_equal(parse("create=eager").core.creates, CREATE_EAGER);
     assert_int_equal(parse("create=eager").core.deletes, DELETE_PIPELINED);
-    assert_int_equal(parse("create=eager,actimeo=0").core.creates, CREATE_EAGER);
+    assert_int_equal(parse("create=eager,delete=sync,write=eager").core.creates, CREATE_EAGER);
     assert_int_equal(parse_for(&local, "create=eager").core.creates, CREATE_SYNC);
 }
 
