@@ -318,6 +318,13 @@ static void serve(struct daemon *daemon)
     frontend_close(daemon->frontend);
 }
 
+/* Such calls fail each second for as long as their user's data waits for a ticket. */
+static bool may_be_repeated(const struct core_stats *stats, enum backend_op_kind kind)
+{
+    return kind == OP_CLOSE ||
+           (stats->pending_creations > 0 && kind != OP_UNLINK && kind != OP_RMDIR);
+}
+
 /* Grows while work gets done. One flush on a slow link can outlast any timeout, so bytes count. */
 static uint64_t progress_of(struct daemon *daemon)
 {
@@ -327,10 +334,10 @@ static uint64_t progress_of(struct daemon *daemon)
     daemon->backend->status(daemon->backend, &status);
 
     uint64_t count = status.written_behind + stats->finished_creations;
-    for (size_t kind = 0; kind < OP_KIND_COUNT; kind++)
-        count += stats->ops[kind].count;
-    /* A close fails each second for as long as its data waits for a ticket. */
-    return count - stats->ops[OP_CLOSE].errors;
+    for (enum backend_op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
+        count +=
+            stats->ops[kind].count - (may_be_repeated(stats, kind) ? stats->ops[kind].errors : 0);
+    return count;
 }
 
 static bool finish_backlog(struct daemon *daemon)

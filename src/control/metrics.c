@@ -29,7 +29,7 @@ static const struct family families[] = {
     {"deletes_total", "counter", "deletes", "total", "Files and directories removed."},
     {"early_deletes_total", "counter", "deletes", "early", "Deletes answered early."},
     {"delete_backlog", "gauge", "deletes", "backlog", "Deletes that the server has yet to do."},
-    {"new_trees_total", "counter", "creations", "trees", "New trees that create=eager has begun."},
+    {"new_trees", "gauge", "creations", "trees", "Trees in which creations are answered early."},
     {"early_creations_total", "counter", "creations", "early", "Creations answered early."},
     {"finished_creations_total", "counter", "creations", "finished",
      "Creations that are done, have failed or were no longer needed."},

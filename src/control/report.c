@@ -48,27 +48,6 @@ static void report_latency(json_object *parent, const char *name,
     }
 }
 
-static void count_failed_creation(void *count, const struct core_late_failure *failure)
-{
-    *(uint64_t *)count += !failure->reported && (strcmp(failure->action, "create") == 0 ||
-                                                 strcmp(failure->action, "change") == 0);
-}
-
-static void report_creations(json_object *group, struct core *core, uid_t asker)
-{
-    uint64_t unreported = 0;
-
-    core_each_late_failure(core, asker, count_failed_creation, &unreported);
-
-    const struct core_stats *stats = core_stats(core);
-    add_count(group, "trees", stats->new_trees);
-    add_count(group, "early", stats->early_creations);
-    add_count(group, "pending", stats->pending_creations);
-    add_count(group, "pending_bytes", stats->pending_creation_bytes);
-    add_count(group, "finished", stats->finished_creations);
-    add_count(group, "unreported_failures", unreported);
-}
-
 void report_counters(json_object *status, const struct control_config *config, struct core *core,
                      const struct backend_status *link, uid_t asker)
 {
@@ -118,7 +97,13 @@ void report_counters(json_object *status, const struct control_config *config, s
     add_count(group, "late_failures", stats->late_failures);
     add_count(group, "unreported_failures", core_unreported_failures(core, asker));
 
-    report_creations(add_object(status, "creations"), core, asker);
+    group = add_object(status, "creations");
+    add_count(group, "trees", stats->new_trees);
+    add_count(group, "early", stats->early_creations);
+    add_count(group, "pending", stats->pending_creations);
+    add_count(group, "pending_bytes", stats->pending_creation_bytes);
+    add_count(group, "finished", stats->finished_creations);
+    add_count(group, "unreported_failures", core_unreported_creations(core, asker));
 
     group = add_object(status, "files");
     add_count(group, "open", stats->open_files);

@@ -163,10 +163,10 @@ static void print_creations(const struct control_status *status)
 
     if (get_count(creations, "early") > 0 ||
         strstr(get_text(status->report, "options"), "create=eager"))
-        printf("  creations %" PRIu64 " pending (%s), %" PRIu64 " finished, in %" PRIu64
-               " new trees\n",
-               get_count(creations, "pending"), data, get_count(creations, "finished"),
-               get_count(creations, "trees"));
+        printf("  creations %" PRIu64 " pending (%s) in %" PRIu64 " new trees, %" PRIu64
+               " finished\n",
+               get_count(creations, "pending"), data, get_count(creations, "trees"),
+               get_count(creations, "finished"));
 }
 
 static void print_failures(const struct control_status *status)
