@@ -131,9 +131,13 @@ static void take_handle(struct core_draft *draft, const struct backend_handle *h
     node_set_handle(draft_core(draft), node, handle);
     node->attr.inode = draft->attr.inode = draft->real.inode;
     node->attr.volume = draft->attr.volume = draft->real.volume;
-    /* The tree's next files would be shown with the wrong owner too. */
-    if (draft->real.uid != draft->attr.uid || draft->real.gid != draft->attr.gid)
-        hand_over_tree(draft->tree);
+}
+
+/* The tree's next files would be shown with the wrong owner or mode too. */
+static bool is_surprise(const struct core_draft *draft, const struct backend_op *op)
+{
+    return op->attr.uid != draft->attr.uid || op->attr.gid != draft->attr.gid ||
+           (op->kind != OP_SYMLINK && ((op->attr.mode ^ op->mode) & OTHERS_BITS));
 }
 
 static void made(struct core_delivery *delivery, struct core_call *call)
@@ -148,6 +152,8 @@ static void made(struct core_delivery *delivery, struct core_call *call)
     }
     learn(delivery->draft, call);
     take_handle(delivery->draft, &op->handle);
+    if (is_surprise(delivery->draft, op))
+        hand_over_tree(delivery->draft->tree);
     delivery->file = op->file;
     if (delivery->lender)
         delivery->lender->backend_file = op->file;

@@ -57,13 +57,19 @@ static void rights_known_of_top(struct core_call *call)
     drafts_wake(call->core);
 }
 
+/* An ACL that cannot be seen here, or the server's own umask, would do the same to the drafts. */
+static bool is_as_asked(const struct backend_op *op)
+{
+    return ((op->attr.mode ^ op->mode) & (S_IRWXU | OTHERS_BITS)) == 0;
+}
+
 void new_tree_begin(const struct core_call *mkdir, struct core_node *node)
 {
     struct core *core = mkdir->core;
     const struct backend_op *op = &mkdir->op;
     const struct core_default_acl *acl = &node->dir->default_acl;
 
-    if (!new_trees_may_begin(core) || mkdir->is_from_memory ||
+    if (!new_trees_may_begin(core) || mkdir->is_from_memory || !is_as_asked(op) ||
         (op->attr.mode & S_IRWXU) != S_IRWXU || op->attr.ctime.seconds < 0 ||
         op->attr.ctime.seconds > CLOCK_SECONDS_MAX || ledger_refusal(core, op->credentials->uid))
         return;
