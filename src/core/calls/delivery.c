@@ -21,6 +21,7 @@ enum delivery_stage {
     MAKING,
     FINDING,
     INSPECTING,
+    CHECKING_NAME,
     PREPARING,
     OPENING,
     OPENING_FOR_CALLERS,
@@ -41,7 +42,7 @@ struct core_delivery {
     int error;
     const char *cause;
 
-    bool makes_it, serves_openers;
+    bool makes_it, serves_openers, was_reopened;
     bool is_in_doubt;        /* its name was taken, but perhaps by a first copy of the same call */
     struct core_node *found; /* what has the name then */
     struct backend_file *file;
@@ -210,6 +211,32 @@ static bool changes_data(const struct core_delivery *delivery)
     return delivery->size > 0 || delivery->least_size < delivery->draft->sent_size;
 }
 
+/* A file that has been made has one. */
+static const struct core_draft_name *sent_name(const struct core_delivery *delivery)
+{
+    list_for_each (name, &delivery->draft->names, struct core_draft_name, file_link)
+        if (!name->creation || (delivery->makes_it && name == delivery->creation->name))
+            return name;
+    abort();
+}
+
+/* An open from memory has confirmed no name, and another client may have moved the file away. */
+static struct core_call *check_name(struct core_delivery *delivery)
+{
+    if (!delivery->was_reopened || !changes_data(delivery))
+        return NULL;
+    const struct core_draft_name *name = sent_name(delivery);
+    return new_call(delivery, OP_LOOKUP, name->dir->node, name->text);
+}
+
+static void name_checked(struct core_delivery *delivery, struct core_call *call)
+{
+    if (call->op.error != 0 && call->op.error != -ENOENT)
+        fail(delivery, call->op.error, NULL);
+    else if (!call_found(call, delivery->draft->node))
+        fail(delivery, -EBUSY, "another client has moved, removed or replaced it");
+}
+
 static uint32_t owner_bits_to_open(const struct core_delivery *delivery)
 {
     uint32_t bits = changes_data(delivery) && !delivery->file ? S_IWUSR : 0;
@@ -260,17 +287,12 @@ static void changed(struct core_delivery *delivery, struct core_call *call)
 /* NFSv4.0 can only open by name. */
 static struct core_call *new_open_call(struct core_delivery *delivery, int flags)
 {
-    const struct core_draft *draft = delivery->draft;
+    const struct core_draft_name *name = sent_name(delivery);
+    struct core_call *call = new_call(delivery, OP_OPEN, delivery->draft->node, name->text);
 
-    list_for_each (name, &draft->names, struct core_draft_name, file_link) {
-        if (name->creation && !(delivery->makes_it && name == delivery->creation->name))
-            continue;
-        struct core_call *call = new_call(delivery, OP_OPEN, draft->node, name->text);
-        call_set_other(call, name->dir->node, NULL);
-        call->op.flags = flags;
-        return call;
-    }
-    return NULL;
+    call_set_other(call, name->dir->node, NULL);
+    call->op.flags = flags;
+    return call;
 }
 
 static struct core_call *open_own(struct core_delivery *delivery)
@@ -416,6 +438,7 @@ static const struct {
     [MAKING] = {make, made},
     [FINDING] = {find, found},
     [INSPECTING] = {inspect, inspected},
+    [CHECKING_NAME] = {check_name, name_checked},
     [PREPARING] = {prepare, changed},
     [OPENING] = {open_own, opened_own},
     [OPENING_FOR_CALLERS] = {open_for_caller, opened_for_caller},
@@ -512,6 +535,8 @@ static void copy_file(struct core_delivery *delivery)
     if (delivery->size > 0)
         delivery->data =
             memcpy(xmalloc(delivery->size), draft->data + delivery->offset, delivery->size);
+    delivery->was_reopened = draft->was_reopened && !delivery->makes_it;
+    draft->was_reopened = draft_opener(draft) && delivery->was_reopened;
     draft->set = draft->chosen = 0;
     draft->unsent_start = draft->unsent_end = 0;
     draft->least_size = draft->attr.size;

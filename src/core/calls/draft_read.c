@@ -64,7 +64,7 @@ static unsigned owner_rights(const struct core_draft *draft)
            (mode & S_IWUSR ? RIGHT_WRITE | (S_ISDIR(mode) ? RIGHT_DELETE : 0) : 0);
 }
 
-static int open_draft(const struct core_draft *draft, struct backend_op *op)
+static int open_draft(struct core_draft *draft, struct backend_op *op)
 {
     int access = op->flags & O_ACCMODE;
     uint32_t needed = (access != O_WRONLY ? S_IRUSR : 0) | (access != O_RDONLY ? S_IWUSR : 0) |
@@ -74,6 +74,7 @@ static int open_draft(const struct core_draft *draft, struct backend_op *op)
         (op->flags & (O_DSYNC | O_DIRECT)))
         return NOT_FROM_MEMORY;
     op->rights = owner_rights(draft);
+    draft->was_reopened = true;
     return 0;
 }
 
@@ -88,7 +89,7 @@ static int give_data(const struct core_draft *draft, struct backend_op *op, uint
     return 0;
 }
 
-static int read_own(const struct core_draft *draft, struct backend_op *op)
+static int read_own(struct core_draft *draft, struct backend_op *op)
 {
     switch (op->kind) {
     case OP_GETATTR:
