@@ -106,6 +106,13 @@ static enum core_draft_plan plan_name_change(const struct core_draft *dir,
     }
 }
 
+/* `cp -a` makes a read-only directory so, and opens it up to fill it. */
+static bool has_only_unsent_name(const struct core_draft *dir)
+{
+    return node_lacks_handle(dir->node) && !dir->being_sent &&
+           dir->creations.next == dir->creations.prev;
+}
+
 /*
  * A directory's owner keeps the rights that its deliveries need until the last of them. A set-gid
  * bit that it has inherited stays only for a member of the group.
@@ -116,9 +123,11 @@ static bool may_set_mode(const struct core_draft *draft, uint32_t mode)
 
     if (S_ISLNK(attr->mode) || ((mode ^ attr->mode) & SET_ID_BITS))
         return false;
-    return !S_ISDIR(attr->mode) || ((attr->mode & S_IRWXU) == S_IRWXU && (mode & S_IXUSR) &&
-                                    (!(mode & S_ISGID) || attr->uid == 0 ||
-                                     credentials_in_group(draft->tree->credentials, attr->gid)));
+    return !S_ISDIR(attr->mode) ||
+           (((attr->mode & S_IRWXU) == S_IRWXU || has_only_unsent_name(draft)) &&
+            (mode & S_IXUSR) &&
+            (!(mode & S_ISGID) || attr->uid == 0 ||
+             credentials_in_group(draft->tree->credentials, attr->gid)));
 }
 
 /* NFSv3 has no others. */
@@ -265,6 +274,8 @@ static void set_mode(struct core_draft *draft, uint32_t mode)
 
     draft->attr.mode = (draft->attr.mode & S_IFMT) | (mode & PERMISSION_BITS);
     draft->has_chosen_mode = true;
+    if (node_is_dir(draft->node))
+        draft->first_mode |= S_IRWXU;
     if (node_is_dir(draft->node) && takes_rights &&
         (draft->being_sent || !node_lacks_handle(draft->node)))
         creation_narrow_dir(draft);
