@@ -1,6 +1,7 @@
 /*
  * Owns the deliveries. Each works from a copy of its draft, so callers may go on changing that, and
- * has one call in flight. It ends only when what it has sent is stable.
+ * has one call in flight. It ends only when what it has sent is stable, or is the unwritten data of
+ * an ordinary open file.
  *
  * Every name is made exclusively, and no file is written again that another client has changed.
  * Others never have a right on the backend that the copy's mode denies them, and get those that it
@@ -47,6 +48,7 @@ struct core_delivery {
     struct core_node *found; /* what has the name then */
     struct backend_file *file;
     struct core_open_file *lender; /* a caller's open file that `file` belongs to, if any */
+    bool streams_on;               /* the data is left to that caller's close or sync */
 
     char *data;
     uint64_t offset, size, written, least_size;
@@ -410,11 +412,12 @@ static void attributes_set(struct core_delivery *delivery, struct core_call *cal
 
 static struct core_call *close_own(struct core_delivery *delivery)
 {
-    return delivery->file ? new_file_call(delivery, delivery->lender ? OP_FLUSH : OP_CLOSE) : NULL;
+    if (!delivery->file || (delivery->streams_on && delivery->error == 0))
+        return NULL;
+    return new_file_call(delivery, delivery->lender ? OP_FLUSH : OP_CLOSE);
 }
 
-/* The buffer tells only now of a write that has failed, and that is the cause of any later error.
- */
+/* Only now does the buffer tell of a failed write, which is the cause of any later error. */
 static void closed(struct core_delivery *delivery, struct core_call *call)
 {
     if (call->op.error != 0)
@@ -513,12 +516,15 @@ static void advance(struct core_delivery *delivery)
 /* A file that is leaving while it is written goes on through the open that makes it. */
 static void borrow_file(struct core_delivery *delivery)
 {
-    struct core_open_file *file = draft_opener(delivery->draft);
+    const struct core_draft *draft = delivery->draft;
+    struct core_open_file *file = draft_opener(draft);
 
     if (!file || (file->flags & O_ACCMODE) == O_RDONLY)
         return;
     file->references++;
     delivery->lender = file;
+    /* A large file must not stall. If its one open has closed nothing, nothing was promised. */
+    delivery->streams_on = draft->awaits_write && !draft->was_reopened && file->flushed_at == 0;
 }
 
 static void copy_file(struct core_delivery *delivery)
@@ -535,8 +541,6 @@ static void copy_file(struct core_delivery *delivery)
     if (delivery->size > 0)
         delivery->data =
             memcpy(xmalloc(delivery->size), draft->data + delivery->offset, delivery->size);
-    delivery->was_reopened = draft->was_reopened && !delivery->makes_it;
-    draft->was_reopened = draft_opener(draft) && delivery->was_reopened;
     draft->set = draft->chosen = 0;
     draft->unsent_start = draft->unsent_end = 0;
     draft->least_size = draft->attr.size;
@@ -544,6 +548,8 @@ static void copy_file(struct core_delivery *delivery)
     draft->has_served_openers = delivery->serves_openers = draft->is_leaving;
     if (delivery->serves_openers && delivery->makes_it)
         borrow_file(delivery);
+    delivery->was_reopened = draft->was_reopened && !delivery->makes_it;
+    draft->was_reopened = draft_opener(draft) && delivery->was_reopened;
 }
 
 void delivery_start(struct core_creation *creation)
