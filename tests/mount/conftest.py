@@ -135,6 +135,12 @@ def pytest_collection_modifyitems(config, items):
             each[zlib.crc32(f"{Path(config.option.build).name} {name}".encode()) % len(each)]
             for name, each in variants.items()
         ]
+    left = set(items)
+    for name, each in variants.items():
+        each = [item for item in each if item in left and item.get_closest_marker("one_is_enough")]
+        for number, item in enumerate(each):
+            if number != zlib.crc32(name.encode()) // 2 % len(each):
+                item.add_marker(pytest.mark.slow)
     for marker in ("huge", "guest"):
         if marker not in config.option.markexpr:
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
