@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from eager import EAGER, LARGE, NewTree, assert_waits, contents, creations, describe, fill
 from eager import holding_changes, new_tree
+from mounted import directory_of
 
 from lab import ALICE, BOB, Background, Directory, User, listing, run, run_as, wait_until
 from lab.control import briskctl
@@ -74,12 +75,12 @@ def do_all_that_is_early_in(directory):
 
 @pytest.mark.parametrize("copy", ["cp -a {} .", "tar -C {} -c . | tar -x"], ids=["cp", "tar"])
 @one_of_each_protocol
-def test_copying_needs_none_either(lab, share, link, copy):
-    original = lab.directory()
-    fill(original)
+def test_copying_needs_none_either(lab, open_share, link, copy):
+    original = directory_of(lab, ALICE)
+    run_as(ALICE, fill, original)
     for name, mode in [("a/b/f0", 0o444), ("a/b", 0o555)]:
         (original / name).chmod(mode)
-    tree = new_tree(share)
+    tree = new_tree(open_share, user=ALICE)
     tree.early(os.mkdir, "first")
     with holding_changes(link):
         tree.shell("cd first; " + copy.format(f"{original}/."))
