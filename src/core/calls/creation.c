@@ -25,7 +25,7 @@ static struct core_creation *creation_new(struct core_draft *draft, enum core_cr
     change_log_add(core, &creation->change);
     creation->kind = kind;
     creation->draft = draft;
-    creation->turn = creation->change.answered;
+    creation->turn = author->last_turn = creation->change.answered;
     creation->level = dir->depth + (text != NULL);
 
     struct core_level *level = &author->levels[creation->level];
@@ -112,14 +112,17 @@ void creation_update_file(struct core_draft *file)
     draft_review(file);
 }
 
-/* Programs set the times, the owner and the mode in a row. One call does for them all. */
+/*
+ * Programs set the times, the owner and the mode in a row. One call does for them all. The log
+ * cannot tell what came last, since a rename keeps its file's place there.
+ */
 static struct core_creation *update_to_join(const struct core_draft *dir)
 {
-    const struct list *log = &draft_core(dir)->early_creations;
     struct core_creation *last =
-        list_item_or_null(log->prev, log, struct core_creation, change.link);
+        list_item_or_null(dir->creations.prev, &dir->creations, struct core_creation, draft_link);
 
-    return last && last->draft == dir && last->kind == CREATION_UPDATE && last != dir->being_sent
+    return last && last->turn == dir->tree->author->last_turn && last->kind == CREATION_UPDATE &&
+                   last != dir->being_sent
                ? last
                : NULL;
 }

@@ -55,6 +55,7 @@ struct core_author {
     struct list trees;
     uint64_t current_tree;   /* the serial of the one that was changed last */
     uint64_t turn_wanted_at; /* since when a change in another has been waiting, or 0 */
+    uint64_t last_turn;      /* of the creation that was answered last */
     uint64_t hurried_until;  /* somebody waits for the creations from before this */
 
     unsigned creations, deliveries;
