@@ -9,6 +9,9 @@ core_harness = declare_dependency(
       'harness/model_changes.c',
       'harness/model_data.c',
       'harness/model_names.c',
+      'harness/model_tree_answers.c',
+      'harness/model_tree_server.c',
+      'harness/model_trees.c',
       'harness/model_ways.c',
       'harness/paths.c',
       'harness/programs.c',
@@ -34,6 +37,7 @@ foreach topic : [
   'early_answers',
   'freshness',
   'kept_listings',
+  'new_trees',
   'open_files',
   'passes',
   'ranges',
@@ -41,6 +45,8 @@ foreach topic : [
   'rights',
   'sharing',
   'stale_names',
+  'tree_failures',
+  'tree_order',
   'walks',
   'window',
   'xattrs',
@@ -58,9 +64,23 @@ foreach topic : [
   )
 endforeach
 
+simulation = executable(
+  'simulation',
+  'simulation.c',
+  'tree_workload.c',
+  'workload.c',
+  dependencies: core_harness,
+)
+test(
+  'core_simulation_eager',
+  simulation,
+  args: ['--eager', '1', '250'],
+  suite: 'core',
+  timeout: 600,
+)
 test(
   'core_simulation',
-  executable('simulation', 'simulation.c', 'workload.c', dependencies: core_harness),
+  simulation,
   args: ['1', get_option('b_sanitize') == 'none' ? '800' : '500'],
   suite: 'core',
   timeout: 600,

@@ -19,9 +19,12 @@
 
 struct scenario scenario;
 static char replay_hint[512];
+static bool is_eager;
 
 static uint64_t random_latency(void)
 {
+    if (scenario.cut_until > loop_now(test_loop))
+        return scenario.cut_until - loop_now(test_loop) + random_below(scenario.latency);
     if (random_percent(scenario.stall_percent))
         return random_below(4 * SECOND);
     return 1 + random_below(random_percent(20) ? 8 * scenario.latency : scenario.latency);
@@ -42,6 +45,8 @@ static void plan_rpc(struct rpc *rpc)
     /* A backend that fails an open has no file to give. */
     if (kind != OP_OPEN && kind != OP_CREATE && random_percent(40))
         rpc->timeout = -EIO;
+    else if (is_eager && kind != OP_LOOKUP && random_percent(50))
+        rpc->refusal = random_percent(50) ? -ENOSPC : -EDQUOT;
     else
         rpc->refusal = refusals[random_below(ARRAY_SIZE(refusals))];
 }
@@ -74,12 +79,13 @@ static struct personality choose_personality(void)
     chosen.names_only = random_percent(10);
     chosen.costly_attrs = random_percent(25);
     chosen.no_dir_attrs = random_percent(20);
-    chosen.needs_paths = random_percent(20);
+    chosen.needs_paths = !is_eager && random_percent(20);
     chosen.keeps_unlinked = random_percent(chosen.needs_paths ? 80 : 5);
     chosen.verifies_removals = random_percent(30);
     chosen.gives_dir_before = random_percent(50);
     chosen.atomic_dir_before = chosen.store.counts_changes && random_percent(70);
-    chosen.buffered = !chosen.needs_paths && random_percent(50);
+    chosen.buffered = is_eager || (!chosen.needs_paths && random_percent(50));
+    chosen.has_big_files = is_eager;
     if (chosen.buffered) {
         chosen.transfer_size = random_percent(50) ? 2 + random_below(8) : 0;
         chosen.short_transfers = random_percent(30);
@@ -88,7 +94,7 @@ static struct personality choose_personality(void)
     chosen.xattrs = chosen.needs_paths   ? XATTRS_ANY
                     : random_percent(50) ? XATTRS_POSIX_ACLS
                                          : XATTRS_USER;
-    chosen.lies = random_percent(10);
+    chosen.lies = random_percent(is_eager ? 5 : 10);
     return chosen;
 }
 
@@ -112,6 +118,7 @@ static struct core_config choose_config(void)
         config.max_inflight = 1 + random_below(8);
     config.prefetch = random_percent(85);
     config.server_permissions = random_percent(30);
+    config.creates = is_eager ? CREATE_EAGER : CREATE_SYNC;
     return config;
 }
 
@@ -147,8 +154,8 @@ static void check_tree(struct process *process, const char *path)
     struct backend_attr attr;
     int error = sys_stat(process, path, &attr);
 
-    require(!error && attr.inode == file->id && attr.mode == file->attr.mode &&
-                attr.size == file->attr.size,
+    require(!error && (attr.inode == file->id || (is_eager && !model.enabled)) &&
+                attr.mode == file->attr.mode && attr.size == file->attr.size,
             "in the end, stat of '%s' gives %d or wrong attributes", path, error);
     if (S_ISREG(attr.mode))
         require(read_file(process, path, contents) == 0 && strcmp(contents, file->contents) == 0,
@@ -185,7 +192,7 @@ static void check_shared_fetch(void)
 static struct tally {
     const char *what;
     const unsigned *count;
-    bool is_rare;
+    bool is_rare, needs_trees;
     uint64_t total;
 } tallies[] = {
     {"lookups", .count = &model.names_seen},
@@ -198,12 +205,29 @@ static struct tally {
     {"writes that had to be stable", .count = &model.writes_stored},
     {"writes that sync DIR waited for", .count = &model.writes_synced},
     {"opens of files with several names", .count = &model.linked_opens},
+    {"early creations", &model.early_creations, .needs_trees = true},
+    {"names and attributes in trees", &model.tree_views, .needs_trees = true},
+    {"reads in trees", &model.tree_reads, .needs_trees = true},
+    {"rights of other users in trees", &model.strangers, .needs_trees = true},
+    {"names and files that a sync had to store", &model.synced_names, .needs_trees = true},
+    {"directories that a change had to follow", &model.ordered_changes, .needs_trees = true},
+    {"failures that a sync had to name", &model.named_failures, .needs_trees = true},
+    {"changes refused after a failure", &model.refused_changes, .needs_trees = true},
+    {"trees that became ordinary", &model.trees_ended, .needs_trees = true},
     {"opens of a successor", &model.successors, .is_rare = true},
     {"accepted: ESTALE after another client's change", &model.stale_calls, .is_rare = true},
     {"accepted: opens that reached a name's former file", &model.stragglers, .is_rare = true},
     {"accepted: names hidden by a shared stamp", &model.hidden_names, .is_rare = true},
+    {"accepted: seeds in which the model could not tell two files apart", &model.given_up,
+     .is_rare = true, .needs_trees = true},
     {"accepted: names missed in a renamed directory", &model.lost_dirs, .is_rare = true},
 };
+
+static void add_tallies(void)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(tallies); i++)
+        tallies[i].total += *tallies[i].count;
+}
 
 /* False if a long run has left a check unused. */
 static bool report_tallies(uint64_t seeds)
@@ -211,8 +235,11 @@ static bool report_tallies(uint64_t seeds)
     bool is_whole = true;
 
     for (size_t i = 0; i < ARRAY_SIZE(tallies); i++) {
+        if (tallies[i].needs_trees && !is_eager)
+            continue;
         printf("%9ju %s\n", (uintmax_t)tallies[i].total, tallies[i].what);
-        is_whole &= tallies[i].total > 0 || tallies[i].is_rare || seeds < 500;
+        is_whole &= tallies[i].total > 0 || tallies[i].is_rare ||
+                    tallies[i].needs_trees != is_eager || seeds < 500;
     }
     return is_whole;
 }
@@ -237,12 +264,21 @@ static void run_seed(uint64_t seed)
     trace("options: acdirmax %ju, cache_size %ju, max_inflight %u", (uintmax_t)config.acdirmax,
           (uintmax_t)config.cache_size, config.max_inflight);
     choose_scenario();
-    model.rights_never_change = true;
+    model.rights_never_change = !is_eager;
     server.plan = plan_rpc;
     kernel.delay = kernel_delay;
     kernel.preemption = preemption;
     kernel.caches_nothing = random_percent(20);
-    run_workload();
+    if (is_eager)
+        run_tree_workload();
+    else
+        run_workload();
+    if (kernel.core && is_eager && random_percent(25)) {
+        trace("the daemon is told to stop");
+        world_shut_down();
+        add_tallies();
+        kernel_abort();
+    }
     if (!kernel.core) {
         world_free();
         return;
@@ -256,11 +292,14 @@ static void run_seed(uint64_t seed)
     trace("the faults are over");
     server.plan = NULL;
     kernel.delay = kernel.preemption = NULL;
+    if (is_eager) {
+        ctl_sync(process_new(0), "");
+        require(ctl_sync(process_new(0), "") == 0, "in the end, a second sync fails");
+    }
     pass_time(max_u64(config.acdirmax, config.acregmax) + STILL);
     check_tree(process_new(0), "");
     check_shared_fetch();
-    for (size_t i = 0; i < ARRAY_SIZE(tallies); i++)
-        tallies[i].total += *tallies[i].count;
+    add_tallies();
     world_stop();
 }
 
@@ -310,11 +349,16 @@ static bool parse_number(const char *word, uint64_t *number)
 int main(int argc, char **argv)
 {
     uint64_t first, count = 1;
+    const char *program_name = argv[0];
 
+    is_eager = argc > 1 && strcmp(argv[1], "--eager") == 0;
+    argc -= is_eager;
+    argv += is_eager;
     tracing = argc == 3 && strcmp(argv[1], "--trace") == 0;
     if (argc != 3 || !parse_number(argv[tracing ? 2 : 1], &first) ||
         (!tracing && !parse_number(argv[2], &count))) {
-        fprintf(stderr, "usage: %s FIRST_SEED COUNT\n       %s --trace SEED\n", argv[0], argv[0]);
+        fprintf(stderr, "usage: %s [--eager] FIRST_SEED COUNT\n       %s [--eager] --trace SEED\n",
+                program_name, program_name);
         return 2;
     }
     on_broken = fail_seed;
@@ -323,8 +367,8 @@ int main(int argc, char **argv)
     for (uint64_t done = 0; done < count; done++) {
         uintmax_t seed = first + done;
         snprintf(replay_hint, sizeof(replay_hint),
-                 "Seed %ju failed. Replay it with: %s --trace %ju\n%ju passed, 1 failed\n", seed,
-                 argv[0], seed, (uintmax_t)done);
+                 "Seed %ju failed. Replay it with: %s%s --trace %ju\n%ju passed, 1 failed\n", seed,
+                 program_name, is_eager ? " --eager" : "", seed, (uintmax_t)done);
         run_seed(seed);
     }
     replay_hint[0] = '\0';

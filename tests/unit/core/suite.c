@@ -56,6 +56,42 @@ void mount_with_files(const struct personality *personality, const struct core_c
     pass_time(STILL);
 }
 
+struct core_config eager_config(void)
+{
+    struct core_config config = core_default_config();
+
+    config.creates = CREATE_EAGER;
+    return config;
+}
+
+void mount_with_new_tree(struct personality personality)
+{
+    struct core_config config = eager_config();
+
+    personality.buffered = true;
+    mount_with_files(&personality, &config, 2);
+    assert_ok(sys_mkdir(alice(), "t"));
+    /* The first change may wait to learn the rights and the default ACL. */
+    assert_ok(run_touch(alice(), "t/first"));
+    assert_ok(sys_unlink(alice(), "t/first"));
+    world_settle();
+    server_reset_counts();
+}
+
+unsigned changes_sent(void)
+{
+    unsigned count = server.sent[OP_SETATTR] + server.sent[OP_WRITE];
+
+    for (int kind = OP_CREATE; kind <= OP_RENAME; kind++)
+        count += server.sent[kind];
+    return count;
+}
+
+int set_mode(struct process *process, const char *path, uint32_t mode)
+{
+    return sys_setattr(process, path, SET_MODE, &(struct backend_attr){.mode = mode});
+}
+
 void unlink_range(struct process *process, const char *dir, unsigned first, unsigned end)
 {
     for (unsigned i = first; i < end; i++)

@@ -354,8 +354,7 @@ static const struct command *random_command(void)
     }
 }
 
-/* Whether a command can end so with no fault injected. */
-static bool is_ordinary(int result)
+bool is_ordinary(int result)
 {
     static const int errors[] = {ENOENT, EEXIST, ENOTEMPTY, ENOTDIR, EISDIR, ELOOP,
                                  EINVAL, EACCES, EPERM,     ESTALE,  EINTR,  EBUSY};

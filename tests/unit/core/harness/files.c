@@ -41,6 +41,7 @@ void names_clear(struct names *names)
 static int finish_open(struct descriptor *descriptor, const struct message *message)
 {
     descriptor->way = message->way;
+    descriptor->flags = message->request.flags;
     descriptor->reached = descriptor->inode->attr.inode;
     if (kernel.core && core_file_descriptor(kernel.core, descriptor->file) < 0) {
         AUTO_MESSAGE *probe =
@@ -141,6 +142,7 @@ static struct message *file_message(struct descriptor *descriptor, enum core_req
     struct message *message = message_new(descriptor->process, kind, descriptor->inode, NULL);
 
     message->request.file = descriptor->file;
+    message->is_by_writer = (descriptor->flags & O_ACCMODE) != O_RDONLY;
     message->request.lock.owner = descriptor->process->pid + 1;
     return message;
 }
@@ -154,7 +156,8 @@ int sys_read(struct descriptor *descriptor, char *contents)
     memcpy(contents, message->data, CONTENTS_MAX);
     if (!error)
         model_data_read(descriptor, message);
-    if (!error && model.enabled && !descriptor->inode->cached_contents)
+    if (!error && model_follows_bytes(message->dir, message->began.step) &&
+        !descriptor->inode->cached_contents)
         descriptor->inode->cached_contents = store_file(message->dir)->attr.blocks;
     return error;
 }
@@ -171,6 +174,9 @@ int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t off
     message->request.size = snprintf(message->data, sizeof(message->data), "%s", contents);
     message->request.source = message->data;
     message->request.offset = offset;
+    /* Without flags it is a mapped page's, which is never refused. */
+    if (model.config.creates == CREATE_EAGER)
+        message->request.flags = descriptor->flags;
     inode_lock(descriptor->inode, true);
     model_write_begins(descriptor, message);
     int error = message_call(message);
@@ -235,6 +241,17 @@ int sys_fallocate(struct descriptor *descriptor, int mode, uint64_t offset, size
     return change_range(message, descriptor->inode, size);
 }
 
+int sys_write_zeros(struct descriptor *descriptor, uint64_t offset, size_t size)
+{
+    AUTO_MESSAGE *message = file_message(descriptor, REQUEST_WRITE);
+    AUTO_FREE char *zeros = xzalloc(size);
+
+    message->request.source = zeros;
+    message->request.offset = offset;
+    message->request.flags = descriptor->flags;
+    return change_range(message, descriptor->inode, size);
+}
+
 int sys_lseek(struct descriptor *descriptor, uint64_t offset, int whence)
 {
     AUTO_MESSAGE *message = file_message(descriptor, REQUEST_SEEK);
@@ -258,9 +275,12 @@ int sys_copy_file_range(struct descriptor *from, struct descriptor *to, size_t s
 int sys_close(struct descriptor *descriptor)
 {
     AUTO_MESSAGE *flush = file_message(descriptor, REQUEST_FLUSH);
-    int error = message_call(flush);
+    struct message *release = file_message(descriptor, REQUEST_RELEASE);
 
-    message_post(file_message(descriptor, REQUEST_RELEASE), descriptor->inode);
+    /* A killed process sends no flush. */
+    release->is_by_writer &= descriptor->process->killed;
+    int error = message_call(flush);
+    message_post(release, descriptor->inode);
     return error;
 }
 

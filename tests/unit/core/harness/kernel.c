@@ -30,6 +30,16 @@ static struct inode *inode_of(uint64_t node)
     return NULL;
 }
 
+bool kernel_holds(uint64_t node, uint64_t file)
+{
+    return inode_of(node) && inode_of(node)->attr.inode == file;
+}
+
+bool kernel_had_open(uint64_t node, uint64_t since)
+{
+    return inode_of(node) && (inode_of(node)->opens > 0 || inode_of(node)->held_at > since);
+}
+
 static void send_forget(struct loop_timer *timer)
 {
     struct inode *inode = container_of(timer, struct inode, forget_timer);
@@ -193,6 +203,7 @@ void message_free(struct message **pointer)
     for (size_t i = 0; i < message->entry_count; i++)
         free(message->entries[i].name);
     free(message->entries);
+    names_clear(&(struct names){message->failures, message->failure_count});
     inode_unref(&message->pinned);
     free(message);
 }
@@ -217,6 +228,10 @@ static void finish(struct core_request *request, int error)
     message->finished = true;
     message->ended = moment_now();
     list_remove(&message->link);
+    if (!error && request->found.attr.mode) {
+        kernel.last_number = request->found.attr.inode;
+        model_file_shown(message, &request->found);
+    }
     model_request_ended(message, error);
     if (!error && request->data) {
         size_t count = min_u64(request->count, sizeof(message->data) - 1);
@@ -267,15 +282,20 @@ static bool add_entry(struct core_request *request, const struct core_listed_nam
         return false;
     trace("    entry %s, inode %ju%s, next %u", entry->name, (uintmax_t)entry->found.attr.inode,
           entry->found.node ? "" : " (name only)", entry->next_offset);
-    message->entries[message->entry_count++] =
+    message->entries[message->entry_count] =
         (struct dirent_copy){xstrdup(entry->name), entry->next_offset, entry->found};
+    model_file_shown(message, &message->entries[message->entry_count++].found);
     return true;
 }
 
 static void report_failure(struct core_request *request, const struct core_late_failure *failure)
 {
     struct message *message = message_of(request);
+    struct names failures = {message->failures, message->failure_count};
 
+    names_add(&failures, failure->path);
+    message->failures = failures.items;
+    message->failure_count = failures.count;
     kernel.reported_failures++;
     snprintf(message->data, sizeof(message->data), "%s", failure->path);
 }

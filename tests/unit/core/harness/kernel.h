@@ -24,6 +24,7 @@ struct process {
     uint64_t start_time;
     uid_t uid;
     gid_t gid, extra_group; /* the latter is 0 for none */
+    uint32_t umask;
     struct message *waiting_for;
     bool killed;
     struct list streams; /* its open directories */
@@ -88,6 +89,7 @@ struct message {
     struct moment resumed; /* the end of its process's last pause */
     uint64_t dir, other;   /* inode numbers of request.node and request.other */
     uint64_t moved;        /* the inode that the kernel takes a rename to move */
+    uint64_t victim;       /* and the one that it takes a rename or a removal to unlink */
     char name[NAME_LENGTH_MAX + 1], other_name[NAME_LENGTH_MAX + 1];
     char data[NAME_LENGTH_MAX + 1];
     struct dirent_copy *entries;
@@ -98,6 +100,14 @@ struct message {
     /* Of an open or a truncation: its name, and what befell the inode since that was passed. */
     struct way way;
     bool was_held, follows_lookup, follows_notice;
+
+    /* For the model of trees. */
+    struct promise *promises[4]; /* that it may change */
+    unsigned promise_count, faults_before;
+    bool follows_failure;
+    bool is_by_writer; /* through a file that is open for writing, and has not been flushed */
+    char **failures;   /* the paths that a sync has reported */
+    size_t failure_count;
 
     struct event answered;
     int error;
@@ -119,6 +129,7 @@ struct kernel {
     uint64_t (*preemption)(void); /* likewise, between a path walk and its request */
     bool caches_nothing;          /* forgets its names before each call, and keeps no attributes */
     bool other_daemons_live;
+    uint64_t last_number; /* the inode number in the last answer that had one, as it was shown */
     unsigned data_drops, reported_failures;
 };
 
@@ -132,6 +143,9 @@ void kernel_abort(void);
 void kernel_stop(void);
 /* What the process waits for is abandoned, and all its later calls give -EINTR. */
 void kernel_kill(struct process *process);
+
+bool kernel_holds(uint64_t node, uint64_t file);
+bool kernel_had_open(uint64_t node, uint64_t since);
 
 /* The rest is for syscalls.c. */
 

@@ -1,7 +1,7 @@
 /*
- * A model of promises P1 to P5. It watches the store, the RPCs and the requests, keeps the history
- * of every name, and calls broken() when a process sees, or the server is sent, what no promise
- * allows. It knows nothing of how the core works.
+ * A model of promises P1 to P5, and P10. It watches the store, the RPCs and the requests, keeps the
+ * history of every name, and calls broken() when a process sees, or the server is sent, what no
+ * promise allows. It knows nothing of how the core works.
  */
 #pragma once
 
@@ -16,12 +16,18 @@ struct model {
     struct list pending; /* early removals that the server has not answered */
     struct list writes;
     bool dirs_have_moved;
+    struct intent **intents; /* by id; only with create=eager */
+    size_t intent_count;
+    bool trees_are_shared;             /* another client has changed something in one */
+    uint64_t last_activity, last_sync; /* times; the first is of a change or a reply */
 
     /* What was checked, so that a run can show that it checked something. */
     unsigned names_seen, passes, early_removals, early_rmdirs, late_failures;
     unsigned reads, writes_stored, writes_synced, linked_opens, successors, pauses;
+    unsigned early_creations, tree_views, tree_reads, strangers, synced_names, ordered_changes;
+    unsigned named_failures, refused_changes, trees_ended;
     /* What was let pass. */
-    unsigned stale_calls, stragglers, hidden_names, lost_dirs;
+    unsigned stale_calls, stragglers, hidden_names, lost_dirs, given_up;
 };
 
 extern struct model model;
@@ -60,9 +66,29 @@ void model_request_sent(struct message *message);
 /* Also for one whose caller was killed, which is never answered. */
 void model_request_ended(struct message *message, int error);
 void model_request_answered(struct message *message);
-void model_rpc_sent(const struct rpc *rpc);
+void model_rpc_sent(struct rpc *rpc);
 void model_rpc_ran(const struct rpc *rpc);
 void model_rpc_answered(const struct rpc *rpc);
+
+static inline bool model_has_trees(void)
+{
+    return model.enabled && model.config.creates == CREATE_EAGER;
+}
+
+/* The inode number of a file that was answered before the server had it. */
+static inline bool is_provisional(uint64_t number)
+{
+    return number >> 63;
+}
+
+/* Checks an answer's attributes, and puts the file's id in the place of a provisional number. */
+void model_file_shown(const struct message *message, struct core_found *found);
+/* The file that was set aside for what the RPC makes, or NULL. */
+struct stored_file *model_file_reserved(const struct rpc *rpc, uint32_t mode);
+void model_file_touched(uint64_t file);
+/* False for a file that only the model of trees can judge, at some time since the step. */
+bool model_follows_bytes(uint64_t file, uint64_t since);
+void model_all_created(void);
 
 /* Between the model's own files. */
 
@@ -91,6 +117,14 @@ struct early_removal {
     uint64_t requested, answered, settled;
 };
 
+/* The last change to a name or a file in a tree that the mount has answered with success. */
+struct promise {
+    uint64_t answered;
+    uid_t uid;
+    unsigned running; /* requests for further ones */
+    bool is_disputed; /* by another client, a failure that was reported, or one half way */
+};
+
 struct history {
     struct table_link link;
     struct history *next_in_dir; /* the chain starts at the name "" */
@@ -105,6 +139,11 @@ struct history {
     struct moment seemed_moved;  /* by a rename onto another name of its file, which does nothing */
     uint64_t lost_step;          /* of "": the last ESTALE for a lookup or rights in it */
     unsigned times_listed;
+
+    /* In a tree: what the name should be, what it was if that is none, and its last draft. */
+    uint64_t intended, removed, draft;
+    uint64_t requested;
+    struct promise promise;
     char name[];
 };
 
@@ -118,3 +157,19 @@ void model_data_request_answered(const struct message *message);
 void model_data_rpc_ran(const struct rpc *rpc);
 void model_data_rpc_answered(const struct rpc *rpc);
 void model_data_stop(void);
+
+/* Whether it may have been part of a new tree at some time since the step. */
+bool model_was_new(uint64_t file, uint64_t since);
+bool model_was_draft(uint64_t file);
+void model_tree_request_sent(struct message *message);
+void model_tree_request_ended(struct message *message);
+void model_tree_name_seen(uint64_t dir, const char *name, uint64_t file, uint64_t began);
+void model_tree_name_listed(const struct history *history, uint64_t began);
+void model_tree_name_changing(const struct history *history);
+/* `behind` is the request that it is for, if that is still waiting. */
+void model_tree_rpc_sent(struct rpc *rpc, const struct message *behind);
+void model_stand_in_made(struct rpc *rpc);
+void model_tree_rpc_ran(const struct rpc *rpc);
+void model_tree_rpc_answered(const struct rpc *rpc);
+void model_trees_restarted(void);
+void model_trees_stop(void);

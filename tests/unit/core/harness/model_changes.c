@@ -40,6 +40,17 @@ static struct early_removal *pending_removal(const struct history *history)
     return history->early && history->early->settled == NOT_YET ? history->early : NULL;
 }
 
+static bool removal_is_in_flight(const struct history *history)
+{
+    for (struct list *link = server.rpcs.prev; link != &server.rpcs; link = link->prev) {
+        struct rpc *rpc = container_of(link, struct rpc, link);
+        if (op_takes_name(rpc->op) && rpc->target == history->dir &&
+            strcmp(rpc->op->name, history->name) == 0)
+            return true;
+    }
+    return false;
+}
+
 static void settle(struct early_removal *removal)
 {
     removal->settled = moment_now().step;
@@ -55,12 +66,18 @@ void model_request_sent(struct message *message)
         process->resumed = moment_now();
     message->leader = process;
     message->resumed = process->resumed;
+    if (model_has_trees())
+        model_tree_request_sent(message);
     if (is_removal(kind))
         process->removals_in_a_row++;
     else if (changes_name(kind) || kind == REQUEST_SETATTR || kind == REQUEST_OPEN ||
              kind == REQUEST_WRITE || kind == REQUEST_FLUSH || kind == REQUEST_FSYNC ||
              kind == REQUEST_LOCK)
         process->removals_in_a_row = 0;
+    /* A removal that waits behind a creation is called off if that fails. */
+    if (model_has_trees() && core_stats(kernel.core)->late_failures > 0)
+        list_for_each (removal, &model.pending, struct early_removal, pending_link)
+            removal->doubtful |= !removal_is_in_flight(removal->history);
     if (server.in_flight == 0 && !list_is_empty(&model.pending) &&
         core_stats(kernel.core)->backlog == 0)
         list_for_each (removal, &model.pending, struct early_removal, pending_link) {
@@ -95,6 +112,8 @@ void model_request_ended(struct message *message, int error)
     message->error = error;
     if (model.enabled)
         model_data_request_answered(message);
+    if (model_has_trees())
+        model_tree_request_ended(message);
 }
 
 static void acknowledge(struct history *history, uint64_t requested)
@@ -118,17 +137,6 @@ static bool has_listed(const struct process *process, uint64_t dir)
     return false;
 }
 
-static bool removal_is_in_flight(const struct history *history)
-{
-    for (struct list *link = server.rpcs.prev; link != &server.rpcs; link = link->prev) {
-        struct rpc *rpc = container_of(link, struct rpc, link);
-        if (op_takes_name(rpc->op) && rpc->target == history->dir &&
-            strcmp(rpc->op->name, history->name) == 0)
-            return true;
-    }
-    return false;
-}
-
 static void note_early_answer(struct message *message, struct history *history)
 {
     struct process *process = leader_of(message->process);
@@ -145,7 +153,7 @@ static void note_early_answer(struct message *message, struct history *history)
         require(is_eager || has_listed(process, history->dir), "%s, with its parent not open",
                 what);
     else
-        require(removal_is_in_flight(history), "%s, before it is sent", what);
+        require(removal_is_in_flight(history) || model_has_trees(), "%s, before it is sent", what);
     if (pending_removal(history))
         settle(history->early);
 
@@ -185,6 +193,8 @@ void model_request_answered(struct message *message)
 
     struct history *history = history_of(message->dir, message->name);
     if (history->replied < message->began.step) {
+        if (model_was_new(message->dir, message->began.step))
+            return;
         require(is_removal(kind), "%s of %s succeeds without the server's word",
                 request_kind_name(kind), message->name);
         note_early_answer(message, history);
@@ -211,6 +221,9 @@ static struct message *request_behind(const struct rpc *rpc)
         [OP_COPY] = REQUEST_COPY};
     const struct backend_op *op = rpc->op;
 
+    /* Creations go in the background, and theirs were answered before. */
+    if (model_has_trees() && op->background && !op_removes(op))
+        return NULL;
     /* The buffer's writes are for requests that were answered long ago. */
     if (op->kind == OP_WRITE && server.personality.buffered)
         return NULL;
@@ -253,13 +266,17 @@ static void check_not_pending(uint64_t dir, const char *name)
             (uintmax_t)dir, name);
 }
 
-void model_rpc_sent(const struct rpc *rpc)
+void model_rpc_sent(struct rpc *rpc)
 {
     const struct backend_op *op = rpc->op;
 
+    if (model_has_trees() && op->kind == OP_CREATE && is_stand_in(op->name))
+        model_stand_in_made(rpc);
     if (!model.enabled || (op->name && is_stand_in(op->name)))
         return;
-    if (op_removes(op))
+    if (model_has_trees())
+        model_tree_rpc_sent(rpc, request_behind(rpc));
+    if (op_removes(op) && !model_was_new(rpc->target, moment_now().step))
         check_removal_sent(rpc);
     if (op_takes_name(op))
         return;
@@ -292,7 +309,10 @@ void model_rpc_ran(const struct rpc *rpc)
 
     if (model.enabled)
         model_data_rpc_ran(rpc);
-    if (model.enabled && op->kind == OP_SETATTR && (op->set & SET_SIZE) && !op->error)
+    if (model_has_trees())
+        model_tree_rpc_ran(rpc);
+    if (model.enabled && op->kind == OP_SETATTR && (op->set & SET_SIZE) && !op->error &&
+        !model_was_new(rpc->target, moment_now().step))
         model_truncation_ran(rpc);
     if (!model.enabled || !op_changes_name(op) || rpc->runs > 1)
         return;
@@ -321,6 +341,8 @@ void model_rpc_answered(const struct rpc *rpc)
 
     if (model.enabled)
         model_data_rpc_answered(rpc);
+    if (model_has_trees())
+        model_tree_rpc_answered(rpc);
     if (model.enabled && op->error == -ESTALE && (op->kind == OP_LOOKUP || op->kind == OP_ACCESS))
         history_of(rpc->target, "")->lost_step = moment_now().step;
     if (!model.enabled || !op_changes_name(op))

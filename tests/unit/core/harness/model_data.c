@@ -39,7 +39,8 @@ void model_write_begins(const struct descriptor *descriptor, const struct messag
 {
     const struct core_request *request = &message->request;
 
-    if (!model.enabled || message->process->killed)
+    if (!model_follows_bytes(descriptor->reached, moment_now().step) || message->process->killed ||
+        (request->flags & O_APPEND))
         return;
 
     struct written *write = xzalloc(sizeof(*write));
@@ -118,6 +119,7 @@ void model_server_restarted(void)
 {
     list_for_each (write, &model.writes, struct written, link)
         write->received = write->stable;
+    model_trees_restarted();
 }
 
 static void require_stored(const struct written *write, const char *call)
@@ -195,7 +197,7 @@ static bool is_still_since(uint64_t file, uint64_t step)
 
 void model_data_read(const struct descriptor *descriptor, const struct message *message)
 {
-    if (!model.enabled)
+    if (!model_follows_bytes(descriptor->reached, descriptor->way.began))
         return;
 
     const struct stored_file *file = store_file(descriptor->reached);
@@ -215,7 +217,8 @@ void model_data_read(const struct descriptor *descriptor, const struct message *
 
 void model_size_seen(uint64_t file, uint64_t size, struct moment began)
 {
-    const struct written *write = model.enabled ? undisputed_write(file, began.step) : NULL;
+    const struct written *write =
+        model_follows_bytes(file, began.step) ? undisputed_write(file, began.step) : NULL;
 
     /* The kernel goes by its own size until the writer has woken. */
     require(!write || write->returned >= began.step || write->bytes >> size == 0,

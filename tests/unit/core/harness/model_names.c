@@ -65,6 +65,7 @@ void model_stop(void)
     }
     table_trim(&model.histories);
     model_data_stop();
+    model_trees_stop();
 }
 
 void model_name_changed(uint64_t dir, const char *name, uint64_t file)
@@ -73,6 +74,8 @@ void model_name_changed(uint64_t dir, const char *name, uint64_t file)
         return;
 
     struct history *history = history_of(dir, name);
+    if (model_has_trees() && *name != '/')
+        model_tree_name_changing(history);
     history->versions =
         xreallocarray(history->versions, history->count + 1, sizeof(*history->versions));
 
@@ -160,6 +163,9 @@ void model_name_seen(uint64_t dir, const char *name, uint64_t file, struct momen
 {
     if (!model.enabled || is_stand_in(name))
         return;
+    model_tree_name_seen(dir, name, file, began.step);
+    if (model_was_new(dir, began.step))
+        return;
 
     uint64_t allowance = file && !is_in_the_way
                              ? model.config.acdirmax + server.slowest_reply + KERNEL_DELAY_MAX
@@ -209,7 +215,10 @@ void model_contents_seen(uint64_t file, uint64_t serial, struct moment began, bo
     struct observation seen = {
         began.step, {began.step, began.time - min_u64(allowance, began.time)}, NOT_YET};
 
-    require(!model.enabled || may_show(history_of(file, CONTENTS), serial, &seen),
+    /* A draft counts its own blocks, and the cache may keep those. */
+    if (!model_follows_bytes(file, began.step) || (!by_open && model_was_draft(file)))
+        return;
+    require(may_show(history_of(file, CONTENTS), serial, &seen),
             "P4: %s shows inode %ju as it was after its write number %ju",
             by_open ? "open" : "stat", (uintmax_t)file, (uintmax_t)serial);
 }
@@ -268,10 +277,11 @@ void model_pass_ended(const struct stream *stream)
     for (size_t i = 0; i < stream->names.count; i++)
         history_of(dir, stream->names.items[i])->times_listed++;
     for (struct history *each = history_of(dir, "")->next_in_dir; each; each = each->next_in_dir) {
+        model_tree_name_listed(each, seen.began);
         /* A stand-in that a test put there belongs to another daemon. */
-        if (!is_stand_in(each->name))
+        if (!is_stand_in(each->name) && !model_was_new(dir, min_u64(seen.began, seen.horizon.step)))
             check_listed(each, &seen);
-        else if (!strstr(each->name, ".kept"))
+        else if (is_stand_in(each->name) && !strstr(each->name, ".kept"))
             require(!each->times_listed || !each->ran_step, "P7: %s is listed", each->name);
         each->times_listed = 0;
     }

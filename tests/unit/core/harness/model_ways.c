@@ -104,7 +104,8 @@ bool model_dir_seemed_removed(uint64_t dir, struct moment began)
 
 static bool may_reach(const struct message *message, uint64_t file)
 {
-    if (!message->way.name || !model.config.close_to_open || has_led_to(&message->way, file))
+    if (!message->way.name || !model.config.close_to_open || has_led_to(&message->way, file) ||
+        model_was_new(message->way.name->dir, message->way.began))
         return true;
     bool is_accepted =
         is_accepted_straggler(message, file) ||
@@ -143,7 +144,7 @@ void model_truncation_ran(const struct rpc *rpc)
 void model_link_refused(const struct way *source, uint64_t file)
 {
     require(!model.enabled || !model_name_has_stayed(source, file) ||
-                foreign_changes(file, true) > 0,
+                foreign_changes(file, true) > 0 || model_was_new(source->name->dir, source->began),
             "the kernel counts no link of inode %ju, which is still %ju/%s", (uintmax_t)file,
             (uintmax_t)source->name->dir, source->name->name);
 }
@@ -156,10 +157,14 @@ void model_call_was_stale(const struct process *process, enum core_request_kind 
     if (!model.enabled)
         return;
     model.stale_calls++;
+    /* A draft that has failed is like a file that another client has removed. */
+    if (model_has_trees() && core_stats(kernel.core)->late_failures > 0)
+        return;
     for (unsigned i = 0; i < process->trail_length; i++) {
         struct moment taken = process->trail[i]->taken_at;
 
-        if (taken.step && taken.time + allowance >= process->call_began.time)
+        if (taken.step && (taken.time + allowance >= process->call_began.time ||
+                           model_was_new(process->trail[i]->dir, process->call_began.step)))
             return;
     }
     /*

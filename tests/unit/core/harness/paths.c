@@ -30,8 +30,7 @@ int refresh_attr(struct process *process, struct inode *inode, struct backend_at
     return 0;
 }
 
-static bool mode_allows(const struct process *process, const struct backend_attr *attr,
-                        unsigned wanted)
+bool mode_allows(const struct process *process, const struct backend_attr *attr, unsigned wanted)
 {
     unsigned bits = attr->mode;
 
@@ -237,6 +236,26 @@ int sys_setattr(struct process *process, const char *path, unsigned set,
                                                       .flags = set, .new_attr = attr});
 }
 
+static int try_readlink(struct walk *walk)
+{
+    AUTO_INODE *inode = NULL;
+    int error = walk_to_inode(walk, &inode);
+
+    if (error || !S_ISLNK(inode->attr.mode))
+        return error ? error : -EINVAL;
+
+    AUTO_MESSAGE *message = message_new(walk->process, REQUEST_READLINK, inode, NULL);
+    error = message_call(message);
+    memcpy(walk->out, message->data, CONTENTS_MAX);
+    return error;
+}
+
+int sys_readlink(struct process *process, const char *path, char *contents)
+{
+    return walk_with_retry(try_readlink,
+                           (struct walk){process, path, .kind = REQUEST_READLINK, .out = contents});
+}
+
 static int try_xattr(struct walk *walk)
 {
     AUTO_INODE *inode = NULL;
@@ -279,6 +298,8 @@ int send_creation(struct message *message, struct inode *dir, struct inode **ino
 {
     int error = dir->removed ? -ENOENT : check_mode(message->process, dir, W_OK | X_OK);
 
+    message->request.umasked_bits = message->request.mode & message->process->umask;
+    message->request.mode &= ~message->process->umask;
     if (!error)
         error = message_call(message);
     if (error)
@@ -394,6 +415,7 @@ static int remove_locked(struct walk *walk, struct inode *dir, const char *name)
         return error;
 
     AUTO_MESSAGE *message = message_new(walk->process, walk->kind, dir, name);
+    message->victim = victim->attr.inode;
     inode_lock(victim, true);
     error = message_call(message);
     if (!error) {
@@ -451,6 +473,7 @@ static int send_rename(struct process *process, struct rename_side *from, struct
     message->request.other = to->dir->node;
     message->other = to->dir->attr.inode;
     message->moved = from->inode->attr.inode;
+    message->victim = to->inode ? to->inode->attr.inode : 0;
 
     int error = message_call(message);
     if (error && error != -EINTR && error != -ENOENT)

@@ -54,6 +54,7 @@ struct process *child_new(struct process *parent)
     struct process *child = process_new(parent->uid);
 
     child->parent = parent;
+    child->umask = parent->umask;
     return child;
 }
 

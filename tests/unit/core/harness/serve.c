@@ -1,6 +1,8 @@
 /* What each operation does to the store, as backend.h describes it, with the caller's rights. */
 #include "server.h"
 
+#include "model.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -83,13 +85,16 @@ static int serve_lookup(struct backend_op *op, struct stored_file *dir)
     return 0;
 }
 
-static int serve_make(struct backend_op *op, struct stored_file *dir, uint32_t mode)
+static int serve_make(struct rpc *rpc, struct stored_file *dir, uint32_t mode)
 {
+    struct backend_op *op = rpc->op;
     int error = store_find(dir, op->name) ? -EEXIST : need(op, dir, RIGHT_DELETE);
 
     if (error)
         return error;
-    struct stored_file *file = store_new_file(mode, op->credentials->uid, op->credentials->gid);
+    struct stored_file *file = model_file_reserved(rpc, mode);
+    file = file ? file : store_reserve(dir);
+    store_make(file, mode, op->credentials->uid, op->credentials->gid);
     if (op->kind == OP_SYMLINK)
         file->attr.size = snprintf(file->contents, sizeof(file->contents), "%s", op->text);
     if (op->kind == OP_MKDIR)
@@ -128,7 +133,8 @@ static bool is_expected(const struct backend_expectation *expected, const struct
 static int serve_removal(struct backend_op *op, struct stored_file *dir)
 {
     struct stored_file *file = store_child(dir, op->name);
-    bool checks = op->resent || (op->expected.always && server.personality.verifies_removals);
+    bool checks = op->resent || op->expected.at_any_cost ||
+                  (op->expected.always && server.personality.verifies_removals);
 
     if (!file && op->resent)
         return 0;
@@ -157,8 +163,8 @@ static int serve_rename(struct backend_op *op, struct stored_file *dir, struct s
 
 static void resize(struct stored_file *file, uint64_t size)
 {
-    require(size < CONTENTS_MAX, "the test's file is too big");
-    if (size < file->attr.size)
+    require(size < CONTENTS_MAX || server.personality.has_big_files, "the test's file is too big");
+    if (size < file->attr.size && size < CONTENTS_MAX)
         memset(file->contents + size, 0, CONTENTS_MAX - size);
     file->attr.size = size;
     file->written_at = moment_now().step;
@@ -181,6 +187,8 @@ static int serve_setattr(struct backend_op *op, struct stored_file *file)
         resize(file, op->new_attr.size);
         file->replaced_at = file->written_at;
     }
+    if (op->set & SET_ATIME)
+        file->attr.atime = op->new_attr.atime;
     if (op->set & SET_MTIME)
         file->attr.mtime = op->new_attr.mtime;
     return 0;
@@ -265,6 +273,12 @@ static int serve_copy(struct backend_op *op, struct stored_file *file)
     return 0;
 }
 
+/* How much of a range the store has room for. */
+static size_t part_kept(uint64_t offset, size_t count)
+{
+    return offset < CONTENTS_MAX - 1 ? min_u64(count, CONTENTS_MAX - 1 - offset) : 0;
+}
+
 static int serve_open_file(struct backend_op *op, struct stored_file *file)
 {
     uint64_t offset = op->flags & O_APPEND ? file->attr.size : op->offset;
@@ -277,8 +291,9 @@ static int serve_open_file(struct backend_op *op, struct stored_file *file)
     switch (op->kind) {
     case OP_READ:
         offset = min_u64(op->offset, file->attr.size);
-        give_data(op, file->contents + offset,
-                  transfer_count(min_u64(op->size, file->attr.size - offset)));
+        op->count = transfer_count(min_u64(op->size, file->attr.size - offset));
+        op->data = memcpy(xzalloc(op->count), file->contents + min_u64(offset, CONTENTS_MAX),
+                          part_kept(offset, op->count));
         op->end_of_file = offset + op->count == file->attr.size;
         return 0;
     case OP_WRITE:
@@ -287,7 +302,8 @@ static int serve_open_file(struct backend_op *op, struct stored_file *file)
         op->stable = !server.personality.buffered || (op->flags & O_SYNC);
         op->write_verifier = server.write_verifier;
         resize(file, max_u64(file->attr.size, offset + op->count));
-        memcpy(file->contents + offset, op->source, op->count);
+        memcpy(file->contents + min_u64(offset, CONTENTS_MAX), op->source,
+               part_kept(offset, op->count));
         store_touch(file, true);
         return 0;
     case OP_FSYNC:
@@ -320,13 +336,13 @@ static int serve_in_dir(struct rpc *rpc, struct stored_file *dir)
     case OP_LOOKUP:
         return serve_lookup(op, dir);
     case OP_CREATE:
-        return serve_make(op, dir, S_IFREG | (op->mode & ALLPERMS));
+        return serve_make(rpc, dir, S_IFREG | (op->mode & ALLPERMS));
     case OP_MKDIR:
-        return serve_make(op, dir, S_IFDIR | (op->mode & ALLPERMS));
+        return serve_make(rpc, dir, S_IFDIR | (op->mode & ALLPERMS));
     case OP_MKNOD:
-        return serve_make(op, dir, op->mode);
+        return serve_make(rpc, dir, op->mode);
     case OP_SYMLINK:
-        return serve_make(op, dir, S_IFLNK | 0777);
+        return serve_make(rpc, dir, S_IFLNK | 0777);
     case OP_LINK:
         return serve_link(op, dir, store_file(rpc->other));
     case OP_RENAME:
@@ -365,6 +381,7 @@ static int serve_object(struct backend_op *op, struct stored_file *file)
     switch (op->kind) {
     case OP_GETATTR:
     case OP_SYNCDIR:
+    case OP_AUTHENTICATE:
         return 0;
     case OP_SETATTR:
         return serve_setattr(op, file);

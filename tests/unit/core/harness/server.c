@@ -48,8 +48,11 @@ void rpc_run(struct rpc *rpc)
         rpc->first_run = loop_now(test_loop);
     op->resent = rpc->runs > 1;
     store.serving = true;
-    /* A close frees the file whatever becomes of the call. */
-    int error = rpc->refusal && op->kind != OP_CLOSE ? 0 : serve(rpc);
+    if (server.expired_uid && server.expired_uid == op->credentials->uid && !rpc->refusal)
+        rpc->refusal = -EKEYEXPIRED;
+    /* A close frees the file whatever else becomes of the call. */
+    bool closes = op->kind == OP_CLOSE && !error_is_about_ticket(rpc->refusal);
+    int error = rpc->refusal && !closes ? 0 : serve(rpc);
     op->error = rpc->refusal ? rpc->refusal : error;
     store.serving = false;
     model_rpc_ran(rpc);
@@ -171,6 +174,12 @@ static void report_status(struct backend *backend, struct backend_status *status
         .protocol = "scripted", .reachable = !server.unreachable, .calls = server.sent[ANY_OP]};
 }
 
+static bool knows(struct backend *backend, uid_t uid)
+{
+    (void)backend;
+    return uid == 0 || uid != server.expired_uid;
+}
+
 static void destroy(struct backend *backend)
 {
     (void)backend;
@@ -191,6 +200,7 @@ void server_start(const struct personality *personality)
         .backend = {.submit = submit,
                     .status = report_status,
                     .destroy = destroy,
+                    .knows = personality->has_tickets ? knows : NULL,
                     .root.length = sizeof(store.root->id),
                     .root_attr = store.root->attr,
                     .needs_paths = personality->needs_paths,

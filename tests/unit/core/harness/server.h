@@ -38,6 +38,8 @@ struct personality {
     bool buffered;          /* the real write buffer stands between the core and the server */
     unsigned transfer_size; /* below the buffer, the bytes in one READ or WRITE; 0 for all */
     bool short_transfers;   /* and those may move fewer */
+    bool has_big_files;     /* what does not fit in the store is dropped, and reads as zeros */
+    bool has_tickets;       /* as under Kerberos */
     bool lies;              /* the model is off, and the kernel puts up with any answer */
 };
 
@@ -46,6 +48,7 @@ struct rpc {
     struct backend_op *op;
     unsigned number, runs;
     uint64_t target, other; /* ids in the store */
+    uint64_t draft;         /* the id that the model has set aside for what it makes */
     uint64_t first_run;
     struct loop_timer timer;
 
@@ -79,6 +82,7 @@ struct server {
     unsigned rule_count;
     void (*plan)(struct rpc *rpc);
     bool unreachable;
+    uid_t expired_uid; /* the user whose ticket has ended; 0 for none */
     uint64_t write_verifier;
 
     unsigned sent[OP_KIND_COUNT + 1]; /* the last is the total */

@@ -57,6 +57,7 @@ struct backend_file_time store_time(void)
 
 void store_touch(struct stored_file *file, bool contents)
 {
+    model_file_touched(file->id);
     file->attr.ctime = store_time();
     if (contents)
         file->attr.mtime = file->attr.ctime;
@@ -71,7 +72,7 @@ struct stored_file *store_file(uint64_t id)
     return store.files[id - 1];
 }
 
-struct stored_file *store_new_file(uint32_t mode, uid_t uid, gid_t gid)
+struct stored_file *store_reserve(struct stored_file *dir)
 {
     struct stored_file *file = xzalloc(sizeof(*file));
 
@@ -79,14 +80,27 @@ struct stored_file *store_new_file(uint32_t mode, uid_t uid, gid_t gid)
         store.files = xreallocarray(store.files, 2 * store.file_count + 1, sizeof(*store.files));
     store.files[store.file_count++] = file;
     file->id = store.file_count;
+    file->parent = dir;
+    list_init(&file->names);
+    return file;
+}
+
+void store_make(struct stored_file *file, uint32_t mode, uid_t uid, gid_t gid)
+{
     file->attr = (struct backend_attr){.volume = 1,
                                        .inode = file->id,
                                        .size = S_ISDIR(mode) ? 4096 : 0,
                                        .mode = mode,
                                        .uid = uid,
                                        .gid = gid};
-    list_init(&file->names);
     store_touch(file, true);
+}
+
+struct stored_file *store_new_file(uint32_t mode, uid_t uid, gid_t gid)
+{
+    struct stored_file *file = store_reserve(NULL);
+
+    store_make(file, mode, uid, gid);
     return file;
 }
 

@@ -59,6 +59,9 @@ void store_stop(void);
 struct backend_file_time store_time(void);
 void store_touch(struct stored_file *file, bool contents);
 struct stored_file *store_file(uint64_t id);
+/* An id for a file that store_make() may make in that directory later. */
+struct stored_file *store_reserve(struct stored_file *dir);
+void store_make(struct stored_file *file, uint32_t mode, uid_t uid, gid_t gid);
 struct stored_file *store_new_file(uint32_t mode, uid_t uid, gid_t gid);
 struct stored_name *store_find(const struct stored_file *dir, const char *name);
 struct stored_file *store_child(const struct stored_file *dir, const char *name);

@@ -11,6 +11,7 @@ struct descriptor {
     struct inode *inode;
     struct core_open_file *file;
     bool kept_pages;
+    int flags;
     struct way way;
     uint64_t reached; /* the file in the store */
 };
@@ -50,6 +51,8 @@ int sys_setxattr(struct process *process, const char *path, const char *name);
 int sys_mkdir(struct process *process, const char *path);
 int sys_mkfifo(struct process *process, const char *path);
 int sys_symlink(struct process *process, const char *path);
+/* The text as a string, into CONTENTS_MAX bytes. */
+int sys_readlink(struct process *process, const char *path, char *contents);
 int sys_link(struct process *process, const char *path, const char *new_path);
 int sys_unlink(struct process *process, const char *path);
 int sys_rmdir(struct process *process, const char *path);
@@ -60,6 +63,7 @@ int sys_open(struct process *process, const char *path, int flags, struct descri
 int sys_read(struct descriptor *descriptor, char *contents);
 int sys_write(struct descriptor *descriptor, const char *contents);
 int sys_pwrite(struct descriptor *descriptor, const char *contents, uint64_t offset);
+int sys_write_zeros(struct descriptor *descriptor, uint64_t offset, size_t size);
 int sys_fstat(struct descriptor *descriptor, struct backend_attr *attr);
 int sys_fsync(struct descriptor *descriptor);
 int sys_lock(struct descriptor *descriptor, int type, bool wait);
@@ -105,6 +109,7 @@ int walk_step(const struct walk *walk, struct inode *dir, const char *name, bool
 bool would_loop(const struct inode *dir, const struct inode *inode);
 int refresh_attr(struct process *process, struct inode *inode, struct backend_attr *attr);
 /* `wanted` is made of R_OK, W_OK and X_OK. */
+bool mode_allows(const struct process *process, const struct backend_attr *attr, unsigned wanted);
 int check_mode(struct process *process, struct inode *inode, unsigned wanted);
 /* Sends a request that makes a name in `dir`, and caches the name. */
 int send_creation(struct message *message, struct inode *dir, struct inode **inode);

@@ -62,7 +62,7 @@ void world_start(const struct personality *personality, const struct core_config
 static bool is_settled(void)
 {
     return server.in_flight == 0 && kernel.notices == 0 && list_is_empty(&kernel.messages) &&
-           core_stats(kernel.core)->backlog == 0;
+           core_stats(kernel.core)->backlog == 0 && core_stats(kernel.core)->pending_creations == 0;
 }
 
 static bool is_finished(void)
@@ -106,6 +106,25 @@ static void check_no_litter(void)
     }
 }
 
+static bool has_no_requests(void)
+{
+    return kernel.notices == 0 && list_is_empty(&kernel.messages);
+}
+
+void world_shut_down(void)
+{
+    wait_until(has_no_requests, "a request is never answered");
+    core_shut_down(kernel.core);
+    wait_until(is_finished, "the core never finishes");
+    model_all_created();
+    /* The close of a file whose open was answered with a lie is not waited for. */
+    require(server.open_files == 0 || server.personality.lies,
+            "%u files are left open on the server", server.open_files);
+    require(core_stats(kernel.core)->pending_creations == 0 &&
+                core_stats(kernel.core)->pending_creation_bytes == 0,
+            "the core has finished, and counts pending creations");
+}
+
 void world_stop(void)
 {
     for (unsigned i = 0; i < server.rule_count; i++)
@@ -115,7 +134,6 @@ void world_stop(void)
     model_all_written();
     require(server.open_files == 0, "%u files are left open on the server", server.open_files);
     require(core_stats(kernel.core)->open_files == 0, "the core counts open files");
-    core_shut_down(kernel.core);
-    wait_until(is_finished, "the core never finishes");
+    world_shut_down();
     world_free();
 }

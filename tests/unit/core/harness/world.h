@@ -16,6 +16,8 @@ void world_start(const struct personality *personality, const struct core_config
 void world_settle(void);
 /* Unmounts, and requires that no stand-in, open file or request is left. */
 void world_stop(void);
+/* Only tells the core to finish what is pending, and waits for that. */
+void world_shut_down(void);
 /* Frees everything without waiting, as a daemon does that has run out of time. */
 void world_free(void);
 
