@@ -209,6 +209,39 @@ static void note_named(struct record *record, uid_t asker)
     record->named_to_user |= asker == record->failure.uid;
 }
 
+/* What is synced may have the path of a failed creation, and be another client's or cut short. */
+static bool is_at_or_above(const struct record *record, uid_t asker, const char *path)
+{
+    return record->dir && record->stops_user && ledger_may_see(asker, record->failure.uid) &&
+           path_is_at_or_below(path, record->failure.path);
+}
+
+/* It stays unreported, since it stands for more than this path. */
+static int loss_above(struct core *core, struct core_request *request, const char *path)
+{
+    const struct list *lists[] = {&core->ledger->marks, &core->ledger->recent};
+
+    for (size_t i = 0; i < ARRAY_SIZE(lists); i++) {
+        list_for_each (record, lists[i], struct record, link) {
+            if (!is_at_or_above(record, request->uid, path))
+                continue;
+            if (request->kind == REQUEST_SYNC)
+                request->requester->report_failure(request, &record->failure);
+            return record->failure.error;
+        }
+    }
+    return 0;
+}
+
+int ledger_loss_at(struct core *core, struct core_request *request, const struct core_node *node)
+{
+    if (core_unreported_creations(core, request->uid) == 0)
+        return 0;
+    AUTO_FREE char *path =
+        request->text ? xstrdup(request->text) : node_path(core, node, NULL, true);
+    return loss_above(core, request, path);
+}
+
 /* Reports the record if it lies below `top` or the request's path. Says whether it did. */
 static bool report(struct core *core, struct core_request *request, const struct core_node *top,
                    struct record *record, int *first_error)

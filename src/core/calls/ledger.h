@@ -26,6 +26,8 @@ int ledger_refusal(const struct core *core, uid_t uid);
 bool ledger_blames(const struct core *core, pid_t pid, uint64_t *seen);
 /* Reports those below `top`, if given, or the request's path, and gives the first one's error. */
 int ledger_report(struct core *core, struct core_request *request, const struct core_node *top);
+/* The error of an unreported creation at or above the node or the request's path; or 0. */
+int ledger_loss_at(struct core *core, struct core_request *request, const struct core_node *node);
 
 /* Whether one has come since core_shut_down(), which spoils the exit. */
 bool ledger_has_loss(const struct core *core);

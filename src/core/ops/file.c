@@ -8,6 +8,7 @@
 #include "cache/attr.h"
 #include "cache/contents.h"
 #include "cache/freshness.h"
+#include "calls/ledger.h"
 #include "ops/steps.h"
 #include "predict/reader.h"
 
@@ -154,7 +155,9 @@ int step_fsync(struct core_job *job)
 {
     const struct backend_op *op = job_result(job, OP_FSYNC);
 
-    return op ? op->error : send_flush(job, OP_FSYNC);
+    if (!op)
+        return send_flush(job, OP_FSYNC);
+    return op->error ? op->error : ledger_loss_at(job->core, job->request, job->file->node);
 }
 
 int step_release(struct core_job *job)

@@ -111,6 +111,7 @@ int step_fsyncdir(struct core_job *job)
             return job_send(job, job_new_call(job, OP_SYNCDIR, job->node, NULL), ASKED_FOR);
     }
     int error = ledger_report(job->core, job->request, job->node);
+    error = error ? error : ledger_loss_at(job->core, job->request, job->node);
     return error ? error : job->error ? job->error : op ? op->error : 0;
 }
 
@@ -123,5 +124,6 @@ int step_sync(struct core_job *job)
     if (wait_below(job, node_is_dir(node) ? node : node->parent) == WAIT)
         return WAIT;
     int error = ledger_report(job->core, job->request, is_whole ? node : NULL);
+    error = error ? error : ledger_loss_at(job->core, job->request, node);
     return error ? error : job->error;
 }
