@@ -344,3 +344,37 @@ def test_another_clients_other_names_do_no_harm(share, link):
         (tree.real / "theirs").write_text("theirs")
     tree.assert_synced({**expected, "theirs": b"theirs"})
     assert contents(tree.path) == contents(tree.real)
+
+
+@pytest.mark.parametrize("ours", ["echo ours >taken", "mkdir -p taken/d; echo ours >taken/d/f"])
+@one_of_each_protocol
+def test_what_another_client_has_under_our_name_is_not_reported_as_synced(lab, share, ours):
+    tree = new_tree(share)
+    paths = ["taken", "taken/d"] if "mkdir" in ours else ["taken"]
+    if "mkdir" in ours:
+        (tree.real / "taken/d").mkdir(parents=True)
+    else:
+        (tree.real / "taken").write_text("theirs")
+    tree.shell(ours)
+    tree.mount.wait_for_log("could not create .*new/taken")
+    for path in paths:
+        assert "File exists" in run("sync", tree / path, check=False).stderr
+    if "mkdir" in ours:
+        assert "new/taken" in briskctl(lab, "sync", tree / "taken/d", check=False).stderr
+    assert_reported(lab, tree.mount, "new/taken", "File exists")
+    run("sync", *(tree / path for path in paths))
+
+
+@pytest.mark.parametrize("target", ["free", "ours"])
+@one_of_each_protocol
+def test_a_rename_that_waits_spares_a_name_that_the_tree_has_hidden(share, target):
+    tree = new_tree(share)
+    tree.shell("echo source >source; echo ours >ours")
+    tree.wait_until_sent()
+    (tree.real / "next").write_text("theirs")
+    (tree.real / "next").rename(tree.real / target)
+    assert tree.early(error_of, os.rename, "source", target) == errno.EEXIST
+    assert (tree / target).read_text() == "theirs"
+    # Now that the caller can see it, a rename replaces it as anywhere.
+    os.rename(tree / "source", tree / target)
+    assert (tree.real / target).read_text() == "source\n"

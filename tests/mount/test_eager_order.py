@@ -270,3 +270,18 @@ def test_with_delete_sync_the_removal_of_a_sent_file_waits(share, link):
         assert_waits(remover)
     remover.result()
     assert listing(tree.real) == []
+
+
+@pytest.mark.parametrize("way_out", ["mv", "ln"])
+@one_of_each_protocol
+def test_a_file_that_has_left_the_tree_is_written_after_it(share, link, way_out):
+    tree = new_tree(share)
+    tree.shell(f"echo running >status; {way_out} status ../status")
+    with link.hold_call("creation", name="f") as held:
+        tree.shell("echo data >f")
+        writer = Background(run, "sh", "-c", f"echo done >>{tree.mount}/status")
+        held.wait()
+        assert_waits(writer)
+        assert (share / "status").read_text() == "running\n"
+    writer.result()
+    assert (tree.real / "f").read_text() == "data\n"

@@ -18,11 +18,12 @@ struct core_call {
     bool has_stray_file; /* the backend has opened one, in a reply that is refused */
 
     /* These matter only with create=eager; see gate.c. */
-    bool is_delivery;    /* it sends a draft, whose changes the cache has long had */
+    bool is_delivery;    /* it serves the drafts, past the gate and unseen by the cache */
     bool is_from_memory; /* the gate has answered it */
     bool tidies_up;      /* it finishes or undoes a change that was let through */
     bool expects_draft;  /* `expected` had a draft when the call was made */
-    int refusal;         /* one of its user's creations has failed since it was sent */
+    bool doubts_target;  /* of a rename: only a draft has said what has the new name */
+    int refusal;         /* the error that keeps it from the backend, if that is settled */
     uint64_t held_at;    /* when the gate found that it must go to the backend, or 0 */
 
     /* Runs first, once the attributes in the reply have been taken in. */

@@ -245,8 +245,7 @@ static void resize(struct core_draft *file, uint64_t size)
     file->attr.blocks = (size + 511) / 512;
 }
 
-/* The backend would give it the time of the delivery, and in any order. So the mtime is sent too.
- */
+/* The mtime is sent too: the backend would take that of the delivery, and those have no order. */
 static void note_new_contents(struct core_draft *file)
 {
     draft_touch(file, true);

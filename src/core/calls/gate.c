@@ -13,10 +13,12 @@
  */
 #include "gate.h"
 
+#include "cache/names.h"
 #include "calls/draft_answers.h"
 #include "calls/hand_over.h"
 #include "calls/ledger.h"
 #include "calls/open_file.h"
+#include "calls/reply.h"
 #include "calls/schedule.h"
 
 /* Each change of turn drains the link, so a turn lasts many round trips. */
@@ -142,8 +144,10 @@ static bool looks_into(const struct core_call *call, const struct core_draft *dr
 static bool writes_in_current_tree(const struct core_call *call, const struct core_author *author)
 {
     const struct core_birth *birth = node_birth(call->target);
+    const struct core_draft *dir = draft_of(call->target->parent);
 
-    return call->op.kind == OP_WRITE && birth && birth->tree == author->current_tree;
+    return call->op.kind == OP_WRITE && birth && birth->tree == author->current_tree && dir &&
+           dir->tree->serial == birth->tree && !node_has_several_names(call->target);
 }
 
 /* An early removal hurries nothing: `rm -r` may yet take back what comes before it. */
@@ -187,6 +191,44 @@ static void give_up_name(const struct core_node *node, const char *text)
     dir->tree->last_change = core_tick(draft_core(dir));
 }
 
+static bool renames_on_a_drafts_word(const struct core_call *call)
+{
+    const struct core_draft *dir = draft_of(call->other);
+
+    return call->op.kind == OP_RENAME && dir && call->expected && !call->op.is_for_stand_in &&
+           (draft_find_name(dir, call->other_name) || !draft_may_have_name(dir, call->other_name));
+}
+
+/* Where case is ignored, the new name may be the source's own. */
+static void target_looked_up(struct core_call *lookup)
+{
+    struct core_call *rename = lookup->context;
+    int error = lookup->op.error;
+
+    if (lookup->core->freeing)
+        return;
+    const struct core_node *replaced = entry_node(dir_find(rename->other->dir, rename->other_name));
+    if (error == 0 && !call_found(lookup, rename->expected) &&
+        !(replaced && call_found(lookup, replaced)))
+        error = -EEXIST;
+    rename->refusal = error == -ENOENT ? 0 : error;
+    rename->doubts_target = false;
+    list_append(&lookup->core->drafts->new_calls, &rename->wait_link);
+    loop_defer(lookup->core->loop, &lookup->core->drafts->gate);
+}
+
+/* Its caller could not see what another client has put there. The call comes back afterwards. */
+static void look_up_target(struct core_call *rename)
+{
+    struct core_call *lookup = call_new(rename->core, OP_LOOKUP, rename->other, rename->other_name,
+                                        rename->op.credentials);
+
+    lookup->is_delivery = true;
+    lookup->done = target_looked_up;
+    lookup->context = rename;
+    call_send(lookup, "a rename must not replace what a draft has hidden");
+}
+
 static bool must_wait(struct core_call *call)
 {
     struct core_draft *touched[TOUCHED_MAX] = {NULL};
@@ -194,6 +236,7 @@ static bool must_wait(struct core_call *call)
 
     if (call->held_at == 0) {
         call->held_at = core_tick(call->core);
+        call->doubts_target = renames_on_a_drafts_word(call);
         if (op_changes_dir(call->op.kind) && call->name)
             give_up_name(call->target, call->name);
         if (call->op.kind == OP_RENAME)
@@ -274,6 +317,8 @@ static void judge_all(struct core_drafts *drafts, struct list *calls)
 
         if (verdict == HOLD)
             list_append(&drafts->held_calls, link);
+        else if (verdict == LET_THROUGH && call->doubts_target)
+            look_up_target(call);
         else if (verdict == LET_THROUGH)
             call_forward(call);
         else

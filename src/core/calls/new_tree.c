@@ -1,7 +1,6 @@
 /*
  * Begins and ends new trees. The reply to the top's MKDIR shows what the backend does with this
- * user's files, and one ACCESS that it lets them make more. A tree that has ended is never new
- * again.
+ * user's files, and one ACCESS that it lets them make more. A tree ends for good.
  */
 #include "new_tree.h"
 
