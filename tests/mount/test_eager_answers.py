@@ -303,6 +303,25 @@ def test_inode_numbers_and_change_times_stay(share, link):
     assert (tree / "f1").stat().st_ctime_ns == changed
 
 
+def test_the_end_of_a_tree_is_no_change_to_a_directory_that_is_open(share, link):
+    def version(found):
+        return found.st_mtime_ns, found.st_ctime_ns, found.st_size
+
+    tree = new_tree(share)
+    with holding_changes(link):
+        expected = tree.early(fill)
+        held = [os.open(path, os.O_RDONLY) for path in (tree.path, tree / "a")]
+    try:
+        before = [version(os.fstat(each)) for each in held]
+        tree.assert_synced(expected)
+        assert [version(os.fstat(each)) for each in held] == before
+    finally:
+        for each in held:
+            os.close(each)
+    real = version(os.stat(tree.real / "a"))
+    wait_until(lambda: version(os.stat(tree / "a")) == real, "the server's attributes")
+
+
 def assert_has_ended(tree):
     """Its files are ordinary ones: other clients' changes show, and ours wait."""
     (tree.real / "a/theirs").touch()

@@ -15,6 +15,22 @@
 #include "cache/node_id.h"
 #include "cache/notice.h"
 
+/* That a draft has reached the backend is no change to the file. */
+static void show_as_drafted(const struct core_node *node, struct backend_attr *attr)
+{
+    const struct core_birth *birth = node_birth(node);
+    const struct core_last_draft *last =
+        node_is_dir(node) && node->dir ? &node->dir->last_draft : NULL;
+
+    if (last && last->exists && file_time_compare(attr->ctime, last->real_ctime) == 0) {
+        attr->mtime = last->mtime;
+        attr->ctime = last->ctime;
+        attr->size = last->size;
+    } else if (birth && file_time_compare(attr->ctime, birth->real_ctime) == 0) {
+        attr->ctime = birth->shown_ctime;
+    }
+}
+
 static void describe(struct core *core, struct core_node *node, uint64_t lifetime,
                      struct core_found *found)
 {
@@ -23,9 +39,7 @@ static void describe(struct core *core, struct core_node *node, uint64_t lifetim
     found->attr_lifetime = node_may_have_stale_page(node) ? 0 : lifetime;
     found->attr = node->attr;
     found->attr.inode = node_inode(core, node);
-    const struct core_birth *birth = node_birth(node);
-    if (birth && file_time_compare(node->attr.ctime, birth->real_ctime) == 0)
-        found->attr.ctime = birth->shown_ctime;
+    show_as_drafted(node, &found->attr);
     /* rm and find skip subdirectories that a stale count leaves out. 1 tells them not to count. */
     if (node_is_dir(node))
         found->attr.nlink = !(node->flags & NODE_GONE);

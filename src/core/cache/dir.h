@@ -71,6 +71,14 @@ struct core_default_acl {
     uint32_t mode; /* the permission bits that it lets a new file have */
 };
 
+/* What a directory showed as a draft, until it is closed. `tar` takes a jump for a change. */
+struct core_last_draft {
+    struct backend_file_time real_ctime; /* they hold for as long as the backend has this one */
+    struct backend_file_time mtime, ctime;
+    uint64_t size;
+    bool exists;
+};
+
 struct core_dir {
     struct core_node *node;
     struct list all_link, lru_link;
@@ -116,6 +124,7 @@ struct core_dir {
     struct core_stand_in *stand_in; /* if the directory itself holds stand-ins */
 
     struct backend_attr *draft_attr; /* see node_draft_attr() */
+    struct core_last_draft last_draft;
 
     struct core_grants grants;
     struct core_default_acl default_acl;

@@ -99,6 +99,7 @@ static void learn(struct core_draft *draft, const struct core_call *call)
 
     if (has_attr)
         draft->real = call->op.attr;
+    draft_note_change(draft->node, &call->op.attr);
     draft->real_tick = has_attr ? call->sent : 0;
 }
 

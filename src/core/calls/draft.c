@@ -104,6 +104,7 @@ struct core_draft *draft_new_top(struct core *core, struct core_node *node,
     list_append(&tree->author->trees, &tree->link);
     tree->top = attach(tree, node_ref(node));
     tree->top->real = node->attr;
+    draft_note_change(node, &node->attr);
     core->stats.new_trees++;
     draft_review(tree->top);
     return tree->top;
@@ -196,6 +197,14 @@ void draft_touch(struct core_draft *draft, bool has_new_contents)
     draft->attr.ctime = core->drafts->clock;
     if (has_new_contents)
         draft->attr.mtime = draft->attr.ctime;
+}
+
+void draft_note_change(const struct core_node *node, const struct backend_attr *attr)
+{
+    struct core_draft *draft = draft_of(node);
+
+    if (draft && attr->mode != 0 && file_time_compare(attr->ctime, draft->real_ctime) > 0)
+        draft->real_ctime = attr->ctime;
 }
 
 static uint32_t hash_of(const struct core_draft *dir, const char *text)

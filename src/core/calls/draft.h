@@ -114,15 +114,17 @@ struct core_draft {
     struct list children; /* struct core_draft_name */
     uint64_t serial;
     unsigned depth;
+    bool has_failed;     /* the backend has refused its mode or times */
     bool has_lost_names; /* the backend may have names in it that `children` lacks */
 
     struct list creations, parked; /* its own, and any that wait for one of those */
     struct core_creation *being_sent;
     unsigned prompt_creations;
 
-    struct backend_attr real; /* as the backend last gave them */
-    uint64_t real_tick;       /* 0 if a delivery has changed them since */
-    uint64_t sent_size;       /* these two show whether another client has written to it */
+    struct backend_attr real;            /* as the backend last gave them */
+    uint64_t real_tick;                  /* 0 if a delivery has changed them since */
+    struct backend_file_time real_ctime; /* the latest that a change through this mount has left */
+    uint64_t sent_size; /* these two show whether another client has written to it */
     struct backend_file_time sent_mtime;
     bool knows_sent_mtime;
 };
@@ -173,6 +175,9 @@ void draft_free(struct core_draft *draft);
 void draft_review(struct core_draft *draft);
 /* Moves the ctime, and the mtime too if the contents have changed. */
 void draft_touch(struct core_draft *draft, bool has_new_contents);
+
+/* A change has left the node with these attributes on the backend. It need not have a draft. */
+void draft_note_change(const struct core_node *node, const struct backend_attr *attr);
 
 struct core_draft_name *draft_add_name(struct core_draft *dir, const char *text,
                                        struct core_draft *file);

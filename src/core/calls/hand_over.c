@@ -71,8 +71,16 @@ static void release(struct core_draft *draft)
         birth->real_ctime = draft->real.ctime;
         node_replace_attr(core, node, &draft->real, draft->real_tick);
     }
-    if (node_is_dir(node))
+    if (node_is_dir(node)) {
         dir_doubt_all(core, node->dir);
+        node->dir->last_draft = (struct core_last_draft){
+            .real_ctime = draft->real_ctime,
+            .mtime = draft->attr.mtime,
+            .ctime = draft->attr.ctime,
+            .size = draft->attr.size,
+            .exists = !draft->has_failed && !list_is_empty(&node->dir->open_dirs),
+        };
+    }
     draft_free(draft);
 }
 
@@ -199,6 +207,7 @@ void hand_over_failed(struct core_creation *creation, bool had_data, int error, 
     stop_author(draft->tree->author, error);
     if (node_is_dir(node) && is_made) {
         report(&creation->change, core, error, cause);
+        draft->has_failed = true;
         creation_end(creation);
         node_unref(core, node);
         return;

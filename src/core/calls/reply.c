@@ -8,6 +8,7 @@
 #include "cache/attr.h"
 #include "cache/contents.h"
 #include "cache/freshness.h"
+#include "calls/draft.h"
 
 #include <fcntl.h>
 
@@ -131,6 +132,10 @@ void reply_take_in(struct core_call *call)
     if (fault) {
         call->has_stray_file = op->error == 0 && (op->kind == OP_OPEN || op->kind == OP_CREATE);
         op->error = fault;
+    }
+    if (op_changes_dir(op->kind) && op->error == 0 && !call->is_from_memory) {
+        draft_note_change(call->target, &op->dir_attr);
+        draft_note_change(call->other, &op->other_dir_attr);
     }
     if (!call->is_delivery)
         take_attributes(call);

@@ -97,7 +97,13 @@ void pass_close(struct core *core, struct core_open_dir *open_dir)
 
 int step_releasedir(struct core_job *job)
 {
+    struct core_dir *dir = job->node->dir;
+
     pass_close(job->core, job->request->dir);
+    if (dir->last_draft.exists && list_is_empty(&dir->open_dirs)) {
+        dir->last_draft.exists = false;
+        job->core->host->expire_attr(job->core->host, job->node->id);
+    }
     return 0;
 }
 
