@@ -177,7 +177,7 @@ static void found(struct core_delivery *delivery, struct core_call *call)
 
     if (op->error != 0 || ((op->attr.mode ^ draft->attr.mode) & S_IFMT) ||
         op->attr.uid != draft->attr.uid || node_birth(known) || call_found_own_dir(call)) {
-        fail(delivery, -EEXIST, NULL);
+        fail(delivery, op->error != 0 && op->error != -ENOENT ? op->error : -EEXIST, NULL);
         return;
     }
     learn(draft, call);
@@ -206,7 +206,7 @@ static void inspected(struct core_delivery *delivery, struct core_call *call)
     if (is_ours)
         take_handle(draft, &handle);
     else
-        fail(delivery, -EEXIST, NULL);
+        fail(delivery, op->error != 0 ? op->error : -EEXIST, NULL);
 }
 
 static bool changes_data(const struct core_delivery *delivery)
