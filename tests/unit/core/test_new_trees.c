@@ -337,8 +337,11 @@ static int touch_many(struct process *process, const char *dir)
 {
     int error = 0;
 
-    for (unsigned i = 0; !error && i < CREATIONS_MAX + 100; i++)
+    for (unsigned i = 0; !error && i < CREATIONS_MAX + 100; i++) {
         error = run_touch(process, text("%s/f%u", dir, i));
+        /* So that its release arrives. */
+        pass_time(1);
+    }
     return error;
 }
 

@@ -262,6 +262,15 @@ static void a_re_sent_mkdir_does_not_adopt_another_directory(void)
     assert_int_equal(remote_count("t/full"), 1);
 }
 
+static void a_re_sent_mkdir_that_cannot_be_checked_gives_the_true_cause(void)
+{
+    mount_with_new_tree(nfs);
+    server.plan = lose_replies;
+    refuse_calls(OP_LOOKUP, "sub", -ETIMEDOUT);
+    assert_early(sys_mkdir(alice(), "t/sub"));
+    assert_fails(ctl_sync(alice(), ""), ETIMEDOUT);
+}
+
 static void data_is_written_again_after_a_restart(void)
 {
     mount_with_new_tree((struct personality){.transfer_size = 4});
@@ -366,6 +375,7 @@ int main(int argc, char **argv)
         TEST(lost_replies_lose_nothing),
         TEST(a_re_sent_symlink_is_recognised_by_its_text),
         TEST(a_re_sent_mkdir_does_not_adopt_another_directory),
+        TEST(a_re_sent_mkdir_that_cannot_be_checked_gives_the_true_cause),
         TEST(data_is_written_again_after_a_restart),
         TEST(creations_wait_for_a_new_ticket),
         TEST(nothing_is_early_without_a_ticket),

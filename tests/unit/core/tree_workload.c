@@ -185,6 +185,32 @@ static int replace_file(struct process *process, const char *path)
     return error ? error : sys_rename(process, temporary, path);
 }
 
+/* The original must outlast the copy, whatever becomes of the copy's name. */
+static int move_by_copying(struct process *process, const char *path)
+{
+    AUTO_FREE char *copy = xasprintf("%s.copy", path);
+    int error = overwrite(process, copy);
+
+    if (!error)
+        error = sys_unlink(process, path);
+    return error ? error : rename_file(process, copy);
+}
+
+/* Another client gets at the file after it has been sent, and before it is changed again. */
+static int change_twice(struct process *process, const char *path)
+{
+    int error = overwrite(process, path);
+
+    if (error)
+        return error;
+    pass_time(200 * MILLISECOND + random_below(20 * scenario.latency));
+    if (scenario.second_client && random_percent(50))
+        remote_write(path, text("remote %u", ++serial));
+    else if (scenario.second_client && remote_write("theirs", "replaced"))
+        remote_rename("theirs", path);
+    return random_percent(50) ? sys_unlink(process, path) : overwrite(process, path);
+}
+
 static int link_file(struct process *process, const char *path)
 {
     AUTO_FREE char *target = random_file(process);
@@ -318,6 +344,8 @@ static const struct command {
     {sys_unlink, .weight = 6},
     {rename_file, .weight = 5},
     {replace_file, .weight = 4},
+    {move_by_copying, .weight = 4},
+    {change_twice, .weight = 2},
     {link_file, .weight = 5},
     {make_symlink, .weight = 2},
     {change_mode, .weight = 3},
@@ -337,7 +365,7 @@ static const struct command {
     {start_tree, .weight = 4},
     {remove_tree, .weight = 1},
     {change_outside, 10, .waits = true},
-    {work_under_lock, 3, .waits = true},
+    {work_under_lock, 6, .waits = true},
     {publish_tree, 3, .waits = true},
     {sync_all, 6, .waits = true},
     {sys_mkfifo, 1, .waits = true},
@@ -468,6 +496,7 @@ void run_tree_workload(void)
           model.enabled);
     remote_fill("old", NAMES);
     remote_fill("bulk", 24);
+    remote_write("lock", "");
     pass_time(STILL);
 
     unsigned count = scenario.shells;

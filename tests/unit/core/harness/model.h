@@ -85,7 +85,7 @@ static inline bool is_provisional(uint64_t number)
 void model_file_shown(const struct message *message, struct core_found *found);
 /* The file that was set aside for what the RPC makes, or NULL. */
 struct stored_file *model_file_reserved(const struct rpc *rpc, uint32_t mode);
-void model_file_touched(uint64_t file);
+void model_file_touched(uint64_t file, bool contents);
 /* False for a file that only the model of trees can judge, at some time since the step. */
 bool model_follows_bytes(uint64_t file, uint64_t since);
 void model_all_created(void);
@@ -143,6 +143,7 @@ struct history {
     /* In a tree: what the name should be, what it was if that is none, and its last draft. */
     uint64_t intended, removed, draft;
     uint64_t requested;
+    bool is_guarded; /* its removal was early only because the file was a draft */
     struct promise promise;
     char name[];
 };

@@ -77,7 +77,9 @@ static unsigned require_dir_kept(const struct scope *scope, const struct intent 
     if (dir->attr.nlink > 0)
         require_file_kept(scope, dir);
     for_each_name_in (history, dir) {
-        if (!promise_is_firm(&history->promise, scope->before) || !history->promise.answered)
+        /* A file that is given another name meanwhile is owed all the same. */
+        if (!promise_is_firm(&history->promise, scope->has_open_files ? scope->before : NOT_YET) ||
+            !history->promise.answered)
             continue;
         require(!covers(scope, &history->promise) || name_is_kept(history) ||
                     (!history->intended && !scope->has_removals),
@@ -294,8 +296,11 @@ void model_tree_rpc_sent(struct rpc *rpc, const struct message *behind)
                 op->name);
         check_not_exposed(draft, rpc->target);
         check_order(draft->attr.uid, draft->requested, draft->top, false, what);
-    } else if (behind) {
+    } else if (behind && !(op->kind == OP_LOCK && has_late_failures())) {
+        /* An unlock is never refused. */
         check_order(behind->request.uid, behind->began.step, tree_of(rpc->target), removes, what);
+    } else if (!behind && removes && history->is_guarded && op->background) {
+        check_order(history->promise.uid, history->requested, 0, true, what);
     } else if (removes && history->early && history->early->settled == NOT_YET) {
         check_order(history->early->uid, history->early->requested, 0, true, what);
     }
@@ -308,8 +313,9 @@ void model_tree_name_changing(const struct history *history)
 {
     const struct version *latest = &history->versions[history->count - 1];
 
-    if (is_stand_in(history->name)) {
-        intent_of(history->dir)->has_stand_ins = true;
+    if (is_stand_in(history->name) ||
+        (!history->intended && history->promise.uid != intent_of(history->dir)->attr.uid)) {
+        intent_of(history->dir)->loses_mtime = true;
         intent_of(history->dir)->times &= ~SET_MTIME;
     }
     if (!store.serving || !latest->file || !latest->is_foreign || history->promise.running > 0 ||
@@ -317,7 +323,8 @@ void model_tree_name_changing(const struct history *history)
         return;
     /* P5 lets an early removal take what has replaced a file, but not what was there before it. */
     require(!history->intended && history->removed &&
-                (history->removed == latest->file || has_had(history, history->removed, 0)),
+                (history->removed == latest->file ||
+                 (!history->is_guarded && has_had(history, history->removed, 0))),
             "P10: %ju/%s, which another client has made, is removed or replaced",
             (uintmax_t)history->dir, history->name);
 }
@@ -327,12 +334,30 @@ static uint64_t bits_below(uint64_t position)
     return position >= CONTENTS_MAX ? UINT64_MAX : (UINT64_C(1) << position) - 1;
 }
 
+/* A write that was answered early must leave another client's alone. */
+static void check_overwrite(struct intent *intent, const struct backend_op *op)
+{
+    if (op->kind == OP_OPEN && op->background && intent->has_their_data && intent->writers == 0 &&
+        !kernel_had_open(intent->node, NOT_YET))
+        intent->intruder = op->file;
+    if (op->kind == OP_CLOSE && op->file == intent->intruder)
+        intent->intruder = NULL;
+    if (op->kind != OP_WRITE && !(op->kind == OP_SETATTR && op->set & (SET_SIZE | SET_MTIME)))
+        return;
+    require(!op->file || op->file != intent->intruder,
+            "P10: what another client has written to inode %ju is overwritten",
+            (uintmax_t)intent->id);
+    intent->has_their_data = false;
+}
+
 void model_tree_rpc_ran(const struct rpc *rpc)
 {
     const struct backend_op *op = rpc->op;
     struct intent *intent = intent_of(rpc->target);
     uint64_t size = store_file(rpc->target)->attr.size;
 
+    if (!op->error || op->kind == OP_CLOSE)
+        check_overwrite(intent, op);
     if (op->error || rpc->runs > 1)
         return;
     if (op->kind == OP_WRITE) {
@@ -355,8 +380,15 @@ void model_tree_rpc_answered(const struct rpc *rpc)
     model.last_activity = loop_now(test_loop);
     if (kind == OP_SETATTR)
         intent_of(rpc->target)->changed_on_server = moment_now().step;
-    if (!rpc->op->error || (kind == OP_MKDIR && rpc->op->resent && !rpc->timeout && !rpc->refusal))
+    if (!rpc->op->error)
         return;
+    if (kind == OP_MKDIR && rpc->op->resent && !rpc->timeout && !rpc->refusal) {
+        if (rpc->draft)
+            intent_of(rpc->draft)->was_in_doubt = true;
+        return;
+    }
+    if (kind == OP_LINK)
+        intent_of(rpc->other)->was_in_doubt = true;
     if (rpc->draft)
         intent_of(rpc->draft)->has_failed = true;
     if (kind == OP_SETATTR || (kind >= OP_WRITE && kind <= OP_CLOSE))

@@ -140,7 +140,8 @@ void model_file_shown(const struct message *message, struct core_found *found)
                                intent->changed_on_server > message->began.step &&
                                !kernel_holds(intent->node, intent->id);
     require(number == intent->shown || !kernel_holds(intent->node, intent->id) ||
-                intent->has_failed || intent->state.is_disputed || is_bare_link,
+                intent->has_failed || (intent->was_in_doubt && has_late_failures()) ||
+                intent->state.is_disputed || is_bare_link,
             "P10: the cached inode %ju was number %jx, and is now %jx", (uintmax_t)intent->id,
             (uintmax_t)intent->shown, (uintmax_t)number);
     if (found->node) {
@@ -204,16 +205,17 @@ static void note_hiding(const struct message *message, bool has_ended)
     if (!has_ended)
         victim->hidden_in = victim->hidden_in ? victim->hidden_in : dir;
     else if (kernel_had_open(victim->node, message->began.step))
-        intent_of(dir)->has_stand_ins = true;
+        intent_of(dir)->loses_mtime = true;
     else
         victim->hidden_in = 0;
 }
 
-void model_file_touched(uint64_t file)
+void model_file_touched(uint64_t file, bool contents)
 {
     if (!model_has_trees() || store.serving)
         return;
     intent_of(file)->state.is_disputed = intent_of(file)->links.is_disputed = true;
+    intent_of(file)->has_their_data |= contents;
     model.trees_are_shared |= intent_of(file)->top != 0;
 }
 
@@ -358,7 +360,7 @@ static void apply_setattr(struct intent *intent, unsigned set, const struct back
         intent->attr.atime = attr->atime;
     if (set & SET_MTIME)
         intent->attr.mtime = attr->mtime;
-    intent->times |= set & (intent->has_stand_ins ? SET_ATIME : SET_ATIME | SET_MTIME);
+    intent->times |= set & (intent->loses_mtime ? SET_ATIME : SET_ATIME | SET_MTIME);
     intent->times &=
         ~((set & SET_ATIME_NOW ? SET_ATIME : 0) | (set & SET_MTIME_NOW ? SET_MTIME : 0));
 }
@@ -382,6 +384,9 @@ static void bind_name(const struct message *message, uint64_t dir, const char *n
         return;
     history->removed = file ? 0 : message->victim;
     history->intended = file;
+    history->is_guarded =
+        message->request.kind == REQUEST_UNLINK && history->replied < message->began.step &&
+        model.config.deletes == DELETE_PIPELINED && message->leader->removals_in_a_row == 1;
     history->requested = message->began.step;
     if (file && intent_of(file)->is_reserved)
         history->draft = file;

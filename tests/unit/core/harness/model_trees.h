@@ -21,13 +21,16 @@ struct intent {
     unsigned times; /* those that were set explicitly: SET_ATIME, SET_MTIME */
     char contents[CONTENTS_MAX];
 
-    uint64_t unstable, lost; /* on the server, one bit for each byte */
-    unsigned writers;        /* opens for writing that have not been flushed */
-    bool is_reserved;        /* the server has not made it yet */
-    bool is_sent;            /* though it may have been asked to */
-    bool was_asked_for;      /* a request has set out to change it */
-    bool was_guarded;        /* its mode has denied its owner something */
-    bool has_stand_ins;      /* whose removal moves its mtime */
+    uint64_t unstable, lost;             /* on the server, one bit for each byte */
+    unsigned writers;                    /* opens for writing that have not been flushed */
+    bool has_their_data;                 /* another client's write was the last */
+    const struct backend_file *intruder; /* opened after that, and for no caller */
+    bool is_reserved;                    /* the server has not made it yet */
+    bool is_sent;                        /* though it may have been asked to */
+    bool was_asked_for;                  /* a request has set out to change it */
+    bool was_guarded;                    /* its mode has denied its owner something */
+    bool loses_mtime;  /* to the removal of a stand-in, or to another user's early one */
+    bool was_in_doubt; /* its MKDIR was sent twice, or one of its links has failed */
     bool was_appended_to, was_synced, has_failed;
 
     uint64_t provisional, shown, node; /* two inode numbers, and the node that had the second */

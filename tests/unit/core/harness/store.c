@@ -57,7 +57,7 @@ struct backend_file_time store_time(void)
 
 void store_touch(struct stored_file *file, bool contents)
 {
-    model_file_touched(file->id);
+    model_file_touched(file->id, contents);
     file->attr.ctime = store_time();
     if (contents)
         file->attr.mtime = file->attr.ctime;
