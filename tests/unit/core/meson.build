@@ -74,7 +74,7 @@ simulation = executable(
 test(
   'core_simulation_eager',
   simulation,
-  args: ['--eager', '1', '250'],
+  args: ['--eager', '1', '200'],
   suite: 'core',
   timeout: 600,
 )

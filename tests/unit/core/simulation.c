@@ -86,10 +86,13 @@ static struct personality choose_personality(void)
     chosen.atomic_dir_before = chosen.store.counts_changes && random_percent(70);
     chosen.buffered = is_eager || (!chosen.needs_paths && random_percent(50));
     chosen.has_big_files = is_eager;
+    chosen.has_tickets = is_eager && random_percent(10);
     if (chosen.buffered) {
         chosen.transfer_size = random_percent(50) ? 2 + random_below(8) : 0;
         chosen.short_transfers = random_percent(30);
     }
+    if (is_eager && random_percent(4))
+        chosen.transfer_size = MEBIBYTE;
     chosen.can_peek = !chosen.needs_paths && random_percent(70);
     chosen.xattrs = chosen.needs_paths   ? XATTRS_ANY
                     : random_percent(50) ? XATTRS_POSIX_ACLS

@@ -1,7 +1,6 @@
 /* P10: what is answered early in a new tree, when it is sent, and when the tree ends. */
 #include "suite.h"
 
-#define MEBIBYTE ((size_t)1 << 20)
 #define CREATIONS_MAX 4096
 
 static const struct personality nfs = {.can_peek = true};

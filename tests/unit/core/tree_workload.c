@@ -17,6 +17,7 @@
 static unsigned trees[2], tree_count;
 static struct process *running[TREE_SHELLS_MAX];
 static unsigned shells_running, shells_ended, serial;
+static int floods_left;
 static unsigned pause_percent, wait_percent; /* of commands; both let a tree be sent */
 
 static char *top_of(unsigned tree)
@@ -291,6 +292,40 @@ static int edit(struct process *process, const char *path)
     return sys_close(&file);
 }
 
+/* Past the size of a draft, and back again. */
+static int outgrow(struct process *process, const char *path)
+{
+    struct descriptor file;
+    int error = sys_open(process, path, O_RDWR | O_CREAT, &file);
+
+    if (error)
+        return error;
+    edit_once(&file, path);
+    sys_write_zeros(&file, 4 * MEBIBYTE, 1);
+    sys_pwrite(&file, text("<%u>", ++serial), random_below(CONTENTS_MAX / 2));
+    think();
+    if (random_percent(70))
+        truncate_file(process, path);
+    return sys_close(&file);
+}
+
+/* So that the others run short of memory. It would take too many calls on most servers. */
+static int flood(struct process *process, const char *path)
+{
+    int error = 0;
+
+    for (unsigned i = 0; !error && i < 18 && floods_left > 0; i++, floods_left--) {
+        AUTO_FREE char *name = xasprintf("%s/big%u", path, i);
+        struct descriptor file;
+
+        if ((error = sys_open(process, name, O_WRONLY | O_CREAT, &file)))
+            break;
+        sys_write_zeros(&file, 4 * MEBIBYTE - 1, 1);
+        error = sys_close(&file);
+    }
+    return error;
+}
+
 static int change_outside(struct process *process, const char *path)
 {
     AUTO_FREE char *old = old_file();
@@ -364,6 +399,8 @@ static const struct command {
     {ctl_refresh, 1, .takes_dir = true},
     {start_tree, .weight = 4},
     {remove_tree, .weight = 1},
+    {flood, 5, .takes_dir = true},
+    {outgrow, 2, .waits = true},
     {change_outside, 10, .waits = true},
     {work_under_lock, 6, .waits = true},
     {publish_tree, 3, .waits = true},
@@ -401,9 +438,10 @@ static int run_shell(struct process *shell, const char *unused)
         running[slot] = child_new(shell);
         if (random_percent(scenario.nameless_percent))
             running[slot]->pid = running[slot]->thread = 0;
+        running[slot]->extra_group = random_percent(2) ? 50 : 0;
         int result = command->run(running[slot], path);
         require(is_ordinary(result) || scenario.failure_percent || scenario.lie_percent ||
-                    scenario.second_client || !kernel.core,
+                    scenario.second_client || server.personality.has_tickets || !kernel.core,
                 "with no fault injected, pid %d gets %d on %s", running[slot]->pid, result, path);
         /* Nothing more can be done until a failure has been heard. */
         if (!is_ordinary(result) && random_percent(40))
@@ -469,12 +507,17 @@ static int disturb(struct process *owner, const char *unused)
             server_restart();
         if (has_cuts && scenario.cut_until < loop_now(test_loop) && random_percent(3))
             scenario.cut_until = loop_now(test_loop) + random_below(20 * SECOND);
+        if (server.personality.has_tickets && random_percent(server.expired_uid ? 20 : 4)) {
+            server.expired_uid = server.expired_uid ? 0 : ALICE;
+            trace("Alice's ticket %s", server.expired_uid ? "ends" : "is renewed");
+        }
         if (remounts && random_percent(10)) {
             config.creates = config.creates == CREATE_SYNC ? CREATE_EAGER : CREATE_SYNC;
             trace("remount with create=%s", config.creates == CREATE_SYNC ? "sync" : "eager");
             core_reconfigure(kernel.core, &config);
         }
     }
+    server.expired_uid = 0;
     return 0;
 }
 
@@ -488,6 +531,7 @@ void run_tree_workload(void)
     memset(running, 0, sizeof(running));
     pause_percent = 1 + random_below(15);
     wait_percent = 1 + random_below(random_percent(50) ? 5 : 25);
+    floods_left = server.personality.transfer_size == MEBIBYTE ? 24 : 0;
     scenario.shells = 1 + random_below(TREE_SHELLS_MAX);
     scenario.second_client &= random_percent(60);
     if (scenario.kills && random_percent(25))

@@ -125,8 +125,8 @@ void model_server_restarted(void)
 static void require_stored(const struct written *write, const char *call)
 {
     model.writes_stored++;
-    require(write->stored != NOT_YET, "P8: %s returns before a write to inode %ju is stable", call,
-            (uintmax_t)write->file);
+    require(write->stored != NOT_YET || !model_follows_bytes(write->file, NOT_YET),
+            "P8: %s returns before a write to inode %ju is stable", call, (uintmax_t)write->file);
 }
 
 /* Only the name that it was opened by is sure to be known to the mount. */

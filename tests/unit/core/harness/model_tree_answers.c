@@ -10,10 +10,11 @@ static bool name_is_known(const struct history *history, uint64_t since)
 {
     const struct stored_file *stored = store_child(store_file(history->dir), history->name);
 
-    /* After a failure the mount shows what the server has. */
+    /* After a failure the mount shows what the server has, or is about to. */
     return promise_is_firm(&history->promise, since) && !history->taken_at.step &&
            !is_stand_in(history->name) &&
-           (!has_late_failures() || (stored ? stored->id : 0) == history->intended);
+           (!has_late_failures() ||
+            (!history->removed && (stored ? stored->id : 0) == history->intended));
 }
 
 static const struct intent *known_file(uint64_t file, uint64_t since)
@@ -77,7 +78,7 @@ static void check_data(const struct message *message)
     if (!intent)
         return;
     model.tree_reads++;
-    require(request->count == intent->attr.size &&
+    require(request->count == min_u64(intent->attr.size, CONTENTS_MAX - 1) &&
                 (request->count == 0 || !memcmp(request->data, intent->contents, request->count)),
             "P10: inode %ju reads as %zu bytes, which are not the %ju of '%s'",
             (uintmax_t)intent->id, request->count, (uintmax_t)intent->attr.size, intent->contents);

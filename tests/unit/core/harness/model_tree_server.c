@@ -212,6 +212,14 @@ static bool may_have_moved(const struct stored_file *dir, uint64_t since)
     return false;
 }
 
+/* A failure is reported by its path, which another directory may have by now. */
+static bool may_have_lost_path(const struct stored_file *dir)
+{
+    while (dir && intent_of(dir->id)->is_reserved)
+        dir = dir->parent;
+    return dir && dir->attr.nlink == 0;
+}
+
 void check_sync(const struct message *message)
 {
     enum core_request_kind kind = message->request.kind;
@@ -234,7 +242,8 @@ void check_sync(const struct message *message)
         const struct stored_file *stored = store_file(dir->id);
         bool is_below = top && store_is_within(stored, top);
 
-        if (message->error && (is_below || !top || model.dirs_have_moved))
+        if (message->error &&
+            (is_below || !top || model.dirs_have_moved || may_have_lost_path(stored)))
             excuse_dir(message, dir);
         if (message->error || !is_below ||
             (top != store.root && may_have_moved(stored, scope.before)))
@@ -380,11 +389,16 @@ void model_tree_rpc_answered(const struct rpc *rpc)
     model.last_activity = loop_now(test_loop);
     if (kind == OP_SETATTR)
         intent_of(rpc->target)->changed_on_server = moment_now().step;
-    if (!rpc->op->error)
+    if (!rpc->op->error || error_is_about_ticket(rpc->op->error))
         return;
     if (kind == OP_MKDIR && rpc->op->resent && !rpc->timeout && !rpc->refusal) {
+        const struct stored_file *found = store_child(store_file(rpc->target), rpc->op->name);
+
         if (rpc->draft)
             intent_of(rpc->draft)->was_in_doubt = true;
+        if (rpc->draft && found && found->id != rpc->draft && S_ISDIR(found->attr.mode) &&
+            found->attr.uid == rpc->op->credentials->uid)
+            give_up("a re-sent MKDIR may adopt its user's empty directory");
         return;
     }
     if (kind == OP_LINK)

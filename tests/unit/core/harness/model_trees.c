@@ -45,7 +45,7 @@ bool model_was_new(uint64_t file, uint64_t since)
 bool model_follows_bytes(uint64_t file, uint64_t since)
 {
     return model.enabled && !model_was_new(file, since) &&
-           !(intent_in_tree(file) && intent_of(file)->was_appended_to);
+           !(model_has_trees() && intent_of(file)->was_appended_to);
 }
 
 bool model_was_draft(uint64_t file)
@@ -168,7 +168,14 @@ struct stored_file *model_file_reserved(const struct rpc *rpc, uint32_t mode)
     return store_file(intent->id);
 }
 
-/* A draft may be made under a name that no request has shown. The model ends if it cannot tell. */
+void give_up(const char *why)
+{
+    trace("the model is off from here on: %s", why);
+    model.enabled = false;
+    model.given_up++;
+}
+
+/* A draft may be made under a name that no request has shown. */
 void model_stand_in_made(struct rpc *rpc)
 {
     unsigned count = 0;
@@ -189,10 +196,8 @@ void model_stand_in_made(struct rpc *rpc)
         intent_of(rpc->draft)->is_sent = true;
         return;
     }
-    trace("the model gives up, with %u drafts that it may be", count);
     rpc->draft = 0;
-    model.enabled = false;
-    model.given_up++;
+    give_up("it cannot tell whose stand-in this is");
 }
 
 static void note_hiding(const struct message *message, bool has_ended)
@@ -319,7 +324,9 @@ void model_tree_request_sent(struct message *message)
 
     struct intent *intent = intent_of(message->dir);
     intent->was_asked_for = true;
-    intent->was_appended_to |= request->kind == REQUEST_WRITE && (request->flags & O_APPEND);
+    intent->was_appended_to |=
+        request->kind == REQUEST_WRITE &&
+        ((request->flags & O_APPEND) || request->offset + request->size >= CONTENTS_MAX);
     /* An open truncates without the inode's lock, so the order of the two is not known. */
     intent->state.is_disputed |= intent->state.running > 0;
     intent->state.is_disputed |= intent->state.uid != request->uid && has_late_failures();
@@ -337,7 +344,6 @@ static void set_mode(struct intent *intent, uint32_t mode)
 
 static void set_size(struct intent *intent, uint64_t size)
 {
-    intent->state.is_disputed |= size >= CONTENTS_MAX;
     if (size < CONTENTS_MAX)
         memset(intent->contents + size, 0, CONTENTS_MAX - size);
     intent->attr.size = size;
@@ -370,8 +376,9 @@ static void apply_write(struct intent *intent, const struct core_request *reques
     uint64_t offset = request->flags & O_APPEND ? intent->attr.size : request->offset;
 
     set_size(intent, max_u64(intent->attr.size, offset + request->size));
-    if (intent->attr.size < CONTENTS_MAX)
-        memcpy(intent->contents + offset, request->source, request->size);
+    if (offset < CONTENTS_MAX)
+        memcpy(intent->contents + offset, request->source,
+               min_u64(request->size, CONTENTS_MAX - 1 - offset));
 }
 
 static void bind_name(const struct message *message, uint64_t dir, const char *name, uint64_t file)
@@ -485,7 +492,8 @@ static void follow_descriptor(const struct message *message)
 
     struct intent *intent = intent_of(message->dir);
     /* A write's error may come from any later call, and is then reported. */
-    intent->state.is_disputed |= message->error && (intent->has_failed || message->abandoned);
+    intent->state.is_disputed |= message->error && (intent->has_failed || message->abandoned ||
+                                                    error_is_about_ticket(message->error));
     if ((request->kind == REQUEST_FLUSH || request->kind == REQUEST_RELEASE) &&
         message->is_by_writer) {
         intent->state.is_disputed |= request->kind == REQUEST_RELEASE;

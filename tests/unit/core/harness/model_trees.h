@@ -29,9 +29,10 @@ struct intent {
     bool is_sent;                        /* though it may have been asked to */
     bool was_asked_for;                  /* a request has set out to change it */
     bool was_guarded;                    /* its mode has denied its owner something */
-    bool loses_mtime;  /* to the removal of a stand-in, or to another user's early one */
-    bool was_in_doubt; /* its MKDIR was sent twice, or one of its links has failed */
-    bool was_appended_to, was_synced, has_failed;
+    bool loses_mtime;     /* to the removal of a stand-in, or to another user's early one */
+    bool was_in_doubt;    /* its MKDIR was sent twice, or one of its links has failed */
+    bool was_appended_to; /* or made big; model_data.c can follow neither */
+    bool was_synced, has_failed;
 
     uint64_t provisional, shown, node; /* two inode numbers, and the node that had the second */
 };
@@ -48,6 +49,9 @@ bool may_have_failed(void);
 
 #define for_each_name_in(each, dir)                                                                \
     for (struct history * (each) = (dir)->names->next_in_dir; (each); (each) = (each)->next_in_dir)
+
+/* For the rest of the run, once the model cannot say which file is which. */
+void give_up(const char *why);
 
 void check_answer(const struct message *message);
 void check_attr_shown(const struct backend_attr *attr, uint64_t began);

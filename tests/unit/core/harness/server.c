@@ -48,11 +48,10 @@ void rpc_run(struct rpc *rpc)
         rpc->first_run = loop_now(test_loop);
     op->resent = rpc->runs > 1;
     store.serving = true;
-    if (server.expired_uid && server.expired_uid == op->credentials->uid && !rpc->refusal)
+    if (server.expired_uid && server.expired_uid == op->credentials->uid && !op->resent)
         rpc->refusal = -EKEYEXPIRED;
-    /* A close frees the file whatever else becomes of the call. */
-    bool closes = op->kind == OP_CLOSE && !error_is_about_ticket(rpc->refusal);
-    int error = rpc->refusal && !closes ? 0 : serve(rpc);
+    /* A close frees the file whatever becomes of the call. */
+    int error = rpc->refusal && op->kind != OP_CLOSE ? 0 : serve(rpc);
     op->error = rpc->refusal ? rpc->refusal : error;
     store.serving = false;
     model_rpc_ran(rpc);

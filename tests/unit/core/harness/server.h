@@ -9,6 +9,7 @@
 #include "store.h"
 
 #define ROUND_TRIP (10 * MILLISECOND)
+#define MEBIBYTE ((size_t)1 << 20)
 #define ANY_OP OP_KIND_COUNT
 
 enum cookie_style {
