@@ -251,6 +251,8 @@ class Lab:
             self._undo.callback(_empty, top, keep="inner")
         else:
             path = self.directory(top)
+        if export == "small":
+            self._undo.callback(_free_space, path)
 
         served_as = path
         if server:
@@ -320,6 +322,14 @@ def _remove(path):
     except (OSError, RecursionError):
         run("chattr", "-R", "-f", "-i", "-a", path, check=False)
         run("rm", "-rf", path)
+
+
+def _free_space(directory):
+    """A server keeps files open, so removing them would leave the next test less room."""
+    for path in directory.rglob("*"):
+        if path.is_file() and not path.is_symlink():
+            with contextlib.suppress(PermissionError):  # it is immutable
+                os.truncate(path, 0)
 
 
 def _empty(directory, keep=None):
