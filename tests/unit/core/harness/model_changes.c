@@ -232,6 +232,7 @@ static struct message *request_behind(const struct rpc *rpc)
     list_for_each (message, &kernel.messages, struct message, link)
         if (message->request.kind == kinds[op->kind] && message->dir == rpc->target &&
             (!op_changes_name(op) || strcmp(op->name, message->name) == 0) &&
+            (op->kind != OP_LOCK || message->request.lock.type == F_UNLCK) &&
             (op->kind == OP_WRITE || message->request.uid == op->credentials->uid))
             return message;
     return NULL;

@@ -132,7 +132,8 @@ static bool may_be_denied(uint64_t file, uid_t uid)
     for (const struct stored_file *at = file ? store_file(file) : NULL; at; at = at->parent) {
         const struct intent *intent = intent_in_tree(at->id);
 
-        if (intent ? intent->attr.uid != uid || intent->was_guarded || intent->state.running
+        if (intent ? intent->attr.uid != uid || intent->was_guarded ||
+                         !promise_is_firm(&intent->state, NOT_YET)
                    : (at->attr.mode & ACCESSPERMS) != ACCESSPERMS)
             return true;
         if (at->read_only)

@@ -61,6 +61,10 @@ static void require_file_kept(const struct scope *scope, const struct intent *in
 {
     if (!intent || !covers(scope, &intent->state) || intent->links.running > 0)
         return;
+    /* Its failure stays under the name from which another user has moved it. */
+    if (intent->links.answered > intent->made && intent->links.uid != intent->state.uid &&
+        has_late_failures())
+        return;
     /* Only the name that it was opened by is sure to be known to the mount. */
     if (intent->writers > 0 && (!scope->has_open_files || intent->links.answered > intent->made))
         return;
@@ -401,8 +405,6 @@ void model_tree_rpc_answered(const struct rpc *rpc)
             give_up("a re-sent MKDIR may adopt its user's empty directory");
         return;
     }
-    if (kind == OP_LINK)
-        intent_of(rpc->other)->was_in_doubt = true;
     if (rpc->draft)
         intent_of(rpc->draft)->has_failed = true;
     if (kind == OP_SETATTR || (kind >= OP_WRITE && kind <= OP_CLOSE))

@@ -116,6 +116,19 @@ static uint64_t reserve(const struct message *message, uint64_t number)
     return intent->id;
 }
 
+static bool may_get_new_number(const struct intent *intent, const struct message *message,
+                               const struct core_found *found)
+{
+    bool was_linked = intent->links.answered > intent->made;
+
+    /* A listing without handles does not say that two names are one file's. */
+    if (was_linked && message->request.kind == REQUEST_READDIR && !found->node)
+        return true;
+    /* A name that has failed is like one that another client has taken, which ends its node. */
+    return intent->has_failed || intent->state.is_disputed ||
+           ((was_linked || intent->was_in_doubt) && has_late_failures());
+}
+
 void model_file_shown(const struct message *message, struct core_found *found)
 {
     uint64_t number = found->attr.inode;
@@ -133,15 +146,9 @@ void model_file_shown(const struct message *message, struct core_found *found)
     }
 
     struct intent *intent = intent_of(found->attr.inode);
-    /* A listing without handles does not say that two names are one file's. */
-    bool is_bare_link = message->request.kind == REQUEST_READDIR && !found->node &&
-                        intent->links.answered > intent->made;
-    bool is_top_learned_anew = intent->top == intent->id &&
-                               intent->changed_on_server > message->began.step &&
-                               !kernel_holds(intent->node, intent->id);
-    require(number == intent->shown || !kernel_holds(intent->node, intent->id) ||
-                intent->has_failed || (intent->was_in_doubt && has_late_failures()) ||
-                intent->state.is_disputed || is_bare_link,
+    bool is_held = kernel_holds(intent->node, intent->id);
+
+    require(number == intent->shown || !is_held || may_get_new_number(intent, message, found),
             "P10: the cached inode %ju was number %jx, and is now %jx", (uintmax_t)intent->id,
             (uintmax_t)intent->shown, (uintmax_t)number);
     if (found->node) {
@@ -150,7 +157,7 @@ void model_file_shown(const struct message *message, struct core_found *found)
     }
     /* A top that was evicted as soon as it had been sent is learned anew, even from a slow reply.
      */
-    if (is_top_learned_anew)
+    if (!is_held && intent->top == intent->id && intent->changed_on_server > message->began.step)
         return;
     /* With a name, attributes that may not be cached only tell the kernel to ask. */
     if (found->attr_lifetime > 0 || message->request.kind == REQUEST_GETATTR ||
@@ -475,8 +482,14 @@ static void apply(const struct message *message)
 
 static bool may_have_acted(const struct message *message)
 {
-    return message->abandoned || server.faults > message->faults_before ||
-           (message->request.kind == REQUEST_MKDIR && message->error == -EEXIST);
+    if (message->abandoned || server.faults > message->faults_before)
+        return true;
+    if (!changes_name(message->request.kind))
+        return false;
+
+    /* The second copy of a call whose reply was lost may fail, though the first has worked. */
+    const struct history *history = history_of(message->dir, message->name);
+    return history->versions[history->ran_version].made > message->began.step;
 }
 
 static void follow_descriptor(const struct message *message)

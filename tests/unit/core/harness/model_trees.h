@@ -30,7 +30,7 @@ struct intent {
     bool was_asked_for;                  /* a request has set out to change it */
     bool was_guarded;                    /* its mode has denied its owner something */
     bool loses_mtime;     /* to the removal of a stand-in, or to another user's early one */
-    bool was_in_doubt;    /* its MKDIR was sent twice, or one of its links has failed */
+    bool was_in_doubt;    /* its MKDIR was sent twice */
     bool was_appended_to; /* or made big; model_data.c can follow neither */
     bool was_synced, has_failed;
 
