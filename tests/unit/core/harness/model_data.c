@@ -83,7 +83,7 @@ static void receive(struct written *write, const struct backend_op *op)
 {
     uint64_t bytes = 0;
 
-    for (size_t i = 0; i < op->count; i++)
+    for (size_t i = 0; i < op->count && op->offset + i < CONTENTS_MAX; i++)
         if (may_stand_for(write, op->offset + i, ((const char *)op->source)[i]))
             bytes |= write->bytes & bit(op->offset + i);
     write->received |= bytes;
