@@ -306,6 +306,9 @@ static int judge(struct core_call *call)
         return result;
     if (node_birth(call->target))
         review_birth(node_birth(call->target), op);
+    /* With coarse timestamps, the ctime may not show that the draft's times are out of date. */
+    if (is_change(op) && node_is_dir(call->target) && call->target->dir)
+        call->target->dir->last_draft.exists = false;
     return LET_THROUGH;
 }
 

@@ -163,6 +163,21 @@ static void a_file_keeps_its_number_and_times_while_it_is_cached(void)
     assert_ok(sys_close(&file));
 }
 
+static void an_open_directory_shows_a_change_in_the_tick_in_which_it_was_sent(void)
+{
+    struct stream stream;
+    struct backend_attr attr;
+
+    mount_with_new_tree((struct personality){.store.clock_tick = 10 * SECOND});
+    assert_early(run_touch(alice(), "t/file"));
+    assert_ok(sys_opendir(alice(), "t", &stream));
+    assert_ok(sys_fsyncdir(&stream));
+    assert_ok(set_times(alice(), "t"));
+    assert_ok(sys_stat(alice(), "t", &attr));
+    assert_int_equal(attr.mtime.seconds, 200);
+    sys_closedir(&stream);
+}
+
 static void what_the_server_alone_can_judge_waits_for_it(void)
 {
     struct descriptor file;
@@ -440,6 +455,7 @@ int main(int argc, char **argv)
         TEST(a_file_that_is_open_for_writing_is_sent_after_a_second),
         TEST(fsync_does_not_wait_for_the_delay),
         TEST(a_file_keeps_its_number_and_times_while_it_is_cached),
+        TEST(an_open_directory_shows_a_change_in_the_tick_in_which_it_was_sent),
         TEST(what_the_server_alone_can_judge_waits_for_it),
         TEST(only_the_same_credentials_are_answered_early),
         TEST(another_user_is_judged_by_the_server),
