@@ -208,6 +208,12 @@ void model_request_answered(struct message *message)
     history->versions[history->ran_version].mistaken_for = message->moved;
 }
 
+static bool truncates_by_opening(const struct message *message, const struct backend_op *op)
+{
+    return op->kind == OP_SETATTR && (op->set & SET_SIZE) &&
+           message->request.kind == REQUEST_OPEN && (message->request.flags & O_TRUNC);
+}
+
 /* The oldest unfinished request that the RPC can be for. */
 static struct message *request_behind(const struct rpc *rpc)
 {
@@ -230,7 +236,8 @@ static struct message *request_behind(const struct rpc *rpc)
     if (kinds[op->kind] == REQUEST_LOOKUP || (op->kind == OP_LOCK && op->lock.type != F_UNLCK))
         return NULL;
     list_for_each (message, &kernel.messages, struct message, link)
-        if (message->request.kind == kinds[op->kind] && message->dir == rpc->target &&
+        if ((message->request.kind == kinds[op->kind] || truncates_by_opening(message, op)) &&
+            message->dir == rpc->target &&
             (!op_changes_name(op) || strcmp(op->name, message->name) == 0) &&
             (op->kind != OP_LOCK || message->request.lock.type == F_UNLCK) &&
             (op->kind == OP_WRITE || message->request.uid == op->credentials->uid))

@@ -23,10 +23,10 @@ const char *stored_difference(const struct intent *intent)
     return intent->unstable || intent->lost ? "data that is not stable" : NULL;
 }
 
-static bool has_had(const struct history *history, uint64_t file, uint64_t since)
+static bool has_had(const struct history *history, uint64_t file)
 {
     for (size_t i = 1; i < history->count; i++)
-        if (history->versions[i].file == file && history->versions[i].made > since)
+        if (history->versions[i].file == file)
             return true;
     return false;
 }
@@ -38,8 +38,7 @@ static bool name_is_kept(const struct history *history)
 
     if (latest->file == history->intended || !history->promise.answered)
         return true;
-    return latest->is_foreign &&
-           (!history->intended || has_had(history, history->intended, history->requested));
+    return latest->is_foreign && (!history->intended || has_had(history, history->intended));
 }
 
 /* The promises that something waits for. */
@@ -138,6 +137,14 @@ static bool is_at_or_below(const char *path, const char *top)
     return strncmp(path, top, length) == 0 && (!path[length] || path[length] == '/');
 }
 
+/* A failure is reported by its path, which another directory may have by now. */
+static bool may_have_lost_path(const struct stored_file *dir)
+{
+    while (dir && intent_of(dir->id)->is_reserved)
+        dir = dir->parent;
+    return dir && dir->attr.nlink == 0;
+}
+
 /* briskctl must name the path, or a directory above it. */
 static void require_named(const struct message *message, const struct history *name,
                           const struct promise *promise)
@@ -157,7 +164,7 @@ static void require_named(const struct message *message, const struct history *n
         /* A directory's mtime is dropped with a name in it, and a removed one has no path. */
         if (is_at_or_below(path, named) ||
             (promise == &file->state && is_at_or_below(named, path)) ||
-            (model.trees_are_shared && strchr(named, '?')))
+            (strchr(named, '?') && may_have_lost_path(store_file(name->dir))))
             return;
     }
     broken("P10: a sync does not name %s, for which the server has %s", path,
@@ -214,14 +221,6 @@ static bool may_have_moved(const struct stored_file *dir, uint64_t since)
         if (intent_in_tree(dir->id) && !promise_is_firm(&intent_of(dir->id)->links, since))
             return model.dirs_have_moved;
     return false;
-}
-
-/* A failure is reported by its path, which another directory may have by now. */
-static bool may_have_lost_path(const struct stored_file *dir)
-{
-    while (dir && intent_of(dir->id)->is_reserved)
-        dir = dir->parent;
-    return dir && dir->attr.nlink == 0;
 }
 
 void check_sync(const struct message *message)
@@ -337,7 +336,7 @@ void model_tree_name_changing(const struct history *history)
     /* P5 lets an early removal take what has replaced a file, but not what was there before it. */
     require(!history->intended && history->removed &&
                 (history->removed == latest->file ||
-                 (!history->is_guarded && has_had(history, history->removed, 0))),
+                 (!history->is_guarded && has_had(history, history->removed))),
             "P10: %ju/%s, which another client has made, is removed or replaced",
             (uintmax_t)history->dir, history->name);
 }

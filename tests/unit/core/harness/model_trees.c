@@ -119,7 +119,7 @@ static uint64_t reserve(const struct message *message, uint64_t number)
 static bool may_get_new_number(const struct intent *intent, const struct message *message,
                                const struct core_found *found)
 {
-    bool was_linked = intent->links.answered > intent->made;
+    bool was_linked = intent->links.answered > intent->made || intent->links.is_disputed;
 
     /* A listing without handles does not say that two names are one file's. */
     if (was_linked && message->request.kind == REQUEST_READDIR && !found->node)
