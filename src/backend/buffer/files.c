@@ -20,17 +20,25 @@ struct buffer_file *file_find(struct buffer *buffer, const uint8_t *handle, size
     return NULL;
 }
 
-static struct buffer_file *file_new(struct buffer *buffer, const struct backend_handle *handle)
+static struct buffer_file *file_new(struct buffer *buffer, const uint8_t *handle, uint8_t length)
 {
     struct buffer_file *file = xzalloc(sizeof(*file));
 
     file->buffer = buffer;
-    file->handle = *handle;
+    file->handle.length = length;
+    memcpy(file->handle.bytes, handle, length);
     list_init(&file->openers);
     list_init(&file->errands);
     writes_init(file);
-    table_insert(&buffer->files, &file->table_link, table_hash(handle->bytes, handle->length));
+    table_insert(&buffer->files, &file->table_link, table_hash(handle, length));
     return file;
+}
+
+struct buffer_file *file_get(struct buffer *buffer, const uint8_t *handle, uint8_t length)
+{
+    struct buffer_file *file = file_find(buffer, handle, length);
+
+    return file ? file : file_new(buffer, handle, length);
 }
 
 static void file_free(struct buffer_file *file)
@@ -135,10 +143,9 @@ void file_doubt_size(struct buffer_file *file)
 struct buffer_opener *opener_new(struct buffer *buffer, const struct backend_op *op,
                                  const struct backend_handle *handle)
 {
-    struct buffer_file *file = file_find(buffer, handle->bytes, handle->length);
     struct buffer_opener *opener = xzalloc(sizeof(*opener));
 
-    opener->file = file ? file : file_new(buffer, handle);
+    opener->file = file_get(buffer, handle->bytes, handle->length);
     opener->remote_file = op->file;
     opener->credentials = credentials_ref(op->credentials);
     opener->flags = op->flags;

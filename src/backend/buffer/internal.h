@@ -123,6 +123,8 @@ static inline uint64_t tick(struct buffer *buffer)
 
 /* files.c */
 struct buffer_file *file_find(struct buffer *buffer, const uint8_t *handle, size_t length);
+/* Makes it if need be. The caller must hold it. */
+struct buffer_file *file_get(struct buffer *buffer, const uint8_t *handle, uint8_t length);
 void file_wake(struct buffer_file *file);
 void file_hold(struct buffer_file *file);
 void file_release(struct buffer_file *file);

@@ -365,6 +365,24 @@ static void reply_from_before_a_truncation_does_not_move_appends(void **state)
     assert_durable(rig, "12+", 3);
 }
 
+static void nor_does_the_reply_to_the_first_open(void **state)
+{
+    struct rig *rig = *state;
+    struct backend_op append = write_op(0, "+", 1);
+
+    append.flags = O_APPEND;
+    write_as_other_client(rig, 0, "12345", 5);
+    struct core_request *late =
+        start(rig, NULL, (struct backend_op){.kind = OP_OPEN, .flags = O_WRONLY});
+    run_call(rig, oldest_call(rig, OP_OPEN));
+    start(rig, NULL, (struct backend_op){.kind = OP_SETATTR, .set = SET_SIZE, .new_attr.size = 2});
+    deliver(rig, oldest_call(rig, OP_SETATTR));
+    struct user_file file = {await(rig, late)->file, late->op.credentials};
+    perform(rig, &file, append);
+    perform(rig, &file, FLUSH);
+    assert_durable(rig, "12+", 3);
+}
+
 static void destroying_it_fails_what_waits(void **state)
 {
     struct rig *rig = *state;
@@ -401,6 +419,7 @@ int run_write_tests(void)
         RIG_TEST(changes_wait_for_the_data),
         RIG_TEST(replies_never_shrink_a_written_file),
         RIG_TEST(reply_from_before_a_truncation_does_not_move_appends),
+        RIG_TEST(nor_does_the_reply_to_the_first_open),
         RIG_TEST(destroying_it_fails_what_waits),
     };
 
