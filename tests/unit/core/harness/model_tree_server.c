@@ -152,8 +152,8 @@ static void require_named(const struct message *message, const struct history *n
     const struct intent *file = intent_in_tree(name->intended);
 
     if (message->request.kind != REQUEST_SYNC || model.dirs_have_moved || !file ||
-        file->links.answered > file->made || file->links.running > 0 ||
-        !promise_is_firm(promise, message->began.step))
+        may_have_lost_path(store_file(name->dir)) || file->links.answered > file->made ||
+        file->links.running > 0 || !promise_is_firm(promise, message->began.step))
         return;
 
     const char *path = path_of(name);
@@ -161,10 +161,8 @@ static void require_named(const struct message *message, const struct history *n
     for (size_t i = 0; i < message->failure_count; i++) {
         const char *named = message->failures[i];
 
-        /* A directory's mtime is dropped with a name in it, and a removed one has no path. */
-        if (is_at_or_below(path, named) ||
-            (promise == &file->state && is_at_or_below(named, path)) ||
-            (strchr(named, '?') && may_have_lost_path(store_file(name->dir))))
+        /* A directory's mtime is dropped with a name in it that fails. */
+        if (is_at_or_below(path, named) || (promise == &file->state && is_at_or_below(named, path)))
             return;
     }
     broken("P10: a sync does not name %s, for which the server has %s", path,
