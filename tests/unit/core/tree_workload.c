@@ -354,7 +354,9 @@ static int work_under_lock(struct process *process, const char *path)
 
     if (error)
         return error;
-    sys_lock(&lock, F_WRLCK, false);
+    /* All processes without an id would be one owner. */
+    if (process->pid)
+        sys_lock(&lock, F_WRLCK, false);
     overwrite(process, path);
     if (random_percent(50))
         sys_lock(&lock, F_UNLCK, false);

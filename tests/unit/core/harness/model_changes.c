@@ -143,7 +143,9 @@ static void note_early_answer(struct message *message, struct history *history)
     bool is_dir = message->request.kind == REQUEST_RMDIR;
     const char *what =
         text("P5: the removal of %ju/%s is answered early", (uintmax_t)history->dir, history->name);
-    bool is_eager = model.config.deletes == DELETE_EAGER;
+    /* Another client may have moved a draft out of its tree. */
+    bool is_eager = model.config.deletes == DELETE_EAGER ||
+                    (!is_dir && model_was_new(message->victim, message->began.step));
 
     require(model.config.deletes != DELETE_SYNC, "%s with delete=sync", what);
     require(is_eager || (process->pid &&
@@ -238,7 +240,7 @@ static struct message *request_behind(const struct rpc *rpc)
     list_for_each (message, &kernel.messages, struct message, link)
         if ((message->request.kind == kinds[op->kind] || truncates_by_opening(message, op)) &&
             message->dir == rpc->target &&
-            (!op_changes_name(op) || strcmp(op->name, message->name) == 0) &&
+            (!op->name || op->kind == OP_LOCK || strcmp(op->name, message->name) == 0) &&
             (op->kind != OP_LOCK || message->request.lock.type == F_UNLCK) &&
             (op->kind == OP_WRITE || message->request.uid == op->credentials->uid))
             return message;

@@ -157,6 +157,8 @@ static void require_named(const struct message *message, const struct history *n
         return;
 
     const char *path = path_of(name);
+    if (*message->name && !is_at_or_below(path, message->name))
+        return;
     model.named_failures++;
     for (size_t i = 0; i < message->failure_count; i++) {
         const char *named = message->failures[i];

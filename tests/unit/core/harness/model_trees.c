@@ -447,6 +447,9 @@ static void apply_name_change(const struct message *message)
 
     if (message->victim)
         intent_of(message->victim)->attr.nlink--;
+    /* Its stand-ins move up. */
+    if (message->victim && intent_of(message->victim)->loses_mtime)
+        intent_of(kind == REQUEST_RENAME ? message->other : message->dir)->loses_mtime = true;
     if (makes_file(kind)) {
         apply_creation(message);
     } else if (kind == REQUEST_LINK) {
