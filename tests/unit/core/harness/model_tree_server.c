@@ -356,7 +356,7 @@ static void check_overwrite(struct intent *intent, const struct backend_op *op)
         intent->intruder = NULL;
     if (op->kind != OP_WRITE && !(op->kind == OP_SETATTR && op->set & (SET_SIZE | SET_MTIME)))
         return;
-    require(!op->file || op->file != intent->intruder,
+    require(!op->file || op->file != intent->intruder || intent->state.running > 0,
             "P10: what another client has written to inode %ju is overwritten",
             (uintmax_t)intent->id);
     intent->has_their_data = false;

@@ -336,7 +336,6 @@ void model_tree_request_sent(struct message *message)
         ((request->flags & O_APPEND) || request->offset + request->size >= CONTENTS_MAX);
     /* An open truncates without the inode's lock, so the order of the two is not known. */
     intent->state.is_disputed |= intent->state.running > 0;
-    intent->state.is_disputed |= intent->state.uid != request->uid && has_late_failures();
     expect(message, &intent->state);
 }
 
@@ -471,6 +470,10 @@ static void apply(const struct message *message)
 {
     const struct core_request *request = &message->request;
 
+    /* What has failed of the file is not this user's to hear. */
+    if (changes_file(request) && intent_of(message->dir)->state.uid != request->uid &&
+        has_late_failures())
+        intent_of(message->dir)->state.is_disputed = true;
     if (changes_name(request->kind))
         apply_name_change(message);
     else if (request->kind == REQUEST_SETATTR)
