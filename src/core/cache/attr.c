@@ -142,7 +142,8 @@ void node_changed(struct core *core, struct core_node *node, const struct backen
     int order = file_time_compare(attr->ctime, node->attr.ctime);
     bool overlapped = sent < node->attr_tick;
     bool ambiguous =
-        overlapped && !node_is_dir(node) && (order <= 0 || (node->flags & NODE_ATTR_EXPIRED));
+        overlapped && (node_is_dir(node) ? order == 0 && !attr_same_rights(attr, &node->attr)
+                                         : order <= 0 || (node->flags & NODE_ATTR_EXPIRED));
 
     if (!overlapped || order >= 0)
         take_attr(core, node, attr, sent, true);

@@ -166,10 +166,28 @@ static void an_open_file_still_gets_its_stand_in_first(void)
     sys_close(&file);
 }
 
+static void a_removals_late_reply_does_not_bring_back_a_directorys_mode(void)
+{
+    struct core_config config = core_default_config();
+    struct backend_attr attr;
+
+    config.deletes = DELETE_EAGER;
+    mount_with_files(&(struct personality){.store.clock_tick = 1000 * SECOND}, &config, 1);
+    struct rule *held = hold_replies(OP_UNLINK, "f0");
+    assert_ok(sys_unlink(alice(), "d/f0"));
+    await_rpc(OP_UNLINK, "f0");
+    assert_ok(set_mode(root(), "d", 0700));
+    lift(held);
+    world_settle();
+    assert_ok(sys_stat(root(), "d", &attr));
+    assert_int_equal(attr.mode, S_IFDIR | 0700);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(a_lone_removal_is_early_even_for_a_caller_without_a_name),
+        TEST(a_removals_late_reply_does_not_bring_back_a_directorys_mode),
         TEST(the_last_rmdir_is_early_and_sync_tells_the_truth),
         TEST(a_directory_that_came_back_reports_what_failed_in_it),
         TEST(what_the_server_would_refuse_is_refused_at_once),
