@@ -229,6 +229,16 @@ static void look_up_target(struct core_call *rename)
     call_send(lookup, "a rename must not replace what a draft has hidden");
 }
 
+/* One large file in an archive must not end the tree for all that come after it. */
+static void note_activity(const struct core_call *call)
+{
+    const struct core_draft *dir = draft_of(call->target->parent);
+
+    if (call->op.kind == OP_WRITE && node_birth(call->target) &&
+        draft_is_of(dir, call->op.credentials))
+        dir->tree->last_change = call->held_at;
+}
+
 static bool must_wait(struct core_call *call)
 {
     struct core_draft *touched[TOUCHED_MAX] = {NULL};
@@ -236,6 +246,7 @@ static bool must_wait(struct core_call *call)
 
     if (call->held_at == 0) {
         call->held_at = core_tick(call->core);
+        note_activity(call);
         call->doubts_target = renames_on_a_drafts_word(call);
         if (op_changes_dir(call->op.kind) && call->name)
             give_up_name(call->target, call->name);

@@ -429,6 +429,20 @@ static void a_file_that_grows_big_becomes_an_ordinary_one(void)
     assert_early(write_file(alice(), "t/next", "data"));
 }
 
+static void writing_a_big_file_keeps_its_tree_new(void)
+{
+    struct descriptor file;
+
+    mount_for_big_files();
+    assert_ok(sys_open(alice(), "t/big", O_WRONLY | O_CREAT, &file));
+    for (unsigned i = 0; i < 10; i++) {
+        assert_ok(sys_write_zeros(&file, i * MEBIBYTE, MEBIBYTE));
+        pass_time(i < 4 ? 0 : SECOND);
+    }
+    assert_ok(sys_close(&file));
+    assert_early(write_file(alice(), "t/next", "data"));
+}
+
 static void a_very_deep_directory_starts_a_tree_of_its_own(void)
 {
     char path[200] = "t";
@@ -469,6 +483,7 @@ int main(int argc, char **argv)
         TEST(callers_wait_when_too_many_creations_are_pending),
         TEST(callers_wait_when_drafts_fill_their_memory),
         TEST(a_file_that_grows_big_becomes_an_ordinary_one),
+        TEST(writing_a_big_file_keeps_its_tree_new),
         TEST(a_very_deep_directory_starts_a_tree_of_its_own),
     };
 
