@@ -167,7 +167,7 @@ def fill_targets(version):
     SECTION,
     "10,000 and 100,000 files of 4 KiB",
     *(target for version in VERSIONS for target in fill_targets(version)),
-    repeats=1,
+    repeats=3,
 )
 def many_files(trial):
     places = {(version, files): trial.flat(0) for version in VERSIONS for files in FILL_SIZES}
