@@ -1,6 +1,8 @@
 """create=eager: what the server refuses late is seen, is named, and harms nothing else (P10)."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import re
 import time
@@ -378,3 +380,26 @@ def test_a_rename_that_waits_spares_a_name_that_the_tree_has_hidden(share, targe
     # Now that the caller can see it, a rename replaces it as anywhere.
     os.rename(tree / "source", tree / target)
     assert (tree.real / target).read_text() == "source\n"
+
+
+def truncate_by_name():
+    os.truncate("f", 0)
+
+
+def lock_and_write():
+    with open("f", "r+") as file:
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            os.write(file.fileno(), b"ours")
+        with contextlib.suppress(OSError):
+            file.close()
+
+
+@pytest.mark.parametrize("change", [truncate_by_name, lock_and_write])
+@one_of_each_protocol
+def test_a_file_that_another_client_has_moved_is_not_changed_by_its_old_name(lab, share, change):
+    tree = tree_with_a_changed_file(share, lambda path, _: path.rename(share / "kept"))
+    tree.early(change)
+    assert_reported(lab, tree.mount, "new/f", "")
+    assert re.search("could not write new/f .*another client has moved", tree.mount.log())
+    assert (share / "kept").read_text() == "first\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from eager import CHANGES, DELAY, EAGER, NewTree, assert_waits, contents, fill, holding_changes
-from eager import new_tree
+from eager import creations, new_tree
 
 from lab import Background, listing, make_tree, run, wait_until
 from lab.locks import is_free, open_file
@@ -285,3 +285,32 @@ def test_a_file_that_has_left_the_tree_is_written_after_it(share, link, way_out)
         assert (share / "status").read_text() == "running\n"
     writer.result()
     assert (tree.real / "f").read_text() == "data\n"
+
+
+@one_of_each_protocol
+def test_a_sync_waits_for_the_size_of_a_file_that_is_written_meanwhile(lab, share, link):
+    signals = lab.directory()
+
+    def size_and_write():
+        os.mkdir("d")
+        file = os.open("d/f", os.O_WRONLY | os.O_CREAT)
+        os.ftruncate(file, 5000)
+        (signals / "sized").touch()
+        wait_until((signals / "go").exists, "the sync")
+        os.write(file, b"data")
+        os.close(file)
+
+    tree = new_tree(share)
+    with link.hold_call("write", count=None) as data:
+        with link.hold_call("creation", name="d"):
+            writer = tree.start(size_and_write)
+            wait_until((signals / "sized").exists, "the truncation")
+            syncer = Background(run, lab.briskctl, "sync", tree)
+            wait_until(lambda: creations(lab, tree.mount)["trees"] == 0, "the tree's end")
+            (signals / "go").touch()
+            assert_waits(writer)
+        data.wait()
+        assert_waits(syncer)
+    syncer.result()
+    assert (tree.real / "d/f").stat().st_size == 5000
+    writer.result()

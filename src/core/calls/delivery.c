@@ -223,23 +223,6 @@ static const struct core_draft_name *sent_name(const struct core_delivery *deliv
     abort();
 }
 
-/* An open from memory has confirmed no name, and another client may have moved the file away. */
-static struct core_call *check_name(struct core_delivery *delivery)
-{
-    if (!delivery->was_reopened || !changes_data(delivery))
-        return NULL;
-    const struct core_draft_name *name = sent_name(delivery);
-    return new_call(delivery, OP_LOOKUP, name->dir->node, name->text);
-}
-
-static void name_checked(struct core_delivery *delivery, struct core_call *call)
-{
-    if (call->op.error != 0 && call->op.error != -ENOENT)
-        fail(delivery, call->op.error, NULL);
-    else if (!call_found(call, delivery->draft->node))
-        fail(delivery, -EBUSY, "another client has moved, removed or replaced it");
-}
-
 static uint32_t owner_bits_to_open(const struct core_delivery *delivery)
 {
     uint32_t bits = changes_data(delivery) && !delivery->file ? S_IWUSR : 0;
@@ -253,6 +236,23 @@ static uint32_t owner_bits_to_open(const struct core_delivery *delivery)
             bits |= (access != O_WRONLY ? S_IRUSR : 0) | (access != O_RDONLY ? S_IWUSR : 0);
     }
     return bits;
+}
+
+/* An open from memory has confirmed no name, and another client may have moved the file away. */
+static struct core_call *check_name(struct core_delivery *delivery)
+{
+    if (!delivery->was_reopened || !(owner_bits_to_open(delivery) & S_IWUSR))
+        return NULL;
+    const struct core_draft_name *name = sent_name(delivery);
+    return new_call(delivery, OP_LOOKUP, name->dir->node, name->text);
+}
+
+static void name_checked(struct core_delivery *delivery, struct core_call *call)
+{
+    if (call->op.error != 0 && call->op.error != -ENOENT)
+        fail(delivery, call->op.error, NULL);
+    else if (!call_found(call, delivery->draft->node))
+        fail(delivery, -EBUSY, "another client has moved, removed or replaced it");
 }
 
 /* The mode may have changed since a caller opened the file, or wrote to it. */
@@ -453,6 +453,12 @@ static const struct {
     [LINKING] = {link_file, changed},
 };
 
+/* One without attributes to send can only have been opening the file for a writer. */
+static bool is_for_writing(const struct core_delivery *delivery)
+{
+    return changes_data(delivery) || (delivery->was_reopened && delivery->creation->set == 0);
+}
+
 static void finish(struct core_delivery *delivery, bool has_failed_to_link)
 {
     struct core_creation *creation = delivery->creation;
@@ -467,7 +473,7 @@ static void finish(struct core_delivery *delivery, bool has_failed_to_link)
     else if (has_failed_to_link)
         hand_over_without_name(creation, delivery->error);
     else
-        hand_over_failed(creation, changes_data(delivery), delivery->error, delivery->cause);
+        hand_over_failed(creation, is_for_writing(delivery), delivery->error, delivery->cause);
     open_file_unref(core, delivery->lender);
     node_unref(core, delivery->found);
     free(delivery->data);
@@ -524,8 +530,12 @@ static void borrow_file(struct core_delivery *delivery)
         return;
     file->references++;
     delivery->lender = file;
-    /* A large file must not stall. If its one open has closed nothing, nothing was promised. */
-    delivery->streams_on = draft->awaits_write && !draft->was_reopened && file->flushed_at == 0;
+    /*
+     * A large file must not stall. If its one open has closed nothing, nothing was promised. And
+     * once that has written, a sync flushes it.
+     */
+    delivery->streams_on = draft->awaits_write && !draft->was_reopened && file->flushed_at == 0 &&
+                           file->written_at != 0;
 }
 
 static void copy_file(struct core_delivery *delivery)

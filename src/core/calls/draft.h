@@ -107,7 +107,7 @@ struct core_draft {
     uint64_t capacity;
     uint64_t unsent_start, unsent_end;
     uint64_t least_size;     /* since it was last sent */
-    bool was_reopened;       /* by its name, for writes that are yet to be sent */
+    bool was_reopened;       /* or truncated by its name, which nothing has confirmed yet */
     bool awaits_write;       /* one that memory cannot take, and that will move the mtime */
     bool has_served_openers; /* a delivery has opened it for its callers, as it was leaving */
 

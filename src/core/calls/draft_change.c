@@ -291,6 +291,7 @@ static void set_attributes(struct core_draft *draft, unsigned set, const struct 
         resize(draft, to->size);
         note_new_contents(draft);
     }
+    draft->was_reopened |= (set & (SET_SIZE | SET_THROUGH_FILE)) == SET_SIZE;
     if (set & SET_MODE)
         set_mode(draft, to->mode);
     if (set & (SET_ATIME | SET_ATIME_NOW))

@@ -300,6 +300,13 @@ static void review_birth(struct core_birth *birth, const struct backend_op *op)
         birth->tree = 0;
 }
 
+/* With coarse timestamps, the ctime may not show that the draft's times are out of date. */
+static void forget_last_draft(const struct core_node *node)
+{
+    if (node && node_is_dir(node) && node->dir)
+        node->dir->last_draft.exists = false;
+}
+
 static int judge(struct core_call *call)
 {
     const struct backend_op *op = &call->op;
@@ -317,9 +324,10 @@ static int judge(struct core_call *call)
         return result;
     if (node_birth(call->target))
         review_birth(node_birth(call->target), op);
-    /* With coarse timestamps, the ctime may not show that the draft's times are out of date. */
-    if (is_change(op) && node_is_dir(call->target) && call->target->dir)
-        call->target->dir->last_draft.exists = false;
+    if (is_change(op)) {
+        forget_last_draft(call->target);
+        forget_last_draft(call->other);
+    }
     return LET_THROUGH;
 }
 
