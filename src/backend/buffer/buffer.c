@@ -121,7 +121,7 @@ static void relay_done(struct backend_op *relayed)
     op->source_file = own_source;
     if (op->kind == OP_COPY && op->error == 0 && op->count > op->size)
         op->error = -EIO;
-    if (op_changes_range(op))
+    if (op_changes_range(op) && errand->file)
         note_range_change(errand);
     if ((op->kind == OP_OPEN || op->kind == OP_CREATE) && op->error == 0)
         note_open(errand);
@@ -147,7 +147,7 @@ static void relay(struct buffer_errand *errand)
     errand->relayed.file = errand->opener ? errand->opener->remote_file : NULL;
     if (errand->op->kind == OP_COPY)
         errand->relayed.source_file = source_of(errand->op)->remote_file;
-    if (op_changes_range(errand->op))
+    if (op_changes_range(errand->op) && errand->file)
         errand->file->range_changes++;
     errand->since = tick(buffer);
     list_remove(&errand->link);
