@@ -145,8 +145,7 @@ static void print_progress(json_object *progress)
             get_flag(progress, "reachable") ? "" : "; the server is not answering");
 }
 
-/* Changes while work gets done. On a slow link one creation can outlast any limit, so bytes count.
- */
+/* Moves while work gets done. One creation can outlast any limit, so its bytes count too. */
 static uint64_t work_done(json_object *progress)
 {
     bool is_creating = get_count(progress, "creations_pending") > 0;

@@ -229,12 +229,9 @@ static uint32_t owner_bits_to_open(const struct core_delivery *delivery)
 
     if (!delivery->serves_openers || !node_is_open(delivery->draft->node))
         return bits;
-    list_for_each (file, &delivery->draft->node->use->files, struct core_open_file, node_link) {
-        int access = file->flags & O_ACCMODE;
-
+    list_for_each (file, &delivery->draft->node->use->files, struct core_open_file, node_link)
         if (!file->backend_file)
-            bits |= (access != O_WRONLY ? S_IRUSR : 0) | (access != O_RDONLY ? S_IWUSR : 0);
-    }
+            bits |= owner_bits_for(file->flags);
     return bits;
 }
 

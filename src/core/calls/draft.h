@@ -152,6 +152,14 @@ static inline bool draft_has_unsent_state(const struct core_draft *draft)
     return draft->set != 0 || draft->unsent_end > draft->unsent_start;
 }
 
+/* The mode bits that let an owner open a file with these flags. */
+static inline uint32_t owner_bits_for(int flags)
+{
+    int access = flags & O_ACCMODE;
+
+    return (access != O_WRONLY ? S_IRUSR : 0) | (access != O_RDONLY ? S_IWUSR : 0);
+}
+
 /* Something has happened that may let a held call or a creation go on. */
 static inline void drafts_wake(struct core *core)
 {

@@ -66,9 +66,7 @@ static unsigned owner_rights(const struct core_draft *draft)
 
 static int open_draft(struct core_draft *draft, struct backend_op *op)
 {
-    int access = op->flags & O_ACCMODE;
-    uint32_t needed = (access != O_WRONLY ? S_IRUSR : 0) | (access != O_RDONLY ? S_IWUSR : 0) |
-                      (op->flags & OPEN_FOR_EXEC ? S_IXUSR : 0);
+    uint32_t needed = owner_bits_for(op->flags) | (op->flags & OPEN_FOR_EXEC ? S_IXUSR : 0);
 
     if (draft->is_leaving || !S_ISREG(draft->attr.mode) || (draft->attr.mode & needed) != needed ||
         (op->flags & (O_DSYNC | O_DIRECT)))
