@@ -140,6 +140,14 @@ class Mount:
         namespaces.unmount(self.path)
         return self.wait()
 
+    def end(self, how):
+        """By "unmount" or "signal". It waits for the mount to go, and not for the daemon."""
+        if how == "unmount":
+            namespaces.unmount(self.path)
+        else:
+            self.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not self.is_mounted(), "the mount to go")
+
     def kill(self, number=signal.SIGKILL):
         """Sends a signal, and returns wait()."""
         self.process.send_signal(number)

@@ -23,14 +23,6 @@ def unlink_all(directory):
         os.unlink(directory / name)
 
 
-def end(mount, how):
-    if how == "unmount":
-        namespaces.unmount(mount.path)
-    else:
-        mount.process.send_signal(signal.SIGTERM)
-    wait_until(lambda: not mount.is_mounted(), "the mount to go")
-
-
 def mount_with_backlog(share, options=""):
     """A mount whose last few deletes were answered early, and the rule that holds them back."""
     make_files(share / "d", BULK + 8)
@@ -50,7 +42,7 @@ def test_a_bulk_delete_is_done_when_the_daemon_has_exited(share, how, count):
     if share.link:
         share.link.set_round_trip(ms=10)
     unlink_all(mount / "d")
-    end(mount, how)
+    mount.end(how)
     assert mount.wait() == 0
     assert os.listdir(share / "d") == []
 
@@ -59,7 +51,7 @@ def test_a_bulk_delete_is_done_when_the_daemon_has_exited(share, how, count):
 @pytest.mark.parametrize("how", ["unmount", "signal"])
 def test_the_daemon_outlives_its_mount_until_the_backlog_is_done(share, how):
     mount, held = mount_with_backlog(share)
-    end(mount, how)
+    mount.end(how)
     if how == "unmount":  # as at shutdown, where a signal follows
         mount.process.send_signal(signal.SIGTERM)
     with pytest.raises(TimeoutError):
@@ -73,7 +65,7 @@ def test_the_daemon_outlives_its_mount_until_the_backlog_is_done(share, how):
 @pytest.mark.parametrize("cause", ["second signal", "shutdown_timeout"])
 def test_giving_up_logs_what_is_left(share, cause):
     mount, _ = mount_with_backlog(share, "shutdown_timeout=1" if "timeout" in cause else "")
-    end(mount, "signal")
+    mount.end("signal")
     time.sleep(SIGNAL_BURST)
     assert (mount.kill(signal.SIGTERM) if cause == "second signal" else mount.wait()) == 1
     left = os.listdir(share / "d")
@@ -98,7 +90,7 @@ def test_two_signals_at_once_give_nothing_up(share, echo):
 @pytest.mark.backends("nfs3")
 def test_a_hangup_never_gives_anything_up(share):
     mount, held = mount_with_backlog(share)
-    end(mount, "signal")
+    mount.end("signal")
     time.sleep(SIGNAL_BURST)
     mount.process.send_signal(signal.SIGHUP)
     with pytest.raises(TimeoutError):
@@ -112,7 +104,7 @@ def test_a_failure_in_the_backlog_makes_the_exit_status(share):
     mount, held = mount_with_backlog(share)
     refused = os.listdir(share / "d")[0]
     share.make_undeletable(f"d/{refused}")
-    end(mount, "signal")
+    mount.end("signal")
     mount.wait_for_log("finishing")
     held.release()
     assert mount.wait() == 1
@@ -143,7 +135,7 @@ def test_a_flush_that_outlasts_the_shutdown_timeout_is_not_given_up(share, link)
     link.set_bandwidth(mbit=2)
     with link.stalled():
         assert os.write(written, data) == len(data)
-        end(mount, "signal")
+        mount.end("signal")
     assert mount.wait() == 0 and (share / "written").read_bytes() == data
     with contextlib.suppress(OSError):
         os.close(written)
@@ -169,7 +161,7 @@ def test_a_status_of_a_hung_source_does_not_keep_the_daemon(lab, share, how):
     source.process.send_signal(signal.SIGSTOP)
     try:
         assert status(lab, mount)["state"] == "server-down"
-        end(mount, how)
+        mount.end(how)
         assert mount.wait() == 0
     finally:
         source.process.send_signal(signal.SIGCONT)
@@ -180,7 +172,7 @@ def test_a_request_in_flight_gets_its_true_answer(share, mount):
     with share.link.hold_reply("creation") as held:
         maker = Background(os.mkdir, mount / "d")
         held.wait()
-        end(mount, "signal")
+        mount.end("signal")
     maker.result()
     assert mount.wait() == 0
 

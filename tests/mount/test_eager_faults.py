@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from eager import EAGER, NewTree, contents, describe, fill, holding_changes, new_tree
 
-from lab import ALICE, Background, namespaces, run, wait_until
+from lab import ALICE, Background, run, wait_until
 from lab.control import briskctl
 from lab.files import error_of
 
@@ -159,20 +159,12 @@ def test_what_was_confirmed_is_whole_after_a_kill(lab, share, link, confirm):
     assert contents(tree.real).items() >= made.items()
 
 
-def end(mount, how):
-    if how == "unmount":
-        namespaces.unmount(mount.path)
-    else:
-        mount.process.send_signal(signal.SIGTERM)
-    wait_until(lambda: not mount.is_mounted(), "the mount to go")
-
-
 @pytest.mark.parametrize("how", ["unmount", "signal"])
 def test_the_daemons_end_finishes_what_is_pending(share, link, expected, how):
     tree = new_tree(share)
     with holding_changes(link):
         tree.early(fill_and_set_times)
-        end(tree.mount, how)
+        tree.mount.end(how)
         with pytest.raises(TimeoutError):
             tree.mount.wait(timeout=0.1)
     assert tree.mount.wait() == 0
@@ -197,7 +189,7 @@ def test_giving_up_logs_what_is_left(share, link):
     tree = new_tree(share, "shutdown_timeout=1")
     with holding_changes(link):
         tree.shell("echo data >left")
-        end(tree.mount, "signal")
+        tree.mount.end("signal")
         assert tree.mount.wait() == 1
     assert "new/left" in tree.mount.log()
 
